@@ -1,0 +1,130 @@
+//! What each instruction of `ptx.rs` does, for the host. Those that join threads go through the simulator.
+
+use core::array::from_fn;
+use core::ptr::{with_exposed_provenance, with_exposed_provenance_mut};
+
+use half::f16;
+
+use crate::simulator::{self, exchange};
+pub use crate::simulator::{block_index, commit_copies, sync_block, thread_index};
+
+#[inline(always)]
+pub fn fma(a: f32, b: f32, c: f32) -> f32 {
+    a.mul_add(b, c)
+}
+
+#[inline(always)]
+pub fn sqrt(x: f32) -> f32 {
+    x.sqrt()
+}
+
+pub fn fast_exp2(x: f32) -> f32 {
+    x.exp2()
+}
+
+#[inline(always)]
+pub fn pack_bf16(low: f32, high: f32) -> u32 {
+    // Without branches, so that loops over it vectorize.
+    let round =
+        |x: f32| if x.is_nan() { 0x7fff } else { x.to_bits().wrapping_add(0x7fff + (x.to_bits() >> 16 & 1)) >> 16 };
+    round(low) | round(high) << 16
+}
+
+#[inline(always)]
+pub fn pack_f16(low: f32, high: f32) -> u32 {
+    u32::from(f16::from_f32(low).to_bits()) | u32::from(f16::from_f32(high).to_bits()) << 16
+}
+
+#[inline(always)]
+pub fn widen_f16(bits: u32) -> f32 {
+    f16::from_bits(bits as u16).to_f32()
+}
+
+macro_rules! global_access {
+    ($load:ident, $store:ident, $stored:ty, $value:ty) => {
+        #[inline(always)]
+        pub unsafe fn $load(address: u64) -> $value {
+            debug_assert!(address.is_multiple_of(size_of::<$stored>() as u64), "a GPU faults on this misaligned load");
+            with_exposed_provenance::<$stored>(address as usize).read().into()
+        }
+
+        #[inline(always)]
+        pub unsafe fn $store(address: u64, value: $value) {
+            debug_assert!(address.is_multiple_of(size_of::<$stored>() as u64), "a GPU faults on this misaligned store");
+            with_exposed_provenance_mut::<$stored>(address as usize).write(value as $stored);
+        }
+    };
+}
+
+global_access!(load_8, store_8, u8, u32);
+global_access!(load_16, store_16, u16, u32);
+global_access!(load_32, store_32, u32, u32);
+global_access!(load_128, store_128, [u32; 4], [u32; 4]);
+
+pub unsafe fn sync_warp() {
+    exchange([]);
+}
+
+pub unsafe fn shuffle(value: u32, source: u32) -> u32 {
+    exchange([value])[source as usize % 32][0]
+}
+
+pub unsafe fn ballot(vote: bool) -> u32 {
+    exchange([u32::from(vote)]).iter().enumerate().map(|(lane, [vote])| vote << lane).sum()
+}
+
+pub unsafe fn shared_base() -> u32 {
+    0
+}
+
+pub unsafe fn load_shared(address: u32) -> u32 {
+    simulator::shared_word(address, |word| *word)
+}
+
+pub unsafe fn store_shared(address: u32, value: u32) {
+    simulator::shared_word(address, |word| *word = value);
+}
+
+pub unsafe fn load_shared_128(address: u32) -> [u32; 4] {
+    assert!(address.is_multiple_of(16), "a GPU faults on this misaligned load");
+    from_fn(|index| load_shared(address + 4 * index as u32))
+}
+
+pub unsafe fn increment_shared(address: u32) {
+    simulator::shared_word(address, |word| *word += 1);
+}
+
+pub unsafe fn copy_async(destination: u32, source: u64, bytes: u32) {
+    assert!(destination.is_multiple_of(16) && source.is_multiple_of(16), "a GPU faults on this misaligned copy");
+    let byte = |index: u32| if index < bytes { load_8(source + u64::from(index)) as u8 } else { 0 };
+    for at in (0..16).step_by(4) {
+        simulator::store_later(destination + at, u32::from_le_bytes(from_fn(|index| byte(at + index as u32))));
+    }
+}
+
+pub unsafe fn wait_copies<const PENDING: usize>() {
+    simulator::land_copies(PENDING);
+}
+
+pub unsafe fn load_matrices<const TRANSPOSE: bool>(row_address: u32) -> [u32; 4] {
+    let rows = exchange(load_shared_128(row_address));
+    let (row, pair) = (super::lane() as usize / 4, super::lane() as usize % 4);
+    from_fn(|matrix| {
+        let turned = |source_row: usize| rows[8 * matrix + source_row][row / 2] >> (row % 2 * 16) & 0xffff;
+        if TRANSPOSE { turned(2 * pair) | turned(2 * pair + 1) << 16 } else { rows[8 * matrix + row][pair] }
+    })
+}
+
+pub unsafe fn mma(sum: &mut [f32; 4], a: [u32; 4], b: [u32; 2]) {
+    let lanes = exchange([a[0], a[1], a[2], a[3], b[0], b[1]]);
+    let value = |row: usize, register: usize, k: usize| {
+        f32::from_bits(lanes[row % 8 * 4 + k % 8 / 2][register] >> (k % 2 * 16) << 16)
+    };
+    let lane = super::lane() as usize;
+    for (index, sum) in sum.iter_mut().enumerate() {
+        let (row, col) = (lane / 4 + index / 2 * 8, lane % 4 * 2 + index % 2);
+        for k in 0..16 {
+            *sum = fma(value(row, row / 8 + k / 8 * 2, k), value(col, 4 + k / 8, k), *sum);
+        }
+    }
+}

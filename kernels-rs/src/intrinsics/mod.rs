@@ -1,0 +1,69 @@
+//! Every intrinsic and every line of inline PTX, and their twins for the host.
+
+#[cfg(target_feature = "sm_90a")]
+pub mod hopper;
+#[cfg(not(target_arch = "nvptx64"))]
+mod host;
+#[cfg(target_arch = "nvptx64")]
+mod ptx;
+
+#[cfg(not(target_arch = "nvptx64"))]
+pub use host::*;
+#[cfg(target_arch = "nvptx64")]
+pub use ptx::*;
+
+/// Threads in a warp.
+pub const WARP: u32 = 32;
+
+/// This thread's place in its warp.
+#[inline(always)]
+pub unsafe fn lane() -> u32 {
+    thread_index() % WARP
+}
+
+/// This warp's place in its block.
+#[inline(always)]
+pub unsafe fn warp() -> u32 {
+    thread_index() / WARP
+}
+
+/// [`warp`], through a shuffle: the assembler then knows that the lanes agree, and uses uniform registers.
+#[inline(always)]
+pub unsafe fn uniform_warp() -> u32 {
+    shuffle(warp(), 0)
+}
+
+/// The `value` of the lane whose number differs from this one's by the bits of `distance`.
+#[inline(always)]
+pub unsafe fn shuffle_xor(value: f32, distance: u32) -> f32 {
+    f32::from_bits(shuffle(value.to_bits(), lane() ^ distance))
+}
+
+/// An array of `f32` in shared memory, by its address.
+#[derive(Clone, Copy)]
+pub struct SharedFloats(pub u32);
+
+impl SharedFloats {
+    #[inline(always)]
+    pub unsafe fn get(self, index: u32) -> f32 {
+        f32::from_bits(load_shared(self.0 + 4 * index))
+    }
+
+    /// Four values from an index that 4 divides.
+    #[inline(always)]
+    pub unsafe fn get4(self, index: u32) -> [f32; 4] {
+        let [a, b, c, d] = load_shared_128(self.0 + 4 * index);
+        [f32::from_bits(a), f32::from_bits(b), f32::from_bits(c), f32::from_bits(d)]
+    }
+
+    #[inline(always)]
+    pub unsafe fn set(self, index: u32, value: f32) {
+        store_shared(self.0 + 4 * index, value.to_bits());
+    }
+
+    /// The array that starts at `index`.
+    #[inline(always)]
+    pub fn skip(self, index: u32) -> Self {
+        Self(self.0 + 4 * index)
+    }
+}

@@ -1,0 +1,205 @@
+//! Instructions of sm_80 and later. Global addresses are `u64`, shared ones `u32`.
+
+use core::arch::{asm, global_asm, nvptx};
+pub use core::f32::math::{mul_add as fma, sqrt};
+
+global_asm!(".extern .shared .align 1024 .b8 dynamic_shared[];");
+
+/// Rust has no attribute for these directives: the PTX build lifts this comment into the entry's header.
+#[inline(always)]
+pub unsafe fn launch_bounds<const THREADS: u32, const RESIDENT: u32>() {
+    asm!("// entry: .maxntid {} .minnctapersm {}", const THREADS, const RESIDENT, options(nomem, nostack));
+}
+
+#[inline(always)]
+pub unsafe fn thread_index() -> u32 {
+    nvptx::_thread_idx_x() as u32
+}
+
+#[inline(always)]
+pub unsafe fn block_index() -> u32 {
+    nvptx::_block_idx_x() as u32
+}
+
+#[inline(always)]
+pub unsafe fn sync_block() {
+    nvptx::_syncthreads();
+}
+
+#[inline(always)]
+pub unsafe fn sync_warp() {
+    asm!("bar.warp.sync -1;", options(nostack));
+}
+
+/// The `value` of lane `source`.
+#[inline(always)]
+pub unsafe fn shuffle(value: u32, source: u32) -> u32 {
+    let result;
+    asm!("shfl.sync.idx.b32 {}, {}, {}, 31, -1;", out(reg32) result, in(reg32) value, in(reg32) source, options(nomem));
+    result
+}
+
+/// One bit for each lane whose `vote` is true.
+#[inline(always)]
+pub unsafe fn ballot(vote: bool) -> u32 {
+    let result;
+    asm!(
+        "{{ .reg .pred p; setp.ne.u32 p, {}, 0; vote.sync.ballot.b32 {}, p, -1; }}",
+        in(reg32) u32::from(vote), out(reg32) result, options(nomem)
+    );
+    result
+}
+
+macro_rules! scalar_access {
+    ($load:ident, $store:ident, $suffix:literal) => {
+        #[inline(always)]
+        pub unsafe fn $load(address: u64) -> u32 {
+            let value;
+            asm!(
+                concat!("ld.global.", $suffix, " {}, [{}];"),
+                out(reg32) value, in(reg64) address, options(pure, readonly, nostack)
+            );
+            value
+        }
+
+        #[inline(always)]
+        pub unsafe fn $store(address: u64, value: u32) {
+            asm!(concat!("st.global.", $suffix, " [{}], {};"), in(reg64) address, in(reg32) value, options(nostack));
+        }
+    };
+}
+
+scalar_access!(load_8, store_8, "u8");
+scalar_access!(load_16, store_16, "u16");
+scalar_access!(load_32, store_32, "u32");
+
+#[inline(always)]
+pub unsafe fn load_128(address: u64) -> [u32; 4] {
+    let (a, b, c, d);
+    asm!(
+        "ld.global.v4.u32 {{{}, {}, {}, {}}}, [{}];",
+        out(reg32) a, out(reg32) b, out(reg32) c, out(reg32) d, in(reg64) address, options(pure, readonly, nostack)
+    );
+    [a, b, c, d]
+}
+
+#[inline(always)]
+pub unsafe fn store_128(address: u64, [a, b, c, d]: [u32; 4]) {
+    asm!(
+        "st.global.v4.u32 [{}], {{{}, {}, {}, {}}};",
+        in(reg64) address, in(reg32) a, in(reg32) b, in(reg32) c, in(reg32) d, options(nostack)
+    );
+}
+
+/// The address of the block's shared memory, a multiple of 1024.
+#[inline(always)]
+pub unsafe fn shared_base() -> u32 {
+    let address;
+    asm!("mov.u32 {}, dynamic_shared;", out(reg32) address, options(pure, nomem, nostack));
+    address
+}
+
+#[inline(always)]
+pub unsafe fn load_shared(address: u32) -> u32 {
+    let value;
+    asm!("ld.shared.u32 {}, [{}];", out(reg32) value, in(reg32) address, options(nostack));
+    value
+}
+
+#[inline(always)]
+pub unsafe fn store_shared(address: u32, value: u32) {
+    asm!("st.shared.u32 [{}], {};", in(reg32) address, in(reg32) value, options(nostack));
+}
+
+#[inline(always)]
+pub unsafe fn load_shared_128(address: u32) -> [u32; 4] {
+    let (a, b, c, d);
+    asm!(
+        "ld.shared.v4.u32 {{{}, {}, {}, {}}}, [{}];",
+        out(reg32) a, out(reg32) b, out(reg32) c, out(reg32) d, in(reg32) address, options(nostack)
+    );
+    [a, b, c, d]
+}
+
+/// Adds one atomically.
+#[inline(always)]
+pub unsafe fn increment_shared(address: u32) {
+    asm!("red.shared.add.u32 [{}], 1;", in(reg32) address, options(nostack));
+}
+
+/// Starts filling 16 shared bytes: `bytes` of them from `source`, the rest with zeros.
+#[inline(always)]
+pub unsafe fn copy_async(destination: u32, source: u64, bytes: u32) {
+    asm!(
+        "cp.async.cg.shared.global [{}], [{}], 16, {};",
+        in(reg32) destination, in(reg64) source, in(reg32) bytes, options(nostack)
+    );
+}
+
+/// Closes a group of this thread's copies.
+#[inline(always)]
+pub unsafe fn commit_copies() {
+    asm!("cp.async.commit_group;", options(nostack));
+}
+
+/// Waits until all but the newest `PENDING` groups of this thread's copies have landed.
+#[inline(always)]
+pub unsafe fn wait_copies<const PENDING: usize>() {
+    asm!("cp.async.wait_group {};", const PENDING, options(nostack));
+}
+
+/// Loads four 8 x 8 matrices of 16-bit values; lane `8i + r` names row `r` of matrix `i`.
+#[inline(always)]
+pub unsafe fn load_matrices<const TRANSPOSE: bool>(row_address: u32) -> [u32; 4] {
+    let (a, b, c, d);
+    macro_rules! ldmatrix {
+        ($modifier:literal) => {
+            asm!(
+                concat!("ldmatrix.sync.aligned.m8n8.x4", $modifier, ".shared.b16 {{{}, {}, {}, {}}}, [{}];"),
+                out(reg32) a, out(reg32) b, out(reg32) c, out(reg32) d, in(reg32) row_address, options(nostack)
+            )
+        };
+    }
+    if TRANSPOSE {
+        ldmatrix!(".trans")
+    } else {
+        ldmatrix!("")
+    }
+    [a, b, c, d]
+}
+
+/// Adds a 16 x 16 by 16 x 8 product of bf16 values to `sum`, on the tensor cores.
+#[inline(always)]
+pub unsafe fn mma(sum: &mut [f32; 4], a: [u32; 4], b: [u32; 2]) {
+    asm!(
+        "mma.sync.aligned.m16n8k16.row.col.f32.bf16.bf16.f32",
+        "{{{0}, {1}, {2}, {3}}}, {{{4}, {5}, {6}, {7}}}, {{{8}, {9}}}, {{{0}, {1}, {2}, {3}}};",
+        inout(reg32) sum[0], inout(reg32) sum[1], inout(reg32) sum[2], inout(reg32) sum[3],
+        in(reg32) a[0], in(reg32) a[1], in(reg32) a[2], in(reg32) a[3], in(reg32) b[0], in(reg32) b[1],
+        options(nomem, nostack)
+    );
+}
+
+macro_rules! pure_instruction {
+    ($(#[$doc:meta])* $name:ident($($input:ident: $type:ty),*) -> $output:ty = $ptx:literal) => {
+        $(#[$doc])*
+        #[inline(always)]
+        pub fn $name($($input: $type),*) -> $output {
+            let result;
+            // SAFETY: the instruction touches only its own registers.
+            unsafe { asm!($ptx, out(reg32) result, $(in(reg32) $input,)* options(pure, nomem, nostack)) };
+            result
+        }
+    };
+}
+
+pure_instruction!(pack_bf16(low: f32, high: f32) -> u32 = "cvt.rn.bf16x2.f32 {0}, {2}, {1};");
+pure_instruction!(pack_f16(low: f32, high: f32) -> u32 = "cvt.rn.f16x2.f32 {0}, {2}, {1};");
+pure_instruction!(
+    /// Widens the low half of `bits`.
+    widen_f16(bits: u32) -> f32 = "{{ .reg .b16 l, h; mov.b32 {{l, h}}, {1}; cvt.f32.f16 {0}, l; }}"
+);
+pure_instruction!(
+    /// 2^x to 2 ulp, by the special function unit. Not for kernels that promise equal bits.
+    fast_exp2(x: f32) -> f32 = "ex2.approx.ftz.f32 {}, {};"
+);

@@ -1,0 +1,92 @@
+//! What a kernel is: an argument struct that knows its own launch shape and its threads' code.
+
+use crate::intrinsics::{block_index, thread_index};
+
+/// The launch shape of a kernel, which host and device share. Grids and blocks have one dimension.
+pub trait Entry: Copy {
+    /// The name of its `.entry` in the PTX.
+    const NAME: &'static str;
+    /// Threads in a block.
+    const THREADS: u32;
+    /// Bytes of shared memory for a block.
+    const SHARED_BYTES: u32;
+
+    /// Blocks in the grid.
+    fn blocks(&self) -> u64;
+}
+
+/// A kernel that every supported card, and the simulator, can run.
+pub trait Kernel: Entry {
+    /// The code of one thread.
+    ///
+    /// # Safety
+    ///
+    /// Each matrix among the arguments is allocated in full and has the shape and type that its field documents, no
+    /// output overlaps another argument, and the launch has the shape that [`Entry`] gives.
+    unsafe fn run(&self);
+}
+
+/// A kernel whose threads never cooperate, so that a plain loop over its items is the same computation.
+pub trait PerItem: Kernel {
+    /// Rows, and items in each row.
+    fn extent(&self) -> (u64, u64);
+
+    /// Computes one item, under the contract of [`Kernel::run`].
+    unsafe fn item(&self, row: u64, index: u64);
+}
+
+/// Gives each thread of the grid one item.
+#[inline(always)]
+pub(crate) unsafe fn run_own_item<K: PerItem>(kernel: &K) {
+    let id = u64::from(block_index()) * u64::from(K::THREADS) + u64::from(thread_index());
+    let (rows, items) = kernel.extent();
+    if id < rows * items {
+        let row = if rows == 1 { 0 } else { id / items.max(1) };
+        kernel.item(row, id - row * items);
+    }
+}
+
+/// Declares a kernel's PTX entry point and its [`Entry`].
+///
+/// `resident` is the number of blocks that must fit on a multiprocessor, which caps the registers.
+macro_rules! entry {
+    (
+        $name:ident: $args:ty, threads = $threads:expr, resident = $resident:expr, shared = $shared:expr,
+        blocks = |$this:ident| $blocks:expr
+    ) => {
+        impl $crate::Entry for $args {
+            const NAME: &'static str = stringify!($name);
+            const THREADS: u32 = $threads;
+            const SHARED_BYTES: u32 = $shared;
+
+            fn blocks(&self) -> u64 {
+                let $this = self;
+                $blocks
+            }
+        }
+
+        #[cfg(target_arch = "nvptx64")]
+        #[unsafe(no_mangle)]
+        unsafe extern "ptx-kernel" fn $name(args: $args) {
+            $crate::intrinsics::launch_bounds::<{ $threads }, { $resident }>();
+            $crate::Kernel::run(&args);
+        }
+    };
+}
+
+/// Declares the entry point of a [`PerItem`] kernel.
+macro_rules! per_item_entry {
+    ($name:ident: $args:ty) => {
+        entry!($name: $args, threads = 256, resident = 4, shared = 0, blocks = |this| {
+            let (rows, items) = $crate::PerItem::extent(this);
+            (rows * items).div_ceil(256)
+        });
+
+        impl $crate::Kernel for $args {
+            #[inline(always)]
+            unsafe fn run(&self) {
+                $crate::launch::run_own_item(self);
+            }
+        }
+    };
+}

@@ -1,0 +1,77 @@
+//! Elementary functions from IEEE operations alone, so that every device gives the same bits.
+
+use core::f32::consts::{LOG2_E, SQRT_2};
+
+use crate::intrinsics::fma;
+
+/// ln 2 in two parts; the first is short enough that its products with exponents are exact.
+const LN_2_HIGH: f32 = 355.0 / 512.0;
+const LN_2_LOW: f32 = (core::f64::consts::LN_2 - LN_2_HIGH as f64) as f32;
+
+#[inline(always)]
+fn polynomial<const N: usize>(x: f32, highest_first: [f32; N]) -> f32 {
+    let mut value = highest_first[0];
+    for index in 1..N {
+        value = fma(value, x, highest_first[index]);
+    }
+    value
+}
+
+/// e^x, within 2 ulp.
+#[inline(always)]
+pub fn exp(x: f32) -> f32 {
+    // Adding 1.5 x 2^23 rounds to an integer and leaves it in the low bits.
+    const ROUNDER: f32 = 12_582_912.0;
+    // Beyond these the result is 0 or infinite anyway. NaN passes through.
+    let x = if x < -105.0 { -105.0 } else { x };
+    let x = if x > 89.0 { 89.0 } else { x };
+    let shifted = fma(x, LOG2_E, ROUNDER);
+    let whole = shifted - ROUNDER;
+    let rest = fma(whole, -LN_2_LOW, fma(whole, -LN_2_HIGH, x));
+    let series = polynomial(rest, [1.0 / 5040.0, 1.0 / 720.0, 1.0 / 120.0, 1.0 / 24.0, 1.0 / 6.0, 0.5, 1.0, 1.0]);
+    // Two factors, because 2^whole itself may be subnormal or infinite.
+    let exponent = shifted.to_bits().wrapping_sub(ROUNDER.to_bits()) as i32;
+    let power = |exponent: i32| f32::from_bits((exponent.wrapping_add(127) as u32) << 23);
+    series * power(exponent >> 1) * power(exponent - (exponent >> 1))
+}
+
+/// The natural logarithm of a positive normal number, within 2 ulp. Infinity and NaN pass through.
+#[inline(always)]
+pub fn ln(x: f32) -> f32 {
+    let mantissa = f32::from_bits(x.to_bits() & 0x007f_ffff | 0x3f80_0000);
+    let halve = mantissa > SQRT_2;
+    let mantissa = if halve { 0.5 * mantissa } else { mantissa };
+    let exponent = ((x.to_bits() >> 23) as i32 - 127 + i32::from(halve)) as f32;
+    // ln m = 2 atanh(s), with s = (m - 1) / (m + 1).
+    let s = (mantissa - 1.0) / (mantissa + 1.0);
+    let tail = s * s * polynomial(s * s, [2.0 / 9.0, 2.0 / 7.0, 2.0 / 5.0, 2.0 / 3.0]);
+    let result = fma(exponent, LN_2_HIGH, fma(exponent, LN_2_LOW, fma(s, tail, 2.0 * s)));
+    if x.is_finite() { result } else { x }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    fn ulps(actual: f32, exact: f64) -> u32 {
+        actual.to_bits().abs_diff((exact as f32).to_bits())
+    }
+
+    #[test]
+    fn exp_is_within_two_ulp_from_underflow_to_overflow() {
+        for x in (-1_100_000..950_000).map(|step| step as f32 * 1e-4) {
+            assert!(ulps(exp(x), f64::from(x).exp()) <= 2, "exp({x}) = {}", exp(x));
+        }
+        assert_eq!([exp(f32::NEG_INFINITY), exp(0.0), exp(f32::INFINITY)], [0.0, 1.0, f32::INFINITY]);
+        assert!(exp(f32::NAN).is_nan());
+    }
+
+    #[test]
+    fn ln_is_within_two_ulp() {
+        for x in (f32::MIN_POSITIVE.to_bits()..f32::MAX.to_bits()).step_by(1013).map(f32::from_bits) {
+            assert!(ulps(ln(x), f64::from(x).ln()) <= 2, "ln({x}) = {}", ln(x));
+        }
+        assert_eq!([ln(1.0), ln(f32::INFINITY)], [0.0, f32::INFINITY]);
+        assert!(ln(f32::NAN).is_nan());
+    }
+}

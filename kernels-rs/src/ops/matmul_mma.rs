@@ -1,0 +1,104 @@
+use super::MatMul;
+use crate::Kernel;
+use crate::intrinsics::*;
+use crate::matrix::Matrix;
+use crate::panel::{self, Panel, store_pair};
+
+/// A bf16 [`MatMul`] by `mma.sync`, for any card from sm_80 up and any alignment.
+///
+/// A block computes 128 x 128 outputs and each of its four warps 64 x 64, from a ring of three stages that `cp.async`
+/// fills. A stage is 64 deep: two panels of `a`, then two of `b`.
+#[repr(transparent)]
+#[derive(Clone, Copy, Debug)]
+pub struct MatMulMma<const A_DEPTH_MAJOR: bool, const B_DEPTH_MAJOR: bool>(pub MatMul);
+
+const THREADS: u32 = 4 * WARP;
+const TILE: u64 = 2 * panel::SIDE as u64;
+// 96 KiB, which is all that the consumer cards give a block.
+const STAGES: u32 = 3;
+const STAGE_PANELS: u32 = 4;
+
+macro_rules! entries {
+    ($($name:ident: $a:literal, $b:literal;)*) => {$(
+        entry!($name: MatMulMma<$a, $b>, threads = THREADS, resident = 2, shared = STAGES * STAGE_PANELS * panel::BYTES,
+            blocks = |this| this.0.tiling::<TILE>().count().into());
+    )*};
+}
+
+entries! {
+    matmul_mma_nt: false, false;
+    matmul_mma_nn: false, true;
+    matmul_mma_tt: true, false;
+    matmul_mma_tn: true, true;
+}
+
+impl<const A_DEPTH_MAJOR: bool, const B_DEPTH_MAJOR: bool> Kernel for MatMulMma<A_DEPTH_MAJOR, B_DEPTH_MAJOR>
+where
+    Self: crate::Entry,
+{
+    #[inline(always)]
+    unsafe fn run(&self) {
+        let product = &self.0;
+        let (tile_row, tile_col) = product.tiling::<TILE>().tile(block_index());
+        let (top, left) = (u64::from(tile_row) * TILE, u64::from(tile_col) * TILE);
+        let steps = product.depth().div_ceil(panel::SIDE.into()) as u32;
+        let stage_of = |step: u32| Panel(shared_base()).skip(step % STAGES * STAGE_PANELS);
+
+        let mut sums = [[[0.0; 4]; 8]; 4];
+        // The loads run two steps ahead of the products.
+        for ahead in 0..steps + STAGES - 1 {
+            wait_copies::<{ STAGES as usize - 2 }>();
+            sync_block();
+            if ahead < steps {
+                let depth = u64::from(ahead) * u64::from(panel::SIDE);
+                fill_two::<A_DEPTH_MAJOR>(stage_of(ahead), &product.a, top, depth);
+                fill_two::<B_DEPTH_MAJOR>(stage_of(ahead).skip(2), &product.b, left, depth);
+            }
+            commit_copies();
+            if ahead >= STAGES - 1 {
+                let stage = stage_of(ahead - (STAGES - 1));
+                multiply::<A_DEPTH_MAJOR, B_DEPTH_MAJOR>(&mut sums, stage.skip(warp() / 2), stage.skip(2 + warp() % 2));
+            }
+        }
+
+        let top = top + u64::from(warp() / 2 * panel::SIDE + lane() / 4);
+        let left = left + u64::from(warp() % 2 * panel::SIDE + lane() % 4 * 2);
+        for i in 0..4 {
+            for j in 0..8 {
+                let ([a, b, c, d], row, col) = (sums[i][j], top + 16 * i as u64, left + 8 * j as u64);
+                store_pair(&product.out, row, col, [a, b], product.update.accumulates());
+                store_pair(&product.out, row + 8, col, [c, d], product.update.accumulates());
+            }
+        }
+    }
+}
+
+#[inline(always)]
+unsafe fn fill_two<const DEPTH_MAJOR: bool>(first: Panel, operand: &Matrix, outer: u64, depth: u64) {
+    for half in 0..2 {
+        let outer = outer + u64::from(half * panel::SIDE);
+        let (row, col) = if DEPTH_MAJOR { (depth, outer) } else { (outer, depth) };
+        first.skip(half).fill(THREADS, operand, row, col);
+    }
+}
+
+#[inline(always)]
+unsafe fn multiply<const A_DEPTH_MAJOR: bool, const B_DEPTH_MAJOR: bool>(
+    sums: &mut [[[f32; 4]; 8]; 4],
+    a: Panel,
+    b: Panel,
+) {
+    for depth in [0, 16, 32, 48] {
+        let mut left = [[0; 4]; 4];
+        for i in 0..4 {
+            left[i] = a.left::<A_DEPTH_MAJOR>(16 * i as u32, depth);
+        }
+        for j in 0..4 {
+            let right = b.right::<B_DEPTH_MAJOR>(16 * j as u32, depth);
+            for i in 0..4 {
+                mma(&mut sums[i][2 * j], left[i], right[0]);
+                mma(&mut sums[i][2 * j + 1], left[i], right[1]);
+            }
+        }
+    }
+}

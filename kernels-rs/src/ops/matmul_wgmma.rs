@@ -1,0 +1,295 @@
+//! A bf16 [`MatMul`] by `wgmma`, for Hopper.
+//!
+//! The grid is persistent, in clusters of two blocks that share a 256 x 256 tile:
+//!
+//! ```text
+//!                 b: each block fetches half, for both
+//!               +------------------------------------+
+//!   block 0  a  | warpgroup 0, 64 x 256              |   In each block one more warp feeds a ring of four
+//!               | warpgroup 1                        |   stages through the copy engine. Results leave through
+//!               +------------------------------------+   shared memory and the copy engine too, which clips
+//!   block 1  a  | warpgroup 0                        |   ragged edges and does the adding of `Update::Add`,
+//!               | warpgroup 1                        |   once for each element.
+//!               +------------------------------------+
+//! ```
+
+use super::matmul::{MatMul, Tiling};
+use crate::Entry;
+use crate::matrix::{DType, Matrix};
+use crate::panel;
+
+/// The driver's description of a matrix for the copy engine, with 128-byte swizzling.
+#[repr(C, align(16))]
+#[derive(Clone, Copy, Debug)]
+pub struct TensorMap(pub [u64; 16]);
+
+/// What the kernel needs of a [`MatMul`].
+#[repr(C)]
+#[derive(Clone, Copy, Debug)]
+pub struct WgmmaPlan {
+    /// Of `a`, `b` and `out`. They come first, where the argument's own alignment holds.
+    maps: [TensorMap; 3],
+    tiling: Tiling,
+    steps: u32,
+    clusters: u32,
+    out_is_f32: bool,
+    accumulate: bool,
+}
+
+/// The kernel for one pair of layouts.
+#[repr(transparent)]
+#[derive(Clone, Copy, Debug)]
+pub struct MatMulWgmma<const A_DEPTH_MAJOR: bool, const B_DEPTH_MAJOR: bool>(pub WgmmaPlan);
+
+const TILE: u32 = 256;
+const CLUSTER: u32 = 2;
+const CONSUMER_WARPS: u32 = 8;
+const THREADS: u32 = (CONSUMER_WARPS + 1) * 32;
+const STAGES: u32 = 4;
+/// Two panels of `a`, then four of `b`.
+const STAGE_BYTES: u32 = 6 * panel::BYTES;
+/// A warp sends its results 16 rows by 128 bytes at a time, from two boxes in turn.
+const OUT_BOX_ROWS: u32 = 16;
+const OUT_BOX_BYTES: u32 = OUT_BOX_ROWS * 128;
+const OUT_BOXES_AT: u32 = STAGES * STAGE_BYTES;
+const BARRIERS_AT: u32 = OUT_BOXES_AT + CONSUMER_WARPS * 2 * OUT_BOX_BYTES;
+
+impl WgmmaPlan {
+    /// Whether the copy engine can address this product's matrices.
+    #[inline]
+    pub fn supports(product: &MatMul) -> bool {
+        let addressable = |matrix: &Matrix| {
+            matrix.has_aligned_rows() && [matrix.rows, matrix.cols].iter().all(|side| (1..1 << 30).contains(side))
+        };
+        // The engine stores whole 16-byte pieces, so a row of the output must also end on one.
+        let whole_pieces = (product.out.cols * product.out.dtype.bytes()).is_multiple_of(16);
+        whole_pieces && [product.a, product.b, product.out].iter().all(addressable)
+    }
+
+    /// Plans a supported product. `describe` makes the map of a matrix, for boxes of so many rows by 128 bytes.
+    pub fn new<E>(
+        product: &MatMul,
+        multiprocessors: u32,
+        describe: impl Fn(&Matrix, u32) -> Result<TensorMap, E>,
+    ) -> Result<Self, E> {
+        let tiling = product.tiling::<{ TILE as u64 }>();
+        Ok(Self {
+            maps: [
+                describe(&product.a, panel::SIDE)?,
+                describe(&product.b, panel::SIDE)?,
+                describe(&product.out, OUT_BOX_ROWS)?,
+            ],
+            tiling,
+            steps: product.depth().div_ceil(panel::SIDE.into()) as u32,
+            clusters: tiling.count().min((multiprocessors / CLUSTER).max(1)),
+            out_is_f32: product.out.dtype == DType::F32,
+            accumulate: product.update.accumulates(),
+        })
+    }
+}
+
+macro_rules! entries {
+    ($($name:ident: $a:literal, $b:literal;)*) => {$(
+        impl Entry for MatMulWgmma<$a, $b> {
+            const NAME: &'static str = stringify!($name);
+            const THREADS: u32 = THREADS;
+            const SHARED_BYTES: u32 = BARRIERS_AT + 2 * STAGES * 8;
+
+            fn blocks(&self) -> u64 {
+                (self.0.clusters * CLUSTER).into()
+            }
+        }
+
+        #[cfg(target_feature = "sm_90a")]
+        #[unsafe(no_mangle)]
+        unsafe extern "ptx-kernel" fn $name(args: MatMulWgmma<$a, $b>) {
+            device::run::<$a, $b>(&args.0, crate::intrinsics::hopper::argument_address!($name));
+        }
+    )*};
+}
+
+entries! {
+    matmul_wgmma_nt: false, false;
+    matmul_wgmma_nn: false, true;
+    matmul_wgmma_tt: true, false;
+    matmul_wgmma_tn: true, true;
+}
+
+#[cfg(target_feature = "sm_90a")]
+mod device {
+    use super::*;
+    use crate::intrinsics::hopper::*;
+    use crate::intrinsics::*;
+    use crate::panel::{Panel, swizzle};
+
+    const MAP_BYTES: u64 = size_of::<TensorMap>() as u64;
+
+    /// One use of a stage of the ring, by the count of uses so far.
+    #[derive(Clone, Copy)]
+    struct Turn(u32);
+
+    impl Turn {
+        #[inline(always)]
+        unsafe fn panels(self) -> Panel {
+            Panel(shared_base() + self.0 % STAGES * STAGE_BYTES)
+        }
+
+        /// Passed when the stage's bytes have landed.
+        #[inline(always)]
+        unsafe fn full(self) -> Barrier {
+            Barrier(shared_base() + BARRIERS_AT + self.0 % STAGES * 8)
+        }
+
+        /// Passed when the consumers of both blocks have read the stage: either block's copies write to both.
+        #[inline(always)]
+        unsafe fn empty(self) -> Barrier {
+            Barrier(self.full().0 + STAGES * 8)
+        }
+
+        #[inline(always)]
+        fn parity(self) -> u32 {
+            self.0 / STAGES % 2
+        }
+    }
+
+    #[inline(always)]
+    pub unsafe fn run<const A_DEPTH_MAJOR: bool, const B_DEPTH_MAJOR: bool>(plan: &WgmmaPlan, maps: u64) {
+        launch_bounds::<THREADS, 1>();
+        cluster_size::<CLUSTER>();
+        if thread_index() == 0 {
+            for stage in 0..STAGES {
+                Turn(stage).full().init(1);
+                Turn(stage).empty().init(CLUSTER * CONSUMER_WARPS);
+            }
+        }
+        sync_cluster();
+        let warp = uniform_warp();
+        if warp < CONSUMER_WARPS {
+            consume::<A_DEPTH_MAJOR, B_DEPTH_MAJOR>(plan, maps + 2 * MAP_BYTES, warp);
+        } else if lane() == 0 {
+            produce::<A_DEPTH_MAJOR, B_DEPTH_MAJOR>(plan, maps, maps + MAP_BYTES);
+        }
+        // A block's barriers must outlive its partner's last arrival.
+        sync_cluster();
+    }
+
+    /// Visits the corner of this block's half of each of its cluster's tiles.
+    #[inline(always)]
+    unsafe fn for_own_tiles(plan: &WgmmaPlan, mut visit: impl FnMut(u32, u32)) {
+        let mut index = block_index() / CLUSTER;
+        while index < plan.tiling.count() {
+            let (row, col) = plan.tiling.tile(index);
+            visit(row * TILE + block_index() % CLUSTER * (TILE / CLUSTER), col * TILE);
+            index += plan.clusters;
+        }
+    }
+
+    #[inline(always)]
+    unsafe fn produce<const A_DEPTH_MAJOR: bool, const B_DEPTH_MAJOR: bool>(plan: &WgmmaPlan, a: u64, b: u64) {
+        let mut turn = Turn(0);
+        for_own_tiles(plan, |top, left| {
+            for step in 0..plan.steps {
+                let corner = |depth_major: bool, first: u32, panel: u32| {
+                    let (outer, depth) = (first + panel * panel::SIDE, step * panel::SIDE);
+                    if depth_major { (outer, depth) } else { (depth, outer) }
+                };
+                turn.empty().wait(turn.parity() ^ 1);
+                turn.full().arrive_expecting(STAGE_BYTES);
+                for half in 0..2 {
+                    load_box(turn.panels().skip(half).0, a, corner(A_DEPTH_MAJOR, top, half), turn.full());
+                    let quarter = block_index() % CLUSTER * 2 + half;
+                    load_box_for_pair(
+                        turn.panels().skip(2 + quarter).0,
+                        b,
+                        corner(B_DEPTH_MAJOR, left, quarter),
+                        turn.full(),
+                    );
+                }
+                turn.0 += 1;
+            }
+        });
+    }
+
+    /// The `wgmma` descriptor of 16 steps of depth in a run of panels.
+    #[inline(always)]
+    fn descriptor<const DEPTH_MAJOR: bool>(panels: Panel, slice: u32) -> u64 {
+        const SWIZZLE_128: u64 = 1 << 62;
+        const EIGHT_ROWS: u64 = 8 * 128;
+        let (next_panel, slice_bytes) = if DEPTH_MAJOR { (panel::BYTES, 16 * 128) } else { (16, 16 * 2) };
+        let start = ((panels.0 & 0x3ffff) >> 4) + slice * (slice_bytes >> 4);
+        SWIZZLE_128 | (EIGHT_ROWS >> 4) << 32 | u64::from(next_panel >> 4 << 16 | start)
+    }
+
+    #[inline(always)]
+    unsafe fn consume<const A_DEPTH_MAJOR: bool, const B_DEPTH_MAJOR: bool>(plan: &WgmmaPlan, out: u64, warp: u32) {
+        let release = |turn: Turn| {
+            if lane() < CLUSTER {
+                turn.empty().arrive_in(lane());
+            }
+        };
+        let mut turn = Turn(0);
+        let mut sums = const { [0.0; 128] };
+        for_own_tiles(plan, |top, left| {
+            for step in 0..plan.steps {
+                turn.full().wait(turn.parity());
+                wgmma_fence();
+                for slice in 0..4 {
+                    let a = descriptor::<A_DEPTH_MAJOR>(turn.panels().skip(warp / 4), slice);
+                    let b = descriptor::<B_DEPTH_MAJOR>(turn.panels().skip(2), slice);
+                    wgmma_64x256::<A_DEPTH_MAJOR, B_DEPTH_MAJOR>(&mut sums, a, b, slice > 0 || step > 0);
+                }
+                wgmma_commit();
+                // One batch stays in flight, so the tensor cores never wait for this thread.
+                wgmma_wait::<1>();
+                if step > 0 {
+                    release(Turn(turn.0 - 1));
+                }
+                turn.0 += 1;
+            }
+            wgmma_wait::<0>();
+            pin(&mut sums);
+            release(Turn(turn.0 - 1));
+            write_rows(plan, &sums, out, warp, (left, top + warp * OUT_BOX_ROWS));
+        });
+        wait_boxes_read::<0>();
+    }
+
+    /// Sends a warp's 16 x 256 results. A lane's `sums[4 j..4 j + 4]` are two columns of the `j`-th eight, in rows
+    /// `lane / 4` and eight below it.
+    #[inline(always)]
+    unsafe fn write_rows(plan: &WgmmaPlan, sums: &[f32; 128], out: u64, warp: u32, (left, top): (u32, u32)) {
+        let claim = |index: usize| {
+            wait_boxes_read::<1>();
+            sync_warp();
+            shared_base() + OUT_BOXES_AT + (2 * warp + index as u32 % 2) * OUT_BOX_BYTES
+        };
+        let send = |staged: u32, col: usize| {
+            fence_async();
+            sync_warp();
+            if lane() == 0 {
+                store_box(out, (left + col as u32, top), staged, plan.accumulate);
+            }
+        };
+        if plan.out_is_f32 {
+            for index in 0..8 {
+                let staged = claim(index);
+                for pair in 0..8 {
+                    let (row, chunk) = (lane() / 4 + pair % 2 * 8, pair / 2 * 2 + lane() / 2 % 2);
+                    let at = 16 * index + 2 * pair as usize;
+                    store_shared_pair(staged + swizzle(row, chunk) + lane() % 2 * 8, sums[at], sums[at + 1]);
+                }
+                send(staged, 32 * index);
+            }
+        } else {
+            for index in 0..4 {
+                let staged = claim(index);
+                for square in 0..4 {
+                    let at = 32 * index + 8 * square as usize;
+                    let packed = [0, 2, 4, 6].map(|pair| pack_bf16(sums[at + pair], sums[at + pair + 1]));
+                    store_matrices(staged + swizzle(lane() % 16, 2 * square + lane() / 16), packed);
+                }
+                send(staged, 64 * index);
+            }
+        }
+    }
+}

@@ -1,0 +1,44 @@
+use crate::PerItem;
+use crate::intrinsics::fma;
+use crate::matrix::{CHUNK, DType, Matrix, chunk_of};
+
+/// Rotary position embedding, in place. Row `r` is at position `r mod window`.
+///
+/// With `x` from a head's first half and `y` half a head further on, `x = fma(x, cos, -(y * sin))` and
+/// `y = fma(y, cos, x * sin)`.
+#[repr(C)]
+#[derive(Clone, Copy, Debug)]
+pub struct Rope {
+    /// Updated: tokens x (heads x head width), bf16.
+    pub heads: Matrix,
+    /// window x head width, f32: the cosines of a position, then its sines.
+    pub angles: Matrix,
+}
+
+per_item_entry!(rope: Rope);
+
+impl PerItem for Rope {
+    #[inline(always)]
+    fn extent(&self) -> (u64, u64) {
+        (self.heads.rows, self.heads.cols / self.angles.cols.max(1) * self.chunks_in_half())
+    }
+
+    #[inline(always)]
+    unsafe fn item(&self, row: u64, index: u64) {
+        let (half, chunks) = (self.angles.cols / 2, self.chunks_in_half().max(1));
+        let (head, col) = (index / chunks, index % chunks * CHUNK as u64);
+        let position = row % self.angles.rows.max(1);
+        let heads = |which| self.heads.known(DType::Bf16).window(row, (2 * head + which) * half, 1, half);
+        let angles = |which| self.angles.known(DType::F32).window(position, which * half, 1, half).load(0, col);
+        let (x, y, cos, sin) = (heads(0).load(0, col), heads(1).load(0, col), angles(0), angles(1));
+        heads(0).store(0, col, chunk_of(|i| fma(x[i], cos[i], -(y[i] * sin[i]))));
+        heads(1).store(0, col, chunk_of(|i| fma(y[i], cos[i], x[i] * sin[i])));
+    }
+}
+
+impl Rope {
+    #[inline(always)]
+    fn chunks_in_half(&self) -> u64 {
+        (self.angles.cols / 2).div_ceil(CHUNK as u64)
+    }
+}
