@@ -1,1 +1,55 @@
+//! Prunes language models to N:M sparsity, on a GPU or the CPU. This is the library behind `tb-prune`.
+//!
+//! ```
+//! use tb_prune_host::{Job, Silent, prune};
+//!
+//! # let folder = tempfile::tempdir()?;
+//! // With no model named, the built-in one is pruned.
+//! let mut job = Job::default();
+//! job.output = Some(folder.path().join("pruned"));
+//! job.samples = Some(8);
+//! let report = prune(&job, &Silent)?;
+//! assert!(report.dense_perplexity < report.pruned_perplexity);
+//! # Ok::<(), Box<dyn std::error::Error>>(())
+//! ```
 
+// Each module imports only from those above it.
+mod types;
+
+mod formats;
+
+mod device;
+
+mod backend;
+
+mod parity;
+
+mod linalg;
+
+mod solvers;
+
+mod model;
+
+mod pipeline;
+
+mod report;
+
+mod run;
+
+pub use pipeline::{Evaluation, Fallback, Inspection, LayerReport, Problem, TensorSummary, Verification};
+pub use report::Report;
+pub use run::{DeviceCheck, Diagnosis, EvalJob, Job, diagnose, evaluate, inspect, plan, prune, verify};
+pub use types::{DeviceChoice, Effort, Error, Event, Level, Method, Observer, Pattern, Plan, Result, Silent};
+
+/// The inner layers, for this workspace's tests and benchmarks. They change without notice.
+#[doc(hidden)]
+pub mod internals {
+    pub use crate::backend::*;
+    pub use crate::device::*;
+    pub use crate::formats::Checkpoint;
+    pub use crate::linalg::*;
+    pub use crate::model::*;
+    pub use crate::parity::*;
+    pub use crate::solvers::*;
+    pub use crate::types::{DType, Matrix, human_bytes};
+}

@@ -31,4 +31,4 @@ pub mod simulator;
 pub use launch::{Entry, Kernel, PerItem};
 pub use matrix::{CHUNK, DType, Matrix};
 pub use reduce::SLOTS;
-pub use select::{MAX_GROUP, Nm};
+pub use select::{MAX_GROUP, Nm, highest_two, score_key};

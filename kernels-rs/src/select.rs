@@ -31,7 +31,7 @@ impl Nm {
 
     /// The mask of the `n` highest of `key(0)` to `key(m - 1)`; ties keep the lower index.
     #[inline(always)]
-    pub(crate) fn highest(self, key: impl Fn(u32) -> u32) -> u32 {
+    pub fn highest(self, key: impl Fn(u32) -> u32) -> u32 {
         match self.m {
             ..=8 => self.highest_in_registers::<8>(key),
             9..=16 => self.highest_in_registers::<16>(key),
@@ -69,7 +69,7 @@ pub(crate) fn outranks((key, index): (u32, u32), (other_key, other_index): (u32,
 
 /// An integer that sorts as the score does, with both zeros equal and every NaN above infinity.
 #[inline(always)]
-pub(crate) fn score_key(score: f32) -> u32 {
+pub fn score_key(score: f32) -> u32 {
     let magnitude = score.abs().to_bits();
     let signed = if score < 0.0 { 0x8000_0000 - magnitude } else { 0x8000_0000 + magnitude };
     if score.is_nan() { u32::MAX } else { signed }
@@ -77,7 +77,7 @@ pub(crate) fn score_key(score: f32) -> u32 {
 
 /// The mask of the two highest of four keys; ties keep the lower index.
 #[inline(always)]
-pub(crate) fn highest_two([a, b, c, d]: [u32; 4]) -> u32 {
+pub fn highest_two([a, b, c, d]: [u32; 4]) -> u32 {
     let (ab, ac, ad, bc, bd, cd) = (a >= b, a >= c, a >= d, b >= c, b >= d, c >= d);
     let two_of = |x: bool, y: bool, z: bool| u32::from((x & y) | (z & (x | y)));
     two_of(ab, ac, ad) | two_of(!ab, bc, bd) << 1 | two_of(!ac, !bc, cd) << 2 | two_of(!ad, !bd, !cd) << 3

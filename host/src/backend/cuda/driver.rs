@@ -1,0 +1,143 @@
+//! Stands in for `libcuda` at link time and finds the real one at run time, so that the program starts without it.
+
+use std::ffi::{c_char, c_int, c_uint, c_void};
+use std::sync::OnceLock;
+
+use cust::error::{CudaError, CudaResult};
+use cust::sys::CUresult;
+use libloading::Library;
+use tb_kernels::ops::TensorMap;
+
+use crate::types::{DType, Matrix};
+
+/// A function of the driver.
+///
+/// # Safety
+///
+/// `F` is its type.
+unsafe fn find<F: Copy>(name: &str) -> Option<F> {
+    static DRIVER: OnceLock<Option<Library>> = OnceLock::new();
+    // SAFETY: loading the driver runs only its own initializers.
+    let driver = DRIVER.get_or_init(|| unsafe { Library::new("libcuda.so.1") }.ok());
+    // SAFETY: the caller names the type, and the library is never unloaded.
+    unsafe { driver.as_ref()?.get::<F>(name) }.ok().map(|symbol| *symbol)
+}
+
+type Pointer = *mut c_void;
+
+macro_rules! forward {
+    ($($name:ident($($argument:ident: $type:ty),*);)*) => {$(
+        #[unsafe(no_mangle)]
+        unsafe extern "C" fn $name($($argument: $type),*) -> CUresult {
+            static REAL: OnceLock<Option<unsafe extern "C" fn($($type),*) -> c_uint>> = OnceLock::new();
+            // SAFETY: the signature is the one in the driver's header, and the arguments are the caller's.
+            status(unsafe { REAL.get_or_init(|| find(stringify!($name))).map(|real| real($($argument),*)) })
+        }
+    )*};
+}
+
+const STATUSES: [(CUresult, CudaResult<()>); 12] = [
+    (CUresult::CUDA_SUCCESS, Ok(())),
+    (CUresult::CUDA_ERROR_INVALID_VALUE, Err(CudaError::InvalidValue)),
+    (CUresult::CUDA_ERROR_OUT_OF_MEMORY, Err(CudaError::OutOfMemory)),
+    (CUresult::CUDA_ERROR_NO_DEVICE, Err(CudaError::NoDevice)),
+    (CUresult::CUDA_ERROR_ECC_UNCORRECTABLE, Err(CudaError::EccUncorrectable)),
+    (CUresult::CUDA_ERROR_INVALID_PTX, Err(CudaError::InvalidPtx)),
+    (CUresult::CUDA_ERROR_ILLEGAL_ADDRESS, Err(CudaError::IllegalAddress)),
+    (CUresult::CUDA_ERROR_LAUNCH_OUT_OF_RESOURCES, Err(CudaError::LaunchOutOfResources)),
+    (CUresult::CUDA_ERROR_ILLEGAL_INSTRUCTION, Err(CudaError::IllegalInstruction)),
+    (CUresult::CUDA_ERROR_MISALIGNED_ADDRESS, Err(CudaError::MisalignedAddress)),
+    (CUresult::CUDA_ERROR_LAUNCH_FAILED, Err(CudaError::LaunchFailed)),
+    (CUresult::CUDA_ERROR_NOT_SUPPORTED, Err(CudaError::NotSupported)),
+];
+
+/// Newer drivers have codes that `CUresult` lacks, and making one of those would be undefined.
+fn status(code: Option<c_uint>) -> CUresult {
+    let Some(code) = code else { return CUresult::CUDA_ERROR_NO_DEVICE };
+    STATUSES.iter().find(|known| known.0 as c_uint == code).map_or(CUresult::CUDA_ERROR_UNKNOWN, |known| known.0)
+}
+
+pub fn check(status: CUresult) -> CudaResult<()> {
+    STATUSES.iter().find(|known| known.0 == status).map_or(Err(CudaError::UnknownError), |known| known.1)
+}
+
+forward! {
+    cuInit(flags: c_uint);
+    cuDriverGetVersion(version: Pointer);
+    cuGetErrorString(error: c_uint, text: Pointer);
+    cuDeviceGet(device: Pointer, ordinal: c_int);
+    cuDeviceGetCount(count: Pointer);
+    cuDeviceGetName(name: Pointer, length: c_int, device: c_int);
+    cuDeviceGetAttribute(value: Pointer, attribute: c_uint, device: c_int);
+    cuDevicePrimaryCtxRetain(context: Pointer, device: c_int);
+    cuDevicePrimaryCtxRelease_v2(device: c_int);
+    cuCtxSetCurrent(context: Pointer);
+    cuModuleLoadDataEx(module: Pointer, image: Pointer, count: c_uint, options: Pointer, values: Pointer);
+    cuModuleUnload(module: Pointer);
+    cuModuleGetFunction(function: Pointer, module: Pointer, name: *const c_char);
+    cuFuncSetAttribute(function: Pointer, attribute: c_uint, value: c_int);
+    cuStreamCreateWithPriority(stream: Pointer, flags: c_uint, priority: c_int);
+    cuStreamDestroy_v2(stream: Pointer);
+    cuStreamSynchronize(stream: Pointer);
+    cuMemGetInfo_v2(free: Pointer, total: Pointer);
+    cuMemAlloc_v2(address: Pointer, bytes: usize);
+    cuMemFree_v2(address: u64);
+    cuMemcpyHtoDAsync_v2(destination: u64, source: Pointer, bytes: usize, stream: Pointer);
+    cuMemcpyDtoHAsync_v2(destination: Pointer, source: u64, bytes: usize, stream: Pointer);
+    cuMemcpyDtoD_v2(destination: u64, source: u64, bytes: usize);
+    cuLaunchKernel(
+        function: Pointer, grid_x: c_uint, grid_y: c_uint, grid_z: c_uint, block_x: c_uint, block_y: c_uint,
+        block_z: c_uint, shared_bytes: c_uint, stream: Pointer, arguments: Pointer, extra: Pointer
+    );
+}
+
+/// Describes a bf16 or f32 matrix to Hopper's copy engine, in boxes of `box_rows` by 128 bytes.
+pub fn tensor_map(matrix: &Matrix, box_rows: u32) -> CudaResult<TensorMap> {
+    #[repr(align(64))]
+    struct Aligned(TensorMap);
+    type Pair<T> = *const [T; 2];
+    // `cuTensorMapEncodeTiled`, which is newer than cust's bindings.
+    type Encode = unsafe extern "C" fn(
+        *mut TensorMap,
+        c_uint,
+        c_uint,
+        u64,
+        Pair<u64>,
+        *const u64,
+        Pair<u32>,
+        Pair<u32>,
+        c_uint,
+        c_uint,
+        c_uint,
+        c_uint,
+    ) -> c_uint;
+    const FLOAT32: c_uint = 7;
+    const BFLOAT16: c_uint = 9;
+    const NOT_INTERLEAVED: c_uint = 0;
+    const SWIZZLE_128: c_uint = 3;
+    const L2_PROMOTION_256: c_uint = 3;
+    const PAD_WITH_ZEROS: c_uint = 0;
+    static ENCODE: OnceLock<Option<Encode>> = OnceLock::new();
+
+    // SAFETY: the signature is the one in the driver's header.
+    let encode = ENCODE.get_or_init(|| unsafe { find("cuTensorMapEncodeTiled") }).ok_or(CudaError::NotSupported)?;
+    let mut map = Aligned(TensorMap([0; 16]));
+    // SAFETY: every pointer is to a live value of the length that rank 2 needs.
+    check(status(Some(unsafe {
+        encode(
+            &mut map.0,
+            if matrix.dtype == DType::F32 { FLOAT32 } else { BFLOAT16 },
+            2,
+            matrix.address,
+            &[matrix.cols, matrix.rows],
+            &(matrix.stride * matrix.dtype.bytes()),
+            &[128 / matrix.dtype.bytes() as u32, box_rows],
+            &[1, 1],
+            NOT_INTERLEAVED,
+            SWIZZLE_128,
+            L2_PROMOTION_256,
+            PAD_WITH_ZEROS,
+        )
+    })))?;
+    Ok(map.0)
+}

@@ -1,0 +1,192 @@
+//! An NVIDIA GPU, through the driver alone.
+
+mod driver;
+mod kernels;
+
+use std::ffi::c_void;
+
+use cust::context::Context;
+use cust::device::DeviceAttribute;
+use cust::error::{CudaError, CudaResult};
+use cust::memory::{DeviceBuffer, mem_get_info};
+use cust::stream::{Stream, StreamFlags};
+use cust::{CudaFlags, sys};
+pub use kernels::Build;
+use kernels::Kernels;
+use tb_kernels::ops::{MatMul, MatMulWgmma, WgmmaPlan};
+use tb_kernels::{Entry, Kernel};
+
+use super::gpu::{self, Launcher, by_layout};
+use crate::device::{Device, DeviceInfo, Op};
+use crate::types::{Error, Result, human_bytes};
+
+/// The oldest driver, as CUDA versions count, that assembles our PTX.
+const OLDEST_DRIVER: i32 = 12_000;
+
+/// One card with one stream. It stays on the thread that opened it.
+pub struct Cuda {
+    info: DeviceInfo,
+    multiprocessors: u32,
+    kernels: Kernels,
+    arena: Option<DeviceBuffer<u8>>,
+    stream: Stream,
+    /// Last, because the others must be dropped while it lives.
+    _context: Context,
+}
+
+/// Words a driver's failure.
+trait Explain<T> {
+    fn doing(self, what: &str) -> Result<T>;
+}
+
+impl<T> Explain<T> for CudaResult<T> {
+    fn doing(self, what: &str) -> Result<T> {
+        self.map_err(|error| {
+            let remedy = match error {
+                CudaError::OutOfMemory => "free the card's memory, or lower --samples or --seq-len",
+                _ => "`tb-prune doctor` tests the card, and --device cpu avoids it",
+            };
+            Error::Device(format!("the GPU failed while {what}: {error:?}; {remedy}"))
+        })
+    }
+}
+
+/// The driver's CUDA version, such as 12040 for 12.4, if there is a driver.
+pub fn driver_version() -> Option<i32> {
+    let mut version = 0;
+    // SAFETY: the pointer is to a live integer.
+    driver::check(unsafe { sys::cuDriverGetVersion(&mut version) }).ok().map(|()| version)
+}
+
+impl Cuda {
+    /// Opens a card, with the best build of the kernels for it unless one is named.
+    pub fn open(ordinal: u32, build: Option<Build>) -> Result<Self> {
+        let refuse = |reason: String| Err(Error::Device(reason));
+        match driver_version() {
+            None => return refuse("no NVIDIA driver was found".into()),
+            Some(..OLDEST_DRIVER) => return refuse("the NVIDIA driver is older than version 525".into()),
+            Some(_) => {}
+        }
+        let count = cust::init(CudaFlags::empty()).and_then(|()| cust::device::Device::num_devices());
+        match count {
+            Err(error) => return refuse(format!("the NVIDIA driver found no usable GPU ({error:?})")),
+            Ok(count) if count <= ordinal => return refuse(format!("there is no cuda:{ordinal} among {count} GPUs")),
+            Ok(_) => {}
+        }
+        let card = cust::device::Device::get_device(ordinal).doing("opening it")?;
+        let attribute = |which| card.get_attribute(which).doing("describing itself");
+        let name = card.name().doing("describing itself")?;
+        let capability =
+            (attribute(DeviceAttribute::ComputeCapabilityMajor)?, attribute(DeviceAttribute::ComputeCapabilityMinor)?);
+        let suits = |build: &Build| build.runs_on(capability);
+        let Some(build) =
+            build.map_or([Build::Sm90a, Build::Sm80].into_iter().find(suits), |build| Some(build).filter(suits))
+        else {
+            let (major, minor) = capability;
+            return refuse(format!("{name} (sm_{major}{minor}) cannot run these kernels; they need Ampere or later"));
+        };
+        let context = Context::new(card).doing("opening it")?;
+        let free_bytes = Some(mem_get_info().doing("describing itself")?.0 as u64);
+        Ok(Self {
+            info: DeviceInfo {
+                id: format!("cuda:{ordinal}"),
+                name: format!("{name}, {build} kernels"),
+                is_gpu: true,
+                free_bytes,
+            },
+            multiprocessors: attribute(DeviceAttribute::MultiprocessorCount)? as u32,
+            kernels: Kernels::new(build),
+            arena: None,
+            stream: Stream::new(StreamFlags::DEFAULT, None).doing("opening a stream")?,
+            _context: context,
+        })
+    }
+
+    /// # Safety
+    ///
+    /// That of [`Kernel::run`].
+    unsafe fn launch_entry<E: Entry>(&self, arguments: &E) -> Result<()> {
+        let blocks = match i32::try_from(arguments.blocks()) {
+            Ok(0) => return Ok(()),
+            Ok(blocks) => blocks as u32,
+            Err(_) => return Err(Error::Internal(format!("{} needs more blocks than a grid holds", E::NAME))),
+        };
+        let function = self.kernels.function::<E>()?;
+        let mut pointers = [std::ptr::from_ref(arguments).cast_mut().cast::<c_void>()];
+        let (stream, none) = (self.stream.as_inner(), std::ptr::null_mut());
+        // SAFETY: the entry takes this one struct, which the driver copies; the rest is the caller's contract.
+        let status = unsafe {
+            sys::cuLaunchKernel(
+                function,
+                blocks,
+                1,
+                1,
+                E::THREADS,
+                1,
+                1,
+                E::SHARED_BYTES,
+                stream,
+                pointers.as_mut_ptr(),
+                none,
+            )
+        };
+        driver::check(status).doing(E::NAME)
+    }
+}
+
+impl Launcher for Cuda {
+    fn multiprocessors(&self) -> u32 {
+        self.multiprocessors
+    }
+
+    unsafe fn launch<K: Kernel>(&self, kernel: &K) -> Result<()> {
+        // SAFETY: the same contract.
+        unsafe { self.launch_entry(kernel) }
+    }
+
+    unsafe fn launch_native_product(&self, product: &MatMul) -> Option<Result<()>> {
+        (self.kernels.build() == Build::Sm90a && WgmmaPlan::supports(product)).then(|| {
+            let plan = WgmmaPlan::new(product, self.multiprocessors, driver::tensor_map).doing("planning a product")?;
+            // SAFETY: the same contract, and the plan was made from this product.
+            unsafe { by_layout!(product, MatMulWgmma(plan), self.launch_entry) }
+        })
+    }
+}
+
+impl Device for Cuda {
+    fn info(&self) -> &DeviceInfo {
+        &self.info
+    }
+
+    fn reserve(&mut self, bytes: u64) -> Result<u64> {
+        self.synchronize()?;
+        self.arena = None;
+        // SAFETY: any bytes are a valid `u8`, and the host never reads device memory directly.
+        let arena = unsafe { DeviceBuffer::uninitialized(bytes as usize) };
+        Ok(self.arena.insert(arena.doing(&format!("allocating {}", human_bytes(bytes)))?).as_device_ptr().as_raw())
+    }
+
+    unsafe fn execute(&self, op: &Op) -> Result<()> {
+        // SAFETY: the same contract.
+        unsafe { gpu::execute(self, op) }
+    }
+
+    unsafe fn upload(&self, address: u64, bytes: &[u8]) -> Result<()> {
+        // SAFETY: the destination is the caller's contract. The driver has read pageable memory when it returns.
+        let status =
+            unsafe { sys::cuMemcpyHtoDAsync_v2(address, bytes.as_ptr().cast(), bytes.len(), self.stream.as_inner()) };
+        driver::check(status).doing("receiving data")
+    }
+
+    unsafe fn download(&self, address: u64, bytes: &mut [u8]) -> Result<()> {
+        let (destination, stream) = (bytes.as_mut_ptr().cast(), self.stream.as_inner());
+        // SAFETY: the source is the caller's contract, and `bytes` stays borrowed until the copy has finished.
+        driver::check(unsafe { sys::cuMemcpyDtoHAsync_v2(destination, address, bytes.len(), stream) })
+            .doing("sending data")?;
+        self.synchronize()
+    }
+
+    fn synchronize(&self) -> Result<()> {
+        self.stream.synchronize().doing("computing")
+    }
+}

@@ -1,0 +1,12 @@
+//! The devices: the reference that defines the arithmetic, the CPU, CUDA, and a simulated GPU for tests.
+
+pub mod cpu;
+#[cfg(feature = "cuda")]
+pub mod cuda;
+mod gpu;
+mod host;
+pub mod reference;
+mod simulated;
+
+pub use host::{Host, Processor};
+pub use simulated::SimulatedGpu;

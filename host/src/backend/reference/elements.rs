@@ -1,0 +1,81 @@
+//! Reading and writing one element at a time, and the order of a row's sum.
+
+use half::{bf16, f16};
+use tb_kernels::SLOTS;
+
+use crate::backend::host;
+use crate::types::{DType, Matrix};
+
+/// Only for the arguments of the operation that `Reference` is executing, which is what makes it safe.
+pub(super) trait Elements {
+    fn word(&self, row: u64, col: u64) -> u32;
+    fn put_word(&self, row: u64, col: u64, word: u32);
+    fn value(&self, row: u64, col: u64) -> f32;
+    fn put(&self, row: u64, col: u64, value: f32);
+    /// Sets each element to a function of its row and column.
+    fn put_all(&self, value: impl Fn(u64, u64) -> f32);
+}
+
+impl Elements for Matrix {
+    fn word(&self, row: u64, col: u64) -> u32 {
+        assert!(row < self.rows);
+        // SAFETY: the engine checked the matrix, the row exists, and one thread runs.
+        unsafe {
+            match self.dtype.bytes() {
+                1 => host::row::<u8>(self, row)[col as usize].into(),
+                2 => host::row::<u16>(self, row)[col as usize].into(),
+                _ => host::row::<u32>(self, row)[col as usize],
+            }
+        }
+    }
+
+    fn put_word(&self, row: u64, col: u64, word: u32) {
+        assert!(row < self.rows);
+        // SAFETY: as for `word`.
+        unsafe {
+            match self.dtype.bytes() {
+                1 => host::row_mut(self, row)[col as usize] = word as u8,
+                2 => host::row_mut(self, row)[col as usize] = word as u16,
+                _ => host::row_mut(self, row)[col as usize] = word,
+            }
+        }
+    }
+
+    fn value(&self, row: u64, col: u64) -> f32 {
+        let word = self.word(row, col);
+        match self.dtype {
+            DType::F16 => f16::from_bits(word as u16).to_f32(),
+            DType::Bf16 => bf16::from_bits(word as u16).to_f32(),
+            _ => f32::from_bits(word),
+        }
+    }
+
+    fn put(&self, row: u64, col: u64, value: f32) {
+        let word = match self.dtype {
+            DType::F16 => f16::from_f32(value).to_bits().into(),
+            DType::Bf16 => bf16::from_f32(value).to_bits().into(),
+            _ => value.to_bits(),
+        };
+        self.put_word(row, col, word);
+    }
+
+    fn put_all(&self, value: impl Fn(u64, u64) -> f32) {
+        for row in 0..self.rows {
+            (0..self.cols).for_each(|col| self.put(row, col, value(row, col)));
+        }
+    }
+}
+
+/// The sum of a row in the order of [`SLOTS`]; `add(sum, col)` adds one column's term.
+pub(super) fn slot_sum(cols: u64, add: impl Fn(f32, u64) -> f32) -> f32 {
+    let mut slots = [0.0; SLOTS];
+    for col in 0..cols {
+        slots[col as usize % SLOTS] = add(slots[col as usize % SLOTS], col);
+    }
+    for distance in [4, 2, 1, 128, 64, 32, 16, 8] {
+        for slot in (0..SLOTS).filter(|slot| slot & distance == 0) {
+            slots[slot] += slots[slot + distance];
+        }
+    }
+    slots[0]
+}

@@ -1,0 +1,39 @@
+//! Copies, scalings and products.
+
+use tb_kernels::ops::*;
+
+use super::elements::{Elements, slot_sum};
+use crate::types::Matrix;
+
+pub fn convert(Convert { source, out, reverse }: Convert) {
+    let from = |index, length| if reverse { length - 1 - index } else { index };
+    out.put_all(|row, col| source.value(from(row, out.rows), from(col, out.cols)));
+}
+
+pub fn fill(Fill { out, value }: Fill) {
+    out.put_all(|_, _| value);
+}
+
+pub fn scale_columns(ScaleColumns { source, minus, scales, out }: ScaleColumns) {
+    out.put_all(|row, col| {
+        let value = source.value(row, col);
+        (if minus.is_present() { value - minus.value(row, col) } else { value }) * scales.value(0, col)
+    });
+}
+
+pub fn row_dot(RowDot { a, b, out }: RowDot) {
+    out.put_all(|row, _| slot_sum(a.cols, |sum, col| a.value(row, col).mul_add(b.value(row, col), sum)));
+}
+
+pub fn matmul(op: MatMul) {
+    let element = |operand: Matrix, depth_major, outer, depth| {
+        if depth_major { operand.value(depth, outer) } else { operand.value(outer, depth) }
+    };
+    op.out.put_all(|row, col| {
+        let start = if op.update.accumulates() { op.out.value(row, col) } else { 0.0 };
+        (0..op.depth()).fold(start, |sum, depth| {
+            let (a, b) = (element(op.a, op.a_depth_major, row, depth), element(op.b, op.b_depth_major, col, depth));
+            (if op.update.negates() { -a } else { a }).mul_add(b, sum)
+        })
+    });
+}

@@ -1,0 +1,48 @@
+//! Plain scalar code that defines the arithmetic. It is written from the kernels' documentation and shares nothing
+//! with them but `exp` and `ln`, so that one mistake cannot pass twice.
+
+mod elements;
+mod masks;
+mod matrices;
+mod solvers;
+mod transformer;
+
+use super::Processor;
+use crate::device::Op;
+use crate::types::Result;
+
+/// The device that every other is compared with.
+pub struct Reference;
+
+impl Processor for Reference {
+    fn name(&self) -> String {
+        "reference".into()
+    }
+
+    unsafe fn execute(&self, op: &Op) -> Result<()> {
+        match *op {
+            Op::FisherDiagonal(op) => masks::fisher_diagonal(op),
+            Op::FisherAccumulate(op) => masks::fisher_accumulate(op),
+            Op::EhapImportance(op) => masks::ehap_importance(op),
+            Op::NmMask24(op) => masks::nm_mask_2_4(op),
+            Op::NmMaskGeneric(op) => masks::nm_mask_generic(op),
+            Op::ApplyMask(op) => masks::apply_mask(op),
+            Op::Convert(op) => matrices::convert(op),
+            Op::Fill(op) => matrices::fill(op),
+            Op::ScaleColumns(op) => matrices::scale_columns(op),
+            Op::RowDot(op) => matrices::row_dot(op),
+            Op::MatMul(op) => matrices::matmul(op),
+            Op::Embed(op) => transformer::embed(op),
+            Op::RmsNorm(op) => transformer::rms_norm(op),
+            Op::Rope(op) => transformer::rope(op),
+            Op::Attention(op) => transformer::attention(op),
+            Op::SwiGlu(op) => transformer::swiglu(op),
+            Op::CrossEntropy(op) => transformer::cross_entropy(op),
+            Op::Correlation(op) => solvers::correlation(op),
+            Op::CholeskyTile(op) => solvers::cholesky_tile(op),
+            Op::SparseGptSweep(op) => solvers::sparsegpt_sweep(op),
+            Op::AdmmProject(op) => solvers::admm_project(op),
+        }
+        Ok(())
+    }
+}

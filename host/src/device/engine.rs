@@ -1,0 +1,159 @@
+//! The safe face of a device: every call is checked here, once, for all back ends.
+
+use bytemuck::Pod;
+
+use super::view::is_gapless;
+use super::{Access, Arena, Device, DeviceInfo, Op, contracts};
+use crate::types::{Error, Matrix, Result, human_bytes};
+
+/// A device with its arena.
+pub struct Engine {
+    device: Box<dyn Device>,
+    base: u64,
+    capacity: u64,
+}
+
+impl Engine {
+    /// An engine that has no memory yet.
+    pub fn new(device: impl Device + 'static) -> Self {
+        Self { device: Box::new(device), base: 0, capacity: 0 }
+    }
+
+    /// What its device is.
+    pub fn info(&self) -> &DeviceInfo {
+        self.device.info()
+    }
+
+    /// Fails if the device has too little memory for a layout.
+    pub fn check_fits(&self, arena: &Arena) -> Result<()> {
+        match self.info().free_bytes {
+            Some(free) if free < arena.peak() => Err(Error::Device(format!(
+                "the job needs {} on {}, which has {} free; lower --samples or --seq-len, or choose another --device",
+                human_bytes(arena.peak()),
+                self.info().id,
+                human_bytes(free)
+            ))),
+            _ => Ok(()),
+        }
+    }
+
+    /// Makes room for a layout. What the arena held before is unspecified afterwards.
+    pub fn reserve(&mut self, arena: &Arena) -> Result<()> {
+        if arena.peak() > self.capacity {
+            self.check_fits(arena)?;
+            self.capacity = 0;
+            self.base = self.device.reserve(arena.peak())?;
+            self.capacity = arena.peak();
+        }
+        Ok(())
+    }
+
+    /// The device's own address for a matrix, for baselines that share its memory.
+    pub fn address_of(&self, matrix: Matrix) -> u64 {
+        self.base + matrix.address
+    }
+
+    /// Checks an operation and starts it.
+    pub fn run(&self, op: impl Into<Op>) -> Result<()> {
+        let planned = op.into();
+        let mut placed = planned;
+        let mut fault = (!contracts::holds(&planned)).then_some("its shapes or types do not fit");
+        placed.for_each_matrix(|name, matrix, access| {
+            if !self.contains(matrix) {
+                fault = Some("a matrix lies outside the arena");
+            } else if access == Access::Write {
+                { planned }.for_each_matrix(|other_name, other, _| {
+                    if other_name != name && self.contains(other) && overlap(matrix, other) {
+                        fault = Some("an output overlaps another argument");
+                    }
+                });
+            }
+            matrix.address = matrix.address.wrapping_add(self.base);
+        });
+        match fault {
+            Some(fault) => Err(Error::Internal(format!("{fault}: {planned:?}"))),
+            // SAFETY: the contract, the bounds and the overlaps were checked just above.
+            None => unsafe { self.device.execute(&placed) },
+        }
+    }
+
+    /// Fills a gapless matrix with the bytes of `values`.
+    pub fn upload<T: Pod>(&self, matrix: Matrix, values: &[T]) -> Result<()> {
+        let address = self.locate_copy(&matrix, size_of_val(values))?;
+        // SAFETY: `locate_copy` checked that so many bytes lie in the arena.
+        unsafe { self.device.upload(address, bytemuck::cast_slice(values)) }
+    }
+
+    /// Fills `values` with the bytes of a gapless matrix.
+    pub fn download<T: Pod>(&self, matrix: Matrix, values: &mut [T]) -> Result<()> {
+        let address = self.locate_copy(&matrix, size_of_val(values))?;
+        // SAFETY: `locate_copy` checked that so many bytes lie in the arena.
+        unsafe { self.device.download(address, bytemuck::cast_slice_mut(values)) }
+    }
+
+    /// The bytes of a gapless matrix, as a new vector.
+    pub fn fetch<T: Pod>(&self, matrix: Matrix) -> Result<Vec<T>> {
+        let mut values =
+            vec![T::zeroed(); (matrix.rows * matrix.cols * matrix.dtype.bytes()) as usize / size_of::<T>()];
+        self.download(matrix, &mut values)?;
+        Ok(values)
+    }
+
+    /// Waits until everything started has finished.
+    pub fn synchronize(&self) -> Result<()> {
+        self.device.synchronize()
+    }
+
+    fn locate_copy(&self, matrix: &Matrix, bytes: usize) -> Result<u64> {
+        if self.contains(matrix) && is_gapless(matrix) && span(matrix) == Some(bytes as u64) {
+            return Ok(self.base + matrix.address);
+        }
+        Err(Error::Internal(format!("a copy of {bytes} bytes does not fit {matrix:?}")))
+    }
+
+    fn contains(&self, matrix: &Matrix) -> bool {
+        let end = span(matrix).and_then(|span| span.checked_add(matrix.address));
+        end.is_some_and(|end| end <= self.capacity)
+            && matrix.address.is_multiple_of(matrix.dtype.bytes())
+            && matrix.stride >= matrix.cols
+    }
+}
+
+/// Bytes from a matrix's first element to the end of its last.
+fn span(matrix: &Matrix) -> Option<u64> {
+    if matrix.rows == 0 || matrix.cols == 0 {
+        return Some(0);
+    }
+    (matrix.rows - 1).checked_mul(matrix.stride)?.checked_add(matrix.cols)?.checked_mul(matrix.dtype.bytes())
+}
+
+/// Exact for parts of one matrix; others overlap if their spans do.
+fn overlap(a: &Matrix, b: &Matrix) -> bool {
+    let (first, second) = if a.address <= b.address { (a, b) } else { (b, a) };
+    let gap = second.address - first.address;
+    if span(second) == Some(0) || span(first) <= Some(gap) {
+        return false;
+    }
+    let bytes = |matrix: &Matrix| [matrix.cols, matrix.stride].map(|count| count.saturating_mul(matrix.dtype.bytes()));
+    let ([first_width, pitch], [second_width, second_pitch]) = (bytes(first), bytes(second));
+    pitch != second_pitch || gap % pitch < first_width || gap % pitch + second_width > pitch
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::types::DType;
+
+    #[test]
+    fn windows_of_one_matrix_overlap_exactly_when_they_share_an_element() {
+        let whole = Arena::default().matrix(DType::F32, 4, 4);
+        let ranges = || (0..4u64).flat_map(|start| (start..=4).map(move |end| (start, end)));
+        let windows = || ranges().flat_map(|rows| ranges().map(move |cols| (rows, cols)));
+        let view =
+            |(rows, cols): ((u64, u64), (u64, u64))| whole.window(rows.0, cols.0, rows.1 - rows.0, cols.1 - cols.0);
+        let meet = |a: (u64, u64), b: (u64, u64)| a.0.max(b.0) < a.1.min(b.1);
+        for (a, b) in windows().flat_map(|a| windows().map(move |b| (a, b))) {
+            assert_eq!(overlap(&view(a), &view(b)), meet(a.0, b.0) && meet(a.1, b.1), "{a:?} {b:?}");
+        }
+    }
+}

@@ -1,0 +1,65 @@
+//! The device that models and solvers are written over.
+//!
+//! A [`Matrix`](crate::types::Matrix) from an [`Arena`] is an offset, so memory is planned before there is any. The
+//! [`Engine`] checks each operation once and turns its offsets into addresses; a [`Device`] trusts what it is given.
+
+mod arena;
+mod contracts;
+mod engine;
+mod op;
+mod view;
+
+pub use arena::Arena;
+pub use engine::Engine;
+pub use op::{Access, Op};
+pub use view::{Operand, View, product};
+
+use crate::types::Result;
+
+/// What a device is.
+#[derive(Clone, Debug)]
+pub struct DeviceInfo {
+    /// As `--device` spells it.
+    pub id: String,
+    /// The hardware, and the code that runs on it.
+    pub name: String,
+    /// Whether it is fast enough for the larger defaults.
+    pub is_gpu: bool,
+    /// Memory that an arena could take, where that is known.
+    pub free_bytes: Option<u64>,
+}
+
+/// A back end. Its calls take effect in order, but may return before they have.
+pub trait Device {
+    /// What it is.
+    fn info(&self) -> &DeviceInfo;
+
+    /// Replaces the arena, and gives the new one's address, a multiple of [`Arena::ALIGNMENT`].
+    fn reserve(&mut self, bytes: u64) -> Result<u64>;
+
+    /// Computes an operation.
+    ///
+    /// # Safety
+    ///
+    /// The operation meets its contract, its matrices lie in the arena, and none that it writes overlaps another.
+    unsafe fn execute(&self, op: &Op) -> Result<()>;
+
+    /// Copies from the host.
+    ///
+    /// # Safety
+    ///
+    /// The bytes from `address` on lie in the arena.
+    unsafe fn upload(&self, address: u64, bytes: &[u8]) -> Result<()>;
+
+    /// Copies to the host, once all earlier calls have taken effect.
+    ///
+    /// # Safety
+    ///
+    /// The bytes from `address` on lie in the arena.
+    unsafe fn download(&self, address: u64, bytes: &mut [u8]) -> Result<()>;
+
+    /// Waits until all earlier calls have taken effect.
+    fn synchronize(&self) -> Result<()> {
+        Ok(())
+    }
+}

@@ -1,0 +1,77 @@
+//! Parts of matrices, and the spelling of products.
+
+use std::ops::Range;
+
+use tb_kernels::ops::{MatMul, Update};
+
+use crate::types::{DType, Matrix};
+
+/// Other ways to see a matrix's memory. A view outside its matrix is a fault of the caller, and panics.
+pub trait View: Sized {
+    /// Some rows.
+    fn rows_in(self, rows: Range<u64>) -> Matrix;
+    /// Some columns.
+    fn cols_in(self, cols: Range<u64>) -> Matrix;
+    /// The start of a gapless matrix's memory, as a matrix of any type and shape that fits.
+    fn reused(self, dtype: DType, rows: u64, cols: u64) -> Matrix;
+    /// A gapless matrix as one row.
+    fn flat(self) -> Matrix;
+
+    /// The first rows.
+    fn top(self, rows: u64) -> Matrix {
+        self.rows_in(0..rows)
+    }
+
+    /// As an operand of a [`product`]: transposed.
+    fn transposed(self) -> Operand;
+}
+
+impl View for Matrix {
+    fn rows_in(self, rows: Range<u64>) -> Matrix {
+        assert!(rows.start <= rows.end && rows.end <= self.rows, "rows {rows:?} of {self:?}");
+        self.window(rows.start, 0, rows.end - rows.start, self.cols)
+    }
+
+    fn cols_in(self, cols: Range<u64>) -> Matrix {
+        assert!(cols.start <= cols.end && cols.end <= self.cols, "columns {cols:?} of {self:?}");
+        self.window(0, cols.start, self.rows, cols.end - cols.start)
+    }
+
+    fn reused(self, dtype: DType, rows: u64, cols: u64) -> Matrix {
+        let fits = rows * cols * dtype.bytes() <= self.rows * self.cols * self.dtype.bytes();
+        assert!(fits && is_gapless(&self), "{rows} x {cols} of {dtype:?} in {self:?}");
+        Matrix { address: self.address, rows, cols, stride: cols, dtype }
+    }
+
+    fn flat(self) -> Matrix {
+        self.reused(self.dtype, 1, self.rows * self.cols)
+    }
+
+    fn transposed(self) -> Operand {
+        Operand { matrix: self, transposed: true }
+    }
+}
+
+pub(super) fn is_gapless(matrix: &Matrix) -> bool {
+    matrix.rows <= 1 || matrix.stride == matrix.cols
+}
+
+/// A matrix or its transpose.
+#[derive(Clone, Copy)]
+pub struct Operand {
+    matrix: Matrix,
+    transposed: bool,
+}
+
+impl From<Matrix> for Operand {
+    fn from(matrix: Matrix) -> Self {
+        Self { matrix, transposed: false }
+    }
+}
+
+/// `out`, updated by the product `a b` as mathematics writes it.
+pub fn product(out: Matrix, update: Update, a: impl Into<Operand>, b: impl Into<Operand>) -> MatMul {
+    let (a, b) = (a.into(), b.into());
+    let (a_depth_major, b_depth_major) = (a.transposed, !b.transposed);
+    MatMul { a: a.matrix, b: b.matrix, out, a_depth_major, b_depth_major, update, lower_only: false }
+}

@@ -1,0 +1,220 @@
+//! A model's tensors, mapped from one safetensors file or from shards.
+
+use std::collections::{BTreeMap, BTreeSet, HashMap};
+use std::fs::File;
+use std::ops::Range;
+use std::path::{Path, PathBuf};
+
+use memmap2::Mmap;
+use safetensors::{Dtype, SafeTensorError, SafeTensors};
+use serde::Deserialize;
+use serde_json::{Map, Value};
+
+use super::{CONFIG, INDEX, WEIGHTS, read_json};
+use crate::types::{DType, Error, Result};
+
+/// One stored tensor.
+#[derive(Clone, Debug)]
+pub struct Tensor {
+    /// Its name.
+    pub name: String,
+    /// Its element type as stored.
+    pub stored: Dtype,
+    /// Its dimensions.
+    pub shape: Vec<u64>,
+    pub(super) shard: usize,
+    pub(super) range: Range<usize>,
+}
+
+impl Tensor {
+    /// Its type, if devices compute with it.
+    pub fn dtype(&self) -> Option<DType> {
+        match self.stored {
+            Dtype::F32 => Some(DType::F32),
+            Dtype::F16 => Some(DType::F16),
+            Dtype::BF16 => Some(DType::Bf16),
+            _ => None,
+        }
+    }
+
+    /// The number of its values.
+    pub fn count(&self) -> u64 {
+        self.shape.iter().product()
+    }
+
+    /// The length of its last dimension, along which groups run.
+    pub fn width(&self) -> u64 {
+        self.shape.last().copied().unwrap_or(1)
+    }
+}
+
+pub(super) struct Shard {
+    pub name: String,
+    pub map: Mmap,
+    pub header_bytes: usize,
+}
+
+/// A model's files, checked for length and mapped.
+pub struct Checkpoint {
+    /// Where its config and tokenizer would be.
+    pub folder: PathBuf,
+    /// The contents of config.json, if there is one.
+    pub config: Option<Map<String, Value>>,
+    pub(super) index: Option<PathBuf>,
+    pub(super) shards: Vec<Shard>,
+    tensors: Vec<Tensor>,
+    by_name: HashMap<String, usize>,
+}
+
+#[derive(Deserialize)]
+struct Index {
+    weight_map: BTreeMap<String, String>,
+}
+
+impl Index {
+    fn shard_names(&self, path: &Path) -> Result<Vec<String>> {
+        let names: BTreeSet<_> = self.weight_map.values().cloned().collect();
+        match names.iter().find(|name| name.contains(['/', '\\', ':']) || !name.ends_with(".safetensors")) {
+            Some(name) => Err(Error::Model(format!(
+                "{} names {name:?}, which is no .safetensors file of its folder",
+                path.display()
+            ))),
+            None => Ok(names.into_iter().collect()),
+        }
+    }
+}
+
+/// The files that an index names.
+pub(super) fn shard_names(index: &Path) -> Result<Vec<String>> {
+    read_json::<Index>(index)?.shard_names(index)
+}
+
+impl Checkpoint {
+    /// Opens a folder, a `.safetensors` file or a shard index.
+    pub fn open(path: &Path) -> Result<Self> {
+        let entry = if path.is_dir() { find_weights(path)? } else { path.into() };
+        let folder = entry.parent().filter(|folder| *folder != Path::new("")).unwrap_or(Path::new("."));
+        let config = folder.join(CONFIG);
+        let mut checkpoint = Self {
+            folder: folder.into(),
+            config: config.exists().then(|| read_json(&config)).transpose()?,
+            index: None,
+            shards: Vec::new(),
+            tensors: Vec::new(),
+            by_name: HashMap::new(),
+        };
+        if entry.extension().is_some_and(|extension| extension.eq_ignore_ascii_case("json")) {
+            let index: Index = read_json(&entry)?;
+            for name in index.shard_names(&entry)? {
+                checkpoint.add_shard(&folder.join(&name), name)?;
+            }
+            if let Some((tensor, shard)) = index.weight_map.iter().find(|(tensor, _)| checkpoint.get(tensor).is_none())
+            {
+                return Err(Error::Model(format!(
+                    "{} puts {tensor} in {shard}, which lacks it; fetch the model again",
+                    entry.display()
+                )));
+            }
+            checkpoint.index = Some(entry);
+        } else {
+            checkpoint.add_shard(&entry, WEIGHTS.into())?;
+        }
+        if checkpoint.tensors.is_empty() {
+            return Err(Error::Model(format!("{} holds no tensors", path.display())));
+        }
+        Ok(checkpoint)
+    }
+
+    fn add_shard(&mut self, path: &Path, name: String) -> Result<()> {
+        let map = map_file(path)?;
+        let (length, header) = SafeTensors::read_metadata(&map).map_err(|error| explain(path, &map, &error))?;
+        let header_bytes = size_of::<u64>() + length;
+        let mut entries: Vec<_> = header.tensors().into_iter().collect();
+        entries.sort_by(|a, b| (a.1.data_offsets, &a.0).cmp(&(b.1.data_offsets, &b.0)));
+        for (name, info) in entries {
+            if self.by_name.insert(name.clone(), self.tensors.len()).is_some() {
+                return Err(Error::Model(format!(
+                    "{} repeats {name} from another shard; keep one of them",
+                    path.display()
+                )));
+            }
+            self.tensors.push(Tensor {
+                name,
+                stored: info.dtype,
+                shape: info.shape.iter().map(|&length| length as u64).collect(),
+                shard: self.shards.len(),
+                range: header_bytes + info.data_offsets.0..header_bytes + info.data_offsets.1,
+            });
+        }
+        self.shards.push(Shard { name, map, header_bytes });
+        Ok(())
+    }
+
+    /// All tensors, in the order of their bytes.
+    pub fn tensors(&self) -> &[Tensor] {
+        &self.tensors
+    }
+
+    /// A tensor by its name.
+    pub fn get(&self, name: &str) -> Option<&Tensor> {
+        self.by_name.get(name).map(|&index| &self.tensors[index])
+    }
+
+    /// A tensor that must be there.
+    pub fn require(&self, name: &str) -> Result<&Tensor> {
+        let folder = self.folder.display();
+        self.get(name)
+            .ok_or_else(|| Error::Model(format!("the model in {folder} has no tensor {name}; is a shard missing?")))
+    }
+
+    /// The bytes of one of its tensors.
+    pub fn bytes(&self, tensor: &Tensor) -> &[u8] {
+        &self.shards[tensor.shard].map[tensor.range.clone()]
+    }
+}
+
+fn map_file(path: &Path) -> Result<Mmap> {
+    let fail = |cause: &dyn std::fmt::Display| {
+        Error::Model(format!("cannot read {}: {cause}; is the model whole?", path.display()))
+    };
+    if !path.metadata().map_err(|error| fail(&error))?.is_file() {
+        return Err(fail(&"it is not a file"));
+    }
+    // SAFETY: nothing here writes to an input. That no other program does is a documented limit.
+    File::open(path).and_then(|file| unsafe { Mmap::map(&file) }).map_err(|error| fail(&error))
+}
+
+const PICKLE_REMEDY: &str = "load it in transformers and call save_pretrained, which writes safetensors";
+
+fn find_weights(folder: &Path) -> Result<PathBuf> {
+    if let Some(usual) = [WEIGHTS, INDEX].map(|name| folder.join(name)).into_iter().find(|path| path.exists()) {
+        return Ok(usual);
+    }
+    let files: Vec<PathBuf> = folder.read_dir().into_iter().flatten().flatten().map(|entry| entry.path()).collect();
+    let ending = |wanted: &'static [&str]| {
+        files
+            .iter()
+            .filter(move |file| file.extension().is_some_and(|found| wanted.iter().any(|wanted| found == *wanted)))
+    };
+    let why = match ending(&["safetensors"]).collect::<Vec<_>>()[..] {
+        [only] => return Ok(only.clone()),
+        [] if ending(&["bin", "pt", "pth"]).count() > 0 => format!("holds only a pickle checkpoint; {PICKLE_REMEDY}"),
+        [] => format!("holds no {WEIGHTS} and no {INDEX}; name the folder of a model"),
+        _ => format!("holds shards but no {INDEX}; fetch that file too"),
+    };
+    Err(Error::Model(format!("{} {why}", folder.display())))
+}
+
+fn explain(path: &Path, bytes: &[u8], error: &SafeTensorError) -> Error {
+    use SafeTensorError::{HeaderTooSmall, InvalidHeaderLength, MetadataIncompleteBuffer};
+    let why = match error {
+        _ if bytes.starts_with(b"version https://git-lfs") => "is a Git LFS pointer; run `git lfs pull`".into(),
+        _ if bytes.starts_with(b"PK\x03\x04") => format!("is a pickle checkpoint; {PICKLE_REMEDY}"),
+        _ if bytes.starts_with(b"GGUF") => "is a GGUF file; use the model's safetensors release".into(),
+        HeaderTooSmall | InvalidHeaderLength | MetadataIncompleteBuffer => {
+            format!("is truncated or damaged: its {} bytes are not what its header says; fetch it again", bytes.len())
+        }
+        _ => format!("is not a valid safetensors file ({error}); fetch it again"),
+    };
+    Error::Model(format!("{} {why}", path.display()))
+}

@@ -1,0 +1,74 @@
+//! Files in and out: checkpoints, text, the hub, and the folder that a result appears in.
+
+mod builtin;
+mod checkpoint;
+mod corpus;
+mod hf_writer;
+mod hub;
+mod source;
+mod staging;
+mod tokenizer;
+pub mod values;
+
+use std::path::Path;
+
+pub use builtin::{BUILT_IN, BUILT_IN_TEXT};
+pub use checkpoint::{Checkpoint, Tensor};
+pub use corpus::Corpus;
+pub use hf_writer::HfWriter;
+pub use source::Source;
+pub use staging::Destination;
+pub use tokenizer::Tokenizer;
+
+use crate::types::{Error, Result};
+
+const CONFIG: &str = "config.json";
+const TOKENIZER: &str = "tokenizer.json";
+const WEIGHTS: &str = "model.safetensors";
+const INDEX: &str = "model.safetensors.index.json";
+
+/// The files beside the weights that travel with a model.
+const SIDE_FILES: [&str; 16] = [
+    CONFIG,
+    TOKENIZER,
+    "generation_config.json",
+    "tokenizer_config.json",
+    "tokenizer.model",
+    "special_tokens_map.json",
+    "added_tokens.json",
+    "vocab.json",
+    "merges.txt",
+    "chat_template.jinja",
+    "chat_template.json",
+    "LICENSE",
+    "LICENSE.txt",
+    "LICENSE.md",
+    "NOTICE",
+    "USE_POLICY.md",
+];
+
+/// Well above any real config, index or tokenizer.
+const MAX_JSON_BYTES: u64 = 256 << 20;
+
+/// The text of one of a model's JSON files, without a byte-order mark.
+fn read_json_text(path: &Path) -> Result<String> {
+    let fail = |cause: &dyn std::fmt::Display| Error::Model(format!("cannot read {}: {cause}", path.display()));
+    match path.metadata().map_err(|error| fail(&error))? {
+        about if !about.is_file() => Err(fail(&"it is not a file")),
+        about if about.len() > MAX_JSON_BYTES => Err(fail(&"it is over 256 MiB, so it is not what its name says")),
+        _ => Ok(std::fs::read_to_string(path).map_err(|error| fail(&error))?.trim_start_matches('\u{feff}').into()),
+    }
+}
+
+/// One of a model's JSON files.
+pub fn read_json<T: serde::de::DeserializeOwned>(path: &Path) -> Result<T> {
+    serde_json::from_str(&read_json_text(path)?)
+        .map_err(|error| Error::Model(format!("{} is damaged: {error}; fetch or write it again", path.display())))
+}
+
+/// Words a failure to write.
+pub fn cannot_write(path: &Path) -> impl Fn(std::io::Error) -> Error {
+    move |error| {
+        Error::Output(format!("cannot write {}: {error}; make room there, or choose another --output", path.display()))
+    }
+}

@@ -1,0 +1,56 @@
+//! From what a user calls a model to files on disk.
+
+use std::path::{Path, PathBuf};
+
+use tempfile::TempDir;
+
+use super::hub::Repository;
+use super::{BUILT_IN, builtin};
+use crate::types::{Error, Observer, Result};
+
+/// A model that is on disk.
+pub struct Source {
+    /// As the user named it.
+    pub label: String,
+    /// Its last word, for naming the output.
+    pub stem: String,
+    /// A folder, a file of weights or a shard index.
+    pub path: PathBuf,
+    unpacked: Option<TempDir>,
+}
+
+impl Source {
+    /// Finds a path or a hub name, downloading it if need be. A path that exists wins.
+    pub fn find(name: &Path, observer: &dyn Observer) -> Result<Self> {
+        let label = name.display().to_string();
+        if name.exists() {
+            let whole = std::path::absolute(name).unwrap_or_else(|_| name.into());
+            let whole = if whole.file_name().is_some() { whole } else { whole.canonicalize().unwrap_or(whole) };
+            let folder = if whole.is_dir() { &whole } else { whole.parent().unwrap_or(&whole) };
+            let stem = folder.file_name().map_or("model".into(), |stem| stem.to_string_lossy().into());
+            return Ok(Self { label, stem, path: name.into(), unpacked: None });
+        }
+        let repository = Repository::parse(&label).ok_or_else(|| {
+            Error::Model(format!(
+                "there is no model at {label}: name a folder, a .safetensors file or a hub model (org/name)"
+            ))
+        })?;
+        Ok(Self { path: repository.fetch(observer)?, stem: repository.name, label, unpacked: None })
+    }
+
+    /// The built-in model.
+    pub fn built_in() -> Result<Self> {
+        let folder = builtin::unpack()?;
+        Ok(Self {
+            label: BUILT_IN.into(),
+            stem: "tiny-llama".into(),
+            path: folder.path().into(),
+            unpacked: Some(folder),
+        })
+    }
+
+    /// Whether it is the built-in model.
+    pub fn is_built_in(&self) -> bool {
+        self.unpacked.is_some()
+    }
+}

@@ -1,0 +1,111 @@
+//! A result is made in a hidden folder beside its name, and takes the name only when it is whole.
+
+use std::fs::{self, File};
+use std::io;
+use std::path::{Component, Path, PathBuf};
+
+use tempfile::TempDir;
+
+use super::cannot_write;
+use crate::types::{Error, Result};
+
+/// Where a result may go.
+pub struct Destination {
+    /// Absolute, with links followed.
+    path: PathBuf,
+    may_replace: bool,
+}
+
+/// A result in the making. Dropped, it leaves nothing.
+pub struct Staged {
+    destination: Destination,
+    workplace: TempDir,
+}
+
+impl Destination {
+    /// Refuses a path that is taken, unless `may_replace`, and always one whose replacement would remove an input.
+    pub fn check(path: &Path, may_replace: bool, inputs: &[&Path]) -> Result<Self> {
+        let refuse = |why: String| Err(Error::Output(format!("the output {} {why}", path.display())));
+        let destination = Self { path: resolve(path).map_err(cannot_write(path))?, may_replace };
+        let surroundings = [std::env::current_dir().ok(), std::env::home_dir()];
+        for kept in inputs.iter().map(PathBuf::from).chain(surroundings.into_iter().flatten()) {
+            // An input may be a link into the output, or a link in it to somewhere else.
+            let link = kept
+                .parent()
+                .zip(kept.file_name())
+                .and_then(|(folder, name)| Some(resolve(&folder.join(".")).ok()?.join(name)));
+            if resolve(&kept).into_iter().chain(link).any(|place| place.starts_with(&destination.path)) {
+                return refuse(format!("would replace {}; choose another --output", kept.display()));
+            }
+        }
+        if destination.is_taken() && !may_replace {
+            return refuse("exists; choose another --output, or replace it with --force".into());
+        }
+        Ok(destination)
+    }
+
+    /// An empty folder has nothing to lose.
+    fn is_taken(&self) -> bool {
+        self.path.symlink_metadata().is_ok() && !self.path.read_dir().is_ok_and(|mut entries| entries.next().is_none())
+    }
+
+    /// Opens the hidden folder, on the file system that the result will stay on.
+    pub fn stage(self) -> Result<Staged> {
+        let open = || {
+            let nearest =
+                self.path.ancestors().skip(1).find(|folder| folder.exists()).ok_or(io::ErrorKind::NotFound)?;
+            let workplace = TempDir::with_prefix_in(".tb-prune-partial-", nearest)?;
+            fs::create_dir(workplace.path().join("new"))?;
+            Ok(workplace)
+        };
+        Ok(Staged { workplace: open().map_err(cannot_write(&self.path))?, destination: self })
+    }
+}
+
+impl Staged {
+    /// The folder to fill.
+    pub fn folder(&self) -> PathBuf {
+        self.workplace.path().join("new")
+    }
+
+    /// Gives the folder its name, once its files are on disk.
+    pub fn commit(mut self) -> Result<()> {
+        let (path, new, old) = (&self.destination.path, self.folder(), self.workplace.path().join("old"));
+        let prepare = || {
+            for file in new.read_dir()? {
+                File::options().write(true).open(file?.path())?.sync_all()?;
+            }
+            path.parent().map_or(Ok(()), fs::create_dir_all)
+        };
+        prepare().map_err(cannot_write(path))?;
+        if self.destination.is_taken() && !self.destination.may_replace {
+            self.workplace.disable_cleanup(true);
+            return Err(Error::Output(format!(
+                "{} appeared meanwhile; the result is in {}",
+                path.display(),
+                new.display()
+            )));
+        }
+        let replaces = path.symlink_metadata().is_ok();
+        if replaces {
+            fs::rename(path, &old).map_err(cannot_write(path))?;
+        }
+        fs::rename(&new, path).map_err(|error| {
+            self.workplace.disable_cleanup(replaces && fs::rename(&old, path).is_err());
+            cannot_write(path)(error)
+        })
+    }
+}
+
+/// An absolute path with links followed as far as it exists.
+fn resolve(path: &Path) -> io::Result<PathBuf> {
+    let mut resolved = PathBuf::new();
+    for component in std::path::absolute(path)?.components() {
+        match component {
+            Component::ParentDir => drop(resolved.pop()),
+            other => resolved.push(other),
+        }
+        resolved = resolved.canonicalize().unwrap_or(resolved);
+    }
+    Ok(resolved)
+}

@@ -1,0 +1,78 @@
+//! Cholesky factors and inverses, written once over the device as a recursion of matrix products.
+
+use tb_kernels::ops::{CholeskyTile, Fill, MatMul, Update};
+
+use crate::device::{Arena, Engine, View, product};
+use crate::types::{DType, Matrix, Result};
+
+/// Room to factor one symmetric matrix.
+#[derive(Clone, Copy)]
+pub struct Cholesky {
+    /// The matrix `A`, of which the lower triangle counts. Factoring destroys it.
+    pub matrix: Matrix,
+    /// `X`, lower triangular, with `A⁻¹ = Xᵀ X`: the inverse of the Cholesky factor.
+    pub inverse_factor: Matrix,
+    failure: Matrix,
+}
+
+impl Cholesky {
+    /// Plans for a matrix of this side.
+    pub fn new(arena: &mut Arena, side: u64) -> Self {
+        let [matrix, inverse_factor] = [(); 2].map(|()| arena.matrix(DType::F32, side, side));
+        Self { matrix, inverse_factor, failure: arena.matrix(DType::U32, 1, 1) }
+    }
+
+    /// Computes `X`. If `A` is not positive definite, gives the first column that shows it.
+    pub fn factor(&self, engine: &Engine) -> Result<Option<u32>> {
+        engine.upload(self.failure, &[0u32])?;
+        engine.run(Fill { out: self.inverse_factor, value: 0.0 })?;
+        self.factor_square(engine, 0, self.matrix.rows)?;
+        let mut failure = [0u32];
+        engine.download(self.failure, &mut failure)?;
+        Ok(failure[0].checked_sub(1))
+    }
+
+    /// After [`Self::factor`], puts the lower triangle of `A⁻¹` in the place of `A`.
+    pub fn invert(&self, engine: &Engine) -> Result<()> {
+        let side = self.matrix.rows;
+        // Rows from `top` on are the only ones that reach those columns, so bands skip most of the zeros.
+        let band = side.div_ceil(4).next_multiple_of(256);
+        for top in (0..side).step_by(band as usize) {
+            let (rows, bottom) = (self.inverse_factor.rows_in(top..side), side.min(top + band));
+            let out = self.matrix.rows_in(top..bottom).cols_in(0..bottom);
+            engine.run(product(
+                out,
+                Update::Assign,
+                rows.cols_in(top..bottom).transposed(),
+                rows.cols_in(0..bottom),
+            ))?;
+        }
+        Ok(())
+    }
+
+    fn factor_square(&self, engine: &Engine, first: u64, side: u64) -> Result<()> {
+        const TILE: u64 = CholeskyTile::MAX_SIDE as u64;
+        let [a, x] = [self.matrix, self.inverse_factor].map(|whole| whole.window(first, first, side, side));
+        if side <= TILE {
+            return engine.run(CholeskyTile {
+                matrix: a,
+                inverse: x,
+                failure: self.failure,
+                first_column: first as u32,
+            });
+        }
+        let (head, tail) = ((side / 2).next_multiple_of(TILE), side - (side / 2).next_multiple_of(TILE));
+        let quarters = |whole: Matrix| {
+            [whole.window(0, 0, head, head), whole.window(head, 0, tail, head), whole.window(head, head, tail, tail)]
+        };
+        let ([_, a21, a22], [x11, x21, x22]) = (quarters(a), quarters(x));
+        // The lower left quarters take turns to hold the factor's quarter `l21` and its product with `x11`.
+        let (l21, l21_x11) = (x21, a21);
+        self.factor_square(engine, first, head)?;
+        engine.run(product(l21, Update::Assign, a21, x11.transposed()))?;
+        engine.run(MatMul { lower_only: true, ..product(a22, Update::Subtract, l21, l21.transposed()) })?;
+        self.factor_square(engine, first + head, tail)?;
+        engine.run(product(l21_x11, Update::Assign, l21, x11))?;
+        engine.run(product(x21, Update::AssignNegated, x22, l21_x11))
+    }
+}

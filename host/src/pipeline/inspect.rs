@@ -1,0 +1,81 @@
+//! What a checkpoint holds, and what it would take if its zeros were left out.
+
+use serde::Serialize;
+
+use crate::formats::{Checkpoint, Tensor, values};
+use crate::types::Pattern;
+
+/// One tensor of a checkpoint.
+#[derive(Clone, Debug, PartialEq, Serialize)]
+#[non_exhaustive]
+pub struct TensorSummary {
+    /// Its name.
+    pub name: String,
+    /// Its element type, as safetensors names it.
+    pub dtype: String,
+    /// Its dimensions.
+    pub shape: Vec<u64>,
+    /// The share of zeros in a tensor of floats.
+    pub zeros: Option<f64>,
+    /// The pattern that explains those zeros, if one does.
+    pub pattern: Option<Pattern>,
+    /// Its size in the file.
+    pub stored_bytes: u64,
+    /// Its size as kept values with an index for each.
+    pub packed_bytes: u64,
+}
+
+/// A whole checkpoint.
+#[derive(Clone, Debug, PartialEq, Serialize)]
+#[non_exhaustive]
+pub struct Inspection {
+    /// Values in all tensors.
+    pub parameters: u64,
+    /// The sum of the tensors' stored sizes.
+    pub stored_bytes: u64,
+    /// The sum of their packed sizes.
+    pub packed_bytes: u64,
+    /// In the order of their bytes.
+    pub tensors: Vec<TensorSummary>,
+}
+
+pub fn inspect(checkpoint: &Checkpoint) -> Inspection {
+    let tensors: Vec<_> =
+        checkpoint.tensors().iter().map(|tensor| summarize(tensor, checkpoint.bytes(tensor))).collect();
+    Inspection {
+        parameters: checkpoint.tensors().iter().map(Tensor::count).sum(),
+        stored_bytes: tensors.iter().map(|tensor| tensor.stored_bytes).sum(),
+        packed_bytes: tensors.iter().map(|tensor| tensor.packed_bytes).sum(),
+        tensors,
+    }
+}
+
+fn summarize(tensor: &Tensor, bytes: &[u8]) -> TensorSummary {
+    let zeros = values::zeros(tensor.stored, bytes).map(|zeros| zeros as f64 / tensor.count().max(1) as f64);
+    let pattern = zeros.and_then(|zeros| find_pattern(tensor, bytes, zeros));
+    let stored_bytes = bytes.len() as u64;
+    let packed = |pattern: Pattern| {
+        let kept = tensor.count() / u64::from(pattern.group()) * u64::from(pattern.kept());
+        let bits = tensor.stored.bitsize() as u64 + u64::from(pattern.group().next_power_of_two().ilog2());
+        (kept * bits).div_ceil(8).min(stored_bytes)
+    };
+    let (name, dtype, shape) = (tensor.name.clone(), format!("{:?}", tensor.stored), tensor.shape.clone());
+    TensorSummary {
+        name,
+        dtype,
+        shape,
+        zeros,
+        pattern,
+        stored_bytes,
+        packed_bytes: pattern.map_or(stored_bytes, packed),
+    }
+}
+
+/// The pattern with the smallest groups that accounts for nearly all zeros.
+fn find_pattern(tensor: &Tensor, bytes: &[u8], zeros: f64) -> Option<Pattern> {
+    let groups = (2..=tb_kernels::MAX_GROUP)
+        .filter(|&group| zeros * f64::from(group) > 0.99 && tensor.width().is_multiple_of(group.into()));
+    let mut patterns =
+        groups.filter_map(|group| Pattern::new(values::fullest_group(tensor.stored, bytes, group)?, group).ok());
+    patterns.find(|pattern| 1.0 - f64::from(pattern.kept()) / f64::from(pattern.group()) > 0.9 * zeros)
+}

@@ -1,0 +1,73 @@
+//! What a job has done so far, on its way to the report.
+
+use std::collections::BTreeMap;
+use std::time::Instant;
+
+use serde::{Deserialize, Serialize};
+
+use crate::formats::Tensor;
+use crate::types::{Level, Method, Observer};
+
+/// One pruned layer.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+#[non_exhaustive]
+pub struct LayerReport {
+    /// The name of its weight.
+    pub name: String,
+    /// The shape of its weight.
+    pub shape: Vec<u64>,
+    /// What pruned it.
+    pub method: Method,
+    /// The squared change of its output over its squared output, on the calibration text, as the solver left it.
+    pub relative_error: Option<f64>,
+}
+
+/// Something that did not go as asked, and what was done instead.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+#[non_exhaustive]
+pub struct Fallback {
+    /// The layer or setting.
+    pub subject: String,
+    /// What happened.
+    pub message: String,
+}
+
+/// Collects a job's findings, and tells its observer of them.
+pub struct Journal<'a> {
+    pub observer: &'a dyn Observer,
+    pub layers: Vec<LayerReport>,
+    pub fallbacks: Vec<Fallback>,
+    pub seconds: BTreeMap<String, f64>,
+    last_lap: Instant,
+}
+
+impl<'a> Journal<'a> {
+    pub fn new(observer: &'a dyn Observer) -> Self {
+        Self { observer, layers: Vec::new(), fallbacks: Vec::new(), seconds: BTreeMap::new(), last_lap: Instant::now() }
+    }
+
+    /// Charges the time since the last lap to a stage, and to the total.
+    pub fn lap(&mut self, stage: &str) {
+        let elapsed = std::mem::replace(&mut self.last_lap, Instant::now()).elapsed().as_secs_f64();
+        for key in [stage, "total"] {
+            *self.seconds.entry(key.into()).or_default() += elapsed;
+        }
+    }
+
+    pub fn fall_back(&mut self, subject: &str, message: impl Into<String>) {
+        let fallback = Fallback { subject: subject.into(), message: message.into() };
+        self.observer.say(Level::Warn, format!("{subject}: {}", fallback.message));
+        self.fallbacks.push(fallback);
+    }
+
+    pub fn pruned(&mut self, tensor: &Tensor, method: Method, relative_error: Option<f64>) {
+        let error = relative_error.map_or(String::new(), |error| format!(", relative error {error:.4}"));
+        self.observer.say(Level::Debug, format!("{}: {method}{error}", tensor.name));
+        self.layers.push(LayerReport {
+            name: tensor.name.clone(),
+            shape: tensor.shape.clone(),
+            method,
+            relative_error,
+        });
+    }
+}

@@ -1,0 +1,183 @@
+//! Calibration and the layer solvers, a block at a time. Only the residual stream carries forward.
+
+use tb_kernels::ops::Convert;
+
+use super::{Journal, Selection, Windows, batch_tokens};
+use crate::device::{Arena, DeviceInfo, Engine, View};
+use crate::formats::HfWriter;
+use crate::model::{Activations, Angles, Block, Embedder, Model, Pass, Site, Transfer};
+use crate::solvers::{LayerSolver, Retry, add_to_gram};
+use crate::types::{DType, Error, Matrix, Method, Pattern, Progress, Result};
+
+/// The plan of a calibrated pruning.
+pub struct Layerwise<'a> {
+    model: &'a Model<'a>,
+    windows: &'a Windows,
+    method: Method,
+    transfer: Transfer,
+    angles: Angles,
+    residual: Matrix,
+    block: Block,
+    grams: [Matrix; 4],
+    embedder: Embedder,
+    activations: Activations,
+    /// A batch of the residual stream, for a pass that must leave the stream as it is.
+    trial: Matrix,
+    /// For the sites whose width the pattern divides.
+    solvers: [Option<LayerSolver>; 4],
+}
+
+/// Whether each layer sees the layers before it in its own block already pruned. SparseGPT and Wanda were published
+/// with all of a block's statistics from one pass.
+fn goes_site_by_site(method: Method) -> bool {
+    method == Method::Admm
+}
+
+impl<'a> Layerwise<'a> {
+    pub fn new(
+        arena: &mut Arena,
+        device: &DeviceInfo,
+        model: &'a Model,
+        windows: &'a Windows,
+        method: Method,
+        pattern: Pattern,
+    ) -> Self {
+        let (spec, batch) = (&model.spec, batch_tokens(device, windows.length, windows.total()));
+        let (transfer, angles) = (Transfer::new(arena), Angles::new(arena, spec, windows.length));
+        let residual = arena.matrix(DType::F32, windows.total(), spec.width);
+        let embedder = arena.phase(|arena| Embedder::new(arena, spec, windows.total()));
+        let block = Block::new(arena, spec);
+        let widths = Site::ALL.map(|site| spec.shape(site).1);
+        let grams = if goes_site_by_site(method) {
+            let widest = widths.into_iter().fold(0, u64::max);
+            let shared = arena.matrix(DType::F32, widest, widest);
+            widths.map(|width| shared.reused(DType::F32, width, width))
+        } else {
+            widths.map(|width| arena.matrix(DType::F32, width, width))
+        };
+        let (activations, trial) =
+            arena.phase(|arena| (Activations::new(arena, spec, batch), arena.matrix(DType::F32, batch, spec.width)));
+        let solvers = Site::ALL.map(|site| spec.shape(site)).map(|(rows, width)| {
+            pattern.divides(width).then(|| arena.phase(|arena| LayerSolver::new(arena, pattern, rows, width)))
+        });
+        Self { model, windows, method, transfer, angles, residual, block, grams, embedder, activations, trial, solvers }
+    }
+
+    /// Whether this stage reaches a tensor.
+    pub fn covers(&self, name: &str) -> bool {
+        let spec = &self.model.spec;
+        let block = name.split('.').find_map(|word| word.parse().ok()).filter(|&block| block < spec.blocks);
+        block.is_some_and(|block| {
+            Site::ALL.iter().flat_map(|&site| spec.layers(block, site)).any(|layer| layer.name == name)
+        })
+    }
+
+    pub fn run(
+        &self,
+        engine: &Engine,
+        selection: &Selection,
+        writer: &mut HfWriter,
+        journal: &mut Journal,
+    ) -> Result<()> {
+        let spec = &self.model.spec;
+        let mut progress = Progress::start(journal.observer, "pruning", spec.blocks * Site::ALL.len() as u64);
+        let pass = Pass::new(engine, spec, self.angles, self.activations)?;
+        let batches = || self.activations.batches(self.residual);
+        let mut bytes = Vec::new();
+        self.embedder.load(engine, self.transfer, self.model)?;
+        self.embedder.embed(engine, &self.windows.tokens, self.residual)?;
+        for index in 0..spec.blocks {
+            self.block.load(engine, self.transfer, self.model, index)?;
+            journal.lap("load");
+            if !goes_site_by_site(self.method) {
+                self.gather_whole_block(engine, &pass)?;
+            }
+            for site in Site::ALL {
+                let is_wanted = spec.layers(index, site).iter().any(|layer| selection.contains(&layer.name));
+                if let Some(solver) = self.solvers[site as usize].filter(|_| is_wanted) {
+                    if goes_site_by_site(self.method) {
+                        for (number, batch) in batches().enumerate() {
+                            add_to_gram(
+                                engine,
+                                self.grams[site as usize],
+                                pass.input_of(&self.block, site, batch)?,
+                                number == 0,
+                            )?;
+                        }
+                    }
+                    engine.synchronize()?;
+                    journal.lap("calibrate");
+                    self.solve(engine, &solver, (index, site), selection, (writer, &mut bytes), journal)?;
+                }
+                let feeds_more = site != Site::MlpOut || index + 1 < spec.blocks;
+                if site.closes_half() && feeds_more {
+                    batches().try_for_each(|batch| pass.close_half(&self.block, site, batch))?;
+                    engine.synchronize()?;
+                    journal.lap("calibrate");
+                }
+                progress.advance(1)?;
+            }
+        }
+        Ok(())
+    }
+
+    fn gather_whole_block(&self, engine: &Engine, pass: &Pass) -> Result<()> {
+        for (number, source) in self.activations.batches(self.residual).enumerate() {
+            let trial = self.trial.top(source.rows);
+            engine.run(Convert { source, out: trial, reverse: false })?;
+            pass.close_half(&self.block, Site::AttentionOut, trial)?;
+            pass.input_of(&self.block, Site::MlpOut, trial)?;
+            for (&gram, inputs) in self.grams.iter().zip(self.activations.inputs) {
+                add_to_gram(engine, gram, inputs.top(source.rows), number == 0)?;
+            }
+        }
+        Ok(())
+    }
+
+    /// Solves a site's layers together, and puts the chosen ones into the block and the output.
+    fn solve(
+        &self,
+        engine: &Engine,
+        solver: &LayerSolver,
+        (index, site): (u64, Site),
+        selection: &Selection,
+        (writer, bytes): (&mut HfWriter, &mut Vec<u8>),
+        journal: &mut Journal,
+    ) -> Result<()> {
+        let (checkpoint, layers) = (self.model.checkpoint, self.model.spec.layers(index, site));
+        for layer in &layers {
+            let (tensor, dense) = (checkpoint.require(&layer.name)?, solver.dense.rows_in(layer.rows.clone()));
+            let on_device = self.block.weights[site as usize].rows_in(layer.rows.clone());
+            match tensor.dtype() == Some(on_device.dtype) {
+                true => engine.run(Convert { source: on_device, out: dense, reverse: false })?,
+                false => self.transfer.load(engine, checkpoint, &layer.name, dense)?,
+            }
+        }
+        let solution = solver.solve(engine, self.method, self.grams[site as usize]).map_err(|error| match error {
+            Error::Numerical(why) => Error::Numerical(format!("{}: {why}", layers[0].name)),
+            other => other,
+        })?;
+        journal.lap("solve");
+        for layer in layers.into_iter().filter(|layer| selection.contains(&layer.name)) {
+            let (tensor, source) = (checkpoint.require(&layer.name)?, solution.weights.rows_in(layer.rows.clone()));
+            engine.run(Convert {
+                source,
+                out: self.block.weights[site as usize].rows_in(layer.rows.clone()),
+                reverse: false,
+            })?;
+            self.transfer.download(engine, source, tensor, bytes)?;
+            writer.write(tensor, bytes)?;
+            if let Some(Retry { column, damping }) = solution.retry {
+                journal.fall_back(
+                    &layer.name,
+                    format!("its Hessian would not factor at column {column}; damping was raised to {damping}"),
+                );
+            }
+            let sum = |rows: &[f32]| layer.rows.clone().map(|row| f64::from(rows[row as usize])).sum::<f64>();
+            let error = sum(&solution.errors) / sum(&solution.outputs);
+            journal.pruned(tensor, self.method, error.is_finite().then_some(error.max(0.0)));
+        }
+        journal.lap("write");
+        Ok(())
+    }
+}

@@ -1,0 +1,80 @@
+//! Is a checkpoint finite and N:M? If not, where?
+
+use serde::Serialize;
+
+use crate::formats::{Checkpoint, Tensor, values};
+use crate::types::{Error, Pattern, Result};
+
+/// The first fault of one tensor.
+#[derive(Clone, Debug, PartialEq, Serialize)]
+#[non_exhaustive]
+pub struct Problem {
+    /// Its name.
+    pub tensor: String,
+    /// What is wrong, and where.
+    pub message: String,
+}
+
+/// What a check of a whole checkpoint found.
+#[derive(Clone, Debug, PartialEq, Serialize)]
+#[non_exhaustive]
+pub struct Verification {
+    /// Whether there are no problems.
+    pub ok: bool,
+    /// The pattern that was checked.
+    pub sparsity: Pattern,
+    /// Tensors checked for NaN and infinity.
+    pub tensors: u64,
+    /// Layers checked for the pattern.
+    pub layers: u64,
+    /// Linear layers of the blocks that were not meant to be pruned.
+    pub layers_left_dense: Vec<String>,
+    /// What is wrong.
+    pub problems: Vec<Problem>,
+}
+
+fn place(tensor: &Tensor, index: u64) -> String {
+    format!("row {}, column {}", index / tensor.width(), index % tensor.width())
+}
+
+fn non_finite(checkpoint: &Checkpoint, tensor: &Tensor) -> Option<String> {
+    let index = values::first_non_finite(tensor.stored, checkpoint.bytes(tensor))?;
+    Some(format!("holds NaN or infinity at {}", place(tensor, index)))
+}
+
+fn off_pattern(checkpoint: &Checkpoint, tensor: &Tensor, pattern: Pattern) -> Option<String> {
+    let (kept, group) = (pattern.kept(), pattern.group());
+    if !pattern.divides(tensor.width()) {
+        return Some(format!("is {} wide, which {group} does not divide", tensor.width()));
+    }
+    let index = values::first_overfull_group(tensor.stored, checkpoint.bytes(tensor), kept, group)?;
+    Some(format!("is not {pattern}: the group at {} has more than {kept} non-zeros", place(tensor, index)))
+}
+
+/// Refuses an input that holds NaN or infinity.
+pub fn require_finite(checkpoint: &Checkpoint) -> Result<()> {
+    match checkpoint.tensors().iter().find_map(|tensor| Some((&tensor.name, non_finite(checkpoint, tensor)?))) {
+        Some((name, fault)) => Err(Error::Model(format!("{name} {fault}; fetch or export the model again"))),
+        None => Ok(()),
+    }
+}
+
+/// Checks that every tensor is finite, and that those that `is_pruned` picks have the pattern.
+pub fn verify(checkpoint: &Checkpoint, pattern: Pattern, is_pruned: impl Fn(&Tensor) -> bool) -> Verification {
+    let tensors = checkpoint.tensors();
+    let problem = |tensor: &Tensor| {
+        let message = non_finite(checkpoint, tensor)
+            .or_else(|| is_pruned(tensor).then(|| off_pattern(checkpoint, tensor, pattern))?);
+        Some(Problem { tensor: tensor.name.clone(), message: message? })
+    };
+    let problems: Vec<_> = tensors.iter().filter_map(problem).collect();
+    let left_dense = tensors.iter().filter(|tensor| super::is_block_linear(tensor) && !is_pruned(tensor));
+    Verification {
+        ok: problems.is_empty(),
+        sparsity: pattern,
+        tensors: tensors.len() as u64,
+        layers: tensors.iter().filter(|tensor| is_pruned(tensor)).count() as u64,
+        layers_left_dense: left_dense.map(|tensor| tensor.name.clone()).collect(),
+        problems,
+    }
+}

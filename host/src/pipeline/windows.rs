@@ -1,0 +1,118 @@
+//! Text, cut into windows of tokens.
+
+use super::Journal;
+use crate::formats::Corpus;
+use crate::model::{Model, Spec};
+use crate::types::{Error, Level, Observer, Result};
+
+/// The papers' window.
+const USUAL_LENGTH: u64 = 2048;
+/// With fewer tokens than this, statistics and scores mean nothing.
+const FEWEST_TOKENS: u64 = 32;
+
+/// Whole windows of one length, one after another.
+#[derive(Clone, Default)]
+pub struct Windows {
+    pub tokens: Vec<u32>,
+    pub length: u64,
+}
+
+/// How much text a job wants, in windows.
+#[derive(Clone, Copy)]
+pub struct Budget {
+    pub length: u64,
+    pub calibration: u64,
+    pub held_out: u64,
+}
+
+impl Windows {
+    /// The length that was asked for, or the usual one as far as the model's context allows.
+    pub fn choose_length(spec: &Spec, asked: Option<u64>) -> Result<u64> {
+        match asked.unwrap_or(USUAL_LENGTH.min(spec.context)) {
+            length if (2..=spec.context).contains(&length) => Ok(length),
+            length => Err(Error::Usage(format!(
+                "--seq-len is {length}, but this model takes windows of 2 to {} tokens",
+                spec.context
+            ))),
+        }
+    }
+
+    /// The papers' protocol: join the documents, tokenize once, and cut windows that do not overlap.
+    pub fn for_scoring(
+        model: &Model,
+        corpus: Corpus,
+        length: u64,
+        most: Option<u64>,
+        observer: &dyn Observer,
+    ) -> Result<Self> {
+        let path = corpus.path().display().to_string();
+        let text = corpus.joined()?;
+        let mut tokens = model.tokenizer()?.encode(&text, true)?;
+        let found = tokens.len() as u64;
+        if found < 2 || text.trim().is_empty() {
+            return Err(Error::Text(format!("{path} has too little text to score; give at least a sentence")));
+        }
+        let count = (found / length).max(1);
+        if found < length || most > Some(count) {
+            observer
+                .say(Level::Warn, format!("{path} has only {found} tokens; scoring {count} x {}", length.min(found)));
+        }
+        tokens.truncate((count.min(most.unwrap_or(count)) * length) as usize);
+        Ok(Self { tokens, length: length.min(found) })
+    }
+
+    /// Packs documents into windows to calibrate on, and later ones to hold out.
+    pub fn for_calibration(model: &Model, corpus: Corpus, budget: Budget, journal: &mut Journal) -> Result<[Self; 2]> {
+        let path = corpus.path().display().to_string();
+        let wanted = budget.calibration.saturating_add(budget.held_out).saturating_mul(budget.length);
+        let mut tokens = model.tokenizer()?.pack(corpus, model.spec.end_token, wanted)?;
+        let found = tokens.len() as u64;
+        if found < FEWEST_TOKENS.min(wanted) {
+            return Err(Error::Text(format!(
+                "{path} has {found} tokens, too few to calibrate on; give at least a few pages"
+            )));
+        }
+        let Budget { length, calibration, held_out } = budget.within(found);
+        if found < wanted {
+            let message = format!(
+                "{path} has only {found} tokens: calibrating on {calibration} x {length}, and holding out {held_out} x {length}"
+            );
+            journal.fall_back("calibration", message);
+        }
+        tokens.truncate(((calibration + held_out) * length) as usize);
+        let held_out = tokens.split_off((calibration * length) as usize);
+        Ok([tokens, held_out].map(|tokens| Self { tokens, length }))
+    }
+
+    /// Tokens in all.
+    pub fn total(&self) -> u64 {
+        self.tokens.len() as u64
+    }
+}
+
+impl Budget {
+    /// The nearest budget that so many tokens allow. Calibration comes first, but a window is always held out.
+    fn within(self, tokens: u64) -> Self {
+        let length = self.length.min(tokens / 2);
+        let windows = tokens / length;
+        let held_out = self.held_out.min(windows.saturating_sub(self.calibration).max(windows / 9).max(1));
+        Self { length, calibration: self.calibration.min(windows - held_out), held_out }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::Budget;
+
+    #[test]
+    fn little_text_is_shared_out_and_never_used_twice() {
+        let within = |tokens| {
+            let Budget { length, calibration, held_out } =
+                Budget { length: 100, calibration: 128, held_out: 16 }.within(tokens);
+            assert!(held_out >= 1 && calibration >= 1 && (calibration + held_out) * length <= tokens);
+            [length, calibration, held_out]
+        };
+        assert_eq!([14_400, 1850, 250, 33].map(within), [[100, 128, 16], [100, 16, 2], [100, 1, 1], [16, 1, 1]]);
+        (32..15_000).for_each(|tokens| _ = within(tokens));
+    }
+}

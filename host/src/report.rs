@@ -1,0 +1,70 @@
+//! The record of a finished job, which is saved beside its result.
+
+use std::collections::BTreeMap;
+use std::path::Path;
+
+use serde::{Deserialize, Serialize};
+
+use crate::formats::{cannot_write, read_json};
+use crate::pipeline::{Fallback, Journal, LayerReport};
+use crate::types::{Error, Plan, Result};
+
+/// What a job did, and how well.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+#[non_exhaustive]
+pub struct Report {
+    /// The version of this layout. Keys are added without a new one.
+    pub format_version: u32,
+    /// The program and its version.
+    pub generator: String,
+    /// What was planned, and so done. In JSON its keys stand among the report's.
+    #[serde(flatten)]
+    pub plan: Plan,
+    /// Of the source on the held-out windows, if there was text.
+    pub dense_perplexity: Option<f64>,
+    /// Of the written result on the same windows.
+    pub pruned_perplexity: Option<f64>,
+    /// The time of each stage, and their `total`.
+    pub seconds: BTreeMap<String, f64>,
+    /// All that did not go as asked.
+    pub fallbacks: Vec<Fallback>,
+    /// Each pruned layer.
+    pub layers: Vec<LayerReport>,
+}
+
+impl Report {
+    const VERSION: u32 = 1;
+    pub(crate) const FILE: &str = "report.json";
+
+    pub(crate) fn new(plan: Plan, perplexities: Option<[f64; 2]>, journal: Journal) -> Self {
+        Self {
+            format_version: Self::VERSION,
+            generator: concat!("tb-prune ", env!("CARGO_PKG_VERSION")).into(),
+            plan,
+            dense_perplexity: perplexities.map(|[dense, _]| dense),
+            pruned_perplexity: perplexities.map(|[_, pruned]| pruned),
+            seconds: journal.seconds,
+            fallbacks: journal.fallbacks,
+            layers: journal.layers,
+        }
+    }
+
+    /// Reads the report.json in the folder of a result.
+    pub fn load(folder: &Path) -> Result<Self> {
+        let path = folder.join(Self::FILE);
+        let json: serde_json::Value = read_json(&path)?;
+        let fail = |why: String| Error::Model(format!("{} {why}", path.display()));
+        match json["format_version"].as_u64() {
+            Some(version) if version > Self::VERSION.into() => {
+                Err(fail(format!("has version {version}; upgrade tb-prune")))
+            }
+            _ => serde_json::from_value(json).map_err(|error| fail(format!("is not a report of tb-prune: {error}"))),
+        }
+    }
+
+    pub(crate) fn save(&self, folder: &Path) -> Result<()> {
+        let path = folder.join(Self::FILE);
+        let json = serde_json::to_string_pretty(self).map_err(|error| Error::Internal(error.to_string()))?;
+        std::fs::write(&path, json + "\n").map_err(cannot_write(&path))
+    }
+}

@@ -1,0 +1,18 @@
+//! From a request to its result. This is the only place that picks a back end.
+
+mod devices;
+mod doctor;
+mod examine;
+mod job;
+mod output;
+mod prune;
+
+pub use doctor::{DeviceCheck, Diagnosis, diagnose};
+pub use examine::{evaluate, inspect, verify};
+pub use job::{EvalJob, Job};
+pub use prune::{plan, prune};
+
+/// Runs a whole job on a thread of the pool, where handing work to the others needs no allocation and no wake-up.
+fn in_pool<T: Send>(job: impl FnOnce() -> T + Send) -> T {
+    rayon::scope(|_| job())
+}

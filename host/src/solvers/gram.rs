@@ -1,0 +1,50 @@
+//! The statistics of a layer's inputs.
+
+use tb_kernels::ops::{Convert, MatMul, Update};
+
+use crate::device::{Arena, Engine, View, product};
+use crate::types::{DType, Error, Matrix, Result};
+
+/// Starts or continues the lower triangle of `Xᵀ X` with a batch of inputs, one token a row.
+pub fn add_to_gram(engine: &Engine, gram: Matrix, inputs: Matrix, is_first: bool) -> Result<()> {
+    let update = if is_first { Update::Assign } else { Update::Add };
+    engine.run(MatMul { lower_only: true, ..product(gram, update, inputs.transposed(), inputs) })
+}
+
+/// The size of each input channel, which sets the solvers' coordinates.
+#[derive(Clone, Copy)]
+pub struct Norms {
+    /// Weights times these are in unit-diagonal coordinates.
+    pub forward: Matrix,
+    /// Their reciprocals.
+    pub backward: Matrix,
+}
+
+impl Norms {
+    pub fn new(arena: &mut Arena, width: u64) -> Self {
+        Self { forward: arena.matrix(DType::F32, 1, width), backward: arena.matrix(DType::F32, 1, width) }
+    }
+
+    /// Takes them from a Gram matrix, with this share of its mean diagonal added.
+    pub fn measure(&self, engine: &Engine, gram: Matrix, added_share: f32) -> Result<()> {
+        let column = self.forward.reused(DType::F32, gram.rows, 1);
+        engine.run(Convert {
+            source: Matrix { cols: 1, stride: gram.stride + 1, ..gram },
+            out: column,
+            reverse: false,
+        })?;
+        let squares: Vec<f32> = engine.fetch(column)?;
+        let mean = squares.iter().copied().map(f64::from).sum::<f64>() / squares.len() as f64;
+        if !mean.is_finite() {
+            return Err(Error::Numerical(
+                "its inputs overflow on this text; check the model with `tb-prune eval`".into(),
+            ));
+        }
+        // A dead channel gets a norm that makes its weights the first to go.
+        let floor = if mean > 1e-20 { mean * 1e-12 } else { 1.0 };
+        let norms =
+            || squares.iter().map(|&square| (f64::from(square) + f64::from(added_share) * mean).max(floor).sqrt());
+        engine.upload(self.forward, &norms().map(|norm| norm as f32).collect::<Vec<_>>())?;
+        engine.upload(self.backward, &norms().map(|norm| norm.recip() as f32).collect::<Vec<_>>())
+    }
+}

@@ -1,0 +1,138 @@
+//! One solve: the workspace that the methods share, the retries of a factorization, and the error that remains.
+
+use tb_kernels::ops::{Convert, Correlation, RowDot, ScaleColumns, Update};
+
+use super::gram::Norms;
+use super::{Selector, admm, sparsegpt};
+use crate::device::{Arena, Engine, View, product};
+use crate::linalg::Cholesky;
+use crate::types::{DType, Error, Matrix, Method, Pattern, Result};
+
+/// The published share of the diagonal that is added to it.
+const DAMPING: f32 = 0.01;
+/// Each is ten times the last.
+const MOST_RETRIES: i32 = 6;
+
+/// A factorization that needed more damping than usual.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub struct Retry {
+    /// Where the first attempt failed.
+    pub column: u32,
+    /// What sufficed.
+    pub damping: f32,
+}
+
+/// What a solve found.
+pub struct Solution {
+    /// The sparse weights, f32, in the solver's memory.
+    pub weights: Matrix,
+    /// For each row, the squared change of its output on the calibration tokens.
+    pub errors: Vec<f32>,
+    /// For each row, its squared dense output.
+    pub outputs: Vec<f32>,
+    /// Set if the usual damping failed.
+    pub retry: Option<Retry>,
+}
+
+/// Room to prune the stacked rows of layers that share an input.
+#[derive(Clone, Copy)]
+pub struct LayerSolver {
+    /// Where the caller puts the weights: f32.
+    pub dense: Matrix,
+    pub(super) pattern: Pattern,
+    pub(super) norms: Norms,
+    pub(super) selector: Selector,
+    pub(super) cholesky: Cholesky,
+    /// The shape of `dense`, f32: the weights as they are being solved for.
+    pub(super) state: Matrix,
+    /// The shape of `dense`, f32: scratch, and at the end the result.
+    pub(super) spare: Matrix,
+    /// The shape of `dense`, bf16: the left operand of products.
+    pub(super) step: Matrix,
+    row_sums: Matrix,
+}
+
+impl LayerSolver {
+    /// Plans for weights of this shape, whose width the pattern divides.
+    pub fn new(arena: &mut Arena, pattern: Pattern, rows: u64, width: u64) -> Self {
+        let dense = arena.matrix(DType::F32, rows, width);
+        Self {
+            dense,
+            pattern,
+            norms: Norms::new(arena, width),
+            selector: Selector::new(arena, pattern, rows * width),
+            cholesky: Cholesky::new(arena, width),
+            state: arena.like(dense, DType::F32),
+            spare: arena.like(dense, DType::F32),
+            step: arena.like(dense, DType::Bf16),
+            row_sums: arena.matrix(DType::F32, rows, 1),
+        }
+    }
+
+    /// Prunes the weights in [`Self::dense`], given the lower triangle of their inputs' Gram matrix.
+    pub fn solve(&self, engine: &Engine, method: Method, gram: Matrix) -> Result<Solution> {
+        let retry = match method {
+            Method::Admm => admm::solve(self, engine, gram)?,
+            Method::SparseGpt => sparsegpt::solve(self, engine, gram)?,
+            Method::Wanda => {
+                self.norms.measure(engine, gram, 0.0)?;
+                self.enter_coordinates(engine, Matrix::ABSENT, self.state)?;
+                engine.run(Convert { source: self.dense, out: self.spare, reverse: false })?;
+                self.selector.keep_largest(engine, self.spare, self.state)?;
+                None
+            }
+            Method::Magnitude => return Err(Error::Internal(format!("{method} takes no Gram matrix"))),
+        };
+        self.norms.measure(engine, gram, 0.0)?;
+        engine.run(Correlation {
+            lower: gram,
+            scales: self.norms.backward,
+            out: self.right_operand(),
+            diagonal: 1.0,
+        })?;
+        let (errors, outputs) =
+            (self.squared_outputs(engine, self.spare)?, self.squared_outputs(engine, Matrix::ABSENT)?);
+        Ok(Solution { weights: self.spare, errors, outputs, retry })
+    }
+
+    /// Of the rows of `dense - minus`, with the correlation in the right operand.
+    fn squared_outputs(&self, engine: &Engine, minus: Matrix) -> Result<Vec<f32>> {
+        self.enter_coordinates(engine, minus, self.step)?;
+        engine.run(product(self.state, Update::Assign, self.step, self.right_operand().transposed()))?;
+        engine.run(RowDot { a: self.state, b: self.step, out: self.row_sums })?;
+        engine.fetch(self.row_sums)
+    }
+
+    /// A symmetric bf16 matrix, in memory that the factorization has done with.
+    pub(super) fn right_operand(&self) -> Matrix {
+        self.cholesky.inverse_factor.reused(DType::Bf16, self.dense.cols, self.dense.cols)
+    }
+
+    /// `out = dense - minus`, in unit-diagonal coordinates.
+    pub(super) fn enter_coordinates(&self, engine: &Engine, minus: Matrix, out: Matrix) -> Result<()> {
+        engine.run(ScaleColumns { source: self.dense, minus, scales: self.norms.forward, out })
+    }
+
+    /// Turns the state into the result.
+    pub(super) fn leave_coordinates(&self, engine: &Engine) -> Result<()> {
+        engine.run(ScaleColumns {
+            source: self.state,
+            minus: Matrix::ABSENT,
+            scales: self.norms.backward,
+            out: self.spare,
+        })
+    }
+
+    /// Factors the matrix that `lay_out` makes for a damping, with more damping until that works.
+    pub(super) fn factor(&self, engine: &Engine, lay_out: impl Fn(f32) -> Result<()>) -> Result<Option<Retry>> {
+        let mut first_failure = None;
+        for damping in (0..=MOST_RETRIES).map(|retries| DAMPING * 10f32.powi(retries)) {
+            lay_out(damping)?;
+            match self.cholesky.factor(engine)? {
+                None => return Ok(first_failure.map(|column| Retry { column, damping })),
+                failure => first_failure = first_failure.or(failure),
+            }
+        }
+        Err(Error::Numerical("its Hessian will not factor with any damping; try other text, or --method wanda".into()))
+    }
+}

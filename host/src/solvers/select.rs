@@ -1,0 +1,51 @@
+//! Pruning by a score, with no change to the weights that stay.
+
+use tb_kernels::ops::{ApplyMask, EhapImportance, NmMask24, NmMaskGeneric};
+
+use crate::device::{Arena, Engine, View};
+use crate::types::{DType, Matrix, Pattern, Result};
+
+/// Room to choose a mask for up to some number of weights.
+#[derive(Clone, Copy)]
+pub struct Selector {
+    pattern: Pattern,
+    mask: Matrix,
+    squares: Matrix,
+}
+
+impl Selector {
+    /// Plans for up to `count` weights.
+    pub fn new(arena: &mut Arena, pattern: Pattern, count: u64) -> Self {
+        let mask = arena.matrix(pattern.nm().mask_dtype(), 1, count / u64::from(pattern.group()));
+        // The 2:4 kernel compares magnitudes itself.
+        let squares = arena.matrix(DType::F32, 1, if pattern == Pattern::TWO_OF_FOUR { 0 } else { count });
+        Self { pattern, mask, squares }
+    }
+
+    /// The mask of a matrix of weights, a row for each of its rows.
+    pub fn mask_of(&self, weights: Matrix) -> Matrix {
+        self.mask.reused(self.mask.dtype, weights.rows, weights.cols / u64::from(self.pattern.group()))
+    }
+
+    /// In each group, keeps the weights whose scores have the largest magnitude.
+    pub fn keep_largest(&self, engine: &Engine, weights: Matrix, scores: Matrix) -> Result<()> {
+        let (scores, mask) = (scores.flat(), self.mask_of(weights).flat());
+        if self.pattern == Pattern::TWO_OF_FOUR {
+            engine.run(NmMask24 { scores, mask })?;
+        } else {
+            let squares = self.squares.cols_in(0..scores.cols);
+            engine.run(EhapImportance { weights: scores, fisher: Matrix::ABSENT, scores: squares, damping: 0.0 })?;
+            engine.run(NmMaskGeneric { scores: squares, mask, pattern: self.pattern.nm() })?;
+        }
+        self.apply(engine, weights)
+    }
+
+    /// Zeroes the weights that the mask drops.
+    pub fn apply(&self, engine: &Engine, weights: Matrix) -> Result<()> {
+        engine.run(ApplyMask {
+            weights: weights.flat(),
+            mask: self.mask_of(weights).flat(),
+            pattern: self.pattern.nm(),
+        })
+    }
+}

@@ -1,0 +1,32 @@
+//! SparseGPT (Frantar and Alistarh 2023): sweep the columns, and push each dropped weight's error onto later ones.
+
+use tb_kernels::ops::{Convert, Correlation, SparseGptSweep, Update};
+
+use super::layer::{LayerSolver, Retry};
+use crate::device::{Engine, View, product};
+use crate::types::{Matrix, Result};
+
+pub fn solve(solver: &LayerSolver, engine: &Engine, gram: Matrix) -> Result<Option<Retry>> {
+    let LayerSolver { norms, cholesky, state, spare, .. } = *solver;
+    // The sweep needs the upper factor of the inverse. Factoring the Hessian back to front gives it in one step.
+    let reverse = || engine.run(Convert { source: cholesky.inverse_factor, out: cholesky.matrix, reverse: true });
+    let retry = solver.factor(engine, |damping| {
+        norms.measure(engine, gram, damping)?;
+        engine.run(Correlation { lower: gram, scales: norms.backward, out: cholesky.inverse_factor, diagonal: 1.0 })?;
+        reverse()
+    })?;
+    reverse()?;
+
+    solver.enter_coordinates(engine, Matrix::ABSENT, state)?;
+    let (mask, pattern, width) = (solver.selector.mask_of(state), solver.pattern.nm(), state.cols);
+    let (m, panel) = (u64::from(pattern.m), u64::from(SparseGptSweep::MAX_WIDTH / pattern.m * pattern.m));
+    for left in (0..width).step_by(panel as usize) {
+        let right = width.min(left + panel);
+        let (factor, errors) = (cholesky.matrix.rows_in(left..right), spare.cols_in(left..right));
+        let (weights, mask) = (state.cols_in(left..right), mask.cols_in(left / m..right / m));
+        engine.run(SparseGptSweep { weights, factor: factor.cols_in(left..right), errors, mask, pattern })?;
+        engine.run(product(state.cols_in(right..width), Update::Subtract, errors, factor.cols_in(right..width)))?;
+    }
+    solver.leave_coordinates(engine)?;
+    Ok(retry)
+}

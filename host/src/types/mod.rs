@@ -1,0 +1,23 @@
+//! The words that every layer shares.
+
+mod choices;
+mod error;
+mod observer;
+mod pattern;
+mod plan;
+
+pub use choices::{DeviceChoice, Effort, Method};
+pub use error::{Error, Result};
+pub use observer::{Event, Level, Observer, Progress, Silent};
+pub use pattern::Pattern;
+pub use plan::Plan;
+pub use tb_kernels::{DType, Matrix};
+
+/// A size for people to read, such as `1.5 GiB`.
+pub fn human_bytes(bytes: u64) -> String {
+    let power = (bytes.max(1).ilog2() / 10).min(4);
+    match ["B", "KiB", "MiB", "GiB", "TiB"][power as usize] {
+        "B" => format!("{bytes} B"),
+        unit => format!("{:.1} {unit}", bytes as f64 / (1u64 << (10 * power)) as f64),
+    }
+}

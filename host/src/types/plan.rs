@@ -1,0 +1,41 @@
+use serde::{Deserialize, Serialize};
+
+use super::{Effort, Method, Pattern};
+
+/// What a job will do, with every default resolved.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+#[non_exhaustive]
+pub struct Plan {
+    /// The model as it was named, or `built-in`.
+    pub model: String,
+    /// Where the result goes.
+    pub output: String,
+    /// `cpu` or `cuda:N`.
+    pub device: String,
+    /// The card and its kernels, or the CPU's instruction set and threads.
+    pub device_name: String,
+    /// The pattern.
+    pub sparsity: Pattern,
+    /// The layer solver.
+    pub method: Method,
+    /// The repair after it.
+    pub effort: Effort,
+    /// Decides every random choice.
+    pub seed: u64,
+    /// Values in the checkpoint.
+    pub parameters: u64,
+    /// Values in the layers to prune.
+    pub parameters_to_prune: u64,
+    /// The number of those layers.
+    pub layers_to_prune: u64,
+    /// Linear layers of the blocks that stay as they are.
+    pub layers_left_dense: Vec<String>,
+    /// Tokens in a window of text.
+    pub seq_len: u64,
+    /// Tokens to calibrate on.
+    pub calibration_tokens: u64,
+    /// Other tokens, to score both models on.
+    pub held_out_tokens: u64,
+    /// The size of the arena, which is all that the job allocates on the device.
+    pub peak_device_bytes: u64,
+}

@@ -1,0 +1,109 @@
+//! Results as lines for people.
+
+use indicatif::{BinaryBytes, HumanCount};
+use tb_prune_host::{Diagnosis, Evaluation, Inspection, Plan, Report, Verification};
+
+/// A dense model would otherwise fill the screen.
+const MOST_PROBLEMS: usize = 10;
+
+pub fn plan(plan: &Plan) -> Vec<String> {
+    let windows = |tokens: u64| format!("{} x {} tokens", tokens / plan.seq_len.max(1), plan.seq_len);
+    let text = match (plan.calibration_tokens, plan.held_out_tokens) {
+        (0, 0) => "none, so the result is not scored".into(),
+        (0, held_out) => format!("{} to score on", windows(held_out)),
+        (calibration, held_out) => format!("{} to calibrate on, {} held out", windows(calibration), windows(held_out)),
+    };
+    vec![
+        format!("model    {}, {} parameters", plan.model, HumanCount(plan.parameters)),
+        format!(
+            "prune    {} layers to {}, by {} with effort {}",
+            plan.layers_to_prune, plan.sparsity, plan.method, plan.effort
+        ),
+        format!("text     {text}"),
+        format!("device   {} ({}), {} of memory", plan.device, plan.device_name, BinaryBytes(plan.peak_device_bytes)),
+        format!("output   {}", plan.output),
+    ]
+}
+
+pub fn dry_run(_: &Plan) -> Vec<String> {
+    vec!["The job can run. Nothing was written.".into()]
+}
+
+pub fn report(report: &Report) -> Vec<String> {
+    let (plan, seconds) = (&report.plan, report.seconds.get("total").unwrap_or(&0.0));
+    let mut lines = vec![format!(
+        "Pruned {} layers to {} in {seconds:.1} s, and verified {}",
+        report.layers.len(),
+        plan.sparsity,
+        plan.output
+    )];
+    if let (Some(dense), Some(pruned)) = (report.dense_perplexity, report.pruned_perplexity) {
+        lines.push(format!("Perplexity on held-out text: dense {dense:.2}, pruned {pruned:.2}"));
+    }
+    if !plan.layers_left_dense.is_empty() {
+        lines.push(format!("Linear layers left dense: {}", plan.layers_left_dense.len()));
+    }
+    if !report.fallbacks.is_empty() {
+        lines.push(format!("Fallbacks: {} (see the warnings, or report.json)", report.fallbacks.len()));
+    }
+    lines
+}
+
+pub fn evaluation(score: &Evaluation) -> Vec<String> {
+    vec![format!(
+        "Perplexity {:.3} on {} x {} tokens ({})",
+        score.perplexity, score.windows, score.seq_len, score.device
+    )]
+}
+
+pub fn verification(found: &Verification) -> Vec<String> {
+    let shown = found.problems.iter().take(MOST_PROBLEMS);
+    let mut lines: Vec<_> = shown.map(|problem| format!("{} {}", problem.tensor, problem.message)).collect();
+    lines.push(match found.ok {
+        true => format!(
+            "OK: {} tensors are whole and finite, and {} layers are {}",
+            found.tensors, found.layers, found.sparsity
+        ),
+        false => {
+            format!("FAILED: problems in {} of {} tensors (--json lists all)", found.problems.len(), found.tensors)
+        }
+    });
+    if !found.layers_left_dense.is_empty() {
+        lines.push(format!("Linear layers left dense, as its report says: {}", found.layers_left_dense.len()));
+    }
+    lines
+}
+
+pub fn inspection(model: &Inspection) -> Vec<String> {
+    let mut rows = vec![["tensor", "type", "shape", "zeros", "pattern", "stored", "packed"].map(String::from)];
+    rows.extend(model.tensors.iter().map(|tensor| {
+        [
+            tensor.name.clone(),
+            tensor.dtype.clone(),
+            tensor.shape.iter().map(u64::to_string).collect::<Vec<_>>().join(" x "),
+            tensor.zeros.map_or("-".into(), |zeros| format!("{:.1}%", 100.0 * zeros)),
+            tensor.pattern.map_or("-".into(), |pattern| pattern.to_string()),
+            BinaryBytes(tensor.stored_bytes).to_string(),
+            BinaryBytes(tensor.packed_bytes).to_string(),
+        ]
+    }));
+    let widths: [usize; 7] =
+        std::array::from_fn(|col| rows.iter().map(|row| row[col].len().min(100)).fold(0, usize::max));
+    let line =
+        |row: &[String; 7]| row.iter().zip(widths).map(|(cell, width)| format!("{cell:width$}  ")).collect::<String>();
+    let (stored, packed) = (BinaryBytes(model.stored_bytes), BinaryBytes(model.packed_bytes));
+    let total = format!("{} parameters: {stored} stored, {packed} packed", HumanCount(model.parameters));
+    rows.iter().map(|row| line(row).trim_end().into()).chain([total]).collect()
+}
+
+pub fn diagnosis(machine: &Diagnosis) -> Vec<String> {
+    let mut lines = vec![format!("driver   {}", machine.driver.as_deref().unwrap_or("none"))];
+    lines.extend(machine.no_gpu.iter().map(|why| format!("gpu      none: {why}")));
+    for check in &machine.devices {
+        let free = check.free_bytes.map_or(String::new(), |bytes| format!(", {} free", BinaryBytes(bytes)));
+        let verdict = check.cases_passed.map_or("FAILED".into(), |cases| format!("{cases} parity cases passed"));
+        lines.push(format!("{:8} {}{free}: {verdict}", check.device, check.name));
+        lines.extend(check.failure.iter().flat_map(|failure| failure.lines()).map(String::from));
+    }
+    lines
+}
