@@ -10,7 +10,7 @@ use safetensors::{Dtype, SafeTensorError, SafeTensors};
 use serde::Deserialize;
 use serde_json::{Map, Value};
 
-use super::{CONFIG, INDEX, WEIGHTS, read_json};
+use super::{CONFIG, INDEX, SIDE_FILES, WEIGHTS, read_json};
 use crate::types::{DType, Error, Result};
 
 /// One stored tensor.
@@ -49,7 +49,9 @@ impl Tensor {
 }
 
 pub(super) struct Shard {
+    /// In a copy.
     pub name: String,
+    pub path: PathBuf,
     pub map: Mmap,
     pub header_bytes: usize,
 }
@@ -146,8 +148,14 @@ impl Checkpoint {
                 range: header_bytes + info.data_offsets.0..header_bytes + info.data_offsets.1,
             });
         }
-        self.shards.push(Shard { name, map, header_bytes });
+        self.shards.push(Shard { name, path: path.into(), map, header_bytes });
         Ok(())
+    }
+
+    /// Every file that it is read from, or that a copy of it takes along.
+    pub fn files(&self) -> Vec<PathBuf> {
+        let side_files = SIDE_FILES.iter().map(|name| self.folder.join(name)).filter(|path| path.exists());
+        self.shards.iter().map(|shard| shard.path.clone()).chain(self.index.clone()).chain(side_files).collect()
     }
 
     /// All tensors, in the order of their bytes.

@@ -24,11 +24,11 @@ pub struct Staged {
 
 impl Destination {
     /// Refuses a path that is taken, unless `may_replace`, and always one whose replacement would remove an input.
-    pub fn check(path: &Path, may_replace: bool, inputs: &[&Path]) -> Result<Self> {
+    pub fn check(path: &Path, may_replace: bool, inputs: &[PathBuf]) -> Result<Self> {
         let refuse = |why: String| Err(Error::Output(format!("the output {} {why}", path.display())));
         let destination = Self { path: resolve(path).map_err(cannot_write(path))?, may_replace };
         let surroundings = [std::env::current_dir().ok(), std::env::home_dir()];
-        for kept in inputs.iter().map(PathBuf::from).chain(surroundings.into_iter().flatten()) {
+        for kept in inputs.iter().cloned().chain(surroundings.into_iter().flatten()) {
             // An input may be a link into the output, or a link in it to somewhere else.
             let link = kept
                 .parent()

@@ -43,6 +43,12 @@ impl<'a> Model<'a> {
             }
             transfer::dtype_of(tensor)?;
         }
+        let surplus = spec.gain_name(spec.blocks, 0);
+        if checkpoint.get(&surplus).is_some() {
+            return Err(Error::Model(format!(
+                "{surplus} is beyond num_hidden_layers in {folder}/config.json; is that this model's config?"
+            )));
+        }
         Ok(Self { checkpoint, spec })
     }
 

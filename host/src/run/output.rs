@@ -11,8 +11,7 @@ use crate::types::Result;
 pub fn choose(job: &Job, source: &Source, checkpoint: &Checkpoint) -> Result<(PathBuf, Destination)> {
     let usual = || format!("{}-{}of{}", source.stem, job.sparsity.kept(), job.sparsity.group()).into();
     let path = job.output.clone().unwrap_or_else(usual);
-    let inputs: Vec<&Path> =
-        [&source.path, &checkpoint.folder].into_iter().chain(&job.calibration).map(AsRef::as_ref).collect();
+    let inputs: Vec<_> = checkpoint.files().into_iter().chain(job.calibration.clone()).collect();
     let may_replace = job.force || (source.is_built_in() && is_earlier_demo(&path, source));
     let destination = Destination::check(&path, may_replace, &inputs)?;
     Ok((path, destination))

@@ -16,7 +16,7 @@ pub fn add_to_gram(engine: &Engine, gram: Matrix, inputs: Matrix, is_first: bool
 pub struct Norms {
     /// Weights times these are in unit-diagonal coordinates.
     pub forward: Matrix,
-    /// Their reciprocals.
+    /// The way back.
     pub backward: Matrix,
 }
 
@@ -40,11 +40,11 @@ impl Norms {
                 "its inputs overflow on this text; check the model with `tb-prune eval`".into(),
             ));
         }
-        // A dead channel gets a norm that makes its weights the first to go.
         let floor = if mean > 1e-20 { mean * 1e-12 } else { 1.0 };
-        let norms =
-            || squares.iter().map(|&square| (f64::from(square) + f64::from(added_share) * mean).max(floor).sqrt());
-        engine.upload(self.forward, &norms().map(|norm| norm as f32).collect::<Vec<_>>())?;
-        engine.upload(self.backward, &norms().map(|norm| norm.recip() as f32).collect::<Vec<_>>())
+        let norm = |square: f32| (f64::from(square) + f64::from(added_share) * mean).max(floor).sqrt();
+        // As in SparseGPT, the weights of a dead channel count as zero, and so are the first to go.
+        let forward = squares.iter().map(|&square| if square == 0.0 && mean > 0.0 { 0.0 } else { norm(square) as f32 });
+        engine.upload(self.forward, &forward.collect::<Vec<_>>())?;
+        engine.upload(self.backward, &squares.iter().map(|&square| norm(square).recip() as f32).collect::<Vec<_>>())
     }
 }

@@ -28,5 +28,5 @@ pub fn solve(solver: &LayerSolver, engine: &Engine, gram: Matrix) -> Result<Opti
         engine.run(product(state.cols_in(right..width), Update::Subtract, errors, factor.cols_in(right..width)))?;
     }
     solver.leave_coordinates(engine)?;
-    Ok(retry)
+    Ok(retry.map(|retry| Retry { column: width as u32 - 1 - retry.column, ..retry }))
 }

@@ -15,10 +15,11 @@ use crate::types::{DType, Matrix};
 /// Rows of a left or a result tile.
 pub const ROWS: usize = 48 * STRIP;
 /// Columns of any tile, and the depth of a right one.
-pub const SIDE: usize = 3 * PANEL;
+pub const SIDE: usize = 12 * PANEL;
 /// Rows that the register kernel computes at once.
 const STRIP: usize = 6;
-const PANEL: usize = 64;
+/// One cache line.
+const PANEL: usize = 16;
 
 pub type Tile = [[f32; SIDE]; ROWS];
 pub type Panels = [[[f32; PANEL]; SIDE]; SIDE / PANEL];
@@ -178,7 +179,7 @@ pub fn multiply(tier: Tier, sums: &mut Tile, left: &Tile, right: &Panels, extent
     macro_rules! multiply_with {
         ($vectors:literal x $lanes:literal: $load:expr, $store:expr, $splat:expr, $fma:expr) => {
             for col in (0..extent.cols).step_by($vectors * $lanes) {
-                let panel = &right[col / PANEL][..extent.depth.min(SIDE)];
+                let panels = &right[col / PANEL..][..$vectors * $lanes / PANEL];
                 let strips = sums.as_chunks_mut::<STRIP>().0.iter_mut().zip(left.as_chunks::<STRIP>().0);
                 for (sums, left) in strips.take(extent.rows.div_ceil(STRIP)) {
                     let mut registers = [[$splat(0.0); $vectors]; STRIP];
@@ -187,12 +188,12 @@ pub fn multiply(tier: Tier, sums: &mut Tile, left: &Tile, right: &Panels, extent
                             registers[i][j] = $load(sums[i][col..][j * $lanes..][..$lanes].as_ptr());
                         }
                     }
-                    for (depth, line) in panel.iter().enumerate() {
-                        let line = &line[col % PANEL..][..$vectors * $lanes];
+                    for depth in 0..extent.depth.min(SIDE) {
                         for i in 0..STRIP {
                             let factor = $splat(left[i][depth]);
                             for j in 0..$vectors {
-                                registers[i][j] = $fma(factor, $load(line[j * $lanes..].as_ptr()), registers[i][j]);
+                                let vector = &panels[j * $lanes / PANEL][depth][j * $lanes % PANEL..];
+                                registers[i][j] = $fma(factor, $load(vector.as_ptr()), registers[i][j]);
                             }
                         }
                     }

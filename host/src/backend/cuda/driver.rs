@@ -84,7 +84,6 @@ forward! {
     cuMemFree_v2(address: u64);
     cuMemcpyHtoDAsync_v2(destination: u64, source: Pointer, bytes: usize, stream: Pointer);
     cuMemcpyDtoHAsync_v2(destination: Pointer, source: u64, bytes: usize, stream: Pointer);
-    cuMemcpyDtoD_v2(destination: u64, source: u64, bytes: usize);
     cuLaunchKernel(
         function: Pointer, grid_x: c_uint, grid_y: c_uint, grid_z: c_uint, block_x: c_uint, block_y: c_uint,
         block_z: c_uint, shared_bytes: c_uint, stream: Pointer, arguments: Pointer, extra: Pointer

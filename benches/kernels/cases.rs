@@ -1,0 +1,198 @@
+//! What is timed, and how much work each case is.
+
+use tb_kernels::Nm;
+use tb_kernels::ops::*;
+use tb_prune_host::internals::DType::{Bf16, F32, U8, U32};
+use tb_prune_host::internals::{Arena, DType, Matrix, Op, View, product};
+
+pub const VOCABULARY: u64 = 32_000;
+
+#[derive(Clone, Copy)]
+pub enum Work {
+    /// The fewest that must be read and written.
+    Bytes(u64),
+    Flops(u64),
+}
+
+pub struct Case {
+    pub label: String,
+    pub arena: Arena,
+    pub op: Op,
+    pub work: Work,
+}
+
+#[derive(Default)]
+struct Cases(Vec<Case>);
+
+impl Cases {
+    fn add<O: Into<Op>>(&mut self, label: String, work: Work, build: impl FnOnce(&mut Arena) -> O) {
+        let mut arena = Arena::default();
+        let op = build(&mut arena).into();
+        self.0.push(Case { label, arena, op, work });
+    }
+
+    fn streaming(&mut self, n: u64, dtype: DType) {
+        let (size, row) = (n * dtype.bytes(), move |a: &mut Arena| a.matrix(dtype, 1, n));
+        let label = |more: &str| format!("2^{} {dtype:?}{more}", n.ilog2());
+        self.add(label(", 4 rows"), Work::Bytes(5 * size), |a| FisherDiagonal {
+            gradients: a.matrix(dtype, 4, n),
+            fisher: row(a),
+        });
+        self.add(label(""), Work::Bytes(3 * size), |a| FisherAccumulate {
+            gradients: row(a),
+            fisher: row(a),
+            alpha: 0.1,
+            decay: 0.9,
+        });
+        self.add(label(""), Work::Bytes(3 * size), |a| EhapImportance {
+            weights: row(a),
+            fisher: row(a),
+            scores: row(a),
+            damping: 0.1,
+        });
+        self.add(label(""), Work::Bytes(size + n / 4), |a| NmMask24 { scores: row(a), mask: a.matrix(U8, 1, n / 4) });
+        for (kept, m) in [(2, 4), (8, 16)] {
+            let (pattern, label) = (Nm { n: kept, m }, label(&format!(", {kept}:{m}")));
+            let mask = |a: &mut Arena| a.matrix(pattern.mask_dtype(), 1, n / u64::from(m));
+            let mask_size = n / u64::from(m) * pattern.mask_dtype().bytes();
+            self.add(label.clone(), Work::Bytes(size + mask_size), |a| NmMaskGeneric {
+                scores: row(a),
+                mask: mask(a),
+                pattern,
+            });
+            self.add(label, Work::Bytes(2 * size + mask_size), |a| ApplyMask {
+                weights: row(a),
+                mask: mask(a),
+                pattern,
+            });
+        }
+    }
+
+    /// `kind` is `forward`, `add`, `input gradient`, `weight gradient`, `gram` or `f32`.
+    fn product(&mut self, kind: &str, [rows, cols, depth]: [u64; 3]) {
+        let flops = rows * cols * depth * if kind == "gram" { 1 } else { 2 };
+        self.add(format!("{kind} {rows} x {cols} x {depth}"), Work::Flops(flops), |a| {
+            let operands = if kind == "f32" { F32 } else { Bf16 };
+            let out = a.matrix(if kind == "forward" || kind == "input gradient" { Bf16 } else { F32 }, rows, cols);
+            let (left, right) = (a.matrix(operands, rows, depth), a.matrix(operands, cols, depth));
+            let turned = |matrix: Matrix| matrix.reused(operands, depth, matrix.rows);
+            match kind {
+                "add" => product(out, Update::Add, left, right.transposed()),
+                "input gradient" => product(out, Update::Assign, left, turned(right)),
+                "weight gradient" => product(out, Update::Assign, turned(left).transposed(), turned(right)),
+                "gram" => {
+                    MatMul { lower_only: true, ..product(out, Update::Add, turned(left).transposed(), turned(left)) }
+                }
+                _ => product(out, Update::Assign, left, right.transposed()),
+            }
+        });
+    }
+
+    fn transformer(&mut self, tokens: u64, width: u64, inner: u64) {
+        let (count, label) = (tokens * width, format!("{tokens} x {width}"));
+        let stream = |a: &mut Arena, dtype| a.matrix(dtype, tokens, width);
+        self.add(label.clone(), Work::Bytes(6 * count), |a| Embed {
+            table: a.matrix(Bf16, VOCABULARY, width),
+            tokens: a.matrix(U32, tokens, 1),
+            out: stream(a, F32),
+        });
+        self.add(label.clone(), Work::Bytes(6 * count), |a| RmsNorm {
+            input: stream(a, F32),
+            gain: a.matrix(F32, 1, width),
+            out: stream(a, Bf16),
+            epsilon: 1e-5,
+        });
+        self.add(label, Work::Bytes(4 * count), |a| Rope { heads: stream(a, Bf16), angles: a.matrix(F32, 2048, 64) });
+        for head_width in [64, 128] {
+            self.add(format!("{tokens} x {width}, heads of {head_width}"), Work::Flops(2 * count * 2048), |a| {
+                let [queries, keys, values, out] = [(); 4].map(|()| stream(a, Bf16));
+                Attention { queries, keys, values, out, window: 2048, head_width, scale: 0.1 }
+            });
+        }
+        self.add(format!("{tokens} x {inner}"), Work::Bytes(6 * tokens * inner), |a| {
+            let [gate, up, out] = [(); 3].map(|()| a.matrix(Bf16, tokens, inner));
+            SwiGlu { gate, up, out }
+        });
+        let slice = tokens / 4;
+        self.add(format!("{slice} x {VOCABULARY}"), Work::Bytes(4 * slice * VOCABULARY), |a| CrossEntropy {
+            logits: a.matrix(F32, slice, VOCABULARY),
+            targets: a.matrix(U32, slice, 1),
+            losses: a.matrix(F32, slice, 1),
+        });
+    }
+
+    fn solver(&mut self, rows: u64, cols: u64) {
+        let (count, label, pattern) = (rows * cols, || format!("{rows} x {cols}"), Nm::TWO_OF_FOUR);
+        let layer = |a: &mut Arena, dtype| a.matrix(dtype, rows, cols);
+        self.add(label(), Work::Bytes(6 * count), |a| Convert {
+            source: layer(a, F32),
+            out: layer(a, Bf16),
+            reverse: false,
+        });
+        self.add(label(), Work::Bytes(4 * count), |a| Fill { out: layer(a, F32), value: 1.0 });
+        self.add(label(), Work::Bytes(8 * count), |a| ScaleColumns {
+            source: layer(a, F32),
+            minus: Matrix::ABSENT,
+            scales: a.matrix(F32, 1, cols),
+            out: layer(a, F32),
+        });
+        self.add(label(), Work::Bytes(6 * count), |a| RowDot {
+            a: layer(a, F32),
+            b: layer(a, Bf16),
+            out: a.matrix(F32, rows, 1),
+        });
+        self.add(format!("{cols} x {cols}"), Work::Bytes(6 * cols * cols), |a| Correlation {
+            lower: a.matrix(F32, cols, cols),
+            scales: a.matrix(F32, 1, cols),
+            out: a.matrix(F32, cols, cols),
+            diagonal: 1.0,
+        });
+        self.add("64 x 64".into(), Work::Flops(2 * 64 * 64 * 64 / 3), |a| CholeskyTile {
+            matrix: a.matrix(F32, 64, 64),
+            inverse: a.matrix(F32, 64, 64),
+            failure: a.matrix(U32, 1, 1),
+            first_column: 0,
+        });
+        self.add(format!("{rows} x 128"), Work::Flops(rows * 128 * 64), |a| SparseGptSweep {
+            weights: a.matrix(F32, rows, 128),
+            factor: a.matrix(F32, 128, 128),
+            errors: a.matrix(F32, rows, 128),
+            mask: a.matrix(U8, rows, 32),
+            pattern,
+        });
+        self.add(label(), Work::Bytes(14 * count + count / 4), |a| AdmmProject {
+            dense: layer(a, F32),
+            state: layer(a, F32),
+            step: layer(a, Bf16),
+            mask: a.matrix(U8, rows, cols / 4),
+            pattern,
+            drop: cols as u32 / 4,
+        });
+    }
+}
+
+pub fn all(is_gpu: bool) -> Vec<Case> {
+    let (count, tokens, width, inner) =
+        if is_gpu { (1 << 28, 16_384, 4096, 11_008) } else { (1 << 24, 2048, 640, 1536) };
+    let mut cases = Cases::default();
+    cases.streaming(count, F32);
+    cases.streaming(count, Bf16);
+    for shape in [
+        [width, width, width],
+        [tokens, width, width],
+        [tokens, 3 * width, width],
+        [tokens, inner, width],
+        [tokens, width, inner],
+    ] {
+        cases.product("forward", shape);
+    }
+    cases.product("add", [tokens, width, inner]);
+    cases.product("input gradient", [tokens, width, inner]);
+    cases.product("weight gradient", [inner, width, tokens]);
+    cases.product("gram", [width, width, tokens]);
+    cases.product("gram", [inner, inner, tokens]);
+    cases.product("f32", [width, width, width]);
+    cases.transformer(tokens, width, inner);
+    cases.solver(width, inner);
+    cases.0
+}

@@ -1,0 +1,112 @@
+//! Times every kernel beside its baseline: `cargo bench -p tb-prune --bench kernels [-- NAME...]`.
+//!
+//! It uses the first GPU, on LLaMA-2-7B's shapes, or else the CPU on smaller ones. Each kernel is checked first. Inputs
+//! are random and larger than the caches, and a kernel and its baseline take turns, so both meet the same clocks.
+
+mod baselines;
+mod cases;
+
+use std::time::Instant;
+
+use baselines::Baselines;
+use cases::Work;
+use tb_prune_host::Result;
+use tb_prune_host::internals::cpu::{Cpu, Tier};
+use tb_prune_host::internals::{Arena, DType, Draw, Engine, Host, Matrix, Op, View, check};
+
+const ROUNDS: usize = 7;
+const ROUND_SECONDS: f64 = 0.015;
+
+fn open() -> Engine {
+    #[cfg(feature = "cuda")]
+    {
+        use tb_prune_host::internals::cuda::{Build, Cuda};
+        let named = std::env::var("TB_KERNELS").unwrap_or_default();
+        if let Ok(gpu) = Cuda::open(0, Build::ALL.into_iter().find(|build| build.to_string() == named)) {
+            return Engine::new(gpu);
+        }
+    }
+    Engine::new(Host::new(Cpu::new(Tier::best())))
+}
+
+fn main() -> Result<()> {
+    let wanted: Vec<String> = std::env::args().skip(1).filter(|argument| !argument.starts_with('-')).collect();
+    rayon::scope(|_| {
+        let mut engine = open();
+        let baselines = engine.info().is_gpu.then(Baselines::load);
+        let cases = cases::all(engine.info().is_gpu);
+        assert!(Op::NAMES.iter().all(|name| cases.iter().any(|case| case.op.name() == *name)), "a kernel lacks a line");
+        println!("{}\n{:18} {:40} {:>10} {:>14}  baseline", engine.info().name, "kernel", "case", "median µs", "rate");
+        for case in cases.iter().filter(|case| wanted.is_empty() || wanted.iter().any(|name| name == case.op.name())) {
+            for seed in 0..4 {
+                check(&mut engine, case.op.name(), Draw { seed, sizes: [136, 264, 72] })
+                    .unwrap_or_else(|fault| panic!("{fault}"));
+            }
+            measure(&mut engine, case, baselines.as_ref())?;
+        }
+        Ok(())
+    })
+}
+
+fn measure(engine: &mut Engine, case: &cases::Case, baselines: Option<&Baselines>) -> Result<()> {
+    let mut arena: Arena = case.arena.clone();
+    let copied = if let Work::Bytes(bytes) = case.work { bytes / 2 } else { 0 };
+    let [from, to] = [(); 2].map(|()| arena.matrix(DType::U8, 1, copied));
+    engine.reserve(&arena)?;
+    { case.op }.for_each_matrix(|_, matrix, _| randomize(engine, *matrix));
+    let engine = &*engine;
+    let ours = || engine.run(case.op).expect("the kernel runs");
+    let baseline: Option<(&str, Box<dyn Fn()>)> = baselines.and_then(|baselines| match (case.op, case.work) {
+        (Op::MatMul(product), _) => Some(("cuBLAS", baselines.product(engine, product)?)),
+        (_, Work::Bytes(_)) => Some(("copy", baselines.copy(engine, from, to))),
+        _ => None,
+    });
+    let wait = || baselines.map_or((), Baselines::synchronize);
+    let time = |action: &dyn Fn(), repeats: u32| {
+        wait();
+        let start = Instant::now();
+        (0..repeats).for_each(|_| action());
+        wait();
+        start.elapsed().as_secs_f64() / f64::from(repeats)
+    };
+    let theirs = baseline.as_ref().map_or::<&dyn Fn(), _>(&|| (), |(_, action)| action);
+    time(theirs, 2);
+    let repeats = (ROUND_SECONDS / time(&ours, 2)).ceil() as u32;
+    let rounds = [(); ROUNDS].map(|()| [time(&ours, repeats), time(theirs, repeats)]);
+    let [ours, theirs] = [0, 1].map(|side| {
+        let mut seconds = rounds.map(|round| round[side]);
+        seconds.sort_by(f64::total_cmp);
+        seconds[ROUNDS / 2]
+    });
+    let rate = |seconds: f64| match case.work {
+        Work::Bytes(bytes) => format!("{:.0} GB/s", bytes as f64 / seconds / 1e9),
+        Work::Flops(flops) => format!("{:.2} TFLOP/s", flops as f64 / seconds / 1e12),
+    };
+    let beside = baseline
+        .map_or(String::new(), |(name, _)| format!("{:3.0}% of {name} ({})", 100.0 * theirs / ours, rate(theirs)));
+    println!("{:18} {:40} {:10.1} {:>14}  {beside}", case.op.name(), case.label, ours * 1e6, rate(ours));
+    Ok(())
+}
+
+/// Fills all that a matrix spans. Zeros would flatter a kernel, because they draw less power.
+fn randomize(engine: &Engine, matrix: Matrix) {
+    let count = (matrix.rows - 1) * matrix.stride + matrix.cols;
+    let span = Matrix { rows: 1, cols: count, stride: count, ..matrix };
+    let mut rng = fastrand::Rng::with_seed(matrix.address);
+    let mut bytes = Vec::new();
+    for _ in 0..count.min(1 << 20) {
+        let value = 2.0 * (rng.f32() + rng.f32() + rng.f32() - 1.5);
+        match matrix.dtype {
+            DType::F32 => bytes.extend(value.to_le_bytes()),
+            DType::F16 => bytes.extend(half::f16::from_f32(value).to_le_bytes()),
+            DType::Bf16 => bytes.extend(half::bf16::from_f32(value).to_le_bytes()),
+            integer => bytes.extend(&rng.u32(..cases::VOCABULARY as u32).to_le_bytes()[..integer.bytes() as usize]),
+        }
+    }
+    for first in (0..count).step_by(1 << 20) {
+        let piece = span.cols_in(first..count.min(first + (1 << 20)));
+        engine
+            .upload(piece, &bytes[..(piece.cols * matrix.dtype.bytes()) as usize])
+            .expect("the matrix is in the arena");
+    }
+}

@@ -1,0 +1,56 @@
+//! What a job may replace, and what it leaves when it is stopped.
+
+use crate::support::*;
+
+#[test]
+fn an_existing_output_needs_force() {
+    let sandbox = Sandbox::new();
+    sandbox.write("out/notes", "mine");
+    sandbox.fail(&format!("{QUICK} --output out"), 1, &["out exists", "--force"]);
+    sandbox.fail(&format!("{QUICK} --output out --force --calibration none.txt"), 1, &["none.txt"]);
+    assert_eq!(sandbox.list("out"), ["notes"]);
+    sandbox.succeed(&format!("{QUICK} --output out --force"));
+    assert_eq!(
+        sandbox.list("out"),
+        ["config.json", "model.safetensors", "report.json", "tokenizer.json", "tokenizer_config.json"]
+    );
+    sandbox.fail("--output out", 1, &["--force"]);
+}
+
+#[test]
+fn an_earlier_demo_that_someone_added_to_is_kept() {
+    let sandbox = Sandbox::new();
+    sandbox.succeed("--method magnitude");
+    sandbox.write("tiny-llama-2of4/notes", "mine");
+    sandbox.fail("--method magnitude", 1, &["--force"]);
+}
+
+#[test]
+fn force_never_replaces_an_input_or_the_working_folder() {
+    let sandbox = Sandbox::new();
+    for output in ["tiny", "./tiny/", "none/../tiny", "tiny/model.safetensors", "tiny/config.json", "text.jsonl", "."] {
+        sandbox.fail(&format!("{QUICK} --force --output {output}"), 1, &["would replace"]);
+    }
+    #[cfg(unix)]
+    {
+        std::os::unix::fs::symlink("tiny", sandbox.path("link")).unwrap();
+        sandbox.fail(&format!("{QUICK} --force --output link"), 1, &["would replace"]);
+    }
+    sandbox.fail(&format!("{QUICK} --output text.jsonl/out"), 1, &["cannot write"]);
+}
+
+#[cfg(unix)]
+#[test]
+fn ctrl_c_leaves_nothing() {
+    use std::io::{BufRead, BufReader};
+    use std::process::{Command, Stdio};
+
+    let sandbox = Sandbox::new();
+    let mut child = sandbox.command("--device cpu -v").stderr(Stdio::piped()).spawn().unwrap();
+    let mut log = BufReader::new(child.stderr.take().unwrap()).lines().map(Result::unwrap);
+    log.find(|line| line.contains("relative error")).unwrap();
+    assert!(Command::new("sh").args(["-c", &format!("kill -INT {}", child.id())]).status().unwrap().success());
+    assert!(log.last().unwrap().contains("cancelled"));
+    assert_eq!(child.wait().unwrap().code(), Some(1));
+    assert_eq!(sandbox.list("."), ["text.jsonl", "tiny"]);
+}

@@ -1,0 +1,137 @@
+//! Jobs that succeed.
+
+use safetensors::Dtype;
+use serde_json::{Value, json};
+
+use crate::support::*;
+
+#[test]
+fn the_readme_command_prunes_the_built_in_model_and_can_run_twice() {
+    let sandbox = Sandbox::new();
+    let [stdout, stderr] = sandbox.succeed("--sparsity 2:4");
+    assert!(
+        stderr.contains("28 layers to 2:4") && stdout.contains("Perplexity on held-out text: dense"),
+        "{stderr}{stdout}"
+    );
+    let weights = sandbox.read("tiny-llama-2of4/model.safetensors");
+    let report = sandbox.json("--sparsity 2:4");
+    assert_eq!(weights, sandbox.read("tiny-llama-2of4/model.safetensors"));
+    assert_eq!(report, serde_json::from_slice::<Value>(&sandbox.read("tiny-llama-2of4/report.json")).unwrap());
+    for key in ["device", "method", "effort", "seed", "calibration_tokens", "peak_device_bytes", "fallbacks", "layers"]
+    {
+        assert!(!report[key].is_null(), "{key}");
+    }
+    assert!(number(&report["seconds"]["total"]) > number(&report["seconds"]["solve"]));
+    assert!(number(&report["dense_perplexity"]) < number(&report["pruned_perplexity"]));
+}
+
+#[test]
+fn methods_rank_as_published() {
+    let sandbox = Sandbox::new();
+    let scores = ["ADMM", "SparseGPT", "wanda", "magnitude"]
+        .map(|method| number(&sandbox.json(&format!("--method {method} --samples 32"))["pruned_perplexity"]));
+    assert!(scores.is_sorted(), "{scores:?}");
+}
+
+#[test]
+fn the_output_keeps_names_types_and_all_that_is_not_pruned() {
+    for (dtype, sparsity, zeros) in [(Dtype::BF16, "2:4", 0.5), (Dtype::F16, "1:4", 0.75), (Dtype::F32, "12:32", 0.625)]
+    {
+        let sandbox = Sandbox::new();
+        sandbox.edit_tensors("tiny", |tensors| {
+            tensors.values_mut().for_each(|tensor| tensor.store(dtype, tensor.values()))
+        });
+        sandbox.set_config("sparsity_config", json!({"format": "dense"}));
+        sandbox.succeed(&format!("{QUICK} --method admm --sparsity {sparsity} --output out"));
+        sandbox.succeed("verify out");
+        let (dense, pruned) = (sandbox.tensors("tiny/model.safetensors"), sandbox.tensors("out/model.safetensors"));
+        assert!(dense.keys().eq(pruned.keys()));
+        for (name, tensor) in pruned {
+            assert_eq!((tensor.dtype, &tensor.shape), (dtype, &dense[&name].shape));
+            assert!(if name.contains("_proj") { tensor.zeros() == zeros } else { tensor == dense[&name] }, "{name}");
+        }
+        assert_eq!(sandbox.read("out/tokenizer.json"), sandbox.read("tiny/tokenizer.json"));
+        let config: Value = serde_json::from_slice(&sandbox.read("out/config.json")).unwrap();
+        assert!(config["sparsity_config"].is_null() && config["hidden_size"] == 64);
+    }
+}
+
+#[test]
+fn magnitude_keeps_the_largest_weights_as_they_are_and_needs_no_text() {
+    let sandbox = Sandbox::new();
+    assert!(sandbox.json("--model tiny --method magnitude")["pruned_perplexity"].is_null());
+    let [dense, pruned] =
+        ["tiny", "tiny-2of4"].map(|folder| sandbox.tensors(&format!("{folder}/model.safetensors"))[QUERY].values());
+    for (dense, pruned) in dense.chunks(4).zip(pruned.chunks(4)) {
+        let rank = |i: usize| (0..4).filter(|&j| (dense[j].abs(), i) > (dense[i].abs(), j)).count();
+        assert_eq!(pruned, [0, 1, 2, 3].map(|i| if rank(i) < 2 { dense[i] } else { 0.0 }));
+    }
+}
+
+#[test]
+fn shards_an_index_and_a_cached_hub_name_give_the_same_weights() {
+    let sandbox = Sandbox::new();
+    sandbox.succeed(&format!("{QUICK} --effort fast --output whole"));
+    sandbox.shard();
+    for file in sandbox.list("tiny") {
+        sandbox
+            .write(&format!("cache/models--org--name/snapshots/c0ffee/{file}"), sandbox.read(&format!("tiny/{file}")));
+    }
+    sandbox.write("cache/models--org--name/refs/main", "c0ffee");
+    for model in ["tiny", "tiny/model.safetensors.index.json", "org/name", "org/name@c0ffee"] {
+        sandbox.succeed(&format!("{QUICK} --effort fast --model {model} --output out --force"));
+        let shards = ["a", "b"].into_iter().flat_map(|shard| sandbox.tensors(&format!("out/{shard}.safetensors")));
+        assert!(shards.eq(sandbox.tensors("whole/model.safetensors")), "{model}");
+        sandbox.succeed("verify out");
+    }
+}
+
+#[test]
+fn the_number_of_threads_changes_no_byte() {
+    let sandbox = Sandbox::new();
+    let [one, three] = ["1", "3"].map(|threads| {
+        let mut command = sandbox.command(&format!("{QUICK} --device cpu --output {threads}"));
+        assert!(command.env("RAYON_NUM_THREADS", threads).output().unwrap().status.success());
+        sandbox.read(&format!("{threads}/model.safetensors"))
+    });
+    assert!(one == three);
+}
+
+#[test]
+fn globs_choose_the_layers() {
+    let sandbox = Sandbox::new();
+    let report = sandbox.json(&format!("{QUICK} --include *.q_proj --include *embed* --exclude *.0.*"));
+    let tensors = sandbox.tensors("tiny-2of4/model.safetensors");
+    let sparse: Vec<_> =
+        tensors.iter().filter(|(_, tensor)| tensor.zeros() >= 0.5).map(|(name, _)| &name[6..14]).collect();
+    assert_eq!(sparse, ["embed_to", "layers.1", "layers.2", "layers.3"]);
+    assert_eq!(report["fallbacks"][0]["subject"], "model.embed_tokens.weight");
+    assert_eq!(sandbox.json("verify tiny-2of4")["layers"], 4);
+}
+
+#[test]
+fn a_width_that_the_group_does_not_divide_stays_dense() {
+    let sandbox = Sandbox::new();
+    let report = sandbox.json(&format!("{QUICK} --sparsity 2:5"));
+    assert_eq!([&report["layers"], &report["layers_left_dense"]].map(|list| list.as_array().unwrap().len()), [4, 24]);
+    assert!(report["fallbacks"][0]["message"].as_str().unwrap().contains("5 does not divide"));
+}
+
+#[test]
+fn little_text_is_used_and_reported() {
+    let sandbox = Sandbox::new();
+    sandbox.write("short.TXT", "Once upon a time there was a cat. ".repeat(20));
+    let report = sandbox.json("--model tiny --calibration short.TXT --effort fast");
+    assert!(report["fallbacks"][0]["message"].as_str().unwrap().contains("short.TXT has only"));
+    assert!(number(&report["calibration_tokens"]) > 50.0 && number(&report["held_out_tokens"]) > 50.0);
+}
+
+#[test]
+fn a_dry_run_plans_the_real_run_and_writes_nothing() {
+    let sandbox = Sandbox::new();
+    let plan = sandbox.json(&format!("{QUICK} --output deep/out --dry-run"));
+    assert_eq!(sandbox.list("."), ["text.jsonl", "tiny"]);
+    let report = sandbox.json(&format!("{QUICK} --output deep/out"));
+    assert_eq!(plan["calibration_tokens"], 512);
+    assert!(plan.as_object().unwrap().iter().all(|(key, value)| report[key] == *value));
+}

@@ -1,0 +1,55 @@
+//! The parity contract, on seeded random cases that shrink when they fail.
+
+use proptest::prelude::*;
+use proptest::test_runner::{Config, RngSeed, TestRunner};
+use tb_prune_host::internals::{Draw, Engine, Op, check};
+
+use crate::{Suite, Target};
+
+/// Empty, tiny, ragged, and on either side of the tiles' edges.
+fn size() -> impl Strategy<Value = u64> {
+    prop_oneof![1 => 0..3u64, 4 => 0..330u64, 2 => (1..5u64, 0..3u64).prop_map(|(tiles, over)| 64 * tiles + over - 1)]
+}
+
+/// `TB_PARITY_CASES` overrides the number of cases.
+pub fn holds(engine: &mut Engine, name: &str, cases: u32) -> Result<(), String> {
+    let cases = std::env::var("TB_PARITY_CASES").map_or(cases, |count| count.parse().expect("a number of cases"));
+    let config = Config {
+        cases,
+        rng_seed: RngSeed::Fixed(2024),
+        failure_persistence: None,
+        max_shrink_iters: 40,
+        ..Config::default()
+    };
+    let engine = std::cell::RefCell::new(engine);
+    let verdict = TestRunner::new(config).run(&(any::<u64>(), [size(), size(), size()]), |(seed, sizes)| {
+        check(&mut engine.borrow_mut(), name, Draw { seed, sizes }).map_err(TestCaseError::fail)
+    });
+    verdict.map_err(|error| error.to_string())
+}
+
+pub fn add_to(suite: &mut Suite) {
+    for &name in Op::NAMES {
+        let is_heavy = name == "MatMul" || name.starts_with("Attention");
+        let cases = match suite.target {
+            Target::Simulated if is_heavy => 24,
+            Target::Cuda(_) => 256,
+            _ => 64,
+        };
+        suite.add(&format!("parity::{name}"), move |engine| {
+            holds(engine, name, cases).unwrap_or_else(|fault| panic!("{fault}"))
+        });
+    }
+    if suite.target.is_gpu() {
+        // More tiles than the card has multiprocessors, and many turns of each ring of stages.
+        for (name, sizes, seeds) in
+            [("MatMul", [2500, 2400, 330], 12), ("MatMul", [1700, 1500, 30], 12), ("Attention", [1100, 7, 1], 6)]
+        {
+            suite.add(&format!("large::{name}_{}", sizes[0]), move |engine| {
+                (0..seeds)
+                    .try_for_each(|seed| check(engine, name, Draw { seed, sizes }))
+                    .unwrap_or_else(|fault| panic!("{fault}"));
+            });
+        }
+    }
+}

@@ -1,0 +1,83 @@
+//! The harness is itself tested: kernels that are wrong in small ways must fail it.
+
+use libtest_mimic::Trial;
+use tb_kernels::ops::*;
+use tb_kernels::{Nm, simulator};
+use tb_prune_host::internals::cpu::{Cpu, Tier};
+use tb_prune_host::internals::{DType, Engine, Host, Matrix, Op, Processor};
+
+/// Runs a wrong kernel, or gives a wrong operation for the CPU to run.
+type Fault = fn(Op) -> Option<Op>;
+
+struct Sabotaged(Cpu, Fault);
+
+impl Processor for Sabotaged {
+    fn name(&self) -> String {
+        "a sabotaged device".into()
+    }
+
+    unsafe fn execute(&self, op: &Op) -> tb_prune_host::Result<()> {
+        // SAFETY: each fault stays inside the case's image, which has a gap after every matrix.
+        self.1(*op).map_or(Ok(()), |wrong| unsafe { self.0.execute(&wrong) })
+    }
+}
+
+fn rounds_twice(op: Op) -> Option<Op> {
+    let Op::FisherAccumulate(FisherAccumulate { gradients, fisher, alpha, decay }) = op else { return Some(op) };
+    for col in 0..fisher.cols {
+        // SAFETY: both matrices have this column.
+        unsafe {
+            fisher.set(0, col, alpha * gradients.get(0, col) * gradients.get(0, col) + decay * fisher.get(0, col))
+        };
+    }
+    None
+}
+
+fn compares_signed_scores(op: Op) -> Option<Op> {
+    let Op::NmMask24(NmMask24 { scores, mask }) = op else { return Some(op) };
+    // SAFETY: the two kernels have one contract at 2:4.
+    unsafe { simulator::launch(&NmMaskGeneric { scores, mask, pattern: Nm::TWO_OF_FOUR }) };
+    None
+}
+
+fn resized(op: Op, cols: fn(u64) -> u64) -> Option<Op> {
+    let Op::Fill(fill) = op else { return Some(op) };
+    Some(Fill { out: Matrix { cols: cols(fill.out.cols), ..fill.out }, ..fill }.into())
+}
+
+fn drops_a_bf16_term(op: Op) -> Option<Op> {
+    match op {
+        Op::MatMul(mut product)
+            if product.a.dtype == DType::Bf16 && !product.a_depth_major && product.depth() > 200 =>
+        {
+            product.a.cols -= 1;
+            Some(product.into())
+        }
+        _ => Some(op),
+    }
+}
+
+fn scales_scores_wrongly(op: Op) -> Option<Op> {
+    let Op::Attention(attention) = op else { return Some(op) };
+    Some(Attention { scale: attention.scale * 1.02, ..attention }.into())
+}
+
+pub fn trials() -> Vec<Trial> {
+    let faults: [(&str, &str, Fault, &str); 6] = [
+        ("rounds_twice", "FisherAccumulate", rounds_twice, "of `fisher` differ"),
+        ("compares_signed_scores", "NmMask24", compares_signed_scores, "of `mask` differ"),
+        ("misses_a_column", "Fill", |op| resized(op, |cols| cols.saturating_sub(1)), "found 0xcdcd"),
+        ("overruns_a_row", "Fill", |op| resized(op, |cols| cols + 1), "wrote outside its outputs"),
+        ("drops_a_term", "MatMul", drops_a_bf16_term, "of `out` differ"),
+        ("scales_scores_wrongly", "Attention", scales_scores_wrongly, "of `out` differ"),
+    ];
+    let trial = |(name, op, fault, complaint): (&str, &'static str, Fault, &'static str)| {
+        Trial::test(format!("harness_catches_a_kernel_that::{name}"), move || {
+            let mut engine = Engine::new(Host::new(Sabotaged(Cpu::new(Tier::best()), fault)));
+            let verdict = crate::parity::holds(&mut engine, op, 64).expect_err("the fault went unnoticed");
+            assert!(verdict.contains(complaint), "{verdict}");
+            Ok(())
+        })
+    };
+    faults.map(trial).into()
+}

@@ -1,0 +1,132 @@
+//! Factorizations and layer solvers, against plain f64 arithmetic.
+
+use tb_kernels::ops::Fill;
+use tb_prune_host::internals::{Arena, Cholesky, DType, Engine, LayerSolver, Solution, View, add_to_gram};
+use tb_prune_host::{Method, Pattern};
+
+use crate::support::{get, put, random};
+use crate::{Suite, Target};
+
+const METHODS: [Method; 3] = [Method::Admm, Method::SparseGpt, Method::Wanda];
+
+pub fn add_to(suite: &mut Suite) {
+    suite.add("cholesky::inverts_and_names_a_bad_column", cholesky_inverts_and_names_a_bad_column);
+    suite.add("engine::refuses_bad_arguments", engine_refuses_bad_arguments);
+    if suite.target != Target::Simulated {
+        suite.add("solvers::rank_as_published_at_any_pattern", rank_as_published_at_any_pattern);
+        suite.add("solvers::survive_degenerate_inputs", survive_degenerate_inputs);
+        suite.add("solvers::retry_with_more_damping", retry_with_more_damping);
+    }
+}
+
+fn engine_refuses_bad_arguments(engine: &mut Engine) {
+    let mut arena = Arena::default();
+    let (square, inputs) = (arena.matrix(DType::F32, 8, 8), arena.matrix(DType::Bf16, 8, 4));
+    engine.reserve(&arena).unwrap();
+    let complaint = |result: tb_prune_host::Result<()>| result.unwrap_err().to_string();
+    assert!(complaint(add_to_gram(engine, square, inputs, true)).contains("shapes or types"));
+    assert!(complaint(add_to_gram(engine, square, square, true)).contains("overlaps"));
+    assert!(
+        complaint(engine.run(Fill { out: arena.like(square, DType::F32), value: 0.0 })).contains("outside the arena")
+    );
+    assert!(complaint(engine.upload(square.cols_in(0..4), &[0f32; 32])).contains("does not fit"));
+}
+
+fn cholesky_inverts_and_names_a_bad_column(engine: &mut Engine) {
+    const SIDE: usize = 300;
+    let mut arena = Arena::default();
+    let cholesky = Cholesky::new(&mut arena, SIDE as u64);
+    engine.reserve(&arena).unwrap();
+    let noise = random(1, (SIDE * SIDE) as u64);
+    let lower = |values: &[f32], i: usize, j: usize| values[i.max(j) * SIDE + i.min(j)];
+    let mut matrix: Vec<f32> = (0..SIDE * SIDE).map(|at| if at % (SIDE + 1) == 0 { 35.0 } else { noise[at] }).collect();
+    put(engine, cholesky.matrix, &matrix);
+    assert_eq!(cholesky.factor(engine).unwrap(), None);
+    cholesky.invert(engine).unwrap();
+    let inverse = get(engine, cholesky.matrix);
+    for (i, j) in (0..SIDE * SIDE).map(|at| (at / SIDE, at % SIDE)) {
+        let product: f64 = (0..SIDE).map(|k| f64::from(lower(&matrix, i, k)) * f64::from(lower(&inverse, k, j))).sum();
+        assert!((product - f64::from(i == j)).abs() < 1e-5, "({i}, {j}): {product}");
+    }
+    matrix[201 * (SIDE + 1)] = -1.0;
+    put(engine, cholesky.matrix, &matrix);
+    assert_eq!(cholesky.factor(engine).unwrap(), Some(201));
+}
+
+const ROWS: usize = 24;
+const WIDTH: usize = 288;
+
+/// Solves a random layer, and gives the weights before and after. `gram` replaces the inputs' own Gram matrix.
+fn solve(
+    engine: &mut Engine,
+    method: Method,
+    pattern: Pattern,
+    inputs: &[f32],
+    gram: Option<&[f32]>,
+) -> ([Vec<f32>; 2], Solution) {
+    let mut arena = Arena::default();
+    let batch = arena.matrix(DType::Bf16, (inputs.len() / WIDTH) as u64, WIDTH as u64);
+    let sums = arena.matrix(DType::F32, WIDTH as u64, WIDTH as u64);
+    let solver = LayerSolver::new(&mut arena, pattern, ROWS as u64, WIDTH as u64);
+    engine.reserve(&arena).unwrap();
+    put(engine, batch, inputs);
+    add_to_gram(engine, sums, batch.top(1), true).unwrap();
+    add_to_gram(engine, sums, batch.rows_in(1..batch.rows), false).unwrap();
+    gram.inspect(|gram| put(engine, sums, gram));
+    let dense = random(2, (ROWS * WIDTH) as u64);
+    put(engine, solver.dense, &dense);
+    let solution = solver.solve(engine, method, sums).unwrap();
+    let sparse = get(engine, solution.weights);
+    let fits = |group: &[f32]| group.iter().filter(|&&weight| weight != 0.0).count() <= pattern.kept() as usize;
+    assert!(
+        sparse.iter().all(|weight| weight.is_finite()) && sparse.chunks(pattern.group() as usize).all(fits),
+        "{method} {pattern}"
+    );
+    ([dense, sparse], solution)
+}
+
+fn rank_as_published_at_any_pattern(engine: &mut Engine) {
+    // Neighbouring channels are correlated, and a few are huge.
+    let noise = random(3, 700 * WIDTH as u64 + 5);
+    let channel = |at: usize| noise[at..at + 5].iter().sum::<f32>() * if at % WIDTH % 50 == 7 { 64.0 } else { 1.0 };
+    let inputs: Vec<f32> = (0..700 * WIDTH).map(|at| half::bf16::from_f32(channel(at)).to_f32()).collect();
+    for pattern in ["2:4", "1:3", "4:8", "9:32"].map(|text| text.parse().unwrap()) {
+        let errors = METHODS.map(|method| {
+            let ([dense, sparse], solution) = solve(engine, method, pattern, &inputs, None);
+            let change: Vec<f64> = dense.iter().zip(&sparse).map(|(before, after)| f64::from(before - after)).collect();
+            let square =
+                |row: &[f64], token: &[f32]| row.iter().zip(token).map(|(w, &x)| w * f64::from(x)).sum::<f64>().powi(2);
+            let error: f64 =
+                change.chunks(WIDTH).flat_map(|row| inputs.chunks(WIDTH).map(move |token| square(row, token))).sum();
+            let reported = f64::from(solution.errors.iter().sum::<f32>());
+            assert!(
+                (reported / error - 1.0).abs() < 0.02 && solution.retry.is_none(),
+                "{method} {pattern}: {reported}, not {error}"
+            );
+            error
+        });
+        assert!(errors[0] < errors[1] && errors[1] < errors[2], "{pattern}: {errors:?}");
+    }
+}
+
+fn survive_degenerate_inputs(engine: &mut Engine) {
+    let few = random(4, 3 * WIDTH as u64);
+    let dead_and_twins: Vec<f32> = (0..few.len()).map(|at| if at % 4 == 1 { 0.0 } else { few[at & !3] }).collect();
+    for method in METHODS {
+        solve(engine, method, Pattern::TWO_OF_FOUR, &few, None);
+        let ([_, sparse], _) = solve(engine, method, Pattern::TWO_OF_FOUR, &dead_and_twins, None);
+        let dead_kept = sparse.iter().skip(1).step_by(4).filter(|&&weight| weight != 0.0).count();
+        assert!(dead_kept < sparse.len() / 40, "{method} kept {dead_kept} weights of dead channels");
+        solve(engine, method, Pattern::TWO_OF_FOUR, &[0.0; 2 * WIDTH], None);
+    }
+}
+
+fn retry_with_more_damping(engine: &mut Engine) {
+    // An eigenvalue of -4, which no inputs have: only a damping of 10 covers it.
+    let mut gram: Vec<f32> = (0..WIDTH * WIDTH).map(|at| f32::from(at % (WIDTH + 1) == 0)).collect();
+    gram[101 * WIDTH + 100] = 5.0;
+    for (method, column) in [(Method::Admm, 101), (Method::SparseGpt, 100)] {
+        let retry = solve(engine, method, Pattern::TWO_OF_FOUR, &[0.0; 2 * WIDTH], Some(&gram)).1.retry.unwrap();
+        assert_eq!((retry.column, retry.damping.round()), (column, 10.0), "{method}");
+    }
+}
