@@ -1,7 +1,7 @@
 """Scores a model with transformers, in f32 and by the protocol of `tb-prune eval`, as an independent check.
 
-    python tools/transformers_score.py TEXT.jsonl MODEL... [--windows N]
-    python tools/transformers_score.py --fixture > tests/fixtures/transformers-scores.json
+python tools/transformers_score.py TEXT.jsonl MODEL... [--windows N]
+python tools/transformers_score.py --fixture > tests/fixtures/transformers-scores.json
 """
 
 import argparse

@@ -136,7 +136,22 @@ impl Matrix {
     /// The floating-point elements from `col` on, widened; zeros past the row's end.
     #[inline(always)]
     pub unsafe fn load(&self, row: u64, col: u64) -> [f32; CHUNK] {
-        let words = self.load_words(row, col);
+        self.widen(self.load_words(row, col))
+    }
+
+    /// Two chunks, with one test of the fast path: a thread then has enough of a 16-bit type in flight.
+    #[inline(always)]
+    pub(crate) unsafe fn load_two(&self, row: u64, col: u64) -> [[f32; CHUNK]; 2] {
+        let (address, next) = (self.at(row, col), col + CHUNK as u64);
+        if self.dtype != DType::F32 && next + CHUNK as u64 <= self.cols && address.is_multiple_of(16) {
+            let ([a, b, c, d], [e, f, g, h]) = (load_128(address), load_128(address + 16));
+            return [self.widen([a, b, c, d, 0, 0, 0, 0]), self.widen([e, f, g, h, 0, 0, 0, 0])];
+        }
+        [self.load(row, col), if next < self.cols { self.load(row, next) } else { [0.0; CHUNK] }]
+    }
+
+    #[inline(always)]
+    fn widen(&self, words: [u32; CHUNK]) -> [f32; CHUNK] {
         let mut values = [0.0; CHUNK];
         match self.dtype {
             DType::F16 => (0..CHUNK).for_each(|i| values[i] = widen_f16(words[i / 2] >> (i % 2 * 16))),

@@ -2,7 +2,9 @@
 
 use std::path::PathBuf;
 
-use clap::{ArgAction, Args, Parser, Subcommand};
+use clap::error::ErrorKind;
+use clap::parser::ValueSource;
+use clap::{ArgAction, Args, CommandFactory, FromArgMatches, Parser, Subcommand};
 use tb_prune_host::{DeviceChoice, Effort, EvalJob, Job, Level, Method, Pattern};
 
 const ABOUT: &str = "Prunes a language model to N:M sparsity.
@@ -14,7 +16,7 @@ Examples:
 
 #[derive(Parser)]
 #[command(name = "tb-prune", version = concat!("v", env!("CARGO_PKG_VERSION")), about = ABOUT)]
-#[command(args_override_self = true, args_conflicts_with_subcommands = true)]
+#[command(args_override_self = true, override_usage = "tb-prune [OPTIONS]\n       tb-prune <COMMAND>")]
 pub struct Arguments {
     #[command(subcommand)]
     pub command: Option<Command>,
@@ -32,6 +34,25 @@ pub struct Arguments {
 }
 
 impl Arguments {
+    /// Exits on bad usage. A pruning flag before a subcommand would be ignored, so it is refused.
+    pub fn from_command_line() -> Self {
+        let mut command = Self::command();
+        let matches = command.get_matches_mut();
+        let is_given =
+            |flag: &&clap::Arg| matches.value_source(flag.get_id().as_str()) == Some(ValueSource::CommandLine);
+        let stray = Self::command().get_arguments().filter(|flag| !flag.is_global_set()).find(is_given).cloned();
+        if let Some((name, flag)) = matches.subcommand_name().zip(stray) {
+            let flag = flag.get_long().unwrap_or_default();
+            command
+                .error(
+                    ErrorKind::ArgumentConflict,
+                    format!("--{flag} is for pruning; put the flags of `{name}` after it"),
+                )
+                .exit();
+        }
+        Self::from_arg_matches(&matches).unwrap_or_else(|error| error.exit())
+    }
+
     /// The lowest level that is shown.
     pub fn verbosity(&self) -> Level {
         match (self.quiet, self.verbose) {

@@ -8,13 +8,12 @@ use std::io::Write;
 use std::process::ExitCode;
 
 use arguments::{Arguments, Command};
-use clap::Parser;
 use serde::Serialize;
 use tb_prune_host::{self as host, Error, Result};
 use terminal::{Terminal, printable};
 
 fn main() -> ExitCode {
-    let arguments = Arguments::parse();
+    let arguments = Arguments::from_command_line();
     let terminal = Terminal::new(arguments.verbosity());
     match run(arguments, &terminal) {
         Ok(true) => ExitCode::SUCCESS,

@@ -10,7 +10,7 @@ fn eval_agrees_with_transformers() {
     for case in serde_json::from_slice::<Vec<Value>>(&scores).unwrap() {
         let sandbox = Sandbox::new();
         case["config"].as_object().unwrap().iter().for_each(|(key, value)| sandbox.set_config(key, value.clone()));
-        let score = sandbox.json("eval tiny --text text.jsonl --windows 24");
+        let score = sandbox.json("-q eval tiny --text text.jsonl --windows 24");
         assert_eq!([&score["windows"], &score["tokens"]], [24, 24 * 256]);
         assert!((number(&score["perplexity"]) / number(&case["perplexity"]) - 1.0).abs() < 0.005, "{score} {case}");
     }

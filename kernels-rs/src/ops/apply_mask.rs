@@ -25,8 +25,9 @@ impl PerItem for ApplyMask {
     #[inline(always)]
     unsafe fn item(&self, _: u64, index: u64) {
         let col = index * CHUNK as u64;
-        let kept = self.kept_from(col);
+        // The weights first, so that they are on their way while the mask is fetched.
         let mut words = self.weights.load_words(0, col);
+        let kept = self.kept_from(col);
         let ones = |bit: usize| 0u32.wrapping_sub(kept >> bit & 1);
         if self.weights.dtype == DType::F32 {
             (0..CHUNK).for_each(|i| words[i] &= ones(i));
@@ -47,7 +48,10 @@ impl ApplyMask {
             let mask = self.mask.known(DType::U8);
             return group_mask(mask, col / 4) & 15 | group_mask(mask, col / 4 + 1) << 4;
         }
-        let mut group = if m.is_power_of_two() { col >> m.trailing_zeros() } else { col / u64::from(m).max(1) };
+        if m >= CHUNK as u32 && m.is_power_of_two() {
+            return group_mask(self.mask, col >> m.trailing_zeros()) >> (col as u32 & (m - 1));
+        }
+        let mut group = col / u64::from(m).max(1);
         let mut skipped = (col - group * u64::from(m)) as u32;
         let (mut kept, mut filled) = (0, 0);
         while filled < CHUNK as u32 {

@@ -1,5 +1,5 @@
 use crate::PerItem;
-use crate::intrinsics::{store_8, store_16};
+use crate::intrinsics::{store_8, store_32};
 use crate::matrix::{CHUNK, Matrix};
 
 /// Keeps the two scores of largest magnitude in every four. A partial last group is ignored.
@@ -20,21 +20,23 @@ per_item_entry!(nm_mask_2_4: NmMask24);
 impl PerItem for NmMask24 {
     #[inline(always)]
     fn extent(&self) -> (u64, u64) {
-        (1, self.mask.cols.div_ceil(2))
+        (1, self.mask.cols.div_ceil(4))
     }
 
     #[inline(always)]
     unsafe fn item(&self, _: u64, index: u64) {
-        let [a, b, c, d, e, f, g, h] = self.scores.load(0, index * CHUNK as u64);
-        let (first, second) = (two_largest(a, b, c, d), two_largest(e, f, g, h));
-        let address = self.mask.address + 2 * index;
-        let both = 2 * index + 1 < self.mask.cols;
-        if both && address.is_multiple_of(2) {
-            return store_16(address, first | second << 8);
+        let chunks = self.scores.load_two(0, 2 * CHUNK as u64 * index);
+        let mut masks = 0;
+        for half in 0..2 {
+            let [a, b, c, d, e, f, g, h] = chunks[half];
+            masks |= (two_largest(a, b, c, d) | two_largest(e, f, g, h) << 8) << (16 * half);
         }
-        store_8(address, first);
-        if both {
-            store_8(address + 1, second);
+        let (address, groups) = (self.mask.address + 4 * index, self.mask.cols - 4 * index);
+        if groups >= 4 && address.is_multiple_of(4) {
+            return store_32(address, masks);
+        }
+        for group in 0..groups.min(4) {
+            store_8(address + group, masks >> (8 * group));
         }
     }
 }
