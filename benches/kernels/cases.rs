@@ -49,6 +49,7 @@ impl Cases {
             fisher: row(a),
             scores: row(a),
             damping: 0.1,
+            divisor: EhapImportance::UNDIVIDED,
         });
         self.add(label(""), Work::Bytes(size + n / 4), |a| NmMask24 { scores: row(a), mask: a.matrix(U8, 1, n / 4) });
         for (kept, m) in [(2, 4), (8, 16)] {
@@ -100,14 +101,60 @@ impl Cases {
             input: stream(a, F32),
             gain: a.matrix(F32, 1, width),
             out: stream(a, Bf16),
+            unit: Matrix::ABSENT,
+            scales: Matrix::ABSENT,
             epsilon: 1e-5,
         });
-        self.add(label, Work::Bytes(4 * count), |a| Rope { heads: stream(a, Bf16), angles: a.matrix(F32, 2048, 64) });
+        self.add(label, Work::Bytes(4 * count), |a| Rope {
+            heads: stream(a, Bf16),
+            angles: a.matrix(F32, 2048, 64),
+            inverse: false,
+        });
         for head_width in [64, 128] {
             self.add(format!("{tokens} x {width}, heads of {head_width}"), Work::Flops(2 * count * 2048), |a| {
                 let [queries, keys, values, out] = [(); 4].map(|()| stream(a, Bf16));
-                Attention { queries, keys, values, out, window: 2048, head_width, scale: 0.1 }
+                Attention {
+                    queries,
+                    keys,
+                    values,
+                    out,
+                    log_totals: Matrix::ABSENT,
+                    window: 2048,
+                    head_width,
+                    scale: 0.1,
+                }
             });
+            self.add(format!("{tokens} x {width}, heads of {head_width}"), Work::Flops(5 * count * 2048), |a| {
+                let [queries, keys, values, out, d_out, d_queries, d_keys, d_values] =
+                    [(); 8].map(|()| stream(a, Bf16));
+                let [log_totals, deltas] = [(); 2].map(|()| a.matrix(F32, count / 2048 / u64::from(head_width), 2048));
+                let (window, scale) = (2048, 0.1);
+                AttentionBackward {
+                    queries,
+                    keys,
+                    values,
+                    out,
+                    log_totals,
+                    d_out,
+                    d_queries,
+                    d_keys,
+                    d_values,
+                    deltas,
+                    window,
+                    head_width,
+                    scale,
+                }
+            });
+            let sequences = tokens / 128;
+            self.add(
+                format!("{sequences} x 512 x {width}, heads of {head_width}"),
+                Work::Bytes(4 * sequences * 512 * width),
+                |a| {
+                    let [[queries, out], [keys, values]] =
+                        [1, 512].map(|rows| [(); 2].map(|()| a.matrix(Bf16, sequences * rows, width)));
+                    AttentionDecode { queries, keys, values, out, capacity: 512, length: 512, head_width, scale: 0.1 }
+                },
+            );
         }
         self.add(format!("{tokens} x {inner}"), Work::Bytes(6 * tokens * inner), |a| {
             let [gate, up, out] = [(); 3].map(|()| a.matrix(Bf16, tokens, inner));
@@ -118,6 +165,92 @@ impl Cases {
             logits: a.matrix(F32, slice, VOCABULARY),
             targets: a.matrix(U32, slice, 1),
             losses: a.matrix(F32, slice, 1),
+            gradient: Matrix::ABSENT,
+        });
+        self.add(format!("{slice} x {VOCABULARY}"), Work::Bytes(4 * slice * VOCABULARY), |a| {
+            let [seeds, tokens] = [(); 2].map(|()| a.matrix(U32, slice, 1));
+            Sample { logits: a.matrix(F32, slice, VOCABULARY), seeds, tokens, position: 1 }
+        });
+        self.add(format!("{slice} x {VOCABULARY}"), Work::Bytes(10 * slice * VOCABULARY), |a| {
+            let [student, teacher, gradient] = [F32, F32, Bf16].map(|dtype| a.matrix(dtype, slice, VOCABULARY));
+            Divergence { student, teacher, results: a.matrix(F32, slice, 2), gradient }
+        });
+    }
+
+    fn training(&mut self, tokens: u64, width: u64, inner: u64) {
+        let (count, label) = (tokens * width, || format!("{tokens} x {width}"));
+        let stream = |a: &mut Arena, dtype| a.matrix(dtype, tokens, width);
+        // Random links reach about this many rows.
+        self.add(label(), Work::Bytes(12 * count), |a| {
+            let (firsts, nexts) = (a.matrix(U32, VOCABULARY, 1), a.matrix(U32, tokens, 1));
+            EmbedBackward { d_out: stream(a, F32), firsts, nexts, d_table: a.matrix(F32, VOCABULARY, width) }
+        });
+        self.add(label(), Work::Bytes(14 * count), |a| {
+            let [unit, d_out, rounded, d_input] = [Bf16, Bf16, Bf16, F32].map(|dtype| stream(a, dtype));
+            RmsNormBackward {
+                unit,
+                scales: a.matrix(F32, tokens, 1),
+                gain: a.matrix(F32, 1, width),
+                d_out,
+                d_input,
+                rounded,
+            }
+        });
+        self.add(label(), Work::Bytes(4 * count + count / 4), |a| ColumnDot {
+            a: stream(a, Bf16),
+            b: stream(a, Bf16),
+            out: a.matrix(F32, tokens / ColumnDot::SLICE, width),
+        });
+        self.add(label(), Work::Bytes(14 * count), |a| {
+            let [target, output, rounded] = [F32, F32, Bf16].map(|dtype| stream(a, dtype));
+            BlockError { target, weights: a.matrix(F32, 1, width), output, rounded, losses: a.matrix(F32, tokens, 1) }
+        });
+        self.add(format!("{tokens} x {inner}"), Work::Bytes(10 * tokens * inner), |a| {
+            let [gate, up, d_out, d_gate, d_up] = [(); 5].map(|()| a.matrix(Bf16, tokens, inner));
+            SwiGluBackward { gate, up, d_out, d_gate, d_up }
+        });
+        let (n, pattern, label) = (width * inner, Nm::TWO_OF_FOUR, || format!("{width} x {inner}"));
+        self.add(label(), Work::Bytes(14 * n + n / 4), |a| {
+            let rows = [(F32, n), (U8, n / 4), (Bf16, n), (F32, n / 2), (Bf16, n / 2), (Bf16, n / 2)];
+            let [gradient, mask, weights, master, momentum, variance] =
+                rows.map(|(dtype, cols)| a.matrix(dtype, 1, cols));
+            OptimizerStep {
+                gradient,
+                mask,
+                weights,
+                master,
+                momentum,
+                variance,
+                pattern,
+                rate: 1e-3,
+                decays: [0.9, 0.95],
+                is_first: false,
+            }
+        });
+        self.add(label(), Work::Bytes(4 * n), |a| {
+            let (scores, counts) = (a.matrix(F32, 1, n), a.matrix(U32, 1, n.div_ceil(Threshold::RUN)));
+            Threshold {
+                scores,
+                safe: Matrix::ABSENT,
+                counts,
+                passed: Matrix::ABSENT,
+                pattern,
+                key: 1 << 31,
+                ties_before: 0,
+            }
+        });
+        self.add(label(), Work::Flops(n * 64 * 16), |a| {
+            let (fisher, snapshots, weights) = (a.matrix(F32, 1, n), a.matrix(Bf16, 4, n), a.matrix(F32, 1, n));
+            BlockObs {
+                fisher,
+                snapshots,
+                quotas: Matrix::ABSENT,
+                weights,
+                pattern,
+                length: 128,
+                damping: 4.0,
+                scales: [1.0; 4],
+            }
         });
     }
 
@@ -193,6 +326,7 @@ pub fn all(is_gpu: bool) -> Vec<Case> {
     cases.product("gram", [inner, inner, tokens]);
     cases.product("f32", [width, width, width]);
     cases.transformer(tokens, width, inner);
+    cases.training(tokens, width, inner);
     cases.solver(width, inner);
     cases.0
 }

@@ -28,6 +28,8 @@ mod linalg;
 
 mod solvers;
 
+mod tensors;
+
 mod model;
 
 mod pipeline;
@@ -36,10 +38,21 @@ mod report;
 
 mod run;
 
-pub use pipeline::{Evaluation, Fallback, Inspection, LayerReport, Problem, TensorSummary, Verification};
+pub use formats::TbFile;
+pub use pipeline::{
+    Evaluation, Fallback, Inspection, LayerReport, Problem, StageReport, Storage, TensorSummary, Verification,
+};
 pub use report::Report;
-pub use run::{DeviceCheck, Diagnosis, EvalJob, Job, diagnose, evaluate, inspect, plan, prune, verify};
-pub use types::{DeviceChoice, Effort, Error, Event, Level, Method, Observer, Pattern, Plan, Result, Silent};
+pub use run::{
+    Conversion, ConvertJob, DeviceCheck, Diagnosis, EvalJob, Job, convert, diagnose, evaluate, inspect, plan, prune,
+    verify,
+};
+pub use tensors::{Accelerator, Coring, Ehap, Mask, Tensor};
+pub use types::{
+    Compensation, CoringSettings, DeviceChoice, Effort, EhapSettings, Error, Event, Format, IndexOverrides, Level,
+    MaskSearch, Method, Observer, Optimizer, Pattern, Plan, Precision, Real, Redistribution, Result, Score, Silent,
+    Sparsity, Strategy, TuningSettings,
+};
 
 /// The inner layers, for this workspace's tests and benchmarks. They change without notice.
 #[doc(hidden)]

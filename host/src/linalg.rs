@@ -1,6 +1,6 @@
-//! Cholesky factors and inverses, written once over the device as a recursion of matrix products.
+//! Cholesky factors, inverses and long sums, written once over the device.
 
-use tb_kernels::ops::{CholeskyTile, Fill, MatMul, Update};
+use tb_kernels::ops::{CholeskyTile, ColumnDot, Fill, MatMul, Update};
 
 use crate::device::{Arena, Engine, View, product};
 use crate::types::{DType, Matrix, Result};
@@ -74,5 +74,29 @@ impl Cholesky {
         self.factor_square(engine, first + head, tail)?;
         engine.run(product(l21_x11, Update::Assign, l21, x11))?;
         engine.run(product(x21, Update::AssignNegated, x22, l21_x11))
+    }
+}
+
+/// Room to sum the rows of a matrix in a fixed order, as a tree.
+#[derive(Clone, Copy)]
+pub struct ColumnSums([Matrix; 2]);
+
+impl ColumnSums {
+    /// Plans for matrices up to this size.
+    pub fn new(arena: &mut Arena, rows: u64, cols: u64) -> Self {
+        Self([1, 2].map(|level| arena.matrix(DType::F32, rows.div_ceil(ColumnDot::SLICE.pow(level)), cols)))
+    }
+
+    /// Makes the one row of `out` the sum of the rows of `a`, each times that of `b` if it is present.
+    pub fn sum(&self, engine: &Engine, mut a: Matrix, mut b: Matrix, out: Matrix) -> Result<()> {
+        for level in self.0.iter().cycle() {
+            if a.rows <= ColumnDot::SLICE {
+                break;
+            }
+            let partial = level.reused(DType::F32, a.rows.div_ceil(ColumnDot::SLICE), a.cols);
+            engine.run(ColumnDot { a, b, out: partial })?;
+            (a, b) = (partial, Matrix::ABSENT);
+        }
+        engine.run(ColumnDot { a, b, out })
     }
 }

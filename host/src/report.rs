@@ -6,7 +6,7 @@ use std::path::Path;
 use serde::{Deserialize, Serialize};
 
 use crate::formats::{cannot_write, read_json};
-use crate::pipeline::{Fallback, Journal, LayerReport};
+use crate::pipeline::{Fallback, Journal, LayerReport, StageReport};
 use crate::types::{Error, Plan, Result};
 
 /// What a job did, and how well.
@@ -24,6 +24,12 @@ pub struct Report {
     pub dense_perplexity: Option<f64>,
     /// Of the written result on the same windows.
     pub pruned_perplexity: Option<f64>,
+    /// The score after each stage.
+    #[serde(default)]
+    pub stages: Vec<StageReport>,
+    /// Tokens that distillation trained on. As `--distill-tokens` they make a repeatable run of the same length.
+    #[serde(default)]
+    pub distilled_tokens: u64,
     /// The time of each stage, and their `total`.
     pub seconds: BTreeMap<String, f64>,
     /// All that did not go as asked.
@@ -36,13 +42,15 @@ impl Report {
     const VERSION: u32 = 1;
     pub(crate) const FILE: &str = "report.json";
 
-    pub(crate) fn new(plan: Plan, perplexities: Option<[f64; 2]>, journal: Journal) -> Self {
+    pub(crate) fn new(plan: Plan, [dense_perplexity, pruned_perplexity]: [Option<f64>; 2], journal: Journal) -> Self {
         Self {
             format_version: Self::VERSION,
             generator: concat!("tb-prune ", env!("CARGO_PKG_VERSION")).into(),
             plan,
-            dense_perplexity: perplexities.map(|[dense, _]| dense),
-            pruned_perplexity: perplexities.map(|[_, pruned]| pruned),
+            dense_perplexity,
+            pruned_perplexity,
+            stages: journal.stages,
+            distilled_tokens: journal.distilled_tokens,
             seconds: journal.seconds,
             fallbacks: journal.fallbacks,
             layers: journal.layers,

@@ -1,6 +1,7 @@
 //! What a kernel is: an argument struct that knows its own launch shape and its threads' code.
 
 use crate::intrinsics::{block_index, thread_index};
+use crate::reduce::Team;
 
 /// The launch shape of a kernel, which host and device share. Grids and blocks have one dimension.
 pub trait Entry: Copy {
@@ -33,6 +34,15 @@ pub trait PerItem: Kernel {
 
     /// Computes one item, under the contract of [`Kernel::run`].
     unsafe fn item(&self, row: u64, index: u64);
+}
+
+/// A kernel that takes a row at a time, written once for any [`Team`].
+pub trait PerRow: Kernel {
+    /// Rows, and columns in each.
+    fn extent(&self) -> (u64, u64);
+
+    /// Computes one row, under the contract of [`Kernel::run`].
+    unsafe fn row<T: Team>(&self, row: u64);
 }
 
 /// Gives each thread of the grid one item.
@@ -77,7 +87,10 @@ macro_rules! entry {
 /// Declares the entry point of a [`PerItem`] kernel.
 macro_rules! per_item_entry {
     ($name:ident: $args:ty) => {
-        entry!($name: $args, threads = 256, resident = 4, shared = 0, blocks = |this| {
+        per_item_entry!($name: $args, resident = 4);
+    };
+    ($name:ident: $args:ty, resident = $resident:expr) => {
+        entry!($name: $args, threads = 256, resident = $resident, shared = 0, blocks = |this| {
             let (rows, items) = $crate::PerItem::extent(this);
             (rows * items).div_ceil(256)
         });
@@ -86,6 +99,24 @@ macro_rules! per_item_entry {
             #[inline(always)]
             unsafe fn run(&self) {
                 $crate::launch::run_own_item(self);
+            }
+        }
+    };
+}
+
+/// Declares the entry point of a [`PerRow`] kernel, which gives each row to a warp.
+macro_rules! per_row_entry {
+    ($name:ident: $args:ty) => {
+        entry!($name: $args, threads = $crate::reduce::ROWS_IN_BLOCK * 32, resident = 6, shared = 0,
+            blocks = |this| $crate::PerRow::extent(this).0.div_ceil($crate::reduce::ROWS_IN_BLOCK.into()));
+
+        impl $crate::Kernel for $args {
+            #[inline(always)]
+            unsafe fn run(&self) {
+                let row = $crate::reduce::own_row();
+                if row < $crate::PerRow::extent(self).0 {
+                    $crate::PerRow::row::<$crate::reduce::Warp>(self, row);
+                }
             }
         }
     };

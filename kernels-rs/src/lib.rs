@@ -1,7 +1,7 @@
 //! Every GPU kernel of tb-prune, with the argument structs and tile sizes that the host imports.
 //!
 //! Compiled for `nvptx64`, this crate is the PTX that the driver loads. Compiled for the host, the same kernels run
-//! on a [simulated GPU](simulator), and the CPU back end runs the [`PerItem`] ones directly.
+//! on a [simulated GPU](simulator), and the CPU back end runs the [`PerItem`] and [`PerRow`] ones directly.
 //!
 //! # Safety
 //!
@@ -18,6 +18,7 @@ extern crate std;
 
 #[macro_use]
 mod launch;
+mod flash;
 mod intrinsics;
 pub mod math;
 mod matrix;
@@ -28,7 +29,7 @@ mod select;
 #[cfg(not(target_arch = "nvptx64"))]
 pub mod simulator;
 
-pub use launch::{Entry, Kernel, PerItem};
+pub use launch::{Entry, Kernel, PerItem, PerRow};
 pub use matrix::{CHUNK, DType, Matrix};
-pub use reduce::SLOTS;
+pub use reduce::{Alone, SLOTS, Team};
 pub use select::{MAX_GROUP, Nm, highest_two, score_key};

@@ -44,7 +44,7 @@ impl Panel {
         for step in (0..SIDE * 8 / threads).map(|step| step * (threads / 8)) {
             // A copy of no bytes reads nothing, so its address may lie outside.
             let bytes = if own_row + step < rows_left.min(SIDE.into()) as u32 { bytes } else { 0 };
-            copy_async(self.0 + swizzle(own_row, chunk) + step * 128, address, bytes);
+            copy_async(self.0 + swizzle(own_row + step % 8, chunk) + step / 8 * 1024, address, bytes);
             address += 2 * source.stride * u64::from(threads / 8);
         }
     }

@@ -1,7 +1,9 @@
-//! The one order in which every kernel sums a row. A warp takes a row.
+//! The one order in which every kernel reduces a row, whether a warp does it or a single CPU thread.
+
+use core::array::from_fn;
 
 use crate::intrinsics::{WARP, block_index, lane, shuffle_xor, warp};
-use crate::matrix::CHUNK;
+use crate::matrix::{CHUNK, Matrix, chunk_of};
 
 /// Partial results of a row: column `c` goes to slot `c mod SLOTS`, in rising order.
 ///
@@ -18,27 +20,129 @@ pub(crate) unsafe fn own_row() -> u64 {
     u64::from(block_index()) * u64::from(ROWS_IN_BLOCK) + u64::from(warp())
 }
 
-/// Visits the first column of each of this lane's chunks.
-#[inline(always)]
-pub(crate) unsafe fn for_own_chunks(cols: u64, mut visit: impl FnMut(u64)) {
-    let mut col = u64::from(lane()) * CHUNK as u64;
-    while col < cols {
-        visit(col);
-        col += SLOTS as u64;
+/// One lane's slots, for `K` results at once.
+pub type Slots<const K: usize> = [[f32; CHUNK]; K];
+
+/// The threads that work on one row together.
+pub trait Team {
+    /// Whether this is the thread that stores a row's single results.
+    unsafe fn leads() -> bool;
+
+    /// Visits the first column of each of this thread's chunks.
+    unsafe fn for_chunks(cols: u64, visit: impl FnMut(u64));
+
+    /// Lets `absorb` add each chunk to its slots, and folds them with `join`. Every thread gets the result.
+    unsafe fn fold<const K: usize>(
+        cols: u64,
+        start: [f32; K],
+        absorb: impl Fn(u64, &mut Slots<K>),
+        join: impl Fn([f32; K], [f32; K]) -> [f32; K],
+    ) -> [f32; K];
+
+    /// [`Self::fold`] for sums from +0.
+    #[inline(always)]
+    unsafe fn sum<const K: usize>(cols: u64, absorb: impl Fn(u64, &mut Slots<K>)) -> [f32; K] {
+        Self::fold(cols, [0.0; K], absorb, |a, b| from_fn(|k| a[k] + b[k]))
+    }
+
+    /// The largest number of a row and the first column that has it, which must be below 2^24. With no number above
+    /// -∞, that is column 0.
+    #[inline(always)]
+    unsafe fn largest(cols: u64, chunk: impl Fn(u64) -> [f32; CHUNK]) -> (f32, u32) {
+        let absorb = |col: u64, [tops, places]: &mut Slots<2>| {
+            let (values, count) = (chunk(col), (cols - col) as u32);
+            let wins = |i: usize| (values[i] > tops[i]) & ((i as u32) < count);
+            *places = chunk_of(|i| if wins(i) { col as u32 as f32 + i as f32 } else { places[i] });
+            *tops = chunk_of(|i| if wins(i) { values[i] } else { tops[i] });
+        };
+        let join = |a: [f32; 2], b: [f32; 2]| if (a[0] > b[0]) | ((a[0] == b[0]) & (a[1] < b[1])) { a } else { b };
+        let [top, place] = Self::fold(cols, [f32::NEG_INFINITY, 0.0], absorb, join);
+        (top, place as u32)
     }
 }
 
-/// Folds the warp's slots; every lane gets the result.
+/// `sums[i] = add(i, sums[i])` for the columns of the chunk at `col` that lie inside a matrix.
 #[inline(always)]
-pub(crate) unsafe fn fold(mut slots: [f32; CHUNK], join: impl Fn(f32, f32) -> f32) -> f32 {
-    for distance in [4, 2, 1] {
-        for index in 0..distance {
-            slots[index] = join(slots[index], slots[index + distance]);
+pub(crate) fn add_inside(matrix: &Matrix, col: u64, sums: &mut [f32; CHUNK], add: impl Fn(usize, f32) -> f32) {
+    let (added, count) = (chunk_of(|i| add(i, sums[i])), matrix.count_from(col));
+    *sums = chunk_of(|i| if i < count { added[i] } else { sums[i] });
+}
+
+#[inline(always)]
+fn fold_lane<const K: usize>(slots: Slots<K>, join: &impl Fn([f32; K], [f32; K]) -> [f32; K]) -> [f32; K] {
+    let pair = |i: usize| join(from_fn(|k| slots[k][i]), from_fn(|k| slots[k][i + 4]));
+    join(join(pair(0), pair(2)), join(pair(1), pair(3)))
+}
+
+/// A warp, whose lanes take the chunks in turn and meet by shuffles.
+pub(crate) struct Warp;
+
+impl Team for Warp {
+    #[inline(always)]
+    unsafe fn leads() -> bool {
+        lane() == 0
+    }
+
+    #[inline(always)]
+    unsafe fn for_chunks(cols: u64, mut visit: impl FnMut(u64)) {
+        let mut col = u64::from(lane()) * CHUNK as u64;
+        while col < cols {
+            visit(col);
+            col += SLOTS as u64;
         }
     }
-    let mut value = slots[0];
-    for distance in [16, 8, 4, 2, 1] {
-        value = join(value, shuffle_xor(value, distance));
+
+    #[inline(always)]
+    unsafe fn fold<const K: usize>(
+        cols: u64,
+        start: [f32; K],
+        absorb: impl Fn(u64, &mut Slots<K>),
+        join: impl Fn([f32; K], [f32; K]) -> [f32; K],
+    ) -> [f32; K] {
+        let mut slots = start.map(|value| [value; CHUNK]);
+        Self::for_chunks(cols, |col| absorb(col, &mut slots));
+        let mut values = fold_lane(slots, &join);
+        for distance in [16, 8, 4, 2, 1] {
+            values = join(values, values.map(|value| shuffle_xor(value, distance)));
+        }
+        values
     }
-    value
+}
+
+/// One thread that plays all lanes: the CPU back end.
+pub struct Alone;
+
+impl Team for Alone {
+    #[inline(always)]
+    unsafe fn leads() -> bool {
+        true
+    }
+
+    #[inline(always)]
+    unsafe fn for_chunks(cols: u64, mut visit: impl FnMut(u64)) {
+        for chunk in 0..cols.div_ceil(CHUNK as u64) {
+            visit(chunk * CHUNK as u64);
+        }
+    }
+
+    #[inline(always)]
+    unsafe fn fold<const K: usize>(
+        cols: u64,
+        start: [f32; K],
+        absorb: impl Fn(u64, &mut Slots<K>),
+        join: impl Fn([f32; K], [f32; K]) -> [f32; K],
+    ) -> [f32; K] {
+        const LANES: usize = WARP as usize;
+        let mut slots = [start.map(|value| [value; CHUNK]); LANES];
+        for chunk in 0..cols.div_ceil(CHUNK as u64) {
+            absorb(chunk * CHUNK as u64, &mut slots[chunk as usize % LANES]);
+        }
+        let mut lanes = slots.map(|slots| fold_lane(slots, &join));
+        for distance in [16, 8, 4, 2, 1] {
+            for lane in 0..distance {
+                lanes[lane] = join(lanes[lane], lanes[lane + distance]);
+            }
+        }
+        lanes[0]
+    }
 }

@@ -1,6 +1,6 @@
 //! Choosing N of M.
 
-use crate::matrix::DType;
+use crate::matrix::{CHUNK, DType, Matrix};
 
 /// The largest M: a group's mask is one word.
 pub const MAX_GROUP: u32 = 32;
@@ -19,6 +19,9 @@ impl Nm {
     /// The pattern of sparse tensor cores.
     pub const TWO_OF_FOUR: Self = Self { n: 2, m: 4 };
 
+    /// Groups of one: the mask of an unstructured selection.
+    pub const EACH: Self = Self { n: 1, m: 1 };
+
     /// The narrowest type that holds a group's mask.
     #[inline]
     pub const fn mask_dtype(self) -> DType {
@@ -27,6 +30,28 @@ impl Nm {
             9..=16 => DType::U16,
             _ => DType::U32,
         }
+    }
+
+    /// One bit for each weight of the chunk at `col`, from a row of masks. Higher bits are unspecified.
+    #[inline(always)]
+    pub(crate) unsafe fn kept_from(self, mask: &Matrix, col: u64) -> u32 {
+        let group_mask = |mask: Matrix, group| if group < mask.cols { mask.bits(0, group) } else { u32::MAX };
+        let m = self.m;
+        if m == 4 {
+            let mask = mask.known(DType::U8);
+            return group_mask(mask, col / 4) & 15 | group_mask(mask, col / 4 + 1) << 4;
+        }
+        if m >= CHUNK as u32 && m.is_power_of_two() {
+            return group_mask(*mask, col >> m.trailing_zeros()) >> (col as u32 & (m - 1));
+        }
+        let mut group = col / u64::from(m).max(1);
+        let mut skipped = (col - group * u64::from(m)) as u32;
+        let (mut kept, mut filled) = (0, 0);
+        while filled < CHUNK as u32 {
+            kept |= (group_mask(*mask, group) & (u32::MAX >> (32 - m))) >> skipped << filled;
+            (group, filled, skipped) = (group + 1, filled + m - skipped, 0);
+        }
+        kept
     }
 
     /// The mask of the `n` highest of `key(0)` to `key(m - 1)`; ties keep the lower index.

@@ -29,9 +29,13 @@ fn main() -> ExitCode {
 fn run(arguments: Arguments, terminal: &Terminal) -> Result<bool> {
     let out = Stdout { json: arguments.json, terminal };
     match arguments.command {
+        None if arguments.version => {
+            out.show(&concat!("tb-prune v", env!("CARGO_PKG_VERSION")), |line| vec![line.to_string()])
+        }
         None if arguments.prune.dry_run => out.show(&host::plan(&arguments.prune.into(), terminal)?, render::dry_run),
         None => out.show(&host::prune(&arguments.prune.into(), terminal)?, render::report),
         Some(Command::Eval(eval)) => out.show(&host::evaluate(&eval.into(), terminal)?, render::evaluation),
+        Some(Command::Convert(flags)) => out.show(&host::convert(&flags.into(), terminal)?, render::conversion),
         Some(Command::Inspect { model }) => out.show(&host::inspect(&model, terminal)?, render::inspection),
         Some(Command::Verify { model, sparsity }) => {
             let verification = host::verify(&model, sparsity, terminal)?;

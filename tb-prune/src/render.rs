@@ -1,7 +1,7 @@
 //! Results as lines for people.
 
 use indicatif::{BinaryBytes, HumanCount};
-use tb_prune_host::{Diagnosis, Evaluation, Inspection, Plan, Report, Verification};
+use tb_prune_host::{Conversion, Diagnosis, Effort, Evaluation, Inspection, Plan, Report, Verification};
 
 /// A dense model would otherwise fill the screen.
 const MOST_PROBLEMS: usize = 10;
@@ -11,17 +11,25 @@ pub fn plan(plan: &Plan) -> Vec<String> {
     let text = match (plan.calibration_tokens, plan.held_out_tokens) {
         (0, 0) => "none, so the result is not scored".into(),
         (0, held_out) => format!("{} to score on", windows(held_out)),
-        (calibration, held_out) => format!("{} to calibrate on, {} held out", windows(calibration), windows(held_out)),
+        (calibration, held_out) => {
+            let whose = if plan.own_text { ", written by the model" } else { "" };
+            format!("{} to calibrate on, {} held out{whose}", windows(calibration), windows(held_out))
+        }
     };
+    let distillation = plan.tuning.filter(|_| plan.effort == Effort::Max).map_or(String::new(), |tuning| {
+        tuning
+            .distill_tokens
+            .map_or(format!(" for {} minutes", tuning.minutes), |tokens| format!(" on {} tokens", HumanCount(tokens)))
+    });
     vec![
         format!("model    {}, {} parameters", plan.model, HumanCount(plan.parameters)),
         format!(
-            "prune    {} layers to {}, by {} with effort {}",
+            "prune    {} layers to {}, by {} with effort {}{distillation}",
             plan.layers_to_prune, plan.sparsity, plan.method, plan.effort
         ),
         format!("text     {text}"),
         format!("device   {} ({}), {} of memory", plan.device, plan.device_name, BinaryBytes(plan.peak_device_bytes)),
-        format!("output   {}", plan.output),
+        format!("output   {} ({})", plan.output, plan.format),
     ]
 }
 
@@ -43,6 +51,13 @@ pub fn report(report: &Report) -> Vec<String> {
     if !plan.layers_left_dense.is_empty() {
         lines.push(format!("Linear layers left dense: {}", plan.layers_left_dense.len()));
     }
+    lines.extend(
+        report
+            .fallbacks
+            .iter()
+            .filter(|fallback| fallback.subject == "COLLAPSE")
+            .map(|collapse| format!("COLLAPSE: {}", collapse.message)),
+    );
     if !report.fallbacks.is_empty() {
         lines.push(format!("Fallbacks: {} (see the warnings, or report.json)", report.fallbacks.len()));
     }
@@ -50,10 +65,18 @@ pub fn report(report: &Report) -> Vec<String> {
 }
 
 pub fn evaluation(score: &Evaluation) -> Vec<String> {
-    vec![format!(
+    let own = format!(
         "Perplexity {:.3} on {} x {} tokens ({})",
         score.perplexity, score.windows, score.seq_len, score.device
-    )]
+    );
+    let compared = score.kl_divergence.zip(score.top1_agreement).map(|(divergence, agreement)| {
+        format!("Against the reference: KL divergence {divergence:.4}, top-1 agreement {:.1}%", 100.0 * agreement)
+    });
+    [own].into_iter().chain(compared).collect()
+}
+
+pub fn conversion(done: &Conversion) -> Vec<String> {
+    vec![format!("Wrote {} as {}, and read it back", done.output, done.format)]
 }
 
 pub fn verification(found: &Verification) -> Vec<String> {

@@ -3,7 +3,7 @@
 use std::io::{IsTerminal, Write};
 use std::sync::Mutex;
 use std::sync::atomic::{AtomicBool, Ordering};
-use std::time::{Duration, Instant};
+use std::time::{Duration, Instant, UNIX_EPOCH};
 
 use indicatif::{HumanDuration, ProgressBar, ProgressStyle};
 use tb_prune_host::{Error, Event, Level, Observer};
@@ -20,6 +20,12 @@ pub fn printable(line: &str) -> String {
     line.chars()
         .map(|letter| if letter.is_control() { letter.escape_default().collect() } else { String::from(letter) })
         .collect()
+}
+
+/// In UTC, so that logs from different machines line up.
+fn time_of_day() -> String {
+    let seconds = UNIX_EPOCH.elapsed().unwrap_or_default().as_secs();
+    format!("{:02}:{:02}:{:02}Z", seconds / 3600 % 24, seconds / 60 % 60, seconds % 60)
 }
 
 struct Stage {
@@ -56,7 +62,7 @@ impl Terminal {
 
     pub fn fail(&self, error: &Error) {
         self.clear();
-        self.print(&format!("error: {error}"));
+        self.log(Level::Fatal, &format!("error: {error}"));
     }
 
     fn print(&self, line: &str) {
@@ -66,7 +72,7 @@ impl Terminal {
 
     fn log(&self, level: Level, message: &str) {
         if level >= self.lowest {
-            self.print(&format!("{}{message}", if level == Level::Warn { "warning: " } else { "" }));
+            self.print(&format!("{} {:5} {message}", time_of_day(), level.to_string().to_uppercase()));
         }
     }
 

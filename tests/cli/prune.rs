@@ -114,7 +114,7 @@ fn a_width_that_the_group_does_not_divide_stays_dense() {
     let sandbox = Sandbox::new();
     let report = sandbox.json(&format!("{QUICK} --sparsity 2:5"));
     assert_eq!([&report["layers"], &report["layers_left_dense"]].map(|list| list.as_array().unwrap().len()), [4, 24]);
-    assert!(report["fallbacks"][0]["message"].as_str().unwrap().contains("5 does not divide"));
+    assert!(report["fallbacks"][0]["message"].as_str().unwrap().contains("not whole groups of 2:5"));
 }
 
 #[test]

@@ -27,7 +27,17 @@ fn results(engine: &mut Engine, count: u64, starts: [u64; 3]) -> Vec<Vec<u8>> {
         (FisherDiagonal { gradients: weights, fisher: other }.into(), other),
         (FisherAccumulate { gradients: weights, fisher: other, alpha: 0.25, decay: 0.5 }.into(), other),
         (NmMask24 { scores: other, mask: quads }.into(), quads),
-        (EhapImportance { weights, fisher: Matrix::ABSENT, scores: other, damping: 0.0 }.into(), other),
+        (
+            EhapImportance {
+                weights,
+                fisher: Matrix::ABSENT,
+                scores: other,
+                damping: 0.0,
+                divisor: EhapImportance::UNDIVIDED,
+            }
+            .into(),
+            other,
+        ),
         (NmMaskGeneric { scores: weights, mask: octets, pattern }.into(), octets),
         (ApplyMask { weights, mask: quads, pattern: Nm::TWO_OF_FOUR }.into(), weights),
         (ApplyMask { weights: other, mask: octets, pattern }.into(), other),

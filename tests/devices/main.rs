@@ -1,6 +1,7 @@
 //! One test body on every back end. A test whose hardware is missing shows as ignored; with `TB_REQUIRE_GPU=1`, a
 //! missing GPU fails it instead.
 
+mod gradients;
 mod huge;
 mod parity;
 mod sabotage;
@@ -77,6 +78,7 @@ fn main() -> ExitCode {
         let is_ignored = target.open().is_err() && !(target.is_gpu() && lacks_required_gpu);
         let mut suite = Suite { target, is_ignored, trials: Vec::new() };
         parity::add_to(&mut suite);
+        gradients::add_to(&mut suite);
         solvers::add_to(&mut suite);
         if target.is_gpu() {
             suite.add("more_than_2_to_the_32_elements", huge::six_kernels_index_in_64_bits);

@@ -42,9 +42,12 @@ pub fn add_to(suite: &mut Suite) {
     }
     if suite.target.is_gpu() {
         // More tiles than the card has multiprocessors, and many turns of each ring of stages.
-        for (name, sizes, seeds) in
-            [("MatMul", [2500, 2400, 330], 12), ("MatMul", [1700, 1500, 30], 12), ("Attention", [1100, 7, 1], 6)]
-        {
+        for (name, sizes, seeds) in [
+            ("MatMul", [2500, 2400, 330], 12),
+            ("MatMul", [1700, 1500, 30], 12),
+            ("Attention", [1100, 7, 1], 6),
+            ("AttentionBackward", [700, 7, 1], 6),
+        ] {
             suite.add(&format!("large::{name}_{}", sizes[0]), move |engine| {
                 (0..seeds)
                     .try_for_each(|seed| check(engine, name, Draw { seed, sizes }))

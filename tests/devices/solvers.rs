@@ -75,7 +75,7 @@ fn solve(
     gram.inspect(|gram| put(engine, sums, gram));
     let dense = random(2, (ROWS * WIDTH) as u64);
     put(engine, solver.dense, &dense);
-    let solution = solver.solve(engine, method, sums).unwrap();
+    let solution = solver.solve(engine, method, &Default::default(), sums).unwrap();
     let sparse = get(engine, solution.weights);
     let fits = |group: &[f32]| group.iter().filter(|&&weight| weight != 0.0).count() <= pattern.kept() as usize;
     assert!(

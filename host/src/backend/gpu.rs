@@ -68,6 +68,25 @@ pub(super) unsafe fn execute(gpu: &impl Launcher, op: &Op) -> Result<()> {
             Op::Attention(op) => gpu.launch(&FlashAttention::<2, 1>(*op)),
             Op::SwiGlu(op) => gpu.launch(op),
             Op::CrossEntropy(op) => gpu.launch(op),
+            Op::Threshold(op) => gpu.launch(op),
+            Op::BlockObs(op) => gpu.launch(op),
+            Op::ColumnDot(op) => gpu.launch(op),
+            Op::Sample(op) => gpu.launch(op),
+            Op::EmbedBackward(op) => gpu.launch(op),
+            Op::RmsNormBackward(op) => gpu.launch(op),
+            Op::SwiGluBackward(op) => gpu.launch(op),
+            Op::Divergence(op) => gpu.launch(op),
+            Op::BlockError(op) => gpu.launch(op),
+            Op::Moving(op) => gpu.launch(op),
+            Op::OptimizerStep(op) => gpu.launch(op),
+            Op::AttentionDecode(op) if op.head_width <= 64 => gpu.launch(&FlashDecode::<1>(*op)),
+            Op::AttentionDecode(op) => gpu.launch(&FlashDecode::<2>(*op)),
+            Op::AttentionBackward(op) if op.head_width <= 64 => {
+                gpu.launch(&FlashBackward::<1, false>(*op)).and_then(|()| gpu.launch(&FlashBackward::<1, true>(*op)))
+            }
+            Op::AttentionBackward(op) => {
+                gpu.launch(&FlashBackward::<2, false>(*op)).and_then(|()| gpu.launch(&FlashBackward::<2, true>(*op)))
+            }
             Op::Correlation(op) => gpu.launch(op),
             Op::CholeskyTile(op) => gpu.launch(op),
             Op::SparseGptSweep(op) => gpu.launch(op),

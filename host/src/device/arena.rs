@@ -28,6 +28,11 @@ impl Arena {
         Matrix { address, rows, cols, stride: cols, dtype }
     }
 
+    /// A place for a matrix if it is wanted, else an absent one.
+    pub fn optional(&mut self, is_wanted: bool, dtype: DType, rows: u64, cols: u64) -> Matrix {
+        if is_wanted { self.matrix(dtype, rows, cols) } else { Matrix::ABSENT }
+    }
+
     /// A place for a matrix of another's shape.
     pub fn like(&mut self, shape: Matrix, dtype: DType) -> Matrix {
         self.matrix(dtype, shape.rows, shape.cols)
@@ -39,6 +44,24 @@ impl Arena {
         let matrices = lay_out(self);
         self.next = start;
         matrices
+    }
+
+    /// Lays out the first of some choices that ends within `room`, or else the last.
+    pub fn first_fit<C, T>(
+        &mut self,
+        room: u64,
+        choices: impl IntoIterator<Item = C>,
+        lay_out: impl Fn(&mut Self, C) -> T,
+    ) -> T {
+        let mut choices = choices.into_iter().peekable();
+        loop {
+            let mut trial = Self { peak: self.next, ..*self };
+            let matrices = lay_out(&mut trial, choices.next().expect("there is a choice"));
+            if trial.peak <= room || choices.peek().is_none() {
+                *self = Self { peak: self.peak.max(trial.peak), ..trial };
+                return matrices;
+            }
+        }
     }
 
     /// The bytes that hold everything laid out so far.

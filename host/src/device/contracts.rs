@@ -4,7 +4,7 @@ use tb_kernels::ops::*;
 use tb_kernels::{MAX_GROUP, Nm};
 
 use super::Op;
-use crate::types::DType::{Bf16, F16, F32, U32};
+use crate::types::DType::{Bf16, F16, F32, U8, U32};
 use crate::types::{DType, Matrix};
 
 const FLOAT: &[DType] = &[F32, F16, Bf16];
@@ -22,11 +22,11 @@ fn all(matrices: &[Matrix], dtypes: &[DType], wanted: (u64, u64)) -> bool {
 }
 
 fn absent_or(matrix: Matrix, dtypes: &[DType], wanted: (u64, u64)) -> bool {
-    !matrix.is_present() || is(matrix, dtypes, wanted)
+    (!matrix.is_present() && shape(matrix) == (0, 0)) || is(matrix, dtypes, wanted)
 }
 
 fn masks(mask: Matrix, values: Matrix, pattern: Nm) -> bool {
-    (1..pattern.m).contains(&pattern.n)
+    (1..=pattern.m).contains(&pattern.n)
         && pattern.m <= MAX_GROUP
         && is(mask, &[pattern.mask_dtype()], (values.rows, values.cols / u64::from(pattern.m)))
 }
@@ -52,6 +52,22 @@ pub fn holds(op: &Op) -> bool {
         Op::NmMask24(op) => masks_row(op.mask, op.scores, Nm::TWO_OF_FOUR),
         Op::NmMaskGeneric(op) => masks_row(op.mask, op.scores, op.pattern),
         Op::ApplyMask(op) => masks_row(op.mask, op.weights, op.pattern),
+        Op::Threshold(op) => {
+            is(op.scores, &[F32], (1, op.scores.cols))
+                && (!op.safe.is_present() || masks_whole_groups(op.safe, op.scores, op.pattern))
+                && is(op.counts, &[U32], (1, op.scores.cols.div_ceil(Threshold::RUN)))
+                && absent_or(op.passed, &[U8], shape(op.scores))
+        }
+        Op::BlockObs(op) => {
+            let (count, m) = (op.weights.cols, op.pattern.m);
+            let is_grouped =
+                (1..m).contains(&op.pattern.n) && op.length.is_multiple_of(m) && count.is_multiple_of(m.into());
+            (1..=BlockObs::MAX_LENGTH).contains(&op.length)
+                && is(op.weights, &[F32], (1, count))
+                && absent_or(op.fisher, &[F32], (1, count))
+                && is(op.snapshots, FLOAT, (op.snapshots.rows.min(BlockObs::RANK as u64), count))
+                && if op.quotas.is_present() { is(op.quotas, &[U32], (1, op.count())) } else { is_grouped }
+        }
 
         Op::Convert(op) => all(&[op.source, op.out], FLOAT, shape(op.out)),
         Op::Fill(op) => is(op.out, FLOAT, shape(op.out)),
@@ -61,6 +77,11 @@ pub fn holds(op: &Op) -> bool {
                 && is(op.scales, &[F32], (1, op.out.cols))
         }
         Op::RowDot(op) => all(&[op.a, op.b], FLOAT, shape(op.a)) && is(op.out, &[F32], (op.a.rows, 1)),
+        Op::ColumnDot(op) => {
+            is(op.a, FLOAT, shape(op.a))
+                && absent_or(op.b, FLOAT, shape(op.a))
+                && is(op.out, &[F32], (op.a.rows.div_ceil(ColumnDot::SLICE), op.a.cols))
+        }
         Op::MatMul(op) => matmul(op),
 
         Op::Embed(op) => {
@@ -72,6 +93,8 @@ pub fn holds(op: &Op) -> bool {
             is(op.input, &[F32], shape(op.out))
                 && is(op.gain, &[F32], (1, op.out.cols))
                 && is(op.out, &[Bf16], shape(op.out))
+                && absent_or(op.unit, &[Bf16], shape(op.out))
+                && absent_or(op.scales, &[F32], (op.out.rows, 1))
         }
         Op::Rope(op) => {
             is(op.heads, &[Bf16], shape(op.heads))
@@ -81,9 +104,59 @@ pub fn holds(op: &Op) -> bool {
         Op::Attention(op) => attention(op),
         Op::SwiGlu(op) => all(&[op.gate, op.up, op.out], &[Bf16], shape(op.out)),
         Op::CrossEntropy(op) => {
-            is(op.logits, &[F32], shape(op.logits))
+            are_logits(op.logits, op.gradient)
                 && is(op.targets, &[U32], (op.logits.rows, 1))
                 && is(op.losses, &[F32], (op.logits.rows, 1))
+        }
+        Op::AttentionDecode(op) => {
+            heads_fit(op.queries, op.keys, op.head_width, op.scale)
+                && (1..=op.capacity).contains(&op.length)
+                && all(&[op.keys, op.values], &[Bf16], (op.out.rows * u64::from(op.capacity), op.keys.cols))
+                && all(&[op.queries, op.out], &[Bf16], shape(op.out))
+        }
+        Op::Sample(op) => {
+            are_logits(op.logits, Matrix::ABSENT) && all(&[op.seeds, op.tokens], &[U32], (op.logits.rows, 1))
+        }
+
+        Op::EmbedBackward(op) => {
+            is(op.d_table, &[F32], shape(op.d_table))
+                && is(op.d_out, &[F32], (op.d_out.rows, op.d_table.cols))
+                && is(op.firsts, &[U32], (op.d_table.rows, 1))
+                && is(op.nexts, &[U32], (op.d_out.rows, 1))
+        }
+        Op::RmsNormBackward(op) => {
+            all(&[op.unit, op.d_out, op.rounded], &[Bf16], shape(op.unit))
+                && is(op.d_input, &[F32], shape(op.unit))
+                && is(op.scales, &[F32], (op.unit.rows, 1))
+                && is(op.gain, &[F32], (1, op.unit.cols))
+        }
+        Op::AttentionBackward(op) => {
+            attention(op.forward())
+                && all(&[op.log_totals, op.deltas], &[F32], shape(op.log_totals))
+                && all(&[op.d_out, op.d_queries], &[Bf16], shape(op.queries))
+                && all(&[op.d_keys, op.d_values], &[Bf16], shape(op.keys))
+        }
+        Op::SwiGluBackward(op) => all(&[op.gate, op.up, op.d_out, op.d_gate, op.d_up], &[Bf16], shape(op.gate)),
+        Op::Divergence(op) => {
+            are_logits(op.student, op.gradient)
+                && is(op.teacher, &[F32], shape(op.student))
+                && is(op.results, &[F32], (op.student.rows, 2))
+        }
+        Op::BlockError(op) => {
+            all(&[op.target, op.output], &[F32], shape(op.target))
+                && is(op.weights, &[F32], (1, op.target.cols))
+                && is(op.rounded, &[Bf16], shape(op.target))
+                && is(op.losses, &[F32], (op.target.rows, 1))
+        }
+        Op::Moving(_) => true,
+        Op::OptimizerStep(op) => {
+            let kept = (1, if op.mask.is_present() { op.mask.cols * u64::from(op.pattern.n) } else { op.weights.cols });
+            is(op.weights, FLOAT, (1, op.weights.cols))
+                && is(op.gradient, &[F32], shape(op.weights))
+                && (!op.mask.is_present() || masks_whole_groups(op.mask, op.weights, op.pattern))
+                && is(op.master, &[F32], kept)
+                && is(op.momentum, &[Bf16], kept)
+                && absent_or(op.variance, &[Bf16], kept)
         }
 
         Op::Correlation(op) => {
@@ -126,15 +199,23 @@ fn matmul(op: MatMul) -> bool {
         && (!op.lower_only || op.out.rows == op.out.cols)
 }
 
+fn are_logits(logits: Matrix, gradient: Matrix) -> bool {
+    is(logits, &[F32], (logits.rows, logits.cols.min(1 << 24))) && absent_or(gradient, &[Bf16], shape(logits))
+}
+
+fn heads_fit(queries: Matrix, keys: Matrix, head_width: u32, scale: f32) -> bool {
+    (1..=Attention::MAX_HEAD_WIDTH).contains(&head_width)
+        && scale > 0.0
+        && (1..=queries.cols).contains(&keys.cols)
+        && keys.cols.is_multiple_of(head_width.into())
+        && queries.cols.is_multiple_of(keys.cols)
+}
+
 fn attention(op: Attention) -> bool {
-    let (tokens, key_width) = shape(op.keys);
-    (1..=Attention::MAX_HEAD_WIDTH).contains(&op.head_width)
+    heads_fit(op.queries, op.keys, op.head_width, op.scale)
         && op.window > 0
-        && op.scale > 0.0
-        && tokens.is_multiple_of(op.window.into())
-        && key_width > 0
-        && key_width.is_multiple_of(op.head_width.into())
-        && op.queries.cols.is_multiple_of(key_width)
-        && all(&[op.keys, op.values], &[Bf16], (tokens, key_width))
-        && all(&[op.queries, op.out], &[Bf16], (tokens, op.queries.cols))
+        && op.keys.rows.is_multiple_of(op.window.into())
+        && all(&[op.keys, op.values], &[Bf16], shape(op.keys))
+        && all(&[op.queries, op.out], &[Bf16], (op.keys.rows, op.queries.cols))
+        && absent_or(op.log_totals, &[F32], (op.heads_in_all_windows(), op.window.into()))
 }

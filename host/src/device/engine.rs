@@ -11,12 +11,13 @@ pub struct Engine {
     device: Box<dyn Device>,
     base: u64,
     capacity: u64,
+    room: u64,
 }
 
 impl Engine {
     /// An engine that has no memory yet.
     pub fn new(device: impl Device + 'static) -> Self {
-        Self { device: Box::new(device), base: 0, capacity: 0 }
+        Self { room: device.info().free_bytes.unwrap_or(u64::MAX), device: Box::new(device), base: 0, capacity: 0 }
     }
 
     /// What its device is.
@@ -24,17 +25,24 @@ impl Engine {
         self.device.info()
     }
 
-    /// Fails if the device has too little memory for a layout.
+    /// The most that an arena may take.
+    pub fn room(&self) -> u64 {
+        self.room
+    }
+
+    /// Lowers [`Self::room`].
+    pub fn limit(&mut self, bytes: u64) {
+        self.room = self.room.min(bytes);
+    }
+
+    /// Fails if there is too little room for a layout.
     pub fn check_fits(&self, arena: &Arena) -> Result<()> {
-        match self.info().free_bytes {
-            Some(free) if free < arena.peak() => Err(Error::Device(format!(
-                "the job needs {} on {}, which has {} free; lower --samples or --seq-len, or choose another --device",
-                human_bytes(arena.peak()),
-                self.info().id,
-                human_bytes(free)
-            ))),
-            _ => Ok(()),
+        if arena.peak() <= self.room {
+            return Ok(());
         }
+        let [needed, room] = [arena.peak(), self.room].map(human_bytes);
+        let remedy = "lower --samples, --seq-len or --effort, or allow more memory";
+        Err(Error::Device(format!("the job needs {needed} on {}, but may take only {room}; {remedy}", self.info().id)))
     }
 
     /// Makes room for a layout. What the arena held before is unspecified afterwards.

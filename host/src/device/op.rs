@@ -63,19 +63,33 @@ operations! {
     NmMask24(scores => mask);
     NmMaskGeneric(scores => mask);
     ApplyMask(mask => weights);
+    Threshold(scores, safe => counts, passed);
+    BlockObs(fisher, snapshots, quotas => weights);
 
     Convert(source => out);
     Fill(=> out);
     ScaleColumns(source, minus, scales => out);
     RowDot(a, b => out);
+    ColumnDot(a, b => out);
     MatMul(a, b => out);
 
     Embed(table, tokens => out);
-    RmsNorm(input, gain => out);
+    RmsNorm(input, gain => out, unit, scales);
     Rope(angles => heads);
-    Attention(queries, keys, values => out);
+    Attention(queries, keys, values => out, log_totals);
     SwiGlu(gate, up => out);
-    CrossEntropy(logits, targets => losses);
+    CrossEntropy(logits, targets => losses, gradient);
+    AttentionDecode(queries, keys, values => out);
+    Sample(logits, seeds => tokens);
+
+    EmbedBackward(d_out, firsts, nexts => d_table);
+    RmsNormBackward(unit, scales, gain, d_out => d_input, rounded);
+    AttentionBackward(queries, keys, values, out, log_totals, d_out => d_queries, d_keys, d_values, deltas);
+    SwiGluBackward(gate, up, d_out => d_gate, d_up);
+    Divergence(student, teacher => results, gradient);
+    BlockError(target, weights => output, rounded, losses);
+    Moving(gradient => mask, weights, master, momentum, variance);
+    OptimizerStep(gradient, mask => weights, master, momentum, variance);
 
     Correlation(lower, scales => out);
     CholeskyTile(=> matrix, inverse, failure);

@@ -7,7 +7,7 @@ use tb_kernels::ops::{MatMul, Update};
 use crate::types::{DType, Matrix};
 
 /// Other ways to see a matrix's memory. A view outside its matrix is a fault of the caller, and panics.
-pub trait View: Sized {
+pub trait View {
     /// Some rows.
     fn rows_in(self, rows: Range<u64>) -> Matrix;
     /// Some columns.
@@ -17,10 +17,8 @@ pub trait View: Sized {
     /// A gapless matrix as one row.
     fn flat(self) -> Matrix;
 
-    /// The first rows.
-    fn top(self, rows: u64) -> Matrix {
-        self.rows_in(0..rows)
-    }
+    /// The first rows. An absent matrix stays so.
+    fn top(self, rows: u64) -> Matrix;
 
     /// As an operand of a [`product`]: transposed.
     fn transposed(self) -> Operand;
@@ -41,6 +39,10 @@ impl View for Matrix {
         let fits = rows * cols * dtype.bytes() <= self.rows * self.cols * self.dtype.bytes();
         assert!(fits && is_gapless(&self), "{rows} x {cols} of {dtype:?} in {self:?}");
         Matrix { address: self.address, rows, cols, stride: cols, dtype }
+    }
+
+    fn top(self, rows: u64) -> Matrix {
+        if self.is_present() { self.rows_in(0..rows) } else { self }
     }
 
     fn flat(self) -> Matrix {

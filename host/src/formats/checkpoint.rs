@@ -1,4 +1,4 @@
-//! A model's tensors, mapped from one safetensors file or from shards.
+//! A model's tensors, mapped from one safetensors file, from shards, or from a `.tb` or `.tbm`.
 
 use std::collections::{BTreeMap, BTreeSet, HashMap};
 use std::fs::File;
@@ -10,8 +10,8 @@ use safetensors::{Dtype, SafeTensorError, SafeTensors};
 use serde::Deserialize;
 use serde_json::{Map, Value};
 
-use super::{CONFIG, INDEX, SIDE_FILES, WEIGHTS, read_json};
-use crate::types::{DType, Error, Result};
+use super::{BUNDLE, CONFIG, INDEX, SIDE_FILES, WEIGHTS, has_extension, read_json, tb, tbm};
+use crate::types::{DType, Error, Pattern, Precision, Result};
 
 /// One stored tensor.
 #[derive(Clone, Debug)]
@@ -22,8 +22,12 @@ pub struct Tensor {
     pub stored: Dtype,
     /// Its dimensions.
     pub shape: Vec<u64>,
+    /// The pattern that its file claims for it.
+    pub pattern: Option<Pattern>,
     pub(super) shard: usize,
     pub(super) range: Range<usize>,
+    /// The mask of that pattern, if it is stored.
+    pub(super) mask: Option<Range<usize>>,
 }
 
 impl Tensor {
@@ -35,6 +39,13 @@ impl Tensor {
             Dtype::BF16 => Some(DType::Bf16),
             _ => None,
         }
+    }
+
+    /// Its type, if it is a float that can be converted.
+    pub fn precision(&self) -> Option<Precision> {
+        [Precision::F32, Precision::F16, Precision::Bf16, Precision::F64]
+            .into_iter()
+            .find(|precision| precision.stored() == self.stored)
     }
 
     /// The number of its values.
@@ -53,7 +64,7 @@ pub(super) struct Shard {
     pub name: String,
     pub path: PathBuf,
     pub map: Mmap,
-    pub header_bytes: usize,
+    pub metadata: BTreeMap<String, String>,
 }
 
 /// A model's files, checked for length and mapped.
@@ -92,7 +103,7 @@ pub(super) fn shard_names(index: &Path) -> Result<Vec<String>> {
 }
 
 impl Checkpoint {
-    /// Opens a folder, a `.safetensors` file or a shard index.
+    /// Opens a folder, a shard index, or a `.safetensors`, `.tb` or `.tbm` file.
     pub fn open(path: &Path) -> Result<Self> {
         let entry = if path.is_dir() { find_weights(path)? } else { path.into() };
         let folder = entry.parent().filter(|folder| *folder != Path::new("")).unwrap_or(Path::new("."));
@@ -105,7 +116,9 @@ impl Checkpoint {
             tensors: Vec::new(),
             by_name: HashMap::new(),
         };
-        if entry.extension().is_some_and(|extension| extension.eq_ignore_ascii_case("json")) {
+        if has_extension(&entry, "tbm") || has_extension(&entry, "tb") {
+            checkpoint.add_tensorbit_file(&entry)?;
+        } else if has_extension(&entry, "json") {
             let index: Index = read_json(&entry)?;
             for name in index.shard_names(&entry)? {
                 checkpoint.add_shard(&folder.join(&name), name)?;
@@ -134,22 +147,56 @@ impl Checkpoint {
         let mut entries: Vec<_> = header.tensors().into_iter().collect();
         entries.sort_by(|a, b| (a.1.data_offsets, &a.0).cmp(&(b.1.data_offsets, &b.0)));
         for (name, info) in entries {
-            if self.by_name.insert(name.clone(), self.tensors.len()).is_some() {
-                return Err(Error::Model(format!(
-                    "{} repeats {name} from another shard; keep one of them",
-                    path.display()
-                )));
-            }
-            self.tensors.push(Tensor {
+            let tensor = Tensor {
                 name,
                 stored: info.dtype,
                 shape: info.shape.iter().map(|&length| length as u64).collect(),
+                pattern: None,
                 shard: self.shards.len(),
                 range: header_bytes + info.data_offsets.0..header_bytes + info.data_offsets.1,
-            });
+                mask: None,
+            };
+            self.add_tensor(path, tensor)?;
         }
-        self.shards.push(Shard { name, path: path.into(), map, header_bytes });
+        let metadata = header.metadata().iter().flatten().map(|(key, value)| (key.clone(), value.clone())).collect();
+        self.shards.push(Shard { name, path: path.into(), map, metadata });
         Ok(())
+    }
+
+    fn add_tensorbit_file(&mut self, path: &Path) -> Result<()> {
+        let map = map_file(path)?;
+        let damaged =
+            |why: String| Error::Model(format!("{} is truncated or damaged: {why}; write it again", path.display()));
+        let tensors = if has_extension(path, "tb") {
+            let name = path.file_stem().unwrap_or_default().to_string_lossy().into();
+            let entry = tb::parse_file(&map).map_err(damaged)?;
+            vec![entry.to_tensor(name, vec![entry.count], 0)]
+        } else {
+            let (tensors, config) = tbm::parse(&map).map_err(damaged)?;
+            self.config = self.config.take().or(config);
+            tensors
+        };
+        tensors.into_iter().try_for_each(|tensor| self.add_tensor(path, tensor))?;
+        self.shards.push(Shard {
+            name: WEIGHTS.into(),
+            path: path.into(),
+            map,
+            metadata: [("format".into(), "pt".into())].into(),
+        });
+        Ok(())
+    }
+
+    fn add_tensor(&mut self, path: &Path, tensor: Tensor) -> Result<()> {
+        if self.by_name.insert(tensor.name.clone(), self.tensors.len()).is_some() {
+            return Err(Error::Model(format!("{} holds a second {}; keep one of them", path.display(), tensor.name)));
+        }
+        self.tensors.push(tensor);
+        Ok(())
+    }
+
+    /// Whether it was read from a `.tb` or a `.tbm`.
+    pub fn is_tensorbit(&self) -> bool {
+        self.shards.iter().any(|shard| has_extension(&shard.path, "tb") || has_extension(&shard.path, "tbm"))
     }
 
     /// Every file that it is read from, or that a copy of it takes along.
@@ -179,6 +226,11 @@ impl Checkpoint {
     pub fn bytes(&self, tensor: &Tensor) -> &[u8] {
         &self.shards[tensor.shard].map[tensor.range.clone()]
     }
+
+    /// The mask that is stored with one of its tensors.
+    pub fn mask(&self, tensor: &Tensor) -> Option<&[u8]> {
+        Some(&self.shards[tensor.shard].map[tensor.mask.clone()?])
+    }
 }
 
 fn map_file(path: &Path) -> Result<Mmap> {
@@ -195,7 +247,7 @@ fn map_file(path: &Path) -> Result<Mmap> {
 const PICKLE_REMEDY: &str = "load it in transformers and call save_pretrained, which writes safetensors";
 
 fn find_weights(folder: &Path) -> Result<PathBuf> {
-    if let Some(usual) = [WEIGHTS, INDEX].map(|name| folder.join(name)).into_iter().find(|path| path.exists()) {
+    if let Some(usual) = [WEIGHTS, INDEX, BUNDLE].map(|name| folder.join(name)).into_iter().find(|path| path.exists()) {
         return Ok(usual);
     }
     let files: Vec<PathBuf> = folder.read_dir().into_iter().flatten().flatten().map(|entry| entry.path()).collect();

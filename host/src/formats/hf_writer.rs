@@ -1,74 +1,138 @@
-//! Writes a Hugging Face folder with the layout of its source, a tensor at a time and in any order.
+//! Writes a Hugging Face folder with the tensors and shards of its source, a tensor at a time and in any order.
 
-use std::collections::HashSet;
+use std::borrow::Cow;
+use std::collections::HashMap;
 use std::fs::{self, File};
 use std::io::{Seek, SeekFrom, Write};
+use std::ops::Range;
 use std::path::{Path, PathBuf};
 
-use serde_json::Value;
+use serde_json::{Map, Value, json};
 
-use super::{CONFIG, Checkpoint, INDEX, SIDE_FILES, Tensor, cannot_write};
-use crate::types::{Error, Result};
+use super::{CONFIG, Checkpoint, INDEX, SIDE_FILES, Tensor, cannot_write, read_json, values};
+use crate::types::{Error, Precision, Result};
 
 /// A copy of a checkpoint in the making.
 pub struct HfWriter<'a> {
     source: &'a Checkpoint,
     folder: PathBuf,
+    precision: Option<Precision>,
     shards: Vec<File>,
-    written: HashSet<String>,
+    /// Where each tensor that is still to be written goes in its shard.
+    missing: HashMap<&'a str, Range<u64>>,
 }
 
 impl<'a> HfWriter<'a> {
-    /// Starts the copy in an existing folder.
-    pub fn create(source: &'a Checkpoint, folder: &Path) -> Result<Self> {
-        let shards = source.shards.iter().map(|shard| {
-            let path = folder.join(&shard.name);
-            let start = || {
-                File::create(&path).and_then(|mut file| file.write_all(&shard.map[..shard.header_bytes]).map(|()| file))
+    /// Starts the copy in an existing folder. Floats keep their types unless a precision is given.
+    pub fn create(source: &'a Checkpoint, folder: &Path, precision: Option<Precision>) -> Result<Self> {
+        let mut writer = Self { source, folder: folder.into(), precision, shards: Vec::new(), missing: HashMap::new() };
+        for (number, shard) in source.shards.iter().enumerate() {
+            let stored = |tensor: &Tensor| {
+                precision.filter(|_| tensor.precision().is_some()).map_or(tensor.stored, Precision::stored)
             };
-            start().map_err(cannot_write(&path))
-        });
-        Ok(Self { source, folder: folder.into(), shards: shards.collect::<Result<_>>()?, written: HashSet::new() })
+            let mut tensors: Vec<&Tensor> = source.tensors().iter().filter(|tensor| tensor.shard == number).collect();
+            // The widest types first, so that every tensor is aligned.
+            tensors.sort_by_key(|tensor| std::cmp::Reverse(stored(tensor).bitsize()));
+            let (mut header, mut places, mut end) = (Map::new(), Vec::new(), 0);
+            header.extend((!shard.metadata.is_empty()).then(|| ("__metadata__".into(), json!(shard.metadata))));
+            for tensor in tensors {
+                let place = end..end + tensor.count() * stored(tensor).bitsize() as u64 / 8;
+                end = place.end;
+                header.insert(
+                    tensor.name.clone(),
+                    json!({"dtype": stored(tensor), "shape": tensor.shape, "data_offsets": [place.start, end]}),
+                );
+                places.push((tensor.name.as_str(), place));
+            }
+            let mut header = Value::Object(header).to_string().into_bytes();
+            header.resize(header.len().next_multiple_of(8), b' ');
+            let (path, start) = (folder.join(&shard.name), 8 + header.len() as u64);
+            let mut file = File::create(&path).map_err(cannot_write(&path))?;
+            file.write_all(&[&(start - 8).to_le_bytes(), &header[..]].concat()).map_err(cannot_write(&path))?;
+            writer.shards.push(file);
+            writer
+                .missing
+                .extend(places.into_iter().map(|(name, place)| (name, start + place.start..start + place.end)));
+        }
+        if let Some(index) = &source.index {
+            let mut index: Map<String, Value> = read_json(index)?;
+            if let Some(Value::Object(metadata)) = index.get_mut("metadata") {
+                metadata.insert(
+                    "total_size".into(),
+                    writer.missing.values().map(|place| place.end - place.start).sum::<u64>().into(),
+                );
+            }
+            write_json(&folder.join(INDEX), index)?;
+        }
+        Ok(writer)
     }
 
-    /// Gives a tensor of the source new bytes.
+    /// Gives a tensor of the source new bytes, in the type that it has there.
     pub fn write(&mut self, tensor: &Tensor, bytes: &[u8]) -> Result<()> {
-        if bytes.len() != tensor.range.len() {
-            return Err(Error::Internal(format!("{} bytes do not fit {tensor:?}", bytes.len())));
-        }
-        self.written.insert(tensor.name.clone());
+        let bytes = tensor
+            .precision()
+            .zip(self.precision)
+            .map_or(Ok(bytes.into()), |(from, to)| convert(tensor, from, bytes, to))?;
+        let place =
+            self.missing.remove(tensor.name.as_str()).filter(|place| place.end - place.start == bytes.len() as u64);
+        let place = place
+            .ok_or_else(|| Error::Internal(format!("no place is left for {} bytes of {tensor:?}", bytes.len())))?;
         let file = &mut self.shards[tensor.shard];
-        let written = file.seek(SeekFrom::Start(tensor.range.start as u64)).and_then(|_| file.write_all(bytes));
+        let written = file.seek(SeekFrom::Start(place.start)).and_then(|_| file.write_all(&bytes));
         written.map_err(cannot_write(&self.folder.join(&self.source.shards[tensor.shard].name)))
     }
 
     /// Copies the other tensors, the configs and the tokenizer.
     pub fn finish(mut self) -> Result<()> {
         for tensor in self.source.tensors() {
-            if !self.written.contains(&tensor.name) {
+            if self.missing.contains_key(tensor.name.as_str()) {
                 self.write(tensor, self.source.bytes(tensor))?;
             }
         }
-        if let Some(index) = &self.source.index {
-            self.copy(index, INDEX)?;
-        }
-        // Without a config, the folder is not known to be the model's own.
-        let Some(config) = &self.source.config else { return Ok(()) };
-        for name in SIDE_FILES.into_iter().filter(|name| self.source.folder.join(name).is_file()) {
-            self.copy(&self.source.folder.join(name), name)?;
-        }
+        copy_side_files(self.source, &self.folder)?;
+        let Some(original) = &self.source.config else { return Ok(()) };
+        let mut config = original.clone();
         // Serving stacks refuse a model that has this key.
-        let mut config = config.clone();
-        if config.shift_remove("sparsity_config").is_some() {
-            let path = self.folder.join(CONFIG);
-            fs::write(&path, format!("{:#}\n", Value::Object(config))).map_err(cannot_write(&path))?;
+        config.shift_remove("sparsity_config");
+        let tensors = self.source.tensors();
+        // A `.tbm` is usually wider than the config that came with it says.
+        let stored = tensors.iter().find_map(Tensor::precision).filter(|_| self.source.is_tensorbit());
+        for key in ["dtype", "torch_dtype"] {
+            if let Some((value, precision)) = config.get_mut(key).zip(self.precision.or(stored)) {
+                *value = precision.to_string().replace('f', "float").into();
+            }
         }
-        Ok(())
+        let path = self.folder.join(CONFIG);
+        if config == *original && path.exists() { Ok(()) } else { write_json(&path, config) }
     }
+}
 
-    /// Unlike `fs::copy`, it does not pass on a cache's read-only permissions.
-    fn copy(&self, from: &Path, name: &str) -> Result<()> {
-        let bytes = fs::read(from).map_err(|error| Error::Model(format!("cannot read {}: {error}", from.display())))?;
-        fs::write(self.folder.join(name), bytes).map_err(cannot_write(&self.folder.join(name)))
+fn write_json(path: &Path, object: Map<String, Value>) -> Result<()> {
+    fs::write(path, format!("{:#}\n", Value::Object(object))).map_err(cannot_write(path))
+}
+
+/// Refuses a value that the new precision is too narrow for.
+pub(super) fn convert<'b>(tensor: &Tensor, from: Precision, bytes: &'b [u8], to: Precision) -> Result<Cow<'b, [u8]>> {
+    let converted = values::convert(from, bytes, to);
+    if from != to && values::first_non_finite(to.stored(), &converted) != values::first_non_finite(from.stored(), bytes)
+    {
+        return Err(Error::Numerical(format!(
+            "{} has a value that is too large for {to}; choose a wider --dtype",
+            tensor.name
+        )));
     }
+    Ok(converted)
+}
+
+/// Without a config.json, a folder is not known to be the model's own, and nothing is taken from it.
+pub(super) fn copy_side_files(source: &Checkpoint, folder: &Path) -> Result<()> {
+    let present = |name: &&str| source.folder.join(name).is_file() && source.folder.join(CONFIG).is_file();
+    for name in SIDE_FILES.into_iter().filter(present) {
+        // Unlike `fs::copy`, this does not pass on a cache's read-only permissions.
+        let from = source.folder.join(name);
+        let bytes =
+            fs::read(&from).map_err(|error| Error::Model(format!("cannot read {}: {error}", from.display())))?;
+        fs::write(folder.join(name), bytes).map_err(cannot_write(&folder.join(name)))?;
+    }
+    Ok(())
 }

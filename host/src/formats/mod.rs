@@ -1,23 +1,32 @@
 //! Files in and out: checkpoints, text, the hub, and the folder that a result appears in.
 
 mod builtin;
+mod chat;
 mod checkpoint;
 mod corpus;
 mod hf_writer;
 mod hub;
+mod mock;
 mod source;
 mod staging;
+pub mod tb;
+mod tb_writer;
+mod tbm;
 mod tokenizer;
 pub mod values;
 
 use std::path::Path;
 
 pub use builtin::{BUILT_IN, BUILT_IN_TEXT};
+pub use chat::chat_opening;
 pub use checkpoint::{Checkpoint, Tensor};
 pub use corpus::Corpus;
 pub use hf_writer::HfWriter;
+pub use mock::mock_tensor;
 pub use source::Source;
-pub use staging::Destination;
+pub use staging::{Destination, Staged};
+pub use tb::TbFile;
+pub use tb_writer::TbWriter;
 pub use tokenizer::Tokenizer;
 
 use crate::types::{Error, Result};
@@ -25,10 +34,12 @@ use crate::types::{Error, Result};
 const CONFIG: &str = "config.json";
 const TOKENIZER: &str = "tokenizer.json";
 const WEIGHTS: &str = "model.safetensors";
+/// All tensors of a tensorbit folder.
+pub const BUNDLE: &str = "model.tbm";
 const INDEX: &str = "model.safetensors.index.json";
 
 /// The files beside the weights that travel with a model.
-const SIDE_FILES: [&str; 16] = [
+pub const SIDE_FILES: [&str; 16] = [
     CONFIG,
     TOKENIZER,
     "generation_config.json",
@@ -71,4 +82,9 @@ pub fn cannot_write(path: &Path) -> impl Fn(std::io::Error) -> Error {
     move |error| {
         Error::Output(format!("cannot write {}: {error}; make room there, or choose another --output", path.display()))
     }
+}
+
+/// Whether a file's name ends so, in any letter case.
+pub fn has_extension(path: &Path, wanted: &str) -> bool {
+    path.extension().is_some_and(|extension| extension.eq_ignore_ascii_case(wanted))
 }

@@ -1,5 +1,6 @@
 //! A result is made in a hidden folder beside its name, and takes the name only when it is whole.
 
+use std::cell::Cell;
 use std::fs::{self, File};
 use std::io;
 use std::path::{Component, Path, PathBuf};
@@ -10,6 +11,7 @@ use super::cannot_write;
 use crate::types::{Error, Result};
 
 /// Where a result may go.
+#[derive(Clone)]
 pub struct Destination {
     /// Absolute, with links followed.
     path: PathBuf,
@@ -20,6 +22,7 @@ pub struct Destination {
 pub struct Staged {
     destination: Destination,
     workplace: TempDir,
+    folders: Cell<u32>,
 }
 
 impl Destination {
@@ -54,27 +57,29 @@ impl Destination {
         let open = || {
             let nearest =
                 self.path.ancestors().skip(1).find(|folder| folder.exists()).ok_or(io::ErrorKind::NotFound)?;
-            let workplace = TempDir::with_prefix_in(".tb-prune-partial-", nearest)?;
-            fs::create_dir(workplace.path().join("new"))?;
-            Ok(workplace)
+            TempDir::with_prefix_in(".tb-prune-partial-", nearest)
         };
-        Ok(Staged { workplace: open().map_err(cannot_write(&self.path))?, destination: self })
+        Ok(Staged { workplace: open().map_err(cannot_write(&self.path))?, destination: self, folders: Cell::new(0) })
     }
 }
 
 impl Staged {
-    /// The folder to fill.
-    pub fn folder(&self) -> PathBuf {
-        self.workplace.path().join("new")
+    /// An empty folder to fill.
+    pub fn new_folder(&self) -> Result<PathBuf> {
+        let folder = self.workplace.path().join(self.folders.replace(self.folders.get() + 1).to_string());
+        fs::create_dir(&folder).map_err(cannot_write(&self.destination.path)).map(|()| folder)
     }
 
-    /// Gives the folder its name, once its files are on disk.
-    pub fn commit(mut self) -> Result<()> {
-        let (path, new, old) = (&self.destination.path, self.folder(), self.workplace.path().join("old"));
+    /// Gives one of its folders, or a file in one, the result's name, once it is on disk.
+    pub fn commit(mut self, new: &Path) -> Result<()> {
+        let (path, old) = (&self.destination.path, self.workplace.path().join("old"));
         let prepare = || {
-            for file in new.read_dir()? {
-                File::options().write(true).open(file?.path())?.sync_all()?;
-            }
+            let files = if new.is_dir() {
+                new.read_dir()?.map(|file| Ok(file?.path())).collect::<io::Result<_>>()?
+            } else {
+                vec![new.into()]
+            };
+            files.iter().try_for_each(|file: &PathBuf| File::options().write(true).open(file)?.sync_all())?;
             path.parent().map_or(Ok(()), fs::create_dir_all)
         };
         prepare().map_err(cannot_write(path))?;
@@ -90,7 +95,7 @@ impl Staged {
         if replaces {
             fs::rename(path, &old).map_err(cannot_write(path))?;
         }
-        fs::rename(&new, path).map_err(|error| {
+        fs::rename(new, path).map_err(|error| {
             self.workplace.disable_cleanup(replaces && fs::rename(&old, path).is_err());
             cannot_write(path)(error)
         })

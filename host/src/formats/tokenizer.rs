@@ -14,20 +14,22 @@ pub struct Tokenizer {
     vocabulary: u64,
 }
 
+fn fault(path: &Path, why: &str) -> Error {
+    Error::Model(format!("{} {why}; transformers' AutoTokenizer writes one with save_pretrained", path.display()))
+}
+
 impl Tokenizer {
+    /// Fails if a model's folder has none.
+    pub fn require(folder: &Path) -> Result<()> {
+        let path = folder.join(TOKENIZER);
+        if path.exists() { Ok(()) } else { Err(fault(&path, "is missing")) }
+    }
+
     /// Opens the one in a model's folder. `vocabulary` is the number of ids that the model knows.
     pub fn open(folder: &Path, vocabulary: u64) -> Result<Self> {
+        Self::require(folder)?;
         let path = folder.join(TOKENIZER);
-        let fail = |why: &dyn std::fmt::Display| {
-            Error::Model(format!(
-                "{} {why}; transformers' AutoTokenizer writes one with save_pretrained",
-                path.display()
-            ))
-        };
-        if !path.exists() {
-            return Err(fail(&"is missing"));
-        }
-        let damaged = |error| fail(&format_args!("is damaged ({error})"));
+        let damaged = |error| fault(&path, &format!("is damaged ({error})"));
         let mut inner: tokenizers::Tokenizer = read_json_text(&path)?.parse().map_err(damaged)?;
         inner.with_padding(None).with_truncation(None).map_err(damaged)?;
         Ok(Self { inner, path, vocabulary })
@@ -42,6 +44,19 @@ impl Tokenizer {
             Some(id) => Err(fail(format!("gives token {id}, but the model has only {}", self.vocabulary))),
             None => Ok(encoding.get_ids().to_vec()),
         }
+    }
+
+    /// The text of some ids, special tokens included.
+    pub fn decode(&self, ids: &[u32]) -> Result<String> {
+        self.inner.decode(ids, false).map_err(|error| Error::Model(format!("{} failed ({error})", self.path.display())))
+    }
+
+    /// Ids that stand for text, and that the model knows.
+    pub fn ordinary_ids(&self) -> Vec<u32> {
+        let added = self.inner.get_added_tokens_decoder();
+        (0..self.inner.get_vocab_size(false).min(self.vocabulary as usize) as u32)
+            .filter(|id| !added.contains_key(id))
+            .collect()
     }
 
     /// Up to `limit` tokens of documents one after another, with `end` after each.

@@ -1,7 +1,71 @@
-//! Scans of stored floats, which may lie at any alignment.
+//! Scans and conversions of stored floats, which may lie at any alignment.
 
+use std::borrow::Cow;
+
+use half::{bf16, f16};
 use rayon::prelude::*;
 use safetensors::Dtype;
+
+use crate::types::{Pattern, Precision, Real};
+
+impl Precision {
+    pub(crate) fn stored(self) -> Dtype {
+        match self {
+            Self::F32 => Dtype::F32,
+            Self::F16 => Dtype::F16,
+            Self::Bf16 => Dtype::BF16,
+            Self::F64 => Dtype::F64,
+        }
+    }
+
+    pub(crate) fn bytes(self) -> usize {
+        self.stored().bitsize() / 8
+    }
+}
+
+/// Stored floats as numbers.
+pub fn decode<T: Real>(precision: Precision, bytes: &[u8]) -> Vec<T> {
+    fn each<const SIZE: usize, T: Real>(bytes: &[u8], widen: impl Fn([u8; SIZE]) -> f64) -> Vec<T> {
+        bytes.as_chunks().0.iter().map(|&element| T::of(widen(element))).collect()
+    }
+    match precision {
+        Precision::F32 => each(bytes, |element| f32::from_le_bytes(element).into()),
+        Precision::F16 => each(bytes, |element| f16::from_le_bytes(element).to_f32().into()),
+        Precision::Bf16 => each(bytes, |element| bf16::from_le_bytes(element).to_f32().into()),
+        Precision::F64 => each(bytes, f64::from_le_bytes),
+    }
+}
+
+/// Numbers as stored floats, rounded to nearest.
+pub fn encode<T: Real>(precision: Precision, values: &[T]) -> Vec<u8> {
+    fn each<const SIZE: usize, T: Real>(values: &[T], narrow: impl Fn(f64) -> [u8; SIZE]) -> Vec<u8> {
+        values.iter().map(|value| narrow(value.wide())).collect::<Vec<_>>().into_flattened()
+    }
+    match precision {
+        Precision::F32 => each(values, |value| (value as f32).to_le_bytes()),
+        Precision::F16 => each(values, |value| f16::from_f32(value as f32).to_le_bytes()),
+        Precision::Bf16 => each(values, |value| bf16::from_f32(value as f32).to_le_bytes()),
+        Precision::F64 => each(values, f64::to_le_bytes),
+    }
+}
+
+/// Stored floats in another precision.
+pub fn convert(from: Precision, bytes: &[u8], to: Precision) -> Cow<'_, [u8]> {
+    if from == to {
+        return bytes.into();
+    }
+    let mut converted = vec![0; bytes.len() / from.bytes() * to.bytes()];
+    let runs = converted.par_chunks_mut(RUN * to.bytes()).zip(bytes.par_chunks(RUN * from.bytes()));
+    runs.for_each(|(out, run)| out.copy_from_slice(&encode(to, &decode::<f64>(from, run))));
+    converted.into()
+}
+
+/// The mean magnitude of a tensor's values, from evenly spread runs of them.
+pub fn typical_size(precision: Precision, bytes: &[u8]) -> f64 {
+    let runs = bytes.chunks(256 * precision.bytes());
+    let sample: Vec<f64> = runs.clone().step_by(runs.len() / 256 + 1).flat_map(|run| decode(precision, run)).collect();
+    sample.iter().map(|value| value.abs()).sum::<f64>() / sample.len().max(1) as f64
+}
 
 /// The bits of a float without its sign.
 trait Magnitude: Copy + Sync {
@@ -84,6 +148,34 @@ pub fn first_overfull_group(dtype: Dtype, bytes: &[u8], kept: u32, group: u32) -
     with_floats!(dtype, bytes, |elements, _| {
         let start = RUN * group * elements.par_chunks(RUN * group).position_first(|run| fullest(run, group) > kept)?;
         Some((start + group * elements[start..].chunks(group).position(|group| non_zeros(group) > kept)?) as u64)
+    })
+}
+
+/// The `.tb` mask of a tensor that has a pattern: its non-zeros, and in a group with too few, its first zeros.
+pub fn mask_of(dtype: Dtype, bytes: &[u8], pattern: Pattern) -> Option<Vec<u8>> {
+    let (group, size) = (pattern.group() as usize, pattern.group().div_ceil(8) as usize);
+    with_floats!(dtype, bytes, |elements, _| {
+        let mut masks = vec![0; elements.len() / group * size];
+        masks.par_chunks_mut(size).zip(elements.par_chunks(group)).with_min_len(RUN).for_each(|(bytes, members)| {
+            let mut mask = members.iter().rfold(0u32, |mask, member| mask << 1 | u32::from(member.magnitude() != 0));
+            while mask.count_ones() < pattern.kept() {
+                mask |= mask + 1;
+            }
+            bytes.copy_from_slice(&mask.to_le_bytes()[..size]);
+        });
+        Some(masks)
+    })
+}
+
+/// The index of the first non-zero that a `.tb` mask drops.
+pub fn first_unmasked(dtype: Dtype, bytes: &[u8], mask: &[u8], group: u32) -> Option<u64> {
+    let (group, size) = (group as usize, group.div_ceil(8) as usize);
+    let is_kept = |index: usize| mask[index / group * size + index % group / 8] >> (index % group % 8) & 1 == 1;
+    with_floats!(dtype, bytes, |elements, _| {
+        (0..elements.len())
+            .into_par_iter()
+            .find_first(|&index| elements[index].magnitude() != 0 && !is_kept(index))
+            .map(|index| index as u64)
     })
 }
 

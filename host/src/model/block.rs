@@ -18,28 +18,36 @@ pub struct Block {
 impl Block {
     /// Plans one.
     pub fn new(arena: &mut Arena, spec: &Spec) -> Self {
+        Self::of_type(arena, spec, DType::Bf16)
+    }
+
+    /// Plans a value of another type for each weight.
+    pub fn of_type(arena: &mut Arena, spec: &Spec, dtype: DType) -> Self {
         Self {
             gains: [(); 2].map(|()| arena.matrix(DType::F32, 1, spec.width)),
-            weights: Site::ALL.map(|site| spec.shape(site)).map(|(rows, cols)| arena.matrix(DType::Bf16, rows, cols)),
+            weights: Site::ALL.map(|site| spec.shape(site)).map(|(rows, cols)| arena.matrix(dtype, rows, cols)),
         }
+    }
+
+    /// Each of its tensors, by the name that it has in the block with this number: the layers, then the gains.
+    pub fn tensors(&self, spec: &Spec, index: u64) -> Vec<(String, Matrix)> {
+        let of_site = |site: Site| {
+            spec.layers(index, site)
+                .into_iter()
+                .map(move |layer| (layer.name, self.weights[site as usize].rows_in(layer.rows)))
+        };
+        Site::ALL
+            .into_iter()
+            .flat_map(of_site)
+            .chain([0, 1].map(|half| (spec.gain_name(index, half), self.gains[half])))
+            .collect()
     }
 
     /// Makes it the model's block with this number.
     pub fn load(&self, engine: &Engine, transfer: Transfer, model: &Model, index: u64) -> Result<()> {
-        for (half, &gain) in self.gains.iter().enumerate() {
-            transfer.load(engine, model.checkpoint, &model.spec.gain_name(index, half), gain)?;
-        }
-        for site in Site::ALL {
-            for layer in model.spec.layers(index, site) {
-                transfer.load(
-                    engine,
-                    model.checkpoint,
-                    &layer.name,
-                    self.weights[site as usize].rows_in(layer.rows),
-                )?;
-            }
-        }
-        Ok(())
+        self.tensors(&model.spec, index)
+            .iter()
+            .try_for_each(|(name, matrix)| transfer.load(engine, model.checkpoint, name, *matrix))
     }
 }
 
@@ -49,7 +57,11 @@ pub struct Activations {
     /// The input of each site.
     pub inputs: [Matrix; 4],
     /// The output of the first site of each half.
-    projected: [Matrix; 2],
+    pub(super) projected: [Matrix; 2],
+    /// What only a backward pass needs, of each norm and of the attention.
+    pub(super) units: [Matrix; 2],
+    pub(super) scales: [Matrix; 2],
+    pub(super) log_totals: Matrix,
 }
 
 impl Activations {
@@ -59,6 +71,19 @@ impl Activations {
             inputs: Site::ALL.map(|site| arena.matrix(DType::Bf16, tokens, spec.shape(site).1)),
             projected: [Site::AttentionIn, Site::MlpIn]
                 .map(|site| arena.matrix(DType::Bf16, tokens, spec.shape(site).0)),
+            units: [Matrix::ABSENT; 2],
+            scales: [Matrix::ABSENT; 2],
+            log_totals: Matrix::ABSENT,
+        }
+    }
+
+    /// Like [`Self::new`], with all that a backward pass needs.
+    pub fn for_backward(arena: &mut Arena, spec: &Spec, tokens: u64, window: u64) -> Self {
+        Self {
+            units: [(); 2].map(|()| arena.matrix(DType::Bf16, tokens, spec.width)),
+            scales: [(); 2].map(|()| arena.matrix(DType::F32, tokens, 1)),
+            log_totals: arena.matrix(DType::F32, tokens / window * spec.heads, window),
+            ..Self::new(arena, spec, tokens)
         }
     }
 
@@ -72,10 +97,10 @@ impl Activations {
 /// Runs blocks on batches of whole windows.
 #[derive(Clone, Copy)]
 pub struct Pass<'a> {
-    engine: &'a Engine,
-    spec: &'a Spec,
-    angles: Angles,
-    activations: Activations,
+    pub(super) engine: &'a Engine,
+    pub(super) spec: &'a Spec,
+    pub(super) angles: Angles,
+    pub(super) activations: Activations,
 }
 
 impl<'a> Pass<'a> {
@@ -83,6 +108,11 @@ impl<'a> Pass<'a> {
     pub fn new(engine: &'a Engine, spec: &'a Spec, angles: Angles, activations: Activations) -> Result<Self> {
         angles.load(engine, spec)?;
         Ok(Self { engine, spec, angles, activations })
+    }
+
+    /// The same pass, with its activations elsewhere.
+    pub fn with(&self, activations: Activations) -> Self {
+        Self { activations, ..*self }
     }
 
     /// Takes a batch of the residual stream through a block, in place.
@@ -93,25 +123,17 @@ impl<'a> Pass<'a> {
 
     /// Takes a batch through the half that ends at `site`, in place.
     pub fn close_half(&self, block: &Block, site: Site, residual: Matrix) -> Result<()> {
-        let input = self.input_of(block, site, residual)?;
-        self.engine.run(product(residual, Update::Add, input, block.weights[site as usize].transposed()))
+        self.add_output(block, site, self.input_of(block, site, residual)?, residual)
     }
 
     /// Computes a site's input, from the residual stream as it is before that site's half.
     pub fn input_of(&self, block: &Block, site: Site, residual: Matrix) -> Result<Matrix> {
-        let (half, tokens) = (site.half(), residual.rows);
-        let [normed, mixed] = [0, 1].map(|step| self.activations.inputs[2 * half + step].top(tokens));
-        self.engine.run(RmsNorm {
-            input: residual,
-            gain: block.gains[half],
-            out: normed,
-            epsilon: self.spec.norm_epsilon,
-        })?;
+        let normed = self.normalize(block, site.half(), residual)?;
         if !site.closes_half() {
             return Ok(normed);
         }
-        let projected = self.activations.projected[half].top(tokens);
-        self.engine.run(product(projected, Update::Assign, normed, block.weights[2 * half].transposed()))?;
+        let (projected, mixed) =
+            (self.project(block, site.half(), normed)?, self.activations.inputs[site as usize].top(normed.rows));
         if site == Site::AttentionOut {
             self.engine.run(self.rope(projected))?;
             self.engine.run(self.attention(projected, mixed))?;
@@ -122,23 +144,57 @@ impl<'a> Pass<'a> {
         Ok(mixed)
     }
 
-    fn rope(&self, projected: Matrix) -> Rope {
-        let (queries, keys) = self.spec.attention_widths();
-        Rope { heads: projected.cols_in(0..queries + keys), angles: self.angles.0 }
+    pub(super) fn normalize(&self, block: &Block, half: usize, input: Matrix) -> Result<Matrix> {
+        let Activations { inputs, units, scales, .. } = self.activations;
+        let [out, unit, scales] = [inputs[2 * half], units[half], scales[half]].map(|all| all.top(input.rows));
+        self.engine.run(RmsNorm {
+            input,
+            gain: block.gains[half],
+            out,
+            unit,
+            scales,
+            epsilon: self.spec.norm_epsilon,
+        })?;
+        Ok(out)
     }
 
-    fn attention(&self, projected: Matrix, out: Matrix) -> Attention {
+    pub(super) fn project(&self, block: &Block, half: usize, normed: Matrix) -> Result<Matrix> {
+        let projected = self.activations.projected[half].top(normed.rows);
+        self.engine.run(product(projected, Update::Assign, normed, block.weights[2 * half].transposed()))?;
+        Ok(projected)
+    }
+
+    pub(super) fn add_output(&self, block: &Block, site: Site, input: Matrix, residual: Matrix) -> Result<()> {
+        self.engine.run(product(residual, Update::Add, input, block.weights[site as usize].transposed()))
+    }
+
+    pub(super) fn rope(&self, projected: Matrix) -> Rope {
+        let (queries, keys) = self.spec.attention_widths();
+        Rope { heads: projected.cols_in(0..queries + keys), angles: self.angles.0, inverse: false }
+    }
+
+    pub(super) fn attention(&self, projected: Matrix, out: Matrix) -> Attention {
         let [queries, keys, values] = self.split_attention(projected);
         let (window, head_width) = (self.angles.window() as u32, self.spec.head_width as u32);
-        Attention { queries, keys, values, out, window, head_width, scale: (head_width as f32).sqrt().recip() }
+        let log_totals = self.activations.log_totals.top(out.rows / self.angles.window() * self.spec.heads);
+        Attention {
+            queries,
+            keys,
+            values,
+            out,
+            log_totals,
+            window,
+            head_width,
+            scale: (head_width as f32).sqrt().recip(),
+        }
     }
 
-    fn split_attention(&self, projected: Matrix) -> [Matrix; 3] {
+    pub(super) fn split_attention(&self, projected: Matrix) -> [Matrix; 3] {
         let (queries, keys) = self.spec.attention_widths();
         [0..queries, queries..queries + keys, queries + keys..projected.cols].map(|cols| projected.cols_in(cols))
     }
 
-    fn split_mlp(&self, projected: Matrix) -> [Matrix; 2] {
+    pub(super) fn split_mlp(&self, projected: Matrix) -> [Matrix; 2] {
         [0..self.spec.mlp_width, self.spec.mlp_width..projected.cols].map(|cols| projected.cols_in(cols))
     }
 }

@@ -76,7 +76,13 @@ pub fn parse(config: &Map<String, Value>, has_tensor: impl Fn(&str) -> bool) -> 
     let (embedding, head) = ("model.embed_tokens.weight", "lm_head.weight");
     let tied = fields.typed("tie_word_embeddings", Some(false), "true or false", Value::as_bool)?;
     let embedding = if tied && !has_tensor(embedding) && has_tensor(head) { head } else { embedding };
-    let end_token = fields.get("eos_token_id").and_then(|ids| ids.get(0).unwrap_or(ids).as_u64());
+    let token = |key| {
+        fields
+            .get(key)
+            .and_then(|ids| ids.get(0).unwrap_or(ids).as_u64())
+            .filter(|&id| id < vocabulary)
+            .map(|id| id as u32)
+    };
     Ok(Spec {
         blocks: fields.size("num_hidden_layers", None)?,
         width,
@@ -87,7 +93,8 @@ pub fn parse(config: &Map<String, Value>, has_tensor: impl Fn(&str) -> bool) -> 
         vocabulary,
         context: fields.size("max_position_embeddings", Some(2048))?,
         norm_epsilon: fields.number("rms_norm_eps", Some(1e-6))? as f32,
-        end_token: end_token.filter(|&id| id < vocabulary).map(|id| id as u32),
+        start_token: token("bos_token_id"),
+        end_token: token("eos_token_id"),
         rotary: rotary(fields)?,
         embedding,
         head: if tied { embedding } else { head },

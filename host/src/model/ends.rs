@@ -1,6 +1,6 @@
-//! The two ends of a model: from tokens to the residual stream, and from there to losses.
+//! The weights at the two ends of a model: from tokens to the residual stream, and from there to logits.
 
-use tb_kernels::ops::{CrossEntropy, Embed, RmsNorm, Update};
+use tb_kernels::ops::{Embed, EmbedBackward, RmsNorm, Update};
 
 use super::{Model, Spec, Transfer};
 use crate::device::{Arena, Engine, View, product};
@@ -9,17 +9,21 @@ use crate::types::{DType, Matrix, Result};
 /// The embedding table, and room for token ids.
 #[derive(Clone, Copy)]
 pub struct Embedder {
-    table: Matrix,
+    /// vocabulary x width, bf16.
+    pub table: Matrix,
     tokens: Matrix,
+    firsts: Matrix,
 }
 
 impl Embedder {
     /// Plans for up to so many tokens at once.
     pub fn new(arena: &mut Arena, spec: &Spec, tokens: u64) -> Self {
-        Self {
-            table: arena.matrix(DType::Bf16, spec.vocabulary, spec.width),
-            tokens: arena.matrix(DType::U32, tokens, 1),
-        }
+        let table = arena.matrix(DType::Bf16, spec.vocabulary, spec.width);
+        Self::with_table(arena, table, tokens)
+    }
+
+    pub(super) fn with_table(arena: &mut Arena, table: Matrix, tokens: u64) -> Self {
+        Self { table, tokens: arena.matrix(DType::U32, tokens, 1), firsts: arena.matrix(DType::U32, table.rows, 1) }
     }
 
     /// Loads the table.
@@ -33,39 +37,34 @@ impl Embedder {
         engine.upload(ids, tokens)?;
         engine.run(Embed { table: self.table, tokens: ids, out: residual })
     }
+
+    /// Adds the gradient of the residual stream that `tokens` started to that of the table.
+    pub fn backward(&self, engine: &Engine, tokens: &[u32], d_out: Matrix, d_table: Matrix) -> Result<()> {
+        let (mut firsts, mut nexts) = (vec![u32::MAX; self.table.rows as usize], vec![0; tokens.len()]);
+        for (row, &token) in tokens.iter().enumerate().rev() {
+            nexts[row] = std::mem::replace(&mut firsts[token as usize], row as u32);
+        }
+        engine.upload(self.firsts, &firsts)?;
+        engine.upload(self.tokens.top(d_out.rows), &nexts)?;
+        engine.run(EmbedBackward { d_out, firsts: self.firsts, nexts: self.tokens.top(d_out.rows), d_table })
+    }
 }
 
-/// Logits are made a slice of tokens at a time, within this size.
-const LOGIT_BYTES: u64 = 512 << 20;
-
-/// The last norm and the output matrix, with room to score tokens.
+/// The last norm and the output matrix.
 #[derive(Clone, Copy)]
 pub struct Head {
-    gain: Matrix,
-    weights: Matrix,
+    /// 1 x width, f32.
+    pub gain: Matrix,
+    /// vocabulary x width, bf16.
+    pub weights: Matrix,
     epsilon: f32,
-    normed: Matrix,
-    logits: Matrix,
-    targets: Matrix,
-    losses: Matrix,
 }
 
 impl Head {
-    /// A target that costs nothing, for the last token of a window.
-    pub const NO_TARGET: u32 = u32::MAX;
-
-    /// Plans for up to so many tokens at once.
-    pub fn new(arena: &mut Arena, spec: &Spec, tokens: u64) -> Self {
-        let slice = tokens.min((LOGIT_BYTES / 4 / spec.vocabulary / 256).max(1) * 256);
-        Self {
-            gain: arena.matrix(DType::F32, 1, spec.width),
-            weights: arena.matrix(DType::Bf16, spec.vocabulary, spec.width),
-            epsilon: spec.norm_epsilon,
-            normed: arena.matrix(DType::Bf16, slice, spec.width),
-            logits: arena.matrix(DType::F32, slice, spec.vocabulary),
-            targets: arena.matrix(DType::U32, tokens, 1),
-            losses: arena.matrix(DType::F32, tokens, 1),
-        }
+    /// Plans one.
+    pub fn new(arena: &mut Arena, spec: &Spec) -> Self {
+        let weights = arena.matrix(DType::Bf16, spec.vocabulary, spec.width);
+        Self { gain: arena.matrix(DType::F32, 1, spec.width), weights, epsilon: spec.norm_epsilon }
     }
 
     /// Loads its weights.
@@ -74,22 +73,16 @@ impl Head {
         transfer.load(engine, model.checkpoint, model.spec.head, self.weights)
     }
 
-    /// The token that follows each one within its window.
-    pub fn targets(tokens: &[u32], window: u64) -> Vec<u32> {
-        tokens.chunks(window as usize).flat_map(|window| window[1..].iter().copied().chain([Self::NO_TARGET])).collect()
+    pub(super) fn norm(&self, input: Matrix, out: Matrix) -> RmsNorm {
+        RmsNorm { input, gain: self.gain, out, unit: Matrix::ABSENT, scales: Matrix::ABSENT, epsilon: self.epsilon }
     }
 
-    /// The sum of the targets' negative log-likelihoods, given the last block's output.
-    pub fn loss(&self, engine: &Engine, residual: Matrix, targets: &[u32]) -> Result<f64> {
-        engine.upload(self.targets.top(residual.rows), targets)?;
-        for top in (0..residual.rows).step_by(self.logits.rows as usize) {
-            let rows = top..residual.rows.min(top + self.logits.rows);
-            let [input, targets, losses] = [residual, self.targets, self.losses].map(|all| all.rows_in(rows.clone()));
-            let (normed, logits) = (self.normed.top(input.rows), self.logits.top(input.rows));
-            engine.run(RmsNorm { input, gain: self.gain, out: normed, epsilon: self.epsilon })?;
-            engine.run(product(logits, Update::Assign, normed, self.weights.transposed()))?;
-            engine.run(CrossEntropy { logits, targets, losses })?;
-        }
-        Ok(engine.fetch::<f32>(self.losses.top(residual.rows))?.into_iter().map(f64::from).sum())
+    pub(super) fn logits(&self, engine: &Engine, normed: Matrix, logits: Matrix) -> Result<()> {
+        engine.run(product(logits, Update::Assign, normed, self.weights.transposed()))
+    }
+
+    /// A place for values over the vocabulary, with rows on 16 bytes whatever its size.
+    pub(super) fn plan_logits(arena: &mut Arena, spec: &Spec, dtype: DType, tokens: u64) -> Matrix {
+        arena.matrix(dtype, tokens, spec.vocabulary.next_multiple_of(8)).cols_in(0..spec.vocabulary)
     }
 }

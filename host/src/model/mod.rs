@@ -1,14 +1,22 @@
 //! A decoder-only language model over the device. Nothing here knows of pruning.
 
+mod backward;
 mod block;
 mod config;
+mod decode;
 mod ends;
+mod loss;
+mod network;
 mod rope;
 mod spec;
 mod transfer;
 
+pub use backward::Gradients;
 pub use block::{Activations, Block, Pass};
+pub use decode::Decoder;
 pub use ends::{Embedder, Head};
+pub use loss::{Loss, LossGradients, Target};
+pub use network::{Network, Tape};
 pub use rope::Angles;
 pub use spec::{Layer, Site, Spec};
 pub use transfer::Transfer;
@@ -55,6 +63,20 @@ impl<'a> Model<'a> {
     /// Whether a config names a family of models that can be run.
     pub fn knows_family(config: &serde_json::Map<String, serde_json::Value>) -> bool {
         config.get("model_type").is_some_and(|family| family == config::FAMILY)
+    }
+
+    /// The same architecture, with the tensors of a copy that this library wrote.
+    pub(crate) fn with<'b>(&self, checkpoint: &'b Checkpoint) -> Model<'b> {
+        Model { checkpoint, spec: self.spec.clone() }
+    }
+
+    /// Whether a checkpoint comes with both the files that running it takes.
+    pub(crate) fn is_described(checkpoint: &Checkpoint) -> bool {
+        checkpoint.config.is_some() && Tokenizer::require(&checkpoint.folder).is_ok()
+    }
+
+    pub(crate) fn require_tokenizer(&self) -> Result<()> {
+        Tokenizer::require(&self.checkpoint.folder)
     }
 
     pub(crate) fn tokenizer(&self) -> Result<Tokenizer> {

@@ -62,15 +62,41 @@ pub struct Spec {
     pub context: u64,
     /// Added to the mean square in each norm.
     pub norm_epsilon: f32,
+    /// The token that opens a document.
+    pub start_token: Option<u32>,
     /// The token that ends a document.
     pub end_token: Option<u32>,
     pub(super) rotary: Rotary,
-    pub(super) embedding: &'static str,
-    pub(super) head: &'static str,
+    /// The name of the embedding table.
+    pub embedding: &'static str,
+    /// The name of the output matrix.
+    pub head: &'static str,
 }
 
 impl Spec {
-    pub(super) const FINAL_GAIN: &str = "model.norm.weight";
+    /// The name of the last norm's gain.
+    pub const FINAL_GAIN: &str = "model.norm.weight";
+
+    /// Whether another model's tensors have the shapes of this one's.
+    pub fn has_shape_of(&self, other: &Self) -> bool {
+        let sizes = |spec: &Self| {
+            [spec.blocks, spec.width, spec.mlp_width, spec.heads, spec.key_heads, spec.head_width, spec.vocabulary]
+        };
+        sizes(self) == sizes(other)
+    }
+
+    /// Whether the output matrix is the embedding table.
+    pub fn is_tied(&self) -> bool {
+        self.embedding == self.head
+    }
+
+    /// Whether a tensor is one of the sites' layers.
+    pub fn has_layer(&self, name: &str) -> bool {
+        let block = name.split('.').find_map(|word| word.parse().ok()).filter(|&block| block < self.blocks);
+        block.is_some_and(|block| {
+            Site::ALL.iter().flat_map(|&site| self.layers(block, site)).any(|layer| layer.name == name)
+        })
+    }
 
     /// The widths of all queries, and of all keys.
     pub fn attention_widths(&self) -> (u64, u64) {

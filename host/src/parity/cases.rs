@@ -1,137 +1,17 @@
 //! A random, valid case of each operation.
 
-use fastrand::Rng;
 use tb_kernels::ops::*;
-use tb_kernels::{MAX_GROUP, Nm};
+use tb_kernels::{Nm, score_key};
 
-use super::image::{Image, encode};
+use super::builder::{Builder, Values};
+use super::image::encode;
 use super::{Case, Draw, oracle, places};
 use crate::device::Op;
-use crate::types::DType::{Bf16, F16, F32, U32};
-use crate::types::{DType, Matrix};
-
-/// A large, finite, negative number in every float type.
-const POISON: u32 = 0xcdcd_cdcd;
-
-#[derive(Clone, Copy, PartialEq)]
-enum Values {
-    /// Around 1 in size.
-    Ordinary,
-    /// From -4 to 4: full of ties, and summed exactly.
-    SmallIntegers,
-    /// Ordinary, with a rare hostile one, so that long sums stay informative.
-    Sprinkled,
-    /// Any bits, signed zeros, subnormals, infinities and NaN.
-    Hostile,
-}
-
-struct Builder {
-    rng: Rng,
-    image: Image,
-    values: Values,
-    /// Whether rows start on 16 bytes, which the fast paths need.
-    aligned: bool,
-}
-
-impl Builder {
-    fn pick<T: Copy>(&mut self, choices: &[T]) -> T {
-        choices[self.rng.usize(..choices.len())]
-    }
-
-    fn float(&mut self) -> DType {
-        self.pick(&[F32, F16, Bf16])
-    }
-
-    fn pattern(&mut self) -> Nm {
-        let any = self.rng.u32(2..=MAX_GROUP);
-        match self.pick(&[0, 0, 0, 4, 8, 16, 32, any, any]) {
-            0 => Nm::TWO_OF_FOUR,
-            m => Nm { n: self.rng.u32(1..m), m },
-        }
-    }
-
-    fn word(&mut self, dtype: DType) -> u32 {
-        let sign = 1 << (8 * dtype.bytes() - 1);
-        match self.values {
-            Values::SmallIntegers => encode(dtype, self.rng.i32(-4..=4) as f32),
-            Values::Hostile | Values::Sprinkled if self.values == Values::Hostile || self.rng.u32(..500) == 0 => {
-                let (infinity, any, subnormal) = (encode(dtype, f32::INFINITY), self.rng.u32(..), self.rng.u32(1..100));
-                let size =
-                    self.pick(&[0, subnormal, infinity - 1, infinity, infinity + 1, encode(dtype, 1.0), any, any, any]);
-                size ^ self.pick(&[0, sign])
-            }
-            _ => encode(dtype, (self.rng.f32() + self.rng.f32() - 1.0) * 2.0),
-        }
-    }
-
-    fn matrix(
-        &mut self,
-        dtype: DType,
-        rows: u64,
-        cols: u64,
-        mut word: impl FnMut(&mut Self, (u64, u64)) -> u32,
-    ) -> Matrix {
-        let (stride, skew) = match self.aligned {
-            true => (cols.next_multiple_of(8) + self.pick(&[0, 0, 8]), 0),
-            false => (cols + self.rng.u64(..3), self.rng.u64(..8)),
-        };
-        let matrix = self.image.grow(dtype, [rows, cols, stride, skew]);
-        for place in places(matrix) {
-            let word = word(self, place);
-            self.image.set_word(matrix, place, word);
-        }
-        matrix
-    }
-
-    fn input(&mut self, dtype: DType, rows: u64, cols: u64) -> Matrix {
-        self.matrix(dtype, rows, cols, |this, _| this.word(dtype))
-    }
-
-    fn output(&mut self, dtype: DType, rows: u64, cols: u64) -> Matrix {
-        self.matrix(dtype, rows, cols, |_, _| POISON)
-    }
-
-    fn any_input(&mut self, rows: u64, cols: u64) -> Matrix {
-        let dtype = self.float();
-        self.input(dtype, rows, cols)
-    }
-
-    fn any_output(&mut self, rows: u64, cols: u64) -> Matrix {
-        let dtype = self.float();
-        self.output(dtype, rows, cols)
-    }
-
-    fn maybe(&mut self, matrix: impl FnOnce(&mut Self) -> Matrix) -> Matrix {
-        if self.rng.u32(..3) == 0 { Matrix::ABSENT } else { matrix(self) }
-    }
-
-    fn scalar(&mut self) -> f32 {
-        f32::from_bits(self.word(F32))
-    }
-
-    /// Token ids, now and then one past the vocabulary.
-    fn tokens(&mut self, count: u64, vocabulary: u64) -> Matrix {
-        self.matrix(U32, count, 1, |this, _| this.rng.u32(..=vocabulary as u32))
-    }
-
-    fn mask_output(&mut self, pattern: Nm, rows: u64, cols: u64) -> Matrix {
-        self.output(pattern.mask_dtype(), rows, cols / u64::from(pattern.m))
-    }
-
-    fn mask_input(&mut self, pattern: Nm, rows: u64, cols: u64) -> Matrix {
-        self.matrix(pattern.mask_dtype(), rows, cols / u64::from(pattern.m), |this, _| this.rng.u32(..))
-    }
-
-    /// Hostile values would leave a bound with nothing to say.
-    fn tame_values(&mut self) {
-        self.values = self.pick(&[Values::Ordinary, Values::SmallIntegers]);
-    }
-}
+use crate::types::DType::{Bf16, F32, U8, U32};
+use crate::types::Matrix;
 
 pub fn build(name: &str, Draw { seed, sizes: [rows, cols, depth] }: Draw) -> Option<Case> {
-    let mut rng = Rng::with_seed(seed);
-    let values = [Values::Ordinary, Values::SmallIntegers, Values::Sprinkled, Values::Hostile][rng.usize(..4)];
-    let mut builder = Builder { aligned: rng.u32(..3) > 0, rng, image: Image::new(), values };
+    let mut builder = Builder::new(seed);
     let b = &mut builder;
     let pattern = b.pattern();
     // Flat and row-wise operations need lengths beyond one block or one round of slots.
@@ -145,14 +25,55 @@ pub fn build(name: &str, Draw { seed, sizes: [rows, cols, depth] }: Draw) -> Opt
         }
         "EhapImportance" => {
             let (weights, fisher) = (b.any_input(1, long), b.maybe(|b| b.any_input(1, long)));
-            EhapImportance { weights, fisher, scores: b.any_output(1, long), damping: b.scalar() }.into()
+            let divisor = b.pick(&[EhapImportance::UNDIVIDED, [2.0, 0.0], [1.0, 1.0]]);
+            EhapImportance { weights, fisher, scores: b.any_output(1, long), damping: b.scalar(), divisor }.into()
         }
         "NmMask24" => NmMask24 { scores: b.any_input(1, long), mask: b.mask_output(Nm::TWO_OF_FOUR, 1, long) }.into(),
         "NmMaskGeneric" => {
             NmMaskGeneric { scores: b.any_input(1, long), mask: b.mask_output(pattern, 1, long), pattern }.into()
         }
         "ApplyMask" => {
+            let pattern = b.pick(&[pattern, pattern, pattern, Nm::EACH]);
             ApplyMask { weights: b.any_input(1, long), mask: b.mask_input(pattern, 1, long), pattern }.into()
+        }
+        "Threshold" => {
+            let count = whole_groups(long);
+            let (scores, safe) = (b.input(F32, 1, count), b.maybe(|b| b.mask_input(pattern, 1, count)));
+            let (counts, passed) =
+                (b.output(U32, 1, count.div_ceil(Threshold::RUN)), b.maybe(|b| b.output(U8, 1, count)));
+            Threshold {
+                scores,
+                safe,
+                counts,
+                passed,
+                pattern,
+                key: score_key(b.scalar()),
+                ties_before: b.rng.u64(..=count),
+            }
+            .into()
+        }
+        "BlockObs" => {
+            let (count, any, rank) = (whole_groups(cols + rows), b.rng.u32(1..=BlockObs::MAX_LENGTH), b.rng.u64(..=4));
+            let length = b.pick(&[any, BlockObs::MAX_LENGTH]);
+            let quotas = if b.rng.bool() {
+                b.matrix(U32, 1, count.div_ceil(length.into()), |b, _| b.rng.u32(..length + 2))
+            } else {
+                Matrix::ABSENT
+            };
+            let length = if quotas.is_present() { length } else { (length / pattern.m).max(1) * pattern.m };
+            let (fisher, snapshots, weights) =
+                (b.maybe(|b| b.sizes(F32, count)), b.any_input(rank, count), b.input(F32, 1, count));
+            BlockObs {
+                fisher,
+                snapshots,
+                quotas,
+                weights,
+                pattern,
+                length,
+                damping: b.pick(&[0.0, 0.1]),
+                scales: [0.2, 0.4, 0.6, 1.0],
+            }
+            .into()
         }
 
         "Convert" => {
@@ -164,6 +85,10 @@ pub fn build(name: &str, Draw { seed, sizes: [rows, cols, depth] }: Draw) -> Opt
             ScaleColumns { source, minus, scales: b.input(F32, 1, cols), out: b.any_output(rows, cols) }.into()
         }
         "RowDot" => RowDot { a: b.any_input(few, long), b: b.any_input(few, long), out: b.output(F32, few, 1) }.into(),
+        "ColumnDot" => {
+            let (a, other) = (b.any_input(rows, cols), b.maybe(|b| b.any_input(rows, cols)));
+            ColumnDot { a, b: other, out: b.output(F32, rows.div_ceil(ColumnDot::SLICE), cols) }.into()
+        }
         "MatMul" => matmul(b, rows, cols, depth).into(),
 
         "Embed" => {
@@ -172,23 +97,93 @@ pub fn build(name: &str, Draw { seed, sizes: [rows, cols, depth] }: Draw) -> Opt
         }
         "RmsNorm" => {
             let (input, gain) = (b.input(F32, few, long), b.input(F32, 1, long));
-            RmsNorm { input, gain, out: b.output(Bf16, few, long), epsilon: b.pick(&[1e-5, 0.0]) }.into()
+            let (unit, scales) = (b.maybe(|b| b.output(Bf16, few, long)), b.maybe(|b| b.output(F32, few, 1)));
+            RmsNorm { input, gain, unit, scales, out: b.output(Bf16, few, long), epsilon: b.pick(&[1e-5, 0.0]) }.into()
         }
         "Rope" => {
             let (width, heads) = (2 * (1 + cols % 64), b.rng.u64(..4));
-            Rope { heads: b.input(Bf16, rows, heads * width), angles: b.input(F32, 1 + depth, width) }.into()
+            Rope {
+                heads: b.input(Bf16, rows, heads * width),
+                angles: b.input(F32, 1 + depth, width),
+                inverse: b.rng.bool(),
+            }
+            .into()
         }
         "Attention" => attention(b, rows, cols, depth).into(),
         "SwiGlu" => {
             SwiGlu { gate: b.input(Bf16, rows, cols), up: b.input(Bf16, rows, cols), out: b.output(Bf16, rows, cols) }
                 .into()
         }
-        "CrossEntropy" => CrossEntropy {
-            logits: b.input(F32, few, long),
-            targets: b.tokens(few, long),
-            losses: b.output(F32, few, 1),
+        "CrossEntropy" => {
+            let (logits, gradient) = (b.input(F32, few, long), b.maybe(|b| b.output(Bf16, few, long)));
+            CrossEntropy { logits, targets: b.tokens(few, long), losses: b.output(F32, few, 1), gradient }.into()
         }
-        .into(),
+        "AttentionDecode" => {
+            let Attention { head_width, scale, keys, .. } = attention(b, 0, cols, 0);
+            let (sequences, length, width) = (depth % 4, rows as u32 + 1, keys.cols * b.pick(&[1, 3, 19]));
+            let capacity = length + b.rng.u32(..3);
+            let [keys, values] = [(); 2].map(|()| b.input(Bf16, sequences * u64::from(capacity), keys.cols));
+            let (queries, out) = (b.input(Bf16, sequences, width), b.output(Bf16, sequences, width));
+            AttentionDecode { queries, keys, values, out, capacity, length, head_width, scale }.into()
+        }
+        "Sample" => {
+            let tokens = b.matrix(U32, few, 1, |b, _| b.pick(&[Sample::OPEN, Sample::OPEN, 5]));
+            Sample { logits: b.input(F32, few, long), seeds: b.tokens(few, 1 << 31), tokens, position: depth as u32 }
+                .into()
+        }
+
+        "EmbedBackward" => {
+            let (firsts, nexts) = (b.tokens(depth, rows), b.tokens(rows, rows));
+            EmbedBackward { d_out: b.input(F32, rows, cols), firsts, nexts, d_table: b.input(F32, depth, cols) }.into()
+        }
+        "RmsNormBackward" => {
+            let ([unit, d_out], d_input) = ([(); 2].map(|()| b.input(Bf16, few, long)), b.input(F32, few, long));
+            let (scales, gain) = (b.input(F32, few, 1), b.input(F32, 1, long));
+            RmsNormBackward { unit, scales, gain, d_out, d_input, rounded: b.output(Bf16, few, long) }.into()
+        }
+        "AttentionBackward" => attention_backward(b, rows, cols, depth).into(),
+        "SwiGluBackward" => {
+            let [gate, up, d_out] = [(); 3].map(|()| b.input(Bf16, rows, cols));
+            SwiGluBackward { gate, up, d_out, d_gate: b.output(Bf16, rows, cols), d_up: b.output(Bf16, rows, cols) }
+                .into()
+        }
+        "Divergence" => {
+            let [student, teacher] = [(); 2].map(|()| b.input(F32, few, long));
+            Divergence {
+                student,
+                teacher,
+                results: b.output(F32, few, 2),
+                gradient: b.maybe(|b| b.output(Bf16, few, long)),
+            }
+            .into()
+        }
+        "BlockError" => {
+            let ([target, output], weights) = ([(); 2].map(|()| b.input(F32, few, long)), b.input(F32, 1, long));
+            BlockError { target, weights, output, rounded: b.output(Bf16, few, long), losses: b.output(F32, few, 1) }
+                .into()
+        }
+        "OptimizerStep" => {
+            let count = whole_groups(long - b.pick(&[0, long % 16]));
+            let mask = b.maybe(|b| b.valid_mask(pattern, count));
+            let kept = if mask.is_present() { mask.cols * u64::from(pattern.n) } else { count };
+            let (gradient, weights) = (b.input(F32, 1, count), b.any_input(1, count));
+            let (master, momentum, variance) =
+                (b.input(F32, 1, kept), b.input(Bf16, 1, kept), b.maybe(|b| b.sizes(Bf16, kept)));
+            let (rate, is_first) = (b.scalar(), b.rng.bool());
+            OptimizerStep {
+                gradient,
+                mask,
+                weights,
+                master,
+                momentum,
+                variance,
+                pattern,
+                rate,
+                decays: [0.9, 0.95],
+                is_first,
+            }
+            .into()
+        }
 
         "Correlation" => {
             let (lower, scales) = (b.input(F32, rows, rows), b.maybe(|b| b.input(F32, 1, rows)));
@@ -237,7 +232,9 @@ pub fn build(name: &str, Draw { seed, sizes: [rows, cols, depth] }: Draw) -> Opt
         Op::MatMul(op) if op.a.dtype == Bf16 => {
             vec![("out", oracle::matmul(&image, op, values == Values::SmallIntegers))]
         }
-        Op::Attention(op) => vec![("out", oracle::attention(&image, op))],
+        Op::Attention(op) => oracle::attention(&image, op),
+        Op::AttentionDecode(op) => oracle::attention_decode(&image, op),
+        Op::AttentionBackward(op) => oracle::attention_backward(&image, op),
         _ => Vec::new(),
     };
     Some(Case { image, op, tolerated })
@@ -280,8 +277,39 @@ fn attention(b: &mut Builder, rows: u64, cols: u64, depth: u64) -> Attention {
         keys: b.input(Bf16, tokens, key_width),
         values: b.input(Bf16, tokens, key_width),
         out: b.output(Bf16, tokens, query_width),
+        log_totals: b.maybe(|b| b.output(F32, tokens / window * query_width / width, window)),
         window: window as u32,
         head_width: width as u32,
         scale: b.pick(&[1.0, 4.0]) / (width as f32).sqrt(),
+    }
+}
+
+/// Its forward pass is the oracle's, so that the weights are a real softmax.
+fn attention_backward(b: &mut Builder, rows: u64, cols: u64, depth: u64) -> AttentionBackward {
+    let mut forward = attention(b, rows, cols, depth);
+    let [log_totals, deltas] = [(); 2].map(|()| b.output(F32, forward.heads_in_all_windows(), forward.window.into()));
+    forward.log_totals = log_totals;
+    let Attention { queries, keys, values, out, window, head_width, scale, .. } = forward;
+    for (matrix, (_, intervals)) in [out, log_totals].into_iter().zip(oracle::attention(&b.image, forward)) {
+        for (place, (low, high)) in places(matrix).zip(intervals) {
+            b.image.set_word(matrix, place, encode(matrix.dtype, low.midpoint(high)));
+        }
+    }
+    let d_out = b.input(Bf16, out.rows, out.cols);
+    let [d_queries, d_keys, d_values] = [queries, keys, values].map(|input| b.output(Bf16, input.rows, input.cols));
+    AttentionBackward {
+        queries,
+        keys,
+        values,
+        out,
+        log_totals,
+        d_out,
+        d_queries,
+        d_keys,
+        d_values,
+        deltas,
+        window,
+        head_width,
+        scale,
     }
 }

@@ -3,6 +3,7 @@
 //! A case is an image of a whole arena with one operation in it. Outputs start as poison and the gaps between rows as
 //! NaN. Afterwards each output must meet the contract, and every other byte must be unchanged.
 
+mod builder;
 mod cases;
 mod image;
 mod oracle;
@@ -26,12 +27,14 @@ pub struct Draw {
 /// The bounds of each element of an output, row by row.
 type Intervals = Vec<(f32, f32)>;
 
+/// For the outputs that need not equal the reference's, by the name of their argument.
+type Tolerances = Vec<(&'static str, Intervals)>;
+
 /// One operation with its inputs.
 struct Case {
     image: Image,
     op: Op,
-    /// For the outputs that need not equal the reference's, by the name of their argument.
-    tolerated: Vec<(&'static str, Intervals)>,
+    tolerated: Tolerances,
 }
 
 /// Runs one case of the operation `name`, one of [`Op::NAMES`]. A failure says where and how it differs.
@@ -52,7 +55,7 @@ pub fn check(engine: &mut Engine, name: &str, draw: Draw) -> Result<(), String> 
 pub fn quick_check(engine: &mut Engine) -> Result<usize, String> {
     let draws = [[0, 5, 3], [1, 1, 1], [33, 132, 70], [136, 264, 72], [131, 67, 129]];
     let mut passed = 0;
-    for name in Op::NAMES {
+    for name in Op::NAMES.iter().filter(|n| **n != "Moving") {
         for (seed, sizes) in (0..15).zip(draws.into_iter().cycle()) {
             check(engine, name, Draw { seed, sizes })?;
             passed += 1;

@@ -1,10 +1,12 @@
 //! Results in f64, with derived bounds, for the kernels whose order of summation is the hardware's.
 
-use rayon::prelude::*;
-use tb_kernels::ops::{Attention, MatMul};
+use std::f64::consts::{LN_2, LOG2_E};
 
-use super::Intervals;
+use rayon::prelude::*;
+use tb_kernels::ops::{Attention, AttentionBackward, AttentionDecode, MatMul};
+
 use super::image::{Image, decode, encode};
+use super::{Intervals, Tolerances, places};
 use crate::types::{DType, Matrix};
 
 /// One f32 addition errs by at most this share of its sum, even if it truncates, as tensor cores do.
@@ -44,40 +46,127 @@ pub fn matmul(image: &Image, op: MatMul, small_integers: bool) -> Intervals {
     (0..a.len() * b.len()).into_par_iter().map(element).collect()
 }
 
-/// A query's softmax weights, and the share by which each may err before it is rounded.
+/// Covers the weights below 2^-60, which may be flushed or raised.
+const NEGLIGIBLE: f64 = 1e-15;
+
+/// An f64 sum, and how far an f32 one may be from it.
+#[derive(Clone, Copy, Default)]
+struct Bounded {
+    sum: f64,
+    bound: f64,
+}
+
+/// All elements of one output.
+struct Sums(Matrix, Vec<Bounded>);
+
+impl Sums {
+    fn of(output: Matrix) -> Self {
+        Self(output, vec![Bounded::default(); (output.rows * output.cols) as usize])
+    }
+
+    /// Adds `factor` times a row of values, from one element on.
+    fn add(&mut self, (row, col): (u64, u64), factor: Bounded, values: &[f64]) {
+        for (element, value) in self.1[(row * self.0.cols + col) as usize..].iter_mut().zip(values) {
+            element.sum += factor.sum * value;
+            element.bound += factor.bound * value.abs();
+        }
+    }
+
+    fn intervals(self) -> Intervals {
+        self.1.into_iter().map(|element| interval(self.0.dtype, element.sum, element.bound + NEGLIGIBLE)).collect()
+    }
+}
+
+/// Adds one query's output, and gives the base-2 logarithm of its total.
 ///
 /// A score errs by `width + 8` steps of `scale Σ |q k|`, the eight for scaling it and subtracting the largest. That
 /// moves a weight's numerator and denominator by the same share each. Summing them, and shrinking the sums as the
-/// largest score rises, costs two steps a key.
-fn softmax(query: &[f64], keys: &[Vec<f64>], scale: f32) -> (Vec<f64>, f64) {
+/// largest score rises, costs two steps a key. Then the weight is rounded to bf16.
+fn attend(
+    query: &[f64],
+    keys: &[Vec<f64>],
+    values: &[Vec<f64>],
+    scale: f32,
+    out: &mut Sums,
+    place: (u64, u64),
+) -> Bounded {
     let scores: Vec<_> =
         keys.iter().map(|key| dot(query, key)).map(|(sum, size)| [sum, size].map(|x| x * f64::from(scale))).collect();
-    let largest = |part: usize| scores.iter().map(|score| score[part]).fold(f64::MIN, f64::max);
-    let top = largest(0);
+    let [top, largest_size] = [0, 1].map(|part| scores.iter().map(|score| score[part]).fold(f64::MIN, f64::max));
     let total: f64 = scores.iter().map(|[score, _]| (score - top).exp()).sum();
-    let share = (2.0 * (query.len() + 8) as f64 * largest(1) + 2.0 * (keys.len() + 8) as f64) * F32_STEP;
-    (scores.iter().map(|[score, _]| (score - top).exp() / total).collect(), share)
+    let share = (2.0 * (query.len() + 8) as f64 * largest_size + 2.0 * (keys.len() + 8) as f64) * F32_STEP;
+    for ([score, _], value) in scores.iter().zip(values) {
+        let weight = (score - top).exp() / total;
+        out.add(place, Bounded { sum: weight, bound: (share + BF16_STEP) * weight }, value);
+    }
+    Bounded { sum: (top + total.ln()) * LOG2_E, bound: share * LOG2_E }
 }
 
-/// Weights are rounded to bf16 before they meet the values, so an output errs by their share of `Σ weight |value|`.
-pub fn attention(image: &Image, op: Attention) -> Intervals {
+/// Visits each head of each run of `length` rows: its number, its first row, and its first query and key columns.
+fn for_heads(queries: Matrix, keys: Matrix, [length, width]: [u64; 2], mut visit: impl FnMut(u64, u64, [u64; 2])) {
+    let heads = Matrix { rows: queries.rows / length, cols: queries.cols / width, ..queries };
+    for (number, (run, head)) in (0..).zip(places(heads)) {
+        visit(number, run * length, [head * width, head / (queries.cols / keys.cols) * width]);
+    }
+}
+
+pub fn attention(image: &Image, op: Attention) -> Tolerances {
     let (window, width) = (u64::from(op.window), u64::from(op.head_width));
-    let mut intervals = vec![(0.0, 0.0); (op.out.rows * op.out.cols) as usize];
-    for (top, head) in super::places(Matrix { rows: op.out.rows / window, cols: op.out.cols / width, ..op.out }) {
-        let part = |matrix: Matrix, head: u64| matrix.window(top * window, head * width, window, width);
-        let key_head = head / (op.queries.cols / op.keys.cols);
-        let (keys, values) =
-            (rows(image, part(op.keys, key_head), false), rows(image, part(op.values, key_head), true));
-        for (row, query) in (0..).zip(rows(image, part(op.queries, head), false)) {
-            let (weights, share) = softmax(&query, &keys[..=row as usize], op.scale);
-            for (col, values) in (0..).zip(&values) {
-                let (sum, size) = dot(&weights, values);
-                // Weights below 2^-60 may be flushed or raised.
-                let bound = (share + BF16_STEP) * size + 1e-15;
-                intervals[((top * window + row) * op.out.cols + head * width + col) as usize] =
-                    interval(DType::Bf16, sum, bound);
+    let (mut out, mut log_totals) = (Sums::of(op.out), Sums::of(op.log_totals));
+    for_heads(op.queries, op.keys, [window, width], |head, top, [own, shared]| {
+        let part = |matrix: Matrix, left| rows(image, matrix.window(top, left, window, width), false);
+        let (keys, values) = (part(op.keys, shared), part(op.values, shared));
+        for (row, query) in (0..).zip(part(op.queries, own)) {
+            let log_total = attend(&query, &keys[..=row as usize], &values, op.scale, &mut out, (top + row, own));
+            if op.log_totals.is_present() {
+                log_totals.add((head, row), log_total, &[1.0]);
             }
         }
-    }
-    intervals
+    });
+    vec![("out", out.intervals()), ("log_totals", log_totals.intervals())]
+}
+
+pub fn attention_decode(image: &Image, op: AttentionDecode) -> Tolerances {
+    let (width, mut out) = (u64::from(op.head_width), Sums::of(op.out));
+    for_heads(op.queries, op.keys, [1, width], |_, sequence, [own, shared]| {
+        let cached = |matrix: Matrix| matrix.window(sequence * u64::from(op.capacity), shared, op.length.into(), width);
+        let [query, keys, values] = [op.queries.window(sequence, own, 1, width), cached(op.keys), cached(op.values)]
+            .map(|part| rows(image, part, false));
+        attend(&query[0], &keys, &values, op.scale, &mut out, (sequence, own));
+    });
+    vec![("out", out.intervals())]
+}
+
+/// A weight errs as its exponent does, and `d_out · value - delta` as its two sums do. Each factor is then rounded to
+/// bf16, and joins a sum that costs a step for each of its terms.
+pub fn attention_backward(image: &Image, op: AttentionBackward) -> Tolerances {
+    let (window, width, scale) = (u64::from(op.window), u64::from(op.head_width), f64::from(op.scale));
+    let [mut d_queries, mut d_keys, mut d_values, mut deltas] =
+        [op.d_queries, op.d_keys, op.d_values, op.deltas].map(Sums::of);
+    let dot_share = (width + 8) as f64 * F32_STEP;
+    let sum_share = BF16_STEP + (window * op.queries.cols / op.keys.cols + 16) as f64 * F32_STEP;
+    for_heads(op.queries, op.keys, [window, width], |head, top, [own, shared]| {
+        let part = |matrix: Matrix, left| rows(image, matrix.window(top, left, window, width), false);
+        let ([queries, out, d_out], [keys, values]) = (
+            [op.queries, op.out, op.d_out].map(|matrix| part(matrix, own)),
+            [op.keys, op.values].map(|matrix| part(matrix, shared)),
+        );
+        for (row, ((query, out), d_out)) in (0..).zip(queries.iter().zip(&out).zip(&d_out)) {
+            let ((delta, delta_size), log_total) =
+                (dot(d_out, out), f64::from(image.value(op.log_totals, (head, row))) * LN_2);
+            deltas.add((head, row), Bounded { sum: delta, bound: dot_share * delta_size }, &[1.0]);
+            for (col, (key, value)) in (0..=row).zip(keys.iter().zip(&values)) {
+                let ((score, score_size), (pull, pull_size)) = (dot(query, key), dot(d_out, value));
+                let weight = (score * scale - log_total).exp();
+                let share = 1.01 * (dot_share * (score_size * scale + log_total.abs()) + sum_share);
+                let slack = share * (pull - delta).abs() + 1.01 * dot_share * (pull_size + delta_size);
+                let slope = Bounded { sum: weight * (pull - delta) * scale, bound: weight * slack * scale };
+                d_queries.add((top + row, own), slope, key);
+                d_keys.add((top + col, shared), slope, query);
+                d_values.add((top + col, shared), Bounded { sum: weight, bound: share * weight }, d_out);
+            }
+        }
+    });
+    let named = [("d_queries", d_queries), ("d_keys", d_keys), ("d_values", d_values), ("deltas", deltas)];
+    named.map(|(name, sums)| (name, sums.intervals())).into()
 }

@@ -2,9 +2,9 @@
 
 use serde::Serialize;
 
-use super::{Windows, batch_tokens};
+use super::{Span, Windows};
 use crate::device::{Arena, DeviceInfo, Engine, View};
-use crate::model::{Activations, Angles, Block, Embedder, Head, Model, Pass, Spec, Transfer};
+use crate::model::{Activations, Angles, Block, Embedder, Head, Loss, Model, Pass, Spec, Target, Transfer};
 use crate::types::{DType, Error, Matrix, Observer, Progress, Result};
 
 /// Longer texts go through the model in several rounds.
@@ -24,66 +24,139 @@ pub struct Evaluation {
     pub seq_len: u64,
     /// `cpu` or `cuda:N`.
     pub device: String,
+    /// The mean Kullback-Leibler divergence from a reference model's predictions, in nats.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub kl_divergence: Option<f64>,
+    /// The share of tokens after which both models favour the same next one.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub top1_agreement: Option<f64>,
+    /// The mean loss of each window.
+    #[serde(skip)]
+    pub(crate) window_losses: Vec<f64>,
 }
 
 /// The memory to score models of one shape on some windows.
-pub struct Evaluator<'a> {
-    windows: &'a Windows,
+pub struct Evaluator {
     transfer: Transfer,
     angles: Angles,
-    residual: Matrix,
+    /// Of the model, then of a reference if there is one.
+    residuals: Vec<Matrix>,
     embedder: Embedder,
     body: (Block, Activations),
-    head: Head,
+    top: (Vec<Head>, Loss),
 }
 
-impl<'a> Evaluator<'a> {
-    pub fn new(arena: &mut Arena, device: &DeviceInfo, spec: &Spec, windows: &'a Windows) -> Self {
-        let batch = batch_tokens(device, windows.length, windows.total());
-        let round = ((RESIDUAL_BYTES / 4 / spec.width / batch).max(1) * batch).min(windows.total());
+impl Evaluator {
+    pub fn new(arena: &mut Arena, device: &DeviceInfo, spec: &Spec, span: Span, has_reference: bool) -> Self {
+        let (batch, models) = (span.batch(device), 0..=u64::from(has_reference));
+        let round = ((RESIDUAL_BYTES / 4 / spec.width / batch).max(1) * batch).min(span.tokens);
         Self {
-            windows,
             transfer: Transfer::new(arena),
-            angles: Angles::new(arena, spec, windows.length),
-            residual: arena.matrix(DType::F32, round, spec.width),
+            angles: Angles::new(arena, spec, span.window),
+            residuals: models.clone().map(|_| arena.matrix(DType::F32, round, spec.width)).collect(),
             embedder: arena.phase(|arena| Embedder::new(arena, spec, round)),
             body: arena.phase(|arena| (Block::new(arena, spec), Activations::new(arena, spec, batch))),
-            head: arena.phase(|arena| Head::new(arena, spec, batch)),
+            top: arena.phase(|arena| {
+                (models.map(|_| Head::new(arena, spec)).collect(), Loss::new(arena, spec, batch, has_reference, false))
+            }),
         }
     }
 
-    /// Scores a model; `stage` names that in the progress.
-    pub fn score(&self, engine: &Engine, model: &Model, stage: &str, observer: &dyn Observer) -> Result<Evaluation> {
-        let (block, activations) = self.body;
-        let (tokens, seq_len) = (self.windows.total(), self.windows.length);
-        let mut progress = Progress::start(observer, stage, tokens * (model.spec.blocks + 1));
-        let pass = Pass::new(engine, &model.spec, self.angles, activations)?;
-        let mut loss = 0.0;
-        for round in self.windows.tokens.chunks(self.residual.rows as usize) {
-            let residual = self.residual.top(round.len() as u64);
-            self.embedder.load(engine, self.transfer, model)?;
-            self.embedder.embed(engine, round, residual)?;
-            for index in 0..model.spec.blocks {
-                block.load(engine, self.transfer, model, index)?;
-                for batch in activations.batches(residual) {
-                    pass.forward(&block, batch)?;
-                    progress.advance(batch.rows)?;
-                }
-            }
-            self.head.load(engine, self.transfer, model)?;
-            for (batch, tokens) in activations.batches(residual).zip(round.chunks(activations.inputs[0].rows as usize))
+    /// Scores the first of `models`, and compares it with a second; `stage` names that in the progress.
+    pub fn score(
+        &self,
+        engine: &Engine,
+        models: &[&Model],
+        windows: &Windows,
+        stage: &str,
+        observer: &dyn Observer,
+    ) -> Result<Evaluation> {
+        let ((_, activations), (heads, loss)) = (self.body, &self.top);
+        let Span { tokens, window } = windows.span();
+        let mut progress = Progress::start(observer, stage, tokens * (models.len() as u64 * models[0].spec.blocks + 1));
+        let (mut window_losses, mut likeness) = (Vec::new(), [0.0; 2]);
+        for round in windows.tokens.chunks(self.residuals[0].rows as usize) {
+            let residuals: Vec<Matrix> =
+                self.residuals.iter().map(|residual| residual.top(round.len() as u64)).collect();
+            models
+                .iter()
+                .zip(&residuals)
+                .try_for_each(|(model, &residual)| self.run_blocks(engine, model, round, residual, &mut progress))?;
+            models.iter().zip(heads).try_for_each(|(model, head)| head.load(engine, self.transfer, model))?;
+            let mut references = residuals.get(1).map(|&residual| activations.batches(residual));
+            for (batch, ids) in activations.batches(residuals[0]).zip(round.chunks(activations.inputs[0].rows as usize))
             {
-                loss += self.head.loss(engine, batch, &Head::targets(tokens, seq_len))?;
+                // A window's last token predicts nothing.
+                let sums = |target| {
+                    loss.compute(engine, &heads[0], batch, target, None)?;
+                    let sum = |results: &[[f32; 2]], part: usize| {
+                        results[..results.len() - 1].iter().map(|result| f64::from(result[part])).sum()
+                    };
+                    Ok::<_, Error>(
+                        loss.fetch(engine, batch.rows)?
+                            .chunks(window as usize)
+                            .map(|results| [0, 1].map(|part| sum(results, part)))
+                            .collect::<Vec<[f64; 2]>>(),
+                    )
+                };
+                window_losses
+                    .extend(sums(Target::NextTokens(ids, window))?.iter().map(|[sum, _]| sum / (window - 1) as f64));
+                if let Some(reference) = references.as_mut().and_then(Iterator::next) {
+                    likeness = sums(Target::Teacher(&heads[1], reference))?
+                        .iter()
+                        .fold(likeness, |[a, b], [c, d]| [a + c, b + d]);
+                }
                 progress.advance(batch.rows)?;
             }
         }
-        let windows = tokens / seq_len;
-        let perplexity = (loss / (tokens - windows) as f64).exp();
-        if !perplexity.is_finite() {
-            return Err(Error::Numerical(format!(
-                "{stage}: the model's output overflows; `tb-prune verify` checks its weights"
-            )));
+        let count = tokens / window;
+        let perplexity = (window_losses.iter().sum::<f64>() / count as f64).exp();
+        let [kl_divergence, top1_agreement] =
+            likeness.map(|sum| (models.len() > 1).then_some(sum / (tokens - count) as f64));
+        let device = engine.info().id.clone();
+        Ok(Evaluation {
+            perplexity,
+            tokens,
+            windows: count,
+            seq_len: window,
+            device,
+            kl_divergence,
+            top1_agreement,
+            window_losses,
+        })
+    }
+
+    fn run_blocks(
+        &self,
+        engine: &Engine,
+        model: &Model,
+        tokens: &[u32],
+        residual: Matrix,
+        progress: &mut Progress,
+    ) -> Result<()> {
+        let (block, activations) = self.body;
+        let pass = Pass::new(engine, &model.spec, self.angles, activations)?;
+        self.embedder.load(engine, self.transfer, model)?;
+        self.embedder.embed(engine, tokens, residual)?;
+        for index in 0..model.spec.blocks {
+            block.load(engine, self.transfer, model, index)?;
+            for batch in activations.batches(residual) {
+                pass.forward(&block, batch)?;
+                progress.advance(batch.rows)?;
+            }
         }
-        Ok(Evaluation { perplexity, tokens, windows, seq_len, device: engine.info().id.clone() })
+        Ok(())
+    }
+}
+
+impl Evaluation {
+    /// Refuses the score of a model whose arithmetic broke down.
+    pub(crate) fn finite(self, whose: &str) -> Result<Self> {
+        match self.perplexity.is_finite() && self.kl_divergence.is_none_or(f64::is_finite) {
+            true => Ok(self),
+            false => {
+                Err(Error::Numerical(format!("the output of {whose} overflows on this text, so it has no perplexity")))
+            }
+        }
     }
 }

@@ -52,7 +52,7 @@ pub fn inspect(checkpoint: &Checkpoint) -> Inspection {
 
 fn summarize(tensor: &Tensor, bytes: &[u8]) -> TensorSummary {
     let zeros = values::zeros(tensor.stored, bytes).map(|zeros| zeros as f64 / tensor.count().max(1) as f64);
-    let pattern = zeros.and_then(|zeros| find_pattern(tensor, bytes, zeros));
+    let pattern = tensor.pattern.or_else(|| find_pattern(tensor, bytes, zeros?));
     let stored_bytes = bytes.len() as u64;
     let packed = |pattern: Pattern| {
         let kept = tensor.count() / u64::from(pattern.group()) * u64::from(pattern.kept());
@@ -69,6 +69,11 @@ fn summarize(tensor: &Tensor, bytes: &[u8]) -> TensorSummary {
         stored_bytes,
         packed_bytes: pattern.map_or(stored_bytes, packed),
     }
+}
+
+/// The pattern of a tensor's zeros, if they have one.
+pub fn pattern_in(checkpoint: &Checkpoint, tensor: &Tensor) -> Option<Pattern> {
+    summarize(tensor, checkpoint.bytes(tensor)).pattern
 }
 
 /// The pattern with the smallest groups that accounts for nearly all zeros.

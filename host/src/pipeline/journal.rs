@@ -5,6 +5,7 @@ use std::time::Instant;
 
 use serde::{Deserialize, Serialize};
 
+use super::StageReport;
 use crate::formats::Tensor;
 use crate::types::{Level, Method, Observer};
 
@@ -37,32 +38,49 @@ pub struct Journal<'a> {
     pub observer: &'a dyn Observer,
     pub layers: Vec<LayerReport>,
     pub fallbacks: Vec<Fallback>,
+    pub stages: Vec<StageReport>,
+    pub distilled_tokens: u64,
     pub seconds: BTreeMap<String, f64>,
     last_lap: Instant,
 }
 
 impl<'a> Journal<'a> {
     pub fn new(observer: &'a dyn Observer) -> Self {
-        Self { observer, layers: Vec::new(), fallbacks: Vec::new(), seconds: BTreeMap::new(), last_lap: Instant::now() }
+        Self {
+            observer,
+            layers: Vec::new(),
+            fallbacks: Vec::new(),
+            stages: Vec::new(),
+            distilled_tokens: 0,
+            seconds: BTreeMap::new(),
+            last_lap: Instant::now(),
+        }
     }
 
     /// Charges the time since the last lap to a stage, and to the total.
     pub fn lap(&mut self, stage: &str) {
         let elapsed = std::mem::replace(&mut self.last_lap, Instant::now()).elapsed().as_secs_f64();
+        self.observer.say(Level::Trace, format!("{stage}: {elapsed:.4} s"));
         for key in [stage, "total"] {
             *self.seconds.entry(key.into()).or_default() += elapsed;
         }
     }
 
     pub fn fall_back(&mut self, subject: &str, message: impl Into<String>) {
-        let fallback = Fallback { subject: subject.into(), message: message.into() };
-        self.observer.say(Level::Warn, format!("{subject}: {}", fallback.message));
+        self.record(Level::Warn, subject, message.into());
+    }
+
+    pub fn record(&mut self, level: Level, subject: &str, message: String) {
+        let fallback = Fallback { subject: subject.into(), message };
+        self.observer.say(level, format!("{subject}: {}", fallback.message));
         self.fallbacks.push(fallback);
     }
 
     pub fn pruned(&mut self, tensor: &Tensor, method: Method, relative_error: Option<f64>) {
         let error = relative_error.map_or(String::new(), |error| format!(", relative error {error:.4}"));
         self.observer.say(Level::Debug, format!("{}: {method}{error}", tensor.name));
+        // An iterative strategy comes by once a round.
+        self.layers.retain(|layer| layer.name != tensor.name);
         self.layers.push(LayerReport {
             name: tensor.name.clone(),
             shape: tensor.shape.clone(),

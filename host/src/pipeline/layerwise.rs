@@ -2,18 +2,17 @@
 
 use tb_kernels::ops::Convert;
 
-use super::{Journal, Selection, Windows, batch_tokens};
+use super::{Bench, Span, Windows};
 use crate::device::{Arena, DeviceInfo, Engine, View};
-use crate::formats::HfWriter;
 use crate::model::{Activations, Angles, Block, Embedder, Model, Pass, Site, Transfer};
 use crate::solvers::{LayerSolver, Retry, add_to_gram};
-use crate::types::{DType, Error, Matrix, Method, Pattern, Progress, Result};
+use crate::types::{CoringSettings, DType, Error, Matrix, Method, Pattern, Progress, Result};
 
 /// The plan of a calibrated pruning.
 pub struct Layerwise<'a> {
     model: &'a Model<'a>,
-    windows: &'a Windows,
     method: Method,
+    coring: CoringSettings,
     transfer: Transfer,
     angles: Angles,
     residual: Matrix,
@@ -38,14 +37,14 @@ impl<'a> Layerwise<'a> {
         arena: &mut Arena,
         device: &DeviceInfo,
         model: &'a Model,
-        windows: &'a Windows,
-        method: Method,
+        span: Span,
+        (method, coring): (Method, CoringSettings),
         pattern: Pattern,
     ) -> Self {
-        let (spec, batch) = (&model.spec, batch_tokens(device, windows.length, windows.total()));
-        let (transfer, angles) = (Transfer::new(arena), Angles::new(arena, spec, windows.length));
-        let residual = arena.matrix(DType::F32, windows.total(), spec.width);
-        let embedder = arena.phase(|arena| Embedder::new(arena, spec, windows.total()));
+        let (spec, batch) = (&model.spec, span.batch(device));
+        let (transfer, angles) = (Transfer::new(arena), Angles::new(arena, spec, span.window));
+        let residual = arena.matrix(DType::F32, span.tokens, spec.width);
+        let embedder = arena.phase(|arena| Embedder::new(arena, spec, span.tokens));
         let block = Block::new(arena, spec);
         let widths = Site::ALL.map(|site| spec.shape(site).1);
         let grams = if goes_site_by_site(method) {
@@ -60,35 +59,20 @@ impl<'a> Layerwise<'a> {
         let solvers = Site::ALL.map(|site| spec.shape(site)).map(|(rows, width)| {
             pattern.divides(width).then(|| arena.phase(|arena| LayerSolver::new(arena, pattern, rows, width)))
         });
-        Self { model, windows, method, transfer, angles, residual, block, grams, embedder, activations, trial, solvers }
+        Self { model, method, coring, transfer, angles, residual, block, grams, embedder, activations, trial, solvers }
     }
 
-    /// Whether this stage reaches a tensor.
-    pub fn covers(&self, name: &str) -> bool {
-        let spec = &self.model.spec;
-        let block = name.split('.').find_map(|word| word.parse().ok()).filter(|&block| block < spec.blocks);
-        block.is_some_and(|block| {
-            Site::ALL.iter().flat_map(|&site| spec.layers(block, site)).any(|layer| layer.name == name)
-        })
-    }
-
-    pub fn run(
-        &self,
-        engine: &Engine,
-        selection: &Selection,
-        writer: &mut HfWriter,
-        journal: &mut Journal,
-    ) -> Result<()> {
-        let spec = &self.model.spec;
-        let mut progress = Progress::start(journal.observer, "pruning", spec.blocks * Site::ALL.len() as u64);
+    pub fn run(&self, bench: &mut Bench, windows: &Windows) -> Result<()> {
+        let (engine, selection, spec) = (bench.engine, bench.selection, &self.model.spec);
+        let mut progress = Progress::start(bench.journal.observer, "pruning", spec.blocks * Site::ALL.len() as u64);
         let pass = Pass::new(engine, spec, self.angles, self.activations)?;
         let batches = || self.activations.batches(self.residual);
         let mut bytes = Vec::new();
         self.embedder.load(engine, self.transfer, self.model)?;
-        self.embedder.embed(engine, &self.windows.tokens, self.residual)?;
+        self.embedder.embed(engine, &windows.tokens, self.residual)?;
         for index in 0..spec.blocks {
             self.block.load(engine, self.transfer, self.model, index)?;
-            journal.lap("load");
+            bench.journal.lap("load");
             if !goes_site_by_site(self.method) {
                 self.gather_whole_block(engine, &pass)?;
             }
@@ -106,14 +90,14 @@ impl<'a> Layerwise<'a> {
                         }
                     }
                     engine.synchronize()?;
-                    journal.lap("calibrate");
-                    self.solve(engine, &solver, (index, site), selection, (writer, &mut bytes), journal)?;
+                    bench.journal.lap("calibrate");
+                    self.solve(bench, &solver, index, site, &mut bytes)?;
                 }
                 let feeds_more = site != Site::MlpOut || index + 1 < spec.blocks;
                 if site.closes_half() && feeds_more {
                     batches().try_for_each(|batch| pass.close_half(&self.block, site, batch))?;
                     engine.synchronize()?;
-                    journal.lap("calibrate");
+                    bench.journal.lap("calibrate");
                 }
                 progress.advance(1)?;
             }
@@ -137,13 +121,13 @@ impl<'a> Layerwise<'a> {
     /// Solves a site's layers together, and puts the chosen ones into the block and the output.
     fn solve(
         &self,
-        engine: &Engine,
+        bench: &mut Bench,
         solver: &LayerSolver,
-        (index, site): (u64, Site),
-        selection: &Selection,
-        (writer, bytes): (&mut HfWriter, &mut Vec<u8>),
-        journal: &mut Journal,
+        index: u64,
+        site: Site,
+        bytes: &mut Vec<u8>,
     ) -> Result<()> {
+        let Bench { engine, selection, writer, journal } = bench;
         let (checkpoint, layers) = (self.model.checkpoint, self.model.spec.layers(index, site));
         for layer in &layers {
             let (tensor, dense) = (checkpoint.require(&layer.name)?, solver.dense.rows_in(layer.rows.clone()));
@@ -153,10 +137,13 @@ impl<'a> Layerwise<'a> {
                 false => self.transfer.load(engine, checkpoint, &layer.name, dense)?,
             }
         }
-        let solution = solver.solve(engine, self.method, self.grams[site as usize]).map_err(|error| match error {
-            Error::Numerical(why) => Error::Numerical(format!("{}: {why}", layers[0].name)),
-            other => other,
-        })?;
+        let solution =
+            solver.solve(engine, self.method, &self.coring, self.grams[site as usize]).map_err(
+                |error| match error {
+                    Error::Numerical(why) => Error::Numerical(format!("{}: {why}", layers[0].name)),
+                    other => other,
+                },
+            )?;
         journal.lap("solve");
         for layer in layers.into_iter().filter(|layer| selection.contains(&layer.name)) {
             let (tensor, source) = (checkpoint.require(&layer.name)?, solution.weights.rows_in(layer.rows.clone()));

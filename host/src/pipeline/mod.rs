@@ -1,27 +1,43 @@
-//! The stages of a job. Each plans its memory first, then takes a model through it a block at a time.
+//! The stages of a job. Each plans its memory first, and later turns one checkpoint into the next.
 
+mod distil;
+mod ehap;
 mod evaluate;
+mod export;
+mod guard;
 mod inspect;
 mod journal;
 mod layerwise;
-mod magnitude;
+mod own_text;
 mod selection;
+mod tensorwise;
+mod trainee;
+mod tune;
 mod verify;
 mod windows;
 
+pub use distil::Distiller;
+pub use ehap::GradientPruner;
 pub use evaluate::{Evaluation, Evaluator};
-pub use inspect::{Inspection, TensorSummary, inspect};
+pub use export::Storage;
+pub use guard::{Guard, StageReport};
+pub use inspect::{Inspection, TensorSummary, inspect, pattern_in};
 pub use journal::{Fallback, Journal, LayerReport};
 pub use layerwise::Layerwise;
-pub use magnitude::Magnitude;
+pub use own_text::{Author, Scribe};
 pub use selection::{Selection, is_block_linear};
+pub use tensorwise::Tensorwise;
+pub use tune::Tuner;
 pub use verify::{Problem, Verification, require_finite, verify};
-pub use windows::{Budget, Windows};
+pub use windows::{Budget, Span, Windows};
 
-use crate::device::DeviceInfo;
+use crate::device::Engine;
+use crate::formats::HfWriter;
 
-/// Tokens in a batch of whole windows: enough to fill a GPU, or few enough to stay near a CPU's cache.
-fn batch_tokens(device: &DeviceInfo, window: u64, tokens: u64) -> u64 {
-    let wanted: u64 = if device.is_gpu { 16_384 } else { 4096 };
-    ((wanted / window).max(1) * window).min(tokens)
+/// What a stage works with.
+pub struct Bench<'a, 'b> {
+    pub engine: &'a Engine,
+    pub selection: &'a Selection<'a>,
+    pub writer: HfWriter<'a>,
+    pub journal: &'a mut Journal<'b>,
 }

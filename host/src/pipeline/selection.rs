@@ -4,10 +4,10 @@ use globset::{Glob, GlobMatcher};
 
 use super::Journal;
 use crate::formats::{Checkpoint, Tensor};
-use crate::types::{Error, Pattern, Result};
+use crate::types::{Error, Result, Sparsity};
 
 fn is_weight_matrix(tensor: &Tensor) -> bool {
-    tensor.shape.len() == 2 && tensor.count() > 0 && tensor.dtype().is_some()
+    tensor.shape.len() == 2 && tensor.count() > 0 && tensor.precision().is_some()
 }
 
 /// Whether a tensor is the weight of a linear layer, other than a router, in a numbered block.
@@ -30,7 +30,7 @@ impl<'a> Selection<'a> {
     /// Takes the matrices that `include` matches, or without it the blocks' linear layers, less what `exclude` matches.
     pub fn new(
         checkpoint: &'a Checkpoint,
-        pattern: Pattern,
+        sparsity: Sparsity,
         [include, exclude]: [&[String]; 2],
         journal: &mut Journal,
     ) -> Result<Self> {
@@ -40,21 +40,21 @@ impl<'a> Selection<'a> {
         for tensor in checkpoint.tensors().iter().filter(|tensor| is_weight_matrix(tensor)) {
             let included = if include.0.is_empty() { is_block_linear(tensor) } else { include.matches(tensor) };
             let wanted = included && !exclude.matches(tensor);
-            if wanted && pattern.divides(tensor.width()) {
+            if wanted && sparsity.fits(tensor.width()) {
                 selection.chosen.push(tensor);
                 continue;
             }
             if wanted {
                 journal.fall_back(
                     &tensor.name,
-                    format!("stays dense: {} does not divide its width, {}", pattern.group(), tensor.width()),
+                    format!("stays dense: its width, {}, is not whole groups of {sparsity}", tensor.width()),
                 );
             }
             selection.left_dense.extend(is_block_linear(tensor).then(|| tensor.name.clone()));
         }
         if selection.chosen.is_empty() {
             return Err(Error::Model(format!(
-                "no layer can be pruned to {pattern}; check --sparsity, --include and --exclude"
+                "no layer can be pruned to {sparsity}; check --sparsity, --include and --exclude"
             )));
         }
         Ok(selection)

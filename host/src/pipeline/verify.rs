@@ -3,7 +3,7 @@
 use serde::Serialize;
 
 use crate::formats::{Checkpoint, Tensor, values};
-use crate::types::{Error, Pattern, Result};
+use crate::types::{Error, Result, Sparsity};
 
 /// The first fault of one tensor.
 #[derive(Clone, Debug, PartialEq, Serialize)]
@@ -21,8 +21,8 @@ pub struct Problem {
 pub struct Verification {
     /// Whether there are no problems.
     pub ok: bool,
-    /// The pattern that was checked.
-    pub sparsity: Pattern,
+    /// What was checked.
+    pub sparsity: Sparsity,
     /// Tensors checked for NaN and infinity.
     pub tensors: u64,
     /// Layers checked for the pattern.
@@ -42,13 +42,28 @@ fn non_finite(checkpoint: &Checkpoint, tensor: &Tensor) -> Option<String> {
     Some(format!("holds NaN or infinity at {}", place(tensor, index)))
 }
 
-fn off_pattern(checkpoint: &Checkpoint, tensor: &Tensor, pattern: Pattern) -> Option<String> {
+fn off_pattern(checkpoint: &Checkpoint, tensor: &Tensor, sparsity: Sparsity) -> Option<String> {
+    let Some(pattern) = sparsity.pattern() else {
+        let (zeros, wanted) =
+            (values::zeros(tensor.stored, checkpoint.bytes(tensor))?, tensor.count() - sparsity.kept(tensor.count()));
+        return (zeros < wanted).then(|| format!("has {zeros} zeros, but sparsity {sparsity} needs {wanted}"));
+    };
     let (kept, group) = (pattern.kept(), pattern.group());
     if !pattern.divides(tensor.width()) {
         return Some(format!("is {} wide, which {group} does not divide", tensor.width()));
     }
     let index = values::first_overfull_group(tensor.stored, checkpoint.bytes(tensor), kept, group)?;
     Some(format!("is not {pattern}: the group at {} has more than {kept} non-zeros", place(tensor, index)))
+}
+
+fn off_mask(checkpoint: &Checkpoint, tensor: &Tensor) -> Option<String> {
+    let index = values::first_unmasked(
+        tensor.stored,
+        checkpoint.bytes(tensor),
+        checkpoint.mask(tensor)?,
+        tensor.pattern?.group(),
+    )?;
+    Some(format!("has a non-zero at {} that its mask drops", place(tensor, index)))
 }
 
 /// Refuses an input that holds NaN or infinity.
@@ -60,18 +75,19 @@ pub fn require_finite(checkpoint: &Checkpoint) -> Result<()> {
 }
 
 /// Checks that every tensor is finite, and that those that `is_pruned` picks have the pattern.
-pub fn verify(checkpoint: &Checkpoint, pattern: Pattern, is_pruned: impl Fn(&Tensor) -> bool) -> Verification {
+pub fn verify(checkpoint: &Checkpoint, sparsity: Sparsity, is_pruned: impl Fn(&Tensor) -> bool) -> Verification {
     let tensors = checkpoint.tensors();
     let problem = |tensor: &Tensor| {
         let message = non_finite(checkpoint, tensor)
-            .or_else(|| is_pruned(tensor).then(|| off_pattern(checkpoint, tensor, pattern))?);
+            .or_else(|| is_pruned(tensor).then(|| off_pattern(checkpoint, tensor, sparsity))?)
+            .or_else(|| off_mask(checkpoint, tensor));
         Some(Problem { tensor: tensor.name.clone(), message: message? })
     };
     let problems: Vec<_> = tensors.iter().filter_map(problem).collect();
     let left_dense = tensors.iter().filter(|tensor| super::is_block_linear(tensor) && !is_pruned(tensor));
     Verification {
         ok: problems.is_empty(),
-        sparsity: pattern,
+        sparsity,
         tensors: tensors.len() as u64,
         layers: tensors.iter().filter(|tensor| is_pruned(tensor)).count() as u64,
         layers_left_dense: left_dense.map(|tensor| tensor.name.clone()).collect(),

@@ -1,6 +1,7 @@
 //! Text, cut into windows of tokens.
 
 use super::Journal;
+use crate::device::DeviceInfo;
 use crate::formats::Corpus;
 use crate::model::{Model, Spec};
 use crate::types::{Error, Level, Observer, Result};
@@ -15,6 +16,21 @@ const FEWEST_TOKENS: u64 = 32;
 pub struct Windows {
     pub tokens: Vec<u32>,
     pub length: u64,
+}
+
+/// The size of some windows, which is all that a plan needs of them.
+#[derive(Clone, Copy, Default)]
+pub struct Span {
+    pub tokens: u64,
+    pub window: u64,
+}
+
+impl Span {
+    /// Tokens in a batch of whole windows: enough to fill a GPU, or few enough to stay near a CPU's cache.
+    pub fn batch(self, device: &DeviceInfo) -> u64 {
+        let wanted: u64 = if device.is_gpu { 16_384 } else { 4096 };
+        ((wanted / self.window).max(1) * self.window).min(self.tokens)
+    }
 }
 
 /// How much text a job wants, in windows.
@@ -84,13 +100,27 @@ impl Windows {
         Ok([tokens, held_out].map(|tokens| Self { tokens, length }))
     }
 
-    /// Tokens in all.
-    pub fn total(&self) -> u64 {
-        self.tokens.len() as u64
+    pub fn span(&self) -> Span {
+        Span { tokens: self.tokens.len() as u64, window: self.length }
+    }
+
+    pub fn iter(&self) -> std::slice::Chunks<'_, u32> {
+        self.tokens.chunks(self.length as usize)
     }
 }
 
 impl Budget {
+    /// Of all its windows.
+    pub fn whole(self) -> Span {
+        Span { tokens: (self.calibration + self.held_out) * self.length, window: self.length }
+    }
+
+    /// Of the calibration and of the held-out windows.
+    pub fn spans(self) -> [Span; 2] {
+        [self.calibration, self.held_out]
+            .map(|count| Span { tokens: count.saturating_mul(self.length), window: self.length })
+    }
+
     /// The nearest budget that so many tokens allow. Calibration comes first, but a window is always held out.
     fn within(self, tokens: u64) -> Self {
         let length = self.length.min(tokens / 2);

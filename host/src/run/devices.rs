@@ -5,7 +5,15 @@ use crate::backend::cpu::{Cpu, Tier};
 #[cfg(feature = "cuda")]
 use crate::backend::cuda::{Build, Cuda, driver_version};
 use crate::device::Engine;
-use crate::types::{DeviceChoice, Error, Level, Observer, Result};
+use crate::tensors::Accelerator;
+use crate::types::{DeviceChoice, Error, Level, Observer, Result, Silent};
+
+impl Accelerator {
+    /// Opens a device for tensors.
+    pub fn open(choice: DeviceChoice) -> Result<Self> {
+        open(choice, &Silent).map(Self::new)
+    }
+}
 
 pub fn open(choice: DeviceChoice, observer: &dyn Observer) -> Result<Engine> {
     match choice {

@@ -2,7 +2,8 @@
 
 use std::path::PathBuf;
 
-use crate::types::{DeviceChoice, Effort, Error, Method, Pattern, Result};
+use crate::pipeline::Storage;
+use crate::types::{CoringSettings, DeviceChoice, Effort, EhapSettings, Format, Method, Sparsity, TuningSettings};
 
 /// A model to prune, and how. Start from the default, which prunes the built-in model, and set fields.
 #[derive(Clone, Debug, Default)]
@@ -10,16 +11,34 @@ use crate::types::{DeviceChoice, Effort, Error, Method, Pattern, Result};
 pub struct Job {
     /// A folder, a `.safetensors` file, a shard index, or a hub name (`org/name[@revision]`).
     pub model: Option<PathBuf>,
-    /// The pattern.
-    pub sparsity: Pattern,
-    /// Where the result goes; by default `<model>-2of4`.
+    /// Prunes tensorbit-core's mock tensor of this size instead, into one `.tb` file.
+    pub mock_size: Option<u64>,
+    /// The pattern, or the share to remove.
+    pub sparsity: Sparsity,
+    /// Where the result goes; by default `<model>-2of4`, or `output.tb` for the `tb` format.
     pub output: Option<PathBuf>,
-    /// The layer solver; by default ADMM.
+    /// By default `tb` if the model is a `.safetensors` file, else `hf`.
+    pub format: Option<Format>,
+    /// How the result is stored in that format.
+    pub storage: Storage,
+    /// By default ADMM, or EHAP if the sparsity, `ehap` or `fisher` calls for it.
     pub method: Option<Method>,
-    /// The repair after it.
+    /// For EHAP and magnitude.
+    pub ehap: Option<EhapSettings>,
+    /// For EHAP: a safetensors file of Fisher diagonals, in place of gradients.
+    pub fisher: Option<PathBuf>,
+    /// For EHAP, magnitude and Wanda.
+    pub coring: Option<CoringSettings>,
+    /// The repair after the method: by default balanced on a GPU if no method is named, else fast.
     pub effort: Option<Effort>,
-    /// A `.txt` or `.jsonl` file to calibrate on.
+    /// For the efforts beyond fast.
+    pub tuning: TuningSettings,
+    /// A `.txt` or `.jsonl` file to calibrate on; by default the model writes its own text.
     pub calibration: Option<PathBuf>,
+    /// A `.jsonl` file to save that own text in.
+    pub save_calibration: Option<PathBuf>,
+    /// The most bytes to take on the device.
+    pub max_memory: Option<u64>,
     /// Windows to calibrate on; by default 128 on a GPU and 16 on a CPU.
     pub samples: Option<u64>,
     /// Tokens in a window; by default 2048, or the model's context if that is shorter.
@@ -44,6 +63,8 @@ pub struct EvalJob {
     pub model: PathBuf,
     /// A `.txt` or `.jsonl` file.
     pub text: PathBuf,
+    /// A model of the same shape, usually the dense one, to compare predictions with.
+    pub reference: Option<PathBuf>,
     /// As for [`Job::seq_len`].
     pub seq_len: Option<u64>,
     /// Score only the first so many windows.
@@ -55,10 +76,36 @@ pub struct EvalJob {
 impl EvalJob {
     /// All of a text, on the best device.
     pub fn new(model: impl Into<PathBuf>, text: impl Into<PathBuf>) -> Self {
-        Self { model: model.into(), text: text.into(), seq_len: None, windows: None, device: DeviceChoice::Auto }
+        Self {
+            model: model.into(),
+            text: text.into(),
+            reference: None,
+            seq_len: None,
+            windows: None,
+            device: DeviceChoice::Auto,
+        }
     }
 }
 
-pub(super) fn require_positive(flag: &str, count: Option<u64>) -> Result<()> {
-    if count == Some(0) { Err(Error::Usage(format!("{flag} must be at least 1"))) } else { Ok(()) }
+/// A model to store in another format.
+#[derive(Clone, Debug)]
+#[non_exhaustive]
+pub struct ConvertJob {
+    /// As for [`Job::model`], or a `.tb` or `.tbm` file.
+    pub input: PathBuf,
+    /// A folder, or for the `tb` format a `.tbm` file.
+    pub output: PathBuf,
+    /// By default the one that the input is not in.
+    pub format: Option<Format>,
+    /// How it is stored in that format.
+    pub storage: Storage,
+    /// Whether an existing output may be replaced.
+    pub force: bool,
+}
+
+impl ConvertJob {
+    /// From either format to the other.
+    pub fn new(input: impl Into<PathBuf>, output: impl Into<PathBuf>) -> Self {
+        Self { input: input.into(), output: output.into(), format: None, storage: Storage::default(), force: false }
+    }
 }

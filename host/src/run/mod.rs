@@ -1,15 +1,21 @@
 //! From a request to its result. This is the only place that picks a back end.
 
+mod convert;
 mod devices;
 mod doctor;
 mod examine;
 mod job;
+mod mock;
 mod output;
 mod prune;
+mod recipe;
+mod stages;
+mod text;
 
+pub use convert::{Conversion, convert};
 pub use doctor::{DeviceCheck, Diagnosis, diagnose};
 pub use examine::{evaluate, inspect, verify};
-pub use job::{EvalJob, Job};
+pub use job::{ConvertJob, EvalJob, Job};
 pub use prune::{plan, prune};
 
 /// Runs a whole job on a thread of the pool, where handing work to the others needs no allocation and no wake-up.

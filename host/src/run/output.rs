@@ -1,27 +1,55 @@
 //! Where a job's result goes, and what it may replace.
 
+use std::io::Read;
 use std::path::{Path, PathBuf};
 
 use super::Job;
-use crate::formats::{BUILT_IN, Checkpoint, Destination, Source};
+use crate::formats::{BUILT_IN, BUNDLE, Checkpoint, Destination, SIDE_FILES, Source, has_extension, tb};
 use crate::report::Report;
-use crate::types::Result;
+use crate::types::{Format, Result};
+
+/// tensorbit-core's default.
+pub const TB_OUTPUT: &str = "output.tb";
 
 /// The output's name, and the right to write there.
-pub fn choose(job: &Job, source: &Source, checkpoint: &Checkpoint) -> Result<(PathBuf, Destination)> {
-    let usual = || format!("{}-{}of{}", source.stem, job.sparsity.kept(), job.sparsity.group()).into();
+pub fn choose(job: &Job, format: Format, source: &Source, checkpoint: &Checkpoint) -> Result<(PathBuf, Destination)> {
+    let usual = || match format {
+        Format::Tb => TB_OUTPUT.into(),
+        Format::Hf => format!("{}-{}", source.stem, job.sparsity.to_string().replace(':', "of")).into(),
+    };
     let path = job.output.clone().unwrap_or_else(usual);
-    let inputs: Vec<_> = checkpoint.files().into_iter().chain(job.calibration.clone()).collect();
-    let may_replace = job.force || (source.is_built_in() && is_earlier_demo(&path, source));
-    let destination = Destination::check(&path, may_replace, &inputs)?;
+    let inputs: Vec<_> = checkpoint
+        .files()
+        .into_iter()
+        .chain([&job.calibration, &job.fisher, &job.save_calibration].into_iter().flatten().cloned())
+        .collect();
+    let is_ours = match format {
+        Format::Tb => is_earlier_tb(&path),
+        Format::Hf => source.is_built_in() && earlier_report(&path).is_some_and(|report| report.plan.model == BUILT_IN),
+    };
+    let destination = Destination::check(&path, job.force || is_ours, &inputs)?;
     Ok((path, destination))
 }
 
-/// Whether a folder holds our own pruning of the built-in model, and nothing that someone has added.
-fn is_earlier_demo(folder: &Path, built_in: &Source) -> bool {
-    let is_ours = |name: &Path| name == Path::new(Report::FILE) || built_in.path.join(name).exists();
-    Report::load(folder).is_ok_and(|report| report.plan.model == BUILT_IN)
-        && folder
-            .read_dir()
-            .is_ok_and(|mut entries| entries.all(|entry| entry.is_ok_and(|entry| is_ours(entry.file_name().as_ref()))))
+/// Whether a path is our own earlier folder in the `tb` format, or a lone `.tb` file, as the mock tensor is.
+pub fn is_earlier_tb(path: &Path) -> bool {
+    let mut magic = [0; 4];
+    let opens_as_tb = path.is_file()
+        && std::fs::File::open(path).and_then(|mut file| file.read_exact(&mut magic)).is_ok()
+        && magic == *tb::MAGIC;
+    (opens_as_tb && !has_extension(path, "tbm"))
+        || earlier_report(path).is_some_and(|report| report.plan.format == Format::Tb)
+}
+
+/// The report of a folder that holds our own earlier result, and nothing that someone has added.
+fn earlier_report(folder: &Path) -> Option<Report> {
+    let is_ours = |file: PathBuf| {
+        let mut names = [Report::FILE, BUNDLE, "model.safetensors"].into_iter().chain(SIDE_FILES);
+        file.is_file() && (has_extension(&file, "tb") || names.any(|name| file.ends_with(name)))
+    };
+    folder
+        .read_dir()
+        .ok()?
+        .all(|entry| entry.is_ok_and(|entry| is_ours(entry.path())))
+        .then(|| Report::load(folder).ok())?
 }

@@ -2,14 +2,15 @@
 
 use std::ops::ControlFlow::{self, Break, Continue};
 
-use super::job::require_positive;
-use super::{Job, devices, in_pool, output};
-use crate::device::{Arena, DeviceInfo};
-use crate::formats::{BUILT_IN_TEXT, Checkpoint, Corpus, HfWriter, Source, Tensor};
-use crate::model::Model;
-use crate::pipeline::{self, Budget, Evaluator, Journal, Layerwise, Magnitude, Selection, Windows};
+use super::recipe::{self, Recipe};
+use super::stages::{Stages, Workshop};
+use super::text::Text;
+use super::{Job, devices, in_pool, mock, output};
+use crate::device::Arena;
+use crate::formats::{Checkpoint, Corpus, Source, Tensor};
+use crate::pipeline::{self, Author, Journal, Selection};
 use crate::report::Report;
-use crate::types::{Effort, Error, Event, Method, Observer, Plan, Result};
+use crate::types::{Effort, Error, Event, Format, Method, Observer, Plan, Result};
 
 /// Prunes a model. On any failure there is no output, and an earlier one is untouched.
 pub fn prune(job: &Job, observer: &dyn Observer) -> Result<Report> {
@@ -27,56 +28,52 @@ pub fn plan(job: &Job, observer: &dyn Observer) -> Result<Plan> {
 }
 
 fn run(job: &Job, observer: &dyn Observer, only_plan: bool) -> Result<ControlFlow<Plan, Report>> {
+    if let Some(count) = job.mock_size {
+        return mock::run(job, count, observer, only_plan);
+    }
     let mut journal = Journal::new(observer);
-    let method = job.method.unwrap_or(Method::Admm);
-    require_positive("--samples", job.samples)?;
-    let corpus = job.calibration.as_deref().map(Corpus::open).transpose()?;
+    // What is quick to refuse comes before any download.
+    recipe::check(job)?;
+    job.calibration.as_deref().map(Corpus::open).transpose()?;
+    let fishers = job.fisher.as_deref().map(Checkpoint::open).transpose()?;
     let source = job.model.as_ref().map_or_else(Source::built_in, |name| Source::find(name, observer))?;
     let checkpoint = Checkpoint::open(&source.path)?;
-    let model = Model::new(&checkpoint)?;
-    let (output, destination) = output::choose(job, &source, &checkpoint)?;
-    let selection = Selection::new(&checkpoint, job.sparsity, [&job.include, &job.exclude], &mut journal)?;
+    let (output, destination) = output::choose(job, recipe::format(job, &source), &source, &checkpoint)?;
     let mut engine = devices::open(job.device, observer)?;
+    engine.limit(job.max_memory.unwrap_or(u64::MAX));
+    let recipe = Recipe::new(job, &source, &checkpoint, engine.info().is_gpu, &mut journal)?;
+    let selection = Selection::new(&checkpoint, job.sparsity, [&job.include, &job.exclude], &mut journal)?;
     journal.lap("open");
 
-    let budget = budget(job, &model, engine.info().is_gpu || source.is_built_in())?;
-    let [calibration, held_out] = match corpus {
-        Some(corpus) => Windows::for_calibration(&model, corpus, budget, &mut journal)?,
-        None if source.is_built_in() => {
-            Windows::for_calibration(&model, Corpus::open(&source.path.join(BUILT_IN_TEXT))?, budget, &mut journal)?
-        }
-        None if method == Method::Magnitude => Default::default(),
-        None => {
-            return Err(Error::Usage(format!(
-                "--method {method} needs text: name a .txt or .jsonl file with --calibration"
-            )));
-        }
-    };
+    let mut arena = Arena::default();
+    let text = Text::plan(job, &source, &recipe, &engine, &mut arena, &mut journal)?;
+    let (own_text, [calibration, held_out]) = (matches!(text, Text::Own { .. }), text.spans());
+    let writing_model = recipe.model.as_ref().filter(|_| own_text || recipe.effort == Effort::Max);
+    let mut author = writing_model.map(|model| Author::new(model, job.seed, &mut journal)).transpose()?;
+    let stages = Stages::plan(&mut arena, &engine, (job, &recipe), &selection, text.spans(), fishers.as_ref())?;
     journal.lap("text");
-
-    let (mut arena, device) = (Arena::default(), engine.info());
-    let layerwise = (method != Method::Magnitude)
-        .then(|| arena.phase(|arena| Layerwise::new(arena, device, &model, &calibration, method, job.sparsity)));
-    let magnitude = arena.phase(|arena| Magnitude::new(arena, job.sparsity));
-    let evaluator =
-        (held_out.total() > 0).then(|| arena.phase(|arena| Evaluator::new(arena, device, &model.spec, &held_out)));
-    let DeviceInfo { id, name, .. } = device.clone();
+    let is_scored = matches!(recipe.method, Method::Ehap | Method::Magnitude);
     let plan = Plan {
         model: source.label.clone(),
         output: output.display().to_string(),
-        device: id,
-        device_name: name,
+        format: recipe.format,
+        device: engine.info().id.clone(),
+        device_name: engine.info().name.clone(),
         sparsity: job.sparsity,
-        method,
-        effort: job.effort.unwrap_or(Effort::Fast),
+        method: recipe.method,
+        ehap: is_scored.then_some(recipe.goal.ehap),
+        coring: (is_scored || recipe.method == Method::Wanda).then_some(recipe.goal.coring),
+        effort: recipe.effort,
+        tuning: (recipe.effort > Effort::Fast).then_some(job.tuning),
         seed: job.seed,
         parameters: checkpoint.tensors().iter().map(Tensor::count).sum(),
         parameters_to_prune: selection.chosen.iter().map(|tensor| tensor.count()).sum(),
         layers_to_prune: selection.chosen.len() as u64,
         layers_left_dense: selection.left_dense.clone(),
-        seq_len: held_out.length,
-        calibration_tokens: if layerwise.is_some() { calibration.total() } else { 0 },
-        held_out_tokens: held_out.total(),
+        own_text,
+        seq_len: held_out.window,
+        calibration_tokens: if recipe.calibrates || recipe.effort > Effort::Fast { calibration.tokens } else { 0 },
+        held_out_tokens: held_out.tokens,
         peak_device_bytes: arena.peak(),
     };
     observer.notify(Event::Planned(&plan));
@@ -88,45 +85,20 @@ fn run(job: &Job, observer: &dyn Observer, only_plan: bool) -> Result<ControlFlo
     let staged = destination.stage()?;
     pipeline::require_finite(&checkpoint)?;
     engine.reserve(&arena)?;
-    let mut writer = HfWriter::create(&checkpoint, &staged.folder())?;
-    let mut by_magnitude = selection.chosen.clone();
-    if let Some(layerwise) = &layerwise {
-        layerwise.run(&engine, &selection, &mut writer, &mut journal)?;
-        by_magnitude.retain(|tensor| !layerwise.covers(&tensor.name));
-        for tensor in &by_magnitude {
-            journal.fall_back(&tensor.name, "pruned by magnitude: only the blocks' layers are calibrated");
-        }
-    }
-    if !by_magnitude.is_empty() {
-        magnitude.run(&engine, &checkpoint, &by_magnitude, &mut writer, &mut journal)?;
-    }
-    writer.finish()?;
-    journal.lap("write");
+    journal.lap("open");
+    let windows = text.obtain(&engine, writing_model.zip(author.as_mut()), &mut journal)?;
+    let mut shop = Workshop { engine: &engine, selection: &selection, staged: &staged, journal: &mut journal };
+    let (draft, perplexities) = stages.run(&mut shop, &checkpoint, &windows, author.as_mut())?;
 
-    let written = Checkpoint::open(&staged.folder())?;
-    if let Some(problem) =
-        pipeline::verify(&written, job.sparsity, |tensor| selection.contains(&tensor.name)).problems.first()
-    {
-        return Err(Error::Numerical(format!("the pruned {} {}; try --method wanda", problem.tensor, problem.message)));
+    let mut folder = draft.folder.clone();
+    if recipe.format != Format::Hf || job.storage.dtype.is_some() {
+        folder = staged.new_folder()?;
+        let pattern_of = |tensor: &Tensor| job.sparsity.pattern().filter(|_| selection.contains(&tensor.name));
+        job.storage.export(recipe.format, &draft.checkpoint, pattern_of, &folder, &mut journal)?;
     }
-    journal.lap("verify");
-    let score = |evaluator: &Evaluator| {
-        let dense = evaluator.score(&engine, &model, "scoring dense", observer)?;
-        let pruned = evaluator.score(&engine, &Model::new(&written)?, "scoring pruned", observer)?;
-        Ok([dense.perplexity, pruned.perplexity])
-    };
-    let perplexities = evaluator.as_ref().map(score).transpose()?;
-    journal.lap("score");
-
     let report = Report::new(plan, perplexities, journal);
-    report.save(&staged.folder())?;
+    report.save(&folder)?;
     observer.stop_if_cancelled()?;
-    staged.commit()?;
+    staged.commit(&folder)?;
     Ok(Continue(report))
-}
-
-fn budget(job: &Job, model: &Model, is_quick: bool) -> Result<Budget> {
-    let (calibration, held_out) = if is_quick { (128, 16) } else { (16, 4) };
-    let length = Windows::choose_length(&model.spec, job.seq_len)?;
-    Ok(Budget { length, calibration: job.samples.unwrap_or(calibration), held_out })
 }

@@ -3,10 +3,10 @@
 use tb_kernels::ops::{Convert, Correlation, RowDot, ScaleColumns, Update};
 
 use super::gram::Norms;
-use super::{Selector, admm, sparsegpt};
+use super::{Selector, admm, coring, plain, sparsegpt};
 use crate::device::{Arena, Engine, View, product};
 use crate::linalg::Cholesky;
-use crate::types::{DType, Error, Matrix, Method, Pattern, Result};
+use crate::types::{CoringSettings, DType, Error, Matrix, Method, Pattern, Result};
 
 /// The published share of the diagonal that is added to it.
 const DAMPING: f32 = 0.01;
@@ -70,7 +70,7 @@ impl LayerSolver {
     }
 
     /// Prunes the weights in [`Self::dense`], given the lower triangle of their inputs' Gram matrix.
-    pub fn solve(&self, engine: &Engine, method: Method, gram: Matrix) -> Result<Solution> {
+    pub fn solve(&self, engine: &Engine, method: Method, coring: &CoringSettings, gram: Matrix) -> Result<Solution> {
         let retry = match method {
             Method::Admm => admm::solve(self, engine, gram)?,
             Method::SparseGpt => sparsegpt::solve(self, engine, gram)?,
@@ -78,10 +78,14 @@ impl LayerSolver {
                 self.norms.measure(engine, gram, 0.0)?;
                 self.enter_coordinates(engine, Matrix::ABSENT, self.state)?;
                 engine.run(Convert { source: self.dense, out: self.spare, reverse: false })?;
-                self.selector.keep_largest(engine, self.spare, self.state)?;
+                if *coring == CoringSettings::default() {
+                    self.selector.keep_largest(engine, self.spare, self.state)?;
+                } else {
+                    self.search_on_host(engine, coring, gram)?;
+                }
                 None
             }
-            Method::Magnitude => return Err(Error::Internal(format!("{method} takes no Gram matrix"))),
+            Method::Magnitude | Method::Ehap => return Err(Error::Internal(format!("{method} takes no Gram matrix"))),
         };
         self.norms.measure(engine, gram, 0.0)?;
         engine.run(Correlation {
@@ -93,6 +97,17 @@ impl LayerSolver {
         let (errors, outputs) =
             (self.squared_outputs(engine, self.spare)?, self.squared_outputs(engine, Matrix::ABSENT)?);
         Ok(Solution { weights: self.spare, errors, outputs, retry })
+    }
+
+    /// Wanda's scores, then CORING with the Gram matrix as its Hessian.
+    fn search_on_host(&self, engine: &Engine, settings: &CoringSettings, gram: Matrix) -> Result<()> {
+        engine.run(Correlation { lower: gram, scales: Matrix::ABSENT, out: self.cholesky.matrix, diagonal: 0.0 })?;
+        let (mut weights, hessian) = (engine.fetch::<f32>(self.dense)?, engine.fetch(self.cholesky.matrix)?);
+        let scores: Vec<f32> = engine.fetch::<f32>(self.state)?.iter().map(|score| score * score).collect();
+        let kept = coring::select_by_hessian(&weights, &hessian, self.pattern, settings);
+        coring::redistribute(&mut weights, &scores, &kept, self.pattern, settings.redistribution);
+        plain::apply(&mut weights, &kept);
+        engine.upload(self.spare, &weights)
     }
 
     /// Of the rows of `dense - minus`, with the correlation in the right operand.

@@ -1,14 +1,22 @@
-//! From a layer's weights and the Gram matrix of its inputs to N:M sparse weights. Nothing here knows of models.
+//! From a layer's weights and their statistics to sparse weights. Nothing here knows of models.
 //!
-//! The solvers work in coordinates where the Gram matrix has a unit diagonal. There a few huge input channels cannot
+//! The layer solvers work in coordinates where the Gram matrix has a unit diagonal. There a few huge input channels cannot
 //! swamp the others, in f32 factors or in bf16 products.
 
 mod admm;
+pub mod coring;
+mod cut;
+mod descent;
 mod gram;
 mod layer;
+pub mod plain;
+mod scored;
 mod select;
 mod sparsegpt;
 
+pub use cut::Cut;
+pub use descent::{Descent, Parameter, Stride};
 pub use gram::add_to_gram;
 pub use layer::{LayerSolver, Retry, Solution};
+pub use scored::{Curvature, Goal, ScoreSolver};
 pub use select::Selector;

@@ -22,6 +22,11 @@ impl Selector {
         Self { pattern, mask, squares }
     }
 
+    /// The same, making its mask elsewhere.
+    pub fn with_mask(&self, mask: Matrix) -> Self {
+        Self { mask, ..*self }
+    }
+
     /// The mask of a matrix of weights, a row for each of its rows.
     pub fn mask_of(&self, weights: Matrix) -> Matrix {
         self.mask.reused(self.mask.dtype, weights.rows, weights.cols / u64::from(self.pattern.group()))
@@ -29,15 +34,34 @@ impl Selector {
 
     /// In each group, keeps the weights whose scores have the largest magnitude.
     pub fn keep_largest(&self, engine: &Engine, weights: Matrix, scores: Matrix) -> Result<()> {
-        let (scores, mask) = (scores.flat(), self.mask_of(weights).flat());
-        if self.pattern == Pattern::TWO_OF_FOUR {
-            engine.run(NmMask24 { scores, mask })?;
-        } else {
-            let squares = self.squares.cols_in(0..scores.cols);
-            engine.run(EhapImportance { weights: scores, fisher: Matrix::ABSENT, scores: squares, damping: 0.0 })?;
-            engine.run(NmMaskGeneric { scores: squares, mask, pattern: self.pattern.nm() })?;
-        }
+        self.choose_largest(engine, scores)?;
         self.apply(engine, weights)
+    }
+
+    /// Makes the mask of the scores with the largest magnitude.
+    pub fn choose_largest(&self, engine: &Engine, scores: Matrix) -> Result<Matrix> {
+        if self.pattern == Pattern::TWO_OF_FOUR {
+            return self.choose(engine, scores);
+        }
+        let (weights, scores) = (scores.flat(), self.squares.cols_in(0..scores.rows * scores.cols));
+        engine.run(EhapImportance {
+            weights,
+            fisher: Matrix::ABSENT,
+            scores,
+            damping: 0.0,
+            divisor: EhapImportance::UNDIVIDED,
+        })?;
+        self.choose(engine, scores)
+    }
+
+    /// Makes the mask of the largest scores, none of them negative.
+    pub fn choose(&self, engine: &Engine, scores: Matrix) -> Result<Matrix> {
+        let (scores, mask) = (scores.flat(), self.mask_of(scores).flat());
+        match self.pattern {
+            Pattern::TWO_OF_FOUR => engine.run(NmMask24 { scores, mask }),
+            pattern => engine.run(NmMaskGeneric { scores, mask, pattern: pattern.nm() }),
+        }?;
+        Ok(mask)
     }
 
     /// Zeroes the weights that the mask drops.

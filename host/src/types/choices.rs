@@ -8,7 +8,7 @@ use serde::{Deserialize, Serialize};
 use super::{Error, Result};
 
 macro_rules! choice {
-    ($(#[$doc:meta])* $type:ident, $noun:literal { $($(#[$variant_doc:meta])* $variant:ident = $name:literal,)* }) => {
+    ($(#[$doc:meta])* $type:ident, $noun:literal { $($(#[$variant_doc:meta])* $variant:ident = $name:literal $(| $alias:literal)*,)* }) => {
         $(#[$doc])*
         #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
         #[non_exhaustive]
@@ -25,7 +25,7 @@ macro_rules! choice {
             type Err = Error;
 
             fn from_str(text: &str) -> Result<Self> {
-                $(if same_name(text, $name) {
+                $(if [$name $(, $alias)*].iter().any(|name| same_name(text, name)) {
                     return Ok(Self::$variant);
                 })*
                 Err(Error::Usage(format!("{text:?} is no {}: choose from {}", $noun, Self::NAMES.join(", "))))
@@ -56,6 +56,8 @@ choice! {
         SparseGpt = "sparsegpt",
         /// Keeps the largest products of weight and input norm (Sun et al. 2023).
         Wanda = "wanda",
+        /// Keeps the weights that the loss is most curved in, by the squares of its real gradients.
+        Ehap = "ehap",
         /// Keeps the largest weights. Needs no text.
         Magnitude = "magnitude",
     }
@@ -63,9 +65,127 @@ choice! {
 
 choice! {
     /// How much work goes into repairing the pruned model.
+    #[derive(PartialOrd, Ord)]
     Effort, "effort" {
         /// The layer solver alone.
         Fast = "fast",
+        /// Then each block is tuned to give what the dense block gives.
+        Balanced = "balanced",
+        /// Then the whole model is distilled from the dense one.
+        Max = "max",
+    }
+}
+
+choice! {
+    /// What tuning and distillation take their steps with.
+    Optimizer, "optimizer" {
+        /// Adam.
+        Adam = "adam",
+        /// SGD with momentum, which needs a quarter less state and repairs less.
+        Sgd = "sgd",
+    }
+}
+
+choice! {
+    /// How a model is stored.
+    Format, "format" {
+        /// An ordinary Hugging Face folder.
+        Hf = "hf",
+        /// tensorbit's folder: a `.tb` file for each tensor, and all of them in `model.tbm`.
+        Tb = "tb" | "tbm",
+    }
+}
+
+choice! {
+    /// The type of stored weights.
+    Precision, "precision" {
+        /// IEEE binary32.
+        F32 = "f32" | "fp32",
+        /// IEEE binary16.
+        F16 = "f16" | "fp16",
+        /// bfloat16.
+        Bf16 = "bf16",
+        /// IEEE binary64.
+        F64 = "f64" | "fp64",
+    }
+}
+
+choice! {
+    /// What EHAP takes a weight `w` to be worth, given its damped Fisher value `d`.
+    Score, "score" {
+        /// `w² d`: Optimal Brain Damage.
+        Obd = "obd",
+        /// `w² d / 2`: Optimal Brain Surgeon with a diagonal Hessian, which ranks as `Obd` does.
+        Obs = "obs",
+        /// `w² d / (1 + w²)`.
+        Normalized = "normalized",
+    }
+}
+
+choice! {
+    /// How EHAP reaches its sparsity.
+    Strategy, "strategy" {
+        /// At once.
+        OneShot = "one-shot",
+        /// In rounds on a cubic schedule, with fresh gradients where there is a model to give them.
+        Iterative = "iterative",
+        /// A weight at a time within blocks, adjusting the others by a low-rank Hessian.
+        BlockObs = "block-obs",
+    }
+}
+
+choice! {
+    /// Where EHAP puts the signed sum of the weights that it drops.
+    Compensation, "compensation" {
+        /// Nowhere.
+        None = "none",
+        /// On the last weight that the tensor keeps.
+        Bias = "bias",
+        /// On the kept weights of each run of eight, in proportion to their scores.
+        Redistribute = "redist" | "redistribute",
+    }
+}
+
+choice! {
+    /// How CORING chooses N of M. Scores add, so the three differ only where a Hessian prices them.
+    MaskSearch, "selection" {
+        /// The N largest scores.
+        TopN = "top-n",
+        /// The best of all choices in each group, for M up to 16.
+        Optimal = "optimal",
+        /// The N largest, then swaps while they help.
+        SwapRefine = "swap-refine" | "iterative",
+    }
+}
+
+choice! {
+    /// How CORING grows a group's kept weights by the magnitude of its dropped ones.
+    Redistribution, "redistribution" {
+        /// Not at all.
+        None = "none",
+        /// In equal parts.
+        Uniform = "uniform",
+        /// In proportion to their scores.
+        Proportional = "proportional",
+    }
+}
+
+choice! {
+    /// How much a message matters.
+    #[derive(PartialOrd, Ord)]
+    Level, "log level" {
+        /// Each step.
+        Trace = "trace",
+        /// A figure for each layer or block.
+        Debug = "debug",
+        /// What a user would like to know.
+        Info = "info",
+        /// The job goes on, but not as asked.
+        Warn = "warn" | "warning",
+        /// The job goes on, but its result is probably useless.
+        Error = "error",
+        /// The job ends.
+        Fatal = "fatal",
     }
 }
 

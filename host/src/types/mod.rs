@@ -5,12 +5,19 @@ mod error;
 mod observer;
 mod pattern;
 mod plan;
+mod real;
+mod settings;
+mod sparsity;
 
-pub use choices::{DeviceChoice, Effort, Method};
+pub use choices::*;
 pub use error::{Error, Result};
-pub use observer::{Event, Level, Observer, Progress, Silent};
+pub use observer::{Event, Observer, Progress, Silent};
 pub use pattern::Pattern;
 pub use plan::Plan;
+pub use real::Real;
+pub(crate) use settings::require;
+pub use settings::{CoringSettings, EhapSettings, IndexOverrides, TuningSettings};
+pub use sparsity::Sparsity;
 pub use tb_kernels::{DType, Matrix};
 
 /// A size for people to read, such as `1.5 GiB`.
@@ -20,4 +27,8 @@ pub fn human_bytes(bytes: u64) -> String {
         "B" => format!("{bytes} B"),
         unit => format!("{:.1} {unit}", bytes as f64 / (1u64 << (10 * power)) as f64),
     }
+}
+
+pub(crate) fn knob(name: &str, default: f64) -> f64 {
+    std::env::var(format!("K_{name}")).map_or(default, |value| value.parse().unwrap())
 }

@@ -1,18 +1,6 @@
 //! How progress leaves the library, which never prints.
 
-use super::{Error, Plan, Result};
-
-/// How much a message matters.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
-#[non_exhaustive]
-pub enum Level {
-    /// A figure for each layer.
-    Debug,
-    /// What a user would like to know.
-    Info,
-    /// The job goes on, but not as asked.
-    Warn,
-}
+use super::{Error, Level, Plan, Result};
 
 /// Something that happened in a job.
 #[derive(Clone, Copy, Debug)]
@@ -78,10 +66,17 @@ impl<'a> Progress<'a> {
         Self { observer, stage, done: 0, total }
     }
 
+    /// A count that nobody sees, for work within another stage. It can still be cancelled.
+    pub fn unseen(observer: &'a dyn Observer) -> Self {
+        Self { observer, stage: "", done: 0, total: 0 }
+    }
+
     /// Counts finished steps, and fails if the observer asks to stop.
     pub fn advance(&mut self, steps: u64) -> Result<()> {
-        self.done += steps;
-        self.observer.notify(Event::Progress { stage: self.stage, done: self.done, total: self.total });
+        let done = self.total.min(self.done + steps);
+        if std::mem::replace(&mut self.done, done) != done {
+            self.observer.notify(Event::Progress { stage: self.stage, done, total: self.total });
+        }
         self.observer.stop_if_cancelled()
     }
 }

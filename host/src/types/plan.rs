@@ -1,6 +1,6 @@
 use serde::{Deserialize, Serialize};
 
-use super::{Effort, Method, Pattern};
+use super::{CoringSettings, Effort, EhapSettings, Format, Method, Sparsity, TuningSettings};
 
 /// What a job will do, with every default resolved.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
@@ -10,16 +10,25 @@ pub struct Plan {
     pub model: String,
     /// Where the result goes.
     pub output: String,
+    /// How it is stored.
+    #[serde(default = "usual_format")]
+    pub format: Format,
     /// `cpu` or `cuda:N`.
     pub device: String,
     /// The card and its kernels, or the CPU's instruction set and threads.
     pub device_name: String,
-    /// The pattern.
-    pub sparsity: Pattern,
+    /// The pattern, or the share removed.
+    pub sparsity: Sparsity,
     /// The layer solver.
     pub method: Method,
+    /// Its settings, if it prunes by EHAP's scores.
+    pub ehap: Option<EhapSettings>,
+    /// Its settings, if it chooses masks by CORING.
+    pub coring: Option<CoringSettings>,
     /// The repair after it.
     pub effort: Effort,
+    /// Its settings, unless the effort is `fast`.
+    pub tuning: Option<TuningSettings>,
     /// Decides every random choice.
     pub seed: u64,
     /// Values in the checkpoint.
@@ -30,6 +39,9 @@ pub struct Plan {
     pub layers_to_prune: u64,
     /// Linear layers of the blocks that stay as they are.
     pub layers_left_dense: Vec<String>,
+    /// Whether the model writes its own text to calibrate on.
+    #[serde(default)]
+    pub own_text: bool,
     /// Tokens in a window of text.
     pub seq_len: u64,
     /// Tokens to calibrate on.
@@ -38,4 +50,8 @@ pub struct Plan {
     pub held_out_tokens: u64,
     /// The size of the arena, which is all that the job allocates on the device.
     pub peak_device_bytes: u64,
+}
+
+fn usual_format() -> Format {
+    Format::Hf
 }

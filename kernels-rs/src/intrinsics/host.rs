@@ -18,6 +18,11 @@ pub fn sqrt(x: f32) -> f32 {
     x.sqrt()
 }
 
+#[inline(always)]
+pub fn select(condition: bool, yes: f32, no: f32) -> f32 {
+    if condition { yes } else { no }
+}
+
 pub fn fast_exp2(x: f32) -> f32 {
     x.exp2()
 }
@@ -83,6 +88,11 @@ pub unsafe fn load_shared(address: u32) -> u32 {
 
 pub unsafe fn store_shared(address: u32, value: u32) {
     simulator::shared_word(address, |word| *word = value);
+}
+
+pub unsafe fn load_shared_64(address: u32) -> [u32; 2] {
+    assert!(address.is_multiple_of(8), "a GPU faults on this misaligned load");
+    [load_shared(address), load_shared(address + 4)]
 }
 
 pub unsafe fn load_shared_128(address: u32) -> [u32; 4] {

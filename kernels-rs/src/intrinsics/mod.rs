@@ -49,6 +49,12 @@ impl SharedFloats {
         f32::from_bits(load_shared(self.0 + 4 * index))
     }
 
+    /// Two values from an even index.
+    #[inline(always)]
+    pub unsafe fn get2(self, index: u32) -> [f32; 2] {
+        load_shared_64(self.0 + 4 * index).map(f32::from_bits)
+    }
+
     /// Four values from an index that 4 divides.
     #[inline(always)]
     pub unsafe fn get4(self, index: u32) -> [f32; 4] {

@@ -112,6 +112,13 @@ pub unsafe fn store_shared(address: u32, value: u32) {
 }
 
 #[inline(always)]
+pub unsafe fn load_shared_64(address: u32) -> [u32; 2] {
+    let (a, b);
+    asm!("ld.shared.v2.u32 {{{}, {}}}, [{}];", out(reg32) a, out(reg32) b, in(reg32) address, options(nostack));
+    [a, b]
+}
+
+#[inline(always)]
 pub unsafe fn load_shared_128(address: u32) -> [u32; 4] {
     let (a, b, c, d);
     asm!(
@@ -203,3 +210,12 @@ pure_instruction!(
     /// 2^x to 2 ulp, by the special function unit. Not for kernels that promise equal bits.
     fast_exp2(x: f32) -> f32 = "ex2.approx.ftz.f32 {}, {};"
 );
+
+/// Opaque to the compiler, which would turn a choice among an array's elements into an index into local memory.
+#[inline(always)]
+pub fn select(condition: bool, yes: f32, no: f32) -> f32 {
+    pure_instruction!(
+        choose(flag: u32, yes: f32, no: f32) -> f32 = "{{ .reg .pred p; setp.ne.u32 p, {1}, 0; selp.f32 {0}, {2}, {3}, p; }}"
+    );
+    choose(condition.into(), yes, no)
+}

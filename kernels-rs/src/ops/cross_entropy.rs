@@ -1,8 +1,7 @@
-use crate::Kernel;
-use crate::intrinsics::{WARP, lane};
 use crate::math::{exp, ln};
-use crate::matrix::{CHUNK, DType, Matrix, chunk_of};
-use crate::reduce::{ROWS_IN_BLOCK, fold, for_own_chunks, own_row};
+use crate::matrix::{DType, Matrix, chunk_of};
+use crate::reduce::add_inside;
+use crate::{PerRow, Team};
 
 /// Softmax cross-entropy: `ln(sum) - (logits[target] - top)`, where `top` is the row's largest number and `sum` adds
 /// `exp(logit - top)` in the order of [`SLOTS`](crate::SLOTS). A target outside the vocabulary costs 0.
@@ -15,38 +14,39 @@ pub struct CrossEntropy {
     pub targets: Matrix,
     /// Output: tokens x 1, f32.
     pub losses: Matrix,
+    /// Optional output: the shape of `logits`, bf16. `exp(logit - top) * (1 / sum)`, less 1 at the target.
+    pub gradient: Matrix,
 }
 
-entry!(cross_entropy: CrossEntropy, threads = ROWS_IN_BLOCK * WARP, resident = 8, shared = 0,
-    blocks = |this| this.losses.rows.div_ceil(ROWS_IN_BLOCK.into()));
+per_row_entry!(cross_entropy: CrossEntropy);
 
-impl Kernel for CrossEntropy {
+impl PerRow for CrossEntropy {
     #[inline(always)]
-    unsafe fn run(&self) {
-        let (logits, row) = (self.logits.known(DType::F32), own_row());
-        if row >= logits.rows {
-            return;
-        }
-        let load = |col| {
-            let (values, count) = (logits.load(row, col), logits.count_from(col));
-            chunk_of(|i| if i < count { values[i] } else { f32::NEG_INFINITY })
-        };
-        let mut tops = [f32::NEG_INFINITY; CHUNK];
-        for_own_chunks(logits.cols, |col| {
-            let values = load(col);
-            tops = chunk_of(|i| tops[i].max(values[i]));
+    fn extent(&self) -> (u64, u64) {
+        (self.logits.rows, self.logits.cols)
+    }
+
+    #[inline(always)]
+    unsafe fn row<T: Team>(&self, row: u64) {
+        let logits = self.logits.known(DType::F32);
+        let (top, _) = T::largest(logits.cols, |col| logits.load(row, col));
+        let [sum] = T::sum(logits.cols, |col, [sums]| {
+            let values = logits.load(row, col);
+            add_inside(&logits, col, sums, |i, sum| sum + exp(values[i] - top));
         });
-        let top = fold(tops, f32::max);
-        let mut sums = [0.0; CHUNK];
-        for_own_chunks(logits.cols, |col| {
-            let values = load(col);
-            sums = chunk_of(|i| sums[i] + exp(values[i] - top));
-        });
-        let sum = fold(sums, |a, b| a + b);
-        if lane() == 0 {
-            let target = u64::from(self.targets.known(DType::U32).bits(row, 0));
-            let loss = if target < logits.cols { ln(sum) - (logits.get(row, target) - top) } else { 0.0 };
-            self.losses.known(DType::F32).set(row, 0, loss);
+        let target = u64::from(self.targets.known(DType::U32).bits(row, 0));
+        let counts = target < logits.cols;
+        if T::leads() {
+            self.losses.known(DType::F32).set(
+                row,
+                0,
+                if counts { ln(sum) - (logits.get(row, target) - top) } else { 0.0 },
+            );
         }
+        T::for_chunks(self.gradient.cols, |col| {
+            let values = logits.load(row, col);
+            let slopes = chunk_of(|i| exp(values[i] - top) * sum.recip() - f32::from(col + i as u64 == target));
+            self.gradient.known(DType::Bf16).store(row, col, chunk_of(|i| if counts { slopes[i] } else { 0.0 }));
+        });
     }
 }

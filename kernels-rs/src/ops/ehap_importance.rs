@@ -2,6 +2,8 @@ use crate::PerItem;
 use crate::matrix::{CHUNK, Matrix, chunk_of};
 
 /// What removing each weight costs: `(w * w) * (F + damping)`, or `w * w` without F.
+///
+/// A score with F is then divided by `divisor[0] + divisor[1] * (w * w)`, unless that is [`Self::UNDIVIDED`].
 #[repr(C)]
 #[derive(Clone, Copy, Debug)]
 pub struct EhapImportance {
@@ -13,6 +15,13 @@ pub struct EhapImportance {
     pub scores: Matrix,
     /// Added to F.
     pub damping: f32,
+    /// See above.
+    pub divisor: [f32; 2],
+}
+
+impl EhapImportance {
+    /// The divisor of the plain score.
+    pub const UNDIVIDED: [f32; 2] = [1.0, 0.0];
 }
 
 per_item_entry!(ehap_importance: EhapImportance);
@@ -31,6 +40,10 @@ impl PerItem for EhapImportance {
         if self.fisher.is_present() {
             let fisher = self.fisher.load(0, col);
             scores = chunk_of(|i| scores[i] * (fisher[i] + self.damping));
+            let [constant, factor] = self.divisor;
+            if constant != 1.0 || factor != 0.0 {
+                scores = chunk_of(|i| scores[i] / (constant + factor * (weights[i] * weights[i])));
+            }
         }
         self.scores.store(0, col, scores);
     }

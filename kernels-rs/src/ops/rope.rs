@@ -13,6 +13,8 @@ pub struct Rope {
     pub heads: Matrix,
     /// window x head width, f32: the cosines of a position, then its sines.
     pub angles: Matrix,
+    /// Whether to negate the sines, which is the backward pass.
+    pub inverse: bool,
 }
 
 per_item_entry!(rope: Rope);
@@ -31,6 +33,7 @@ impl PerItem for Rope {
         let heads = |which| self.heads.known(DType::Bf16).window(row, (2 * head + which) * half, 1, half);
         let angles = |which| self.angles.known(DType::F32).window(position, which * half, 1, half).load(0, col);
         let (x, y, cos, sin) = (heads(0).load(0, col), heads(1).load(0, col), angles(0), angles(1));
+        let sin = chunk_of(|i| if self.inverse { -sin[i] } else { sin[i] });
         heads(0).store(0, col, chunk_of(|i| fma(x[i], cos[i], -(y[i] * sin[i]))));
         heads(1).store(0, col, chunk_of(|i| fma(y[i], cos[i], x[i] * sin[i])));
     }

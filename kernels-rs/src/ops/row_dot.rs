@@ -1,7 +1,7 @@
-use crate::Kernel;
-use crate::intrinsics::{WARP, fma, lane};
-use crate::matrix::{CHUNK, DType, Matrix, chunk_of};
-use crate::reduce::{ROWS_IN_BLOCK, fold, for_own_chunks, own_row};
+use crate::intrinsics::fma;
+use crate::matrix::{DType, Matrix};
+use crate::reduce::add_inside;
+use crate::{PerRow, Team};
 
 /// The dot product of each row of `a` with the same row of `b`: `fma(a, b, sum)` in the order of
 /// [`SLOTS`](crate::SLOTS).
@@ -16,24 +16,21 @@ pub struct RowDot {
     pub out: Matrix,
 }
 
-entry!(row_dot: RowDot, threads = ROWS_IN_BLOCK * WARP, resident = 8, shared = 0,
-    blocks = |this| this.out.rows.div_ceil(ROWS_IN_BLOCK.into()));
+per_row_entry!(row_dot: RowDot);
 
-impl Kernel for RowDot {
+impl PerRow for RowDot {
     #[inline(always)]
-    unsafe fn run(&self) {
-        let row = own_row();
-        if row >= self.out.rows {
-            return;
-        }
-        let mut sums = [0.0; CHUNK];
-        for_own_chunks(self.a.cols, |col| {
-            let (a, b, count) = (self.a.load(row, col), self.b.load(row, col), self.a.count_from(col));
-            // Adding the padding would turn a sum of -0 into +0.
-            sums = chunk_of(|i| if i < count { fma(a[i], b[i], sums[i]) } else { sums[i] });
+    fn extent(&self) -> (u64, u64) {
+        (self.a.rows, self.a.cols)
+    }
+
+    #[inline(always)]
+    unsafe fn row<T: Team>(&self, row: u64) {
+        let [sum] = T::sum(self.a.cols, |col, [sums]| {
+            let (a, b) = (self.a.load(row, col), self.b.load(row, col));
+            add_inside(&self.a, col, sums, |i, sum| fma(a[i], b[i], sum));
         });
-        let sum = fold(sums, |a, b| a + b);
-        if lane() == 0 {
+        if T::leads() {
             self.out.known(DType::F32).set(row, 0, sum);
         }
     }

@@ -1,10 +1,13 @@
 //! Causal attention with a running softmax. A task takes one tile of a head's queries.
 
-use tb_kernels::math::exp;
-use tb_kernels::ops::Attention;
+use std::f32::consts::LOG2_E;
 
-use super::tile::{self, Extent, SIDE, Scratch, narrow};
-use super::{Tier, rows};
+use tb_kernels::Matrix;
+use tb_kernels::math::{exp, ln};
+use tb_kernels::ops::{Attention, AttentionDecode};
+
+use super::Tier;
+use super::tile::{self, Extent, SIDE, Scratch, narrow, widen_row};
 use crate::backend::host::row_mut;
 
 /// # Safety
@@ -28,13 +31,10 @@ pub unsafe fn run(tier: Tier, op: &Attention) {
 
 #[inline(always)]
 unsafe fn attend(tier: Tier, op: &Attention, head: u64, first_query: u64, scratch: &mut Scratch) {
-    let Scratch { tiles: [own_queries, scores, sums, _], right } = scratch;
+    let Scratch { tiles: [own_queries, scores, sums, ..], right } = scratch;
     let [queries, keys, values, out] = op.head(head);
-    let part = |matrix: tb_kernels::Matrix, first: u64| {
-        matrix.window(first, 0, (matrix.rows - first).min(SIDE as u64), matrix.cols)
-    };
     let (rows, width) = (part(queries, first_query).rows as usize, queries.cols as usize);
-    let (mut tops, mut totals) = ([f32::NEG_INFINITY; SIDE], [0.0; SIDE]);
+    let mut softmaxes = [RunningSoftmax::START; SIDE];
     // SAFETY: every part lies inside its matrix, and only this task touches its rows of `out`.
     unsafe {
         tile::load_left(tier, own_queries, &part(queries, first_query), false);
@@ -50,16 +50,8 @@ unsafe fn attend(tier: Tier, op: &Attention, head: u64, first_query: u64, scratc
             );
             for row in 0..rows {
                 let (seen, future) = scores[row].split_at_mut(if first_key == first_query { row + 1 } else { count });
-                let top = tops[row].max(rows::largest(seen) * op.scale);
-                let shrink = exp(tops[row] - top);
-                for score in seen.iter_mut() {
-                    // The floor keeps slow subnormals out of the next product.
-                    let power = score.mul_add(op.scale, -top);
-                    *score = exp(if power < -60.0 { -60.0 } else { power });
-                }
+                softmaxes[row].absorb(seen, op.scale, &mut sums[row][..width]);
                 future.fill(0.0);
-                sums[row][..width].iter_mut().for_each(|sum| *sum *= shrink);
-                (tops[row], totals[row]) = (top, totals[row] * shrink + rows::sum(seen, |sum, weight| sum + weight));
             }
             tile::load_right(tier, right, &part(values, first_key), false);
             tile::multiply(
@@ -70,10 +62,106 @@ unsafe fn attend(tier: Tier, op: &Attention, head: u64, first_query: u64, scratc
                 Extent { rows, cols: width, depth: count, accumulate: first_key > 0 },
             );
         }
-        for row in 0..rows {
-            for (out, sum) in row_mut(&out, first_query + row as u64).iter_mut().zip(&sums[row]) {
-                *out = narrow(sum / totals[row]);
+        for (query, (softmax, sums)) in (first_query..).zip(softmaxes.iter().zip(&sums[..rows])) {
+            softmax.finish(sums, row_mut(&out, query));
+            if op.log_totals.is_present() {
+                op.log_totals.set(head, query, (softmax.top + ln(softmax.total)) * LOG2_E);
             }
         }
+    }
+}
+
+/// # Safety
+///
+/// That of [`Device::execute`](crate::device::Device::execute).
+pub unsafe fn decode(tier: Tier, op: &AttentionDecode) {
+    const WIDEST: usize = Attention::MAX_HEAD_WIDTH as usize;
+    tier.for_each(
+        op.groups(),
+        u64::from(op.length * op.head_width),
+        #[inline(always)]
+        // SAFETY: the caller's contract; tasks have different queries.
+        |group| unsafe {
+            let ([queries, keys, values, out], width) = (op.group(group), op.head_width as usize);
+            let ([mut query, mut line], mut scores) = ([[0.0; WIDEST]; 2], [0.0; SIDE]);
+            let padded = width.next_multiple_of(LANES);
+            for row in 0..queries.rows {
+                let (mut softmax, mut sums) = (RunningSoftmax::START, [0.0; WIDEST]);
+                widen_row(&queries, row, 0, &mut query[..width]);
+                for first in (0..keys.rows).step_by(SIDE) {
+                    let scores = &mut scores[..part(keys, first).rows as usize];
+                    for (key, score) in (first..).zip(scores.iter_mut()) {
+                        widen_row(&keys, key, 0, &mut line[..width]);
+                        *score = dot(&query[..padded], &line[..padded]);
+                    }
+                    softmax.absorb(scores, op.scale, &mut sums[..width]);
+                    for (key, weight) in (first..).zip(scores.iter()) {
+                        widen_row(&values, key, 0, &mut line[..width]);
+                        sums[..padded].iter_mut().zip(line).for_each(|(sum, value)| *sum = weight.mul_add(value, *sum));
+                    }
+                }
+                softmax.finish(&sums, row_mut(&out, row));
+            }
+        },
+    );
+}
+
+/// One tile's tokens of a head.
+#[inline(always)]
+pub fn part(head: Matrix, first: u64) -> Matrix {
+    head.window(first, 0, (head.rows - first).min(SIDE as u64), head.cols)
+}
+
+/// `exp`, with a floor that keeps slow subnormals out of the next product.
+#[inline(always)]
+pub fn weight(power: f32) -> f32 {
+    exp(if power < -60.0 { -60.0 } else { power })
+}
+
+/// Reductions keep so many partial results, whatever the tier.
+const LANES: usize = 8;
+
+#[inline(always)]
+fn reduce(values: &[f32], start: f32, join: impl Fn(f32, f32) -> f32) -> f32 {
+    let (chunks, rest) = values.as_chunks::<LANES>();
+    let lanes =
+        chunks.iter().fold([start; LANES], |lanes, chunk| std::array::from_fn(|lane| join(lanes[lane], chunk[lane])));
+    lanes.iter().chain(rest).copied().fold(start, join)
+}
+
+/// Of lengths that [`LANES`] divides.
+#[inline(always)]
+fn dot(a: &[f32], b: &[f32]) -> f32 {
+    let mut lanes = [0.0; LANES];
+    for (a, b) in a.as_chunks::<LANES>().0.iter().zip(b.as_chunks::<LANES>().0) {
+        (0..LANES).for_each(|lane| lanes[lane] = a[lane].mul_add(b[lane], lanes[lane]));
+    }
+    lanes.iter().sum()
+}
+
+#[derive(Clone, Copy)]
+struct RunningSoftmax {
+    top: f32,
+    total: f32,
+}
+
+impl RunningSoftmax {
+    const START: Self = Self { top: f32::NEG_INFINITY, total: 0.0 };
+
+    /// Turns scores into weights, and shrinks the earlier sums to the same scale.
+    #[inline(always)]
+    fn absorb(&mut self, scores: &mut [f32], scale: f32, sums: &mut [f32]) {
+        let top = self.top.max(scale * reduce(scores, f32::NEG_INFINITY, |a, b| if b > a { b } else { a }));
+        let shrink = exp(self.top - top);
+        for score in scores.iter_mut() {
+            *score = weight(score.mul_add(scale, -top));
+        }
+        sums.iter_mut().for_each(|sum| *sum *= shrink);
+        *self = Self { top, total: self.total * shrink + reduce(scores, 0.0, |a, b| a + b) };
+    }
+
+    #[inline(always)]
+    fn finish(&self, sums: &[f32], out: &mut [u16]) {
+        out.iter_mut().zip(sums).for_each(|(out, sum)| *out = narrow(sum / self.total));
     }
 }

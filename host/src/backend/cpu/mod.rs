@@ -4,9 +4,9 @@
 //! neither the number of threads nor the instruction set.
 
 mod attention;
-mod items;
+mod attention_backward;
 mod matmul;
-mod rows;
+mod shared;
 mod solvers;
 mod tier;
 mod tile;
@@ -41,24 +41,37 @@ impl Processor for Cpu {
         // SAFETY: each function has the contract of this one.
         unsafe {
             match op {
-                Op::FisherDiagonal(op) => items::run(tier, op),
-                Op::FisherAccumulate(op) => items::run(tier, op),
-                Op::EhapImportance(op) => items::run(tier, op),
-                Op::NmMask24(op) => items::run(tier, op),
-                Op::NmMaskGeneric(op) => items::run(tier, op),
-                Op::ApplyMask(op) => items::run(tier, op),
-                Op::Convert(op) => items::run(tier, op),
-                Op::Fill(op) => items::run(tier, op),
-                Op::ScaleColumns(op) => items::run(tier, op),
-                Op::RowDot(op) => rows::row_dot(tier, op),
+                Op::FisherDiagonal(op) => shared::items(tier, op),
+                Op::FisherAccumulate(op) => shared::items(tier, op),
+                Op::EhapImportance(op) => shared::items(tier, op),
+                Op::NmMask24(op) => shared::items(tier, op),
+                Op::NmMaskGeneric(op) => shared::items(tier, op),
+                Op::ApplyMask(op) => shared::items(tier, op),
+                Op::Convert(op) => shared::items(tier, op),
+                Op::Fill(op) => shared::items(tier, op),
+                Op::ScaleColumns(op) => shared::items(tier, op),
+                Op::RowDot(op) => shared::rows(tier, op),
                 Op::MatMul(op) => matmul::run(tier, op),
-                Op::Embed(op) => items::run(tier, op),
-                Op::RmsNorm(op) => rows::rms_norm(tier, op),
-                Op::Rope(op) => items::run(tier, op),
+                Op::Embed(op) => shared::items(tier, op),
+                Op::RmsNorm(op) => shared::rows(tier, op),
+                Op::Rope(op) => shared::items(tier, op),
                 Op::Attention(op) => attention::run(tier, op),
-                Op::SwiGlu(op) => items::run(tier, op),
-                Op::CrossEntropy(op) => rows::cross_entropy(tier, op),
-                Op::Correlation(op) => items::run(tier, op),
+                Op::SwiGlu(op) => shared::items(tier, op),
+                Op::CrossEntropy(op) => shared::rows(tier, op),
+                Op::Threshold(op) => shared::items(tier, op),
+                Op::ColumnDot(op) => shared::items(tier, op),
+                Op::Sample(op) => shared::rows(tier, op),
+                Op::EmbedBackward(op) => shared::items(tier, op),
+                Op::RmsNormBackward(op) => shared::rows(tier, op),
+                Op::SwiGluBackward(op) => shared::items(tier, op),
+                Op::Divergence(op) => shared::rows(tier, op),
+                Op::BlockError(op) => shared::rows(tier, op),
+                Op::Moving(op) => shared::items(tier, op),
+                Op::OptimizerStep(op) => shared::items(tier, op),
+                Op::BlockObs(op) => solvers::block_obs(tier, op),
+                Op::AttentionDecode(op) => attention::decode(tier, op),
+                Op::AttentionBackward(op) => attention_backward::run(tier, op),
+                Op::Correlation(op) => shared::items(tier, op),
                 // Too little work to repay a faster version.
                 Op::CholeskyTile(_) => Reference.execute(op)?,
                 Op::SparseGptSweep(op) => solvers::sparsegpt_sweep(tier, op),

@@ -1,11 +1,12 @@
 //! The solvers' steps, a row to a task. Each function's safety contract is that of `Device::execute`.
 
-use tb_kernels::ops::{AdmmProject, SparseGptSweep};
+use tb_kernels::ops::{AdmmProject, BlockObs, SparseGptSweep};
 use tb_kernels::{Nm, highest_two, score_key};
 
 use super::Tier;
 use super::tile::narrow;
 use crate::backend::host::{row, row_mut};
+use crate::backend::reference;
 
 pub unsafe fn sparsegpt_sweep(tier: Tier, op: &SparseGptSweep) {
     let m = op.pattern.m as usize;
@@ -93,4 +94,14 @@ unsafe fn project_row(op: &AdmmProject, index: u64, pattern: Nm) {
         *step = narrow(if kept { *v } else { -*v } - w);
         *v = if kept { w } else { w + *v };
     }
+}
+
+pub unsafe fn block_obs(tier: Tier, op: &BlockObs) {
+    tier.for_each(
+        op.count(),
+        u64::from(op.length).pow(2),
+        #[inline(always)]
+        // SAFETY: the caller's contract; a task has its own block.
+        |block| unsafe { reference::prune_one_block(op, block) },
+    );
 }

@@ -27,7 +27,7 @@ pub type Panels = [[[f32; PANEL]; SIDE]; SIDE / PANEL];
 /// One thread's tiles.
 #[repr(C, align(64))]
 pub struct Scratch {
-    pub tiles: [Tile; 4],
+    pub tiles: [Tile; 6],
     pub right: Panels,
 }
 

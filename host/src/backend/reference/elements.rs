@@ -79,3 +79,10 @@ pub(super) fn slot_sum(cols: u64, add: impl Fn(f32, u64) -> f32) -> f32 {
     }
     slots[0]
 }
+
+/// A row's largest number, and the first column that has it.
+pub(super) fn largest(cols: u64, value: impl Fn(u64) -> f32) -> (f32, u64) {
+    (0..cols)
+        .map(|col| (value(col), col))
+        .fold((f32::NEG_INFINITY, 0), |best, next| if next.0 > best.0 { next } else { best })
+}

@@ -21,10 +21,14 @@ pub fn fisher_accumulate(FisherAccumulate { gradients, fisher, alpha, decay }: F
     });
 }
 
-pub fn ehap_importance(EhapImportance { weights, fisher, scores, damping }: EhapImportance) {
+pub fn ehap_importance(EhapImportance { weights, fisher, scores, damping, divisor }: EhapImportance) {
     scores.put_all(|_, col| {
         let square = weights.value(0, col) * weights.value(0, col);
-        if fisher.is_present() { square * (fisher.value(0, col) + damping) } else { square }
+        match fisher.is_present() {
+            false => square,
+            true if divisor == EhapImportance::UNDIVIDED => square * (fisher.value(0, col) + damping),
+            true => square * (fisher.value(0, col) + damping) / (divisor[0] + divisor[1] * square),
+        }
     });
 }
 
@@ -65,4 +69,18 @@ pub fn apply_mask(ApplyMask { weights, mask, pattern }: ApplyMask) {
     for col in (0..mask.cols * m).filter(|col| mask.word(0, col / m) >> (col % m) & 1 == 0) {
         weights.put_word(0, col, 0);
     }
+}
+
+pub fn threshold(Threshold { scores, safe, counts, passed, pattern, key, ties_before }: Threshold) {
+    let m = u64::from(pattern.m);
+    let passes = |col: u64| {
+        let (score, size) = (scores.value(0, col), i64::from(scores.word(0, col) & !(1 << 31)));
+        let own_key = if score.is_nan() { u32::MAX.into() } else { (1 << 31) + if score < 0.0 { -size } else { size } };
+        (own_key, ties_before) > (key.into(), col) || (safe.is_present() && safe.word(0, col / m) >> (col % m) & 1 == 1)
+    };
+    for run in 0..counts.cols {
+        let cols = run * Threshold::RUN..scores.cols.min((run + 1) * Threshold::RUN);
+        counts.put_word(0, run, cols.filter(|&col| passes(col)).count() as u32);
+    }
+    (0..passed.cols).for_each(|col| passed.put_word(0, col, passes(col).into()));
 }

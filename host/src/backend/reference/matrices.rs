@@ -37,3 +37,12 @@ pub fn matmul(op: MatMul) {
         })
     });
 }
+
+pub fn column_dot(ColumnDot { a, b, out }: ColumnDot) {
+    out.put_all(|slice, col| {
+        let rows = (0..a.rows).skip((slice * ColumnDot::SLICE) as usize).take(ColumnDot::SLICE as usize);
+        rows.fold(0.0, |sum, row| {
+            if b.is_present() { a.value(row, col).mul_add(b.value(row, col), sum) } else { sum + a.value(row, col) }
+        })
+    });
+}

@@ -1,11 +1,17 @@
 //! Plain scalar code that defines the arithmetic. It is written from the kernels' documentation and shares nothing
-//! with them but `exp` and `ln`, so that one mistake cannot pass twice.
+//! with them but `exp`, `ln` and the sampler's noise, so that one mistake cannot pass twice.
 
+mod attention;
 mod elements;
 mod masks;
 mod matrices;
 mod solvers;
+mod surgeon;
+mod training;
 mod transformer;
+
+pub(super) use surgeon::prune_one_block;
+pub(crate) use surgeon::{Picks, operate};
 
 use super::Processor;
 use crate::device::Op;
@@ -35,7 +41,21 @@ impl Processor for Reference {
             Op::Embed(op) => transformer::embed(op),
             Op::RmsNorm(op) => transformer::rms_norm(op),
             Op::Rope(op) => transformer::rope(op),
-            Op::Attention(op) => transformer::attention(op),
+            Op::Attention(op) => attention::forward(op),
+            Op::AttentionDecode(op) => attention::decode(op),
+            Op::AttentionBackward(op) => attention::backward(op),
+            Op::Sample(op) => transformer::sample(op),
+            Op::Threshold(op) => masks::threshold(op),
+            // SAFETY: the same contract.
+            Op::BlockObs(op) => (0..op.count()).for_each(|block| unsafe { prune_one_block(&op, block) }),
+            Op::ColumnDot(op) => matrices::column_dot(op),
+            Op::EmbedBackward(op) => training::embed_backward(op),
+            Op::RmsNormBackward(op) => training::rms_norm_backward(op),
+            Op::SwiGluBackward(op) => training::swiglu_backward(op),
+            Op::Divergence(op) => training::divergence(op),
+            Op::BlockError(op) => training::block_error(op),
+            Op::Moving(_) => {}
+            Op::OptimizerStep(op) => training::optimizer_step(op),
             Op::SwiGlu(op) => transformer::swiglu(op),
             Op::CrossEntropy(op) => transformer::cross_entropy(op),
             Op::Correlation(op) => solvers::correlation(op),

@@ -1,21 +1,27 @@
 //! The flags, and their help.
 
+mod prune;
+mod storage;
+
 use std::path::PathBuf;
 
 use clap::error::ErrorKind;
 use clap::parser::ValueSource;
 use clap::{ArgAction, Args, CommandFactory, FromArgMatches, Parser, Subcommand};
-use tb_prune_host::{DeviceChoice, Effort, EvalJob, Job, Level, Method, Pattern};
+use prune::Prune;
+use storage::StorageFlags;
+use tb_prune_host::{ConvertJob, DeviceChoice, EvalJob, Level, Sparsity};
 
 const ABOUT: &str = "Prunes a language model to N:M sparsity.
 
 Examples:
-  tb-prune --sparsity 2:4                                 the built-in model, offline
-  tb-prune --model org/name --calibration text.jsonl      a real one, to name-2of4/
-  tb-prune eval name-2of4 --text other.jsonl              its perplexity";
+  tb-prune --sparsity 2:4                      the built-in model, offline
+  tb-prune --model org/name                    a real one, with no data set, to name-2of4/
+  tb-prune --model org/name --effort max       five more minutes for a better result
+  tb-prune eval name-2of4 --text text.jsonl    its perplexity";
 
 #[derive(Parser)]
-#[command(name = "tb-prune", version = concat!("v", env!("CARGO_PKG_VERSION")), about = ABOUT)]
+#[command(name = "tb-prune", about = ABOUT)]
 #[command(args_override_self = true, override_usage = "tb-prune [OPTIONS]\n       tb-prune <COMMAND>")]
 pub struct Arguments {
     #[command(subcommand)]
@@ -28,7 +34,13 @@ pub struct Arguments {
     /// Log only warnings and errors
     #[arg(short, long, global = true, conflicts_with = "verbose")]
     quiet: bool,
-    /// Log each layer
+    /// trace, debug, info, warn, error or fatal [default: info]
+    #[arg(long, global = true, value_name = "LEVEL", conflicts_with_all = ["quiet", "verbose"])]
+    log_level: Option<Level>,
+    /// Print the version
+    #[arg(short = 'V', long)]
+    pub version: bool,
+    /// Log each layer; twice, each step
     #[arg(short, long, global = true, action = ArgAction::Count)]
     verbose: u8,
 }
@@ -57,8 +69,9 @@ impl Arguments {
     pub fn verbosity(&self) -> Level {
         match (self.quiet, self.verbose) {
             (true, _) => Level::Warn,
-            (_, 0) => Level::Info,
-            _ => Level::Debug,
+            (_, 0) => self.log_level.unwrap_or(Level::Info),
+            (_, 1) => Level::Debug,
+            _ => Level::Trace,
         }
     }
 }
@@ -73,81 +86,17 @@ pub enum Command {
         model: PathBuf,
         /// The pattern [default: the one in its report, else 2:4]
         #[arg(long, value_name = "N:M")]
-        sparsity: Option<Pattern>,
+        sparsity: Option<Sparsity>,
     },
     /// List a model's tensors, their patterns, and their stored and packed sizes
     Inspect {
         /// A folder, a .safetensors file, a shard index or a hub name
         model: PathBuf,
     },
+    /// Store a model in another format
+    Convert(Convert),
     /// Show the driver, GPUs and CPU, and test every kernel on them
     Doctor,
-}
-
-#[derive(Args)]
-pub struct Prune {
-    /// A folder, a .safetensors file, a shard index, or a hub name (org/name[@revision]) [default: the built-in model]
-    #[arg(long)]
-    model: Option<PathBuf>,
-    /// Keep N of every M weights
-    #[arg(long, value_name = "N:M", default_value = "2:4")]
-    sparsity: Pattern,
-    /// Where the result goes [default: <model>-2of4]
-    #[arg(long, value_name = "PATH")]
-    output: Option<PathBuf>,
-    /// admm, sparsegpt, wanda or magnitude [default: admm]
-    #[arg(long)]
-    method: Option<Method>,
-    /// fast: the layer solver alone
-    #[arg(long)]
-    effort: Option<Effort>,
-    /// Text to calibrate on: .txt, or .jsonl whose rows have a "text"
-    #[arg(long, value_name = "FILE")]
-    calibration: Option<PathBuf>,
-    /// Windows to calibrate on [default: 128 on a GPU, 16 on a CPU]
-    #[arg(long, value_name = "N")]
-    samples: Option<u64>,
-    /// Tokens in a window [default: 2048, or the model's context if shorter]
-    #[arg(long, value_name = "L")]
-    seq_len: Option<u64>,
-    /// Decides every random choice
-    #[arg(long, default_value_t = 0)]
-    seed: u64,
-    /// auto, cpu, cuda or cuda:N
-    #[arg(long, default_value = "auto")]
-    device: DeviceChoice,
-    /// Prune the matrices that match, instead of the blocks' linear layers; may be repeated
-    #[arg(long, value_name = "GLOB")]
-    include: Vec<String>,
-    /// Leave the matrices that match dense; may be repeated
-    #[arg(long, value_name = "GLOB")]
-    exclude: Vec<String>,
-    /// Check the inputs and print the plan, but do no work
-    #[arg(long)]
-    pub dry_run: bool,
-    /// Replace an existing output
-    #[arg(long)]
-    force: bool,
-}
-
-impl From<Prune> for Job {
-    fn from(flags: Prune) -> Self {
-        let mut job = Self::default();
-        job.model = flags.model;
-        job.sparsity = flags.sparsity;
-        job.output = flags.output;
-        job.method = flags.method;
-        job.effort = flags.effort;
-        job.calibration = flags.calibration;
-        job.samples = flags.samples;
-        job.seq_len = flags.seq_len;
-        job.seed = flags.seed;
-        job.device = flags.device;
-        job.include = flags.include;
-        job.exclude = flags.exclude;
-        job.force = flags.force;
-        job
-    }
 }
 
 #[derive(Args)]
@@ -157,6 +106,9 @@ pub struct Eval {
     /// .txt, or .jsonl whose rows have a "text"
     #[arg(long, value_name = "FILE")]
     text: PathBuf,
+    /// Also give the KL divergence from this model, and how often the two agree
+    #[arg(long, value_name = "DENSE")]
+    reference: Option<PathBuf>,
     /// Tokens in a window [default: 2048, or the model's context if shorter]
     #[arg(long, value_name = "L")]
     seq_len: Option<u64>,
@@ -172,8 +124,32 @@ impl From<Eval> for EvalJob {
     fn from(flags: Eval) -> Self {
         let mut job = Self::new(flags.model, flags.text);
         job.seq_len = flags.seq_len;
+        job.reference = flags.reference;
         job.windows = flags.windows;
         job.device = flags.device;
+        job
+    }
+}
+
+#[derive(Args)]
+pub struct Convert {
+    /// A folder, a .safetensors, .tb or .tbm file, a shard index or a hub name
+    input: PathBuf,
+    /// A folder, or a .tbm file
+    output: PathBuf,
+    /// Replace an existing output
+    #[arg(long)]
+    force: bool,
+    #[command(flatten)]
+    storage: StorageFlags,
+}
+
+impl From<Convert> for ConvertJob {
+    fn from(flags: Convert) -> Self {
+        let mut job = Self::new(flags.input, flags.output);
+        job.force = flags.force;
+        job.format = flags.storage.format;
+        job.storage = flags.storage.into();
         job
     }
 }

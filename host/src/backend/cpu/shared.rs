@@ -1,6 +1,6 @@
-//! Kernels whose threads never cooperate run here as they are, one item after another.
+//! Kernels that are written for any device run here as they are, an item or a row at a time.
 
-use tb_kernels::{CHUNK, PerItem};
+use tb_kernels::{Alone, CHUNK, PerItem, PerRow};
 
 use super::Tier;
 
@@ -9,7 +9,7 @@ const ITEMS_IN_TASK: u64 = 2048;
 /// # Safety
 ///
 /// That of [`Kernel::run`](tb_kernels::Kernel::run).
-pub unsafe fn run<K: PerItem + Sync>(tier: Tier, kernel: &K) {
+pub unsafe fn items<K: PerItem + Sync>(tier: Tier, kernel: &K) {
     let (rows, items) = kernel.extent();
     let tasks_in_row = items.div_ceil(ITEMS_IN_TASK);
     tier.for_each(
@@ -25,5 +25,19 @@ pub unsafe fn run<K: PerItem + Sync>(tier: Tier, kernel: &K) {
                 unsafe { kernel.item(row, index) };
             }
         },
+    );
+}
+
+/// # Safety
+///
+/// That of [`Kernel::run`](tb_kernels::Kernel::run).
+pub unsafe fn rows<K: PerRow + Sync>(tier: Tier, kernel: &K) {
+    let (rows, cols) = kernel.extent();
+    tier.for_each(
+        rows,
+        cols,
+        #[inline(always)]
+        // SAFETY: the caller's contract; a task has its own row.
+        |row| unsafe { { *kernel }.row::<Alone>(row) },
     );
 }

@@ -1,0 +1,87 @@
+//! Backward passes, losses and the optimizer.
+
+use tb_kernels::math::{exp, ln};
+use tb_kernels::ops::*;
+
+use super::elements::{Elements, largest, slot_sum};
+
+pub fn embed_backward(EmbedBackward { d_out, firsts, nexts, d_table }: EmbedBackward) {
+    d_table.put_all(|token, col| {
+        let next = |&row: &u64| (row < d_out.rows).then(|| u64::from(nexts.word(row, 0))).filter(|&next| next > row);
+        let chain = std::iter::successors(Some(firsts.word(token, 0).into()), next).filter(|&row| row < d_out.rows);
+        chain.fold(d_table.value(token, col), |sum, row| sum + d_out.value(row, col))
+    });
+}
+
+pub fn rms_norm_backward(RmsNormBackward { unit, scales, gain, d_out, d_input, rounded }: RmsNormBackward) {
+    for row in 0..unit.rows {
+        let y = |col| d_out.value(row, col) * gain.value(0, col);
+        let mean = slot_sum(unit.cols, |sum, col| y(col).mul_add(unit.value(row, col), sum)) / unit.cols as f32;
+        for col in 0..unit.cols {
+            let across = (-unit.value(row, col)).mul_add(mean, y(col));
+            d_input.put(row, col, scales.value(row, 0).mul_add(across, d_input.value(row, col)));
+        }
+    }
+    rounded.put_all(|row, col| d_input.value(row, col));
+}
+
+pub fn swiglu_backward(SwiGluBackward { gate, up, d_out, d_gate, d_up }: SwiGluBackward) {
+    let sigmoid = |row, col| 1.0 / (1.0 + exp(-gate.value(row, col)));
+    d_up.put_all(|row, col| d_out.value(row, col) * (gate.value(row, col) * sigmoid(row, col)));
+    d_gate.put_all(|row, col| {
+        let slope = sigmoid(row, col) * gate.value(row, col).mul_add(1.0 - sigmoid(row, col), 1.0);
+        (d_out.value(row, col) * up.value(row, col)) * slope
+    });
+}
+
+pub fn divergence(Divergence { student, teacher, results, gradient }: Divergence) {
+    for row in 0..student.rows {
+        let tops = [student, teacher].map(|logits| largest(logits.cols, |col| logits.value(row, col)));
+        let (s, t) = (|col| student.value(row, col) - tops[0].0, |col| teacher.value(row, col) - tops[1].0);
+        let student_sum = slot_sum(student.cols, |sum, col| sum + exp(s(col)));
+        let teacher_sum = slot_sum(student.cols, |sum, col| sum + exp(t(col)));
+        let cross = slot_sum(student.cols, |sum, col| exp(t(col)).mul_add(t(col) - s(col), sum));
+        results.put(row, 0, cross / teacher_sum + (ln(student_sum) - ln(teacher_sum)));
+        results.put(row, 1, f32::from(tops[0].1 == tops[1].1));
+        for col in 0..gradient.cols {
+            gradient.put(row, col, exp(s(col)) * (1.0 / student_sum) - exp(t(col)) * (1.0 / teacher_sum));
+        }
+    }
+}
+
+pub fn block_error(BlockError { target, weights, output, rounded, losses }: BlockError) {
+    for row in 0..target.rows {
+        let error = |col| output.value(row, col) - target.value(row, col);
+        let size = slot_sum(target.cols, |sum, col| target.value(row, col).mul_add(target.value(row, col), sum));
+        let share = 1.0 / (size + BlockError::FLOOR);
+        losses.put(
+            row,
+            0,
+            slot_sum(target.cols, |sum, col| (error(col) * weights.value(0, col)).mul_add(error(col), sum)) * share,
+        );
+        (0..target.cols).for_each(|col| output.put(row, col, (error(col) * weights.value(0, col)) * share));
+    }
+    rounded.put_all(|row, col| output.value(row, col));
+}
+
+pub fn optimizer_step(op: OptimizerStep) {
+    let (m, [first_decay, second_decay]) = (u64::from(op.pattern.m), op.decays);
+    let is_kept = |col: u64| !op.mask.is_present() || op.mask.word(0, col / m) >> (col % m) & 1 == 1;
+    for (slot, col) in (0..).zip((0..op.weights.cols).filter(|&col| is_kept(col))) {
+        let (g, old) = (
+            op.gradient.value(0, col),
+            |state: tb_kernels::Matrix| if op.is_first { 0.0 } else { state.value(0, slot) },
+        );
+        let mut direction = first_decay.mul_add(old(op.momentum), (1.0 - first_decay) * g);
+        op.momentum.put(0, slot, direction);
+        if op.variance.is_present() {
+            let variance = second_decay.mul_add(old(op.variance), ((1.0 - second_decay) * g) * g);
+            op.variance.put(0, slot, variance);
+            direction /= variance.sqrt() + OptimizerStep::EPSILON;
+        }
+        let weight = if op.is_first { op.weights.value(0, col) } else { op.master.value(0, slot) };
+        op.master.put(0, slot, (-op.rate).mul_add(direction, weight));
+        op.weights.put(0, col, op.master.value(0, slot));
+    }
+    (0..op.weights.cols).filter(|&col| !is_kept(col)).for_each(|col| op.weights.put(0, col, 0.0));
+}

@@ -1,0 +1,185 @@
+//! Text that the dense model writes itself, at temperature 1, in place of a data set.
+
+use std::collections::{HashSet, VecDeque};
+
+use fastrand::Rng;
+
+use super::{Journal, Span, Windows};
+use crate::device::{Arena, Engine};
+use crate::formats::{Tokenizer, chat_opening};
+use crate::model::{Decoder, Model, Network, Spec};
+use crate::types::{Error, Progress, Result, knob};
+
+/// Longer documents cost more cache for each token and calibrate no better.
+fn document_tokens() -> u64 {
+    knob("DOC", 512.0) as u64
+}
+/// More sequences than this at once make a GPU no faster.
+const MOST_SEQUENCES: u64 = 2048;
+/// What the cache may take, if the device has more.
+const CACHE_BYTES: u64 = 32 << 30;
+
+/// The memory to write documents in.
+pub struct Scribe {
+    decoder: Decoder,
+    length: u64,
+}
+
+impl Scribe {
+    /// Plans for the largest useful batch that ends within `room`, or else for one document at a time.
+    pub fn new(arena: &mut Arena, room: u64, spec: &Spec, span: Span) -> Self {
+        let length = document_tokens().min(span.window);
+        let documents = with_spares(span.tokens.div_ceil(length));
+        let batches = (documents.div_ceil(MOST_SEQUENCES)..=documents).map(|rounds| documents.div_ceil(rounds));
+        let room = room.min(arena.peak().saturating_add(CACHE_BYTES));
+        Self {
+            decoder: arena.first_fit(room, batches, |arena, batch| Decoder::new(arena, spec, batch, length)),
+            length,
+        }
+    }
+}
+
+/// A few more than are needed, so that dropped ones seldom cost another round.
+fn with_spares(documents: u64) -> u64 {
+    documents + documents / 32 + 1
+}
+
+/// An endless, seeded series of documents. It is the same whatever the size of the batches that write it.
+pub struct Author {
+    tokenizer: Tokenizer,
+    /// What a document opens with, in turn. `None` stands for a random word.
+    openings: Vec<Vec<Option<u32>>>,
+    words: Vec<u32>,
+    end_token: Option<u32>,
+    prompts: Rng,
+    layout: Rng,
+    begun: usize,
+    loops: usize,
+    ready: VecDeque<Vec<u32>>,
+}
+
+impl Author {
+    pub fn new(model: &Model, seed: u64, journal: &mut Journal) -> Result<Self> {
+        let (tokenizer, spec) = (model.tokenizer()?, &model.spec);
+        let words = tokenizer.ordinary_ids();
+        if words.is_empty() {
+            return Err(Error::Model("the tokenizer has no ordinary tokens; give text with --calibration".into()));
+        }
+        // A random first word widens the subjects, and shows the model openings that it would seldom choose.
+        let always_first =
+            spec.start_token.filter(|start| tokenizer.encode("a", true).is_ok_and(|ids| ids.first() == Some(start)));
+        let random = always_first.map(Some).into_iter().chain([None]).collect();
+        let plain = vec![spec.start_token.or(spec.end_token)];
+        let chat = match chat_opening(&model.checkpoint.folder) {
+            Some(Ok(text)) => Some(tokenizer.encode(&text, false)?.into_iter().map(Some).collect::<Vec<_>>())
+                .filter(|ids| !ids.is_empty()),
+            Some(Err(why)) => {
+                journal.fall_back("chat template", format!("it failed ({why}), so none of the text is chat"));
+                None
+            }
+            None => None,
+        };
+        let usual = chat.unwrap_or(plain.clone());
+        let openings = match knob("RANDOM", 1.0) as u32 {
+            0 => vec![plain],
+            1 => vec![usual.clone(), plain, usual, random],
+            2 => vec![usual, random],
+            _ => vec![random],
+        };
+        let (prompts, layout) = (Rng::with_seed(seed), Rng::with_seed(!seed));
+        Ok(Self {
+            tokenizer,
+            openings,
+            words,
+            end_token: spec.end_token,
+            prompts,
+            layout,
+            begun: 0,
+            loops: 0,
+            ready: VecDeque::new(),
+        })
+    }
+
+    /// The next documents, packed into windows. `progress` counts their tokens.
+    pub fn write(
+        &mut self,
+        engine: &Engine,
+        model: (&Spec, &Network),
+        scribe: &Scribe,
+        span: Span,
+        progress: &mut Progress,
+    ) -> Result<Windows> {
+        let needed = span.tokens.div_ceil(scribe.length) as usize;
+        while self.ready.len() < needed {
+            let count = (with_spares((needed - self.ready.len()) as u64) as usize).min(scribe.decoder.batch());
+            let (mut documents, seeds): (Vec<_>, Vec<_>) =
+                (0..count).map(|_| self.begin(scribe.length as usize)).unzip();
+            scribe.decoder.fill(engine, model, &mut documents, &seeds, || progress.advance(count as u64))?;
+            for (number, document) in (self.begun - count..).zip(documents) {
+                // A model that does little but loop must still come to an end.
+                let is_dropped = is_loop(&document) && self.loops < 8 + number * 3 / 4;
+                self.loops += usize::from(is_dropped);
+                self.ready.extend((!is_dropped).then_some(document));
+            }
+        }
+        let mut tokens: Vec<u32> = Vec::new();
+        for document in self.ready.drain(..needed) {
+            if let Some((last, end)) = tokens.last_mut().zip(self.end_token).filter(|&(_, end)| document[0] != end) {
+                *last = end;
+            }
+            tokens.extend(document);
+        }
+        tokens.truncate(span.tokens as usize);
+        // Three windows in four open in mid-document, as those of real text do. A model tuned only on windows that
+        // open with its start token breaks on any other.
+        for (_, window) in tokens
+            .chunks_mut(span.window as usize)
+            .enumerate()
+            .filter(|(number, _)| number % 4 != 0 && knob("ROTATE", 1.0) > 0.0)
+        {
+            window.rotate_left(self.layout.usize(..window.len()));
+        }
+        Ok(Windows { tokens, length: span.window })
+    }
+
+    /// A prompt, and the seed of its continuation.
+    fn begin(&mut self, length: usize) -> (Vec<u32>, u32) {
+        let opening = &self.openings[self.begun % self.openings.len()];
+        self.begun += 1;
+        let mut word = || self.words[self.prompts.usize(..self.words.len())];
+        let mut document: Vec<u32> =
+            opening.iter().take(length.div_ceil(2)).map(|token| token.unwrap_or_else(&mut word)).collect();
+        document.resize(length, Decoder::OPEN);
+        (document, self.prompts.u32(..))
+    }
+
+    /// Documents that were dropped as loops, and all that were begun.
+    pub fn dropped(&self) -> (usize, usize) {
+        (self.loops, self.begun)
+    }
+
+    /// Windows as the rows of a `.jsonl` file.
+    pub fn to_rows(&self, windows: &Windows) -> Result<String> {
+        windows
+            .iter()
+            .map(|ids| Ok(format!("{}\n", serde_json::json!({ "text": self.tokenizer.decode(ids)? }))))
+            .collect()
+    }
+}
+
+/// Whether most of a document repeats earlier runs of eight tokens.
+fn is_loop(document: &[u32]) -> bool {
+    2 * document.windows(8).collect::<HashSet<_>>().len() < document.windows(8).len()
+}
+
+#[cfg(test)]
+mod tests {
+    use super::is_loop;
+
+    #[test]
+    fn a_document_that_falls_into_a_cycle_is_a_loop() {
+        let cycling_from = |start: u32| (0..512).map(|at| if at < start { at } else { at % 13 }).collect::<Vec<_>>();
+        assert_eq!([0, 200, 300, 512].map(|start| is_loop(&cycling_from(start))), [true, true, false, false]);
+        assert!(!is_loop(&[1, 1, 1]));
+    }
+}

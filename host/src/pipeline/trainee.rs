@@ -1,0 +1,99 @@
+//! The tensors that tuning or distillation trains: the pruned layers of a block, and its gains.
+
+use super::{Bench, Selection};
+use crate::device::{Arena, Engine};
+use crate::formats::values;
+use crate::model::{Block, Model, Site, Spec, Transfer};
+use crate::solvers::{Descent, Parameter, Stride};
+use crate::types::{Matrix, Pattern, Result, TuningSettings};
+
+/// Some tensors with their names.
+pub struct Trainee(Vec<(String, Parameter)>);
+
+/// Plans an optimizer for any of a model's tensors.
+pub fn plan_descent(
+    arena: &mut Arena,
+    spec: &Spec,
+    settings: &TuningSettings,
+    pattern: Pattern,
+    stage: &str,
+) -> Descent {
+    let shapes = Site::ALL.map(|site| spec.shape(site));
+    let largest = shapes
+        .iter()
+        .fold([spec.vocabulary, 0], |[rows, count], shape| [rows.max(shape.0), count.max(shape.0 * shape.1)]);
+    let mut descent = Descent::new(arena, settings.optimizer, pattern, largest);
+    descent.k = [
+        ("ON", 0.0),
+        ("PULL", 0.0),
+        ("SHRINK", 0.0),
+        ("LEAK", 0.0),
+        ("STICKY", 1.2),
+        ("VAR", 1.0),
+        ("END", 0.7),
+        ("RAMP", 0.0),
+        ("X", 0.0),
+    ]
+    .map(|(name, d)| crate::types::knob(&format!("{stage}{name}"), d));
+    descent
+}
+
+impl Trainee {
+    /// Plans the state of a block, given with its number. A block with no pruned layer is left alone.
+    pub fn of_block(
+        arena: &mut Arena,
+        descent: &Descent,
+        (spec, index): (&Spec, u64),
+        [block, gradients]: [&Block; 2],
+        selection: &Selection,
+    ) -> Self {
+        let tensors = block.tensors(spec, index);
+        let has_pruned_layer = tensors.iter().any(|(name, _)| selection.contains(name));
+        let trained =
+            tensors.into_iter().zip(gradients.tensors(spec, index)).filter_map(|((name, weights), (_, gradient))| {
+                let is_sparse = selection.contains(&name);
+                (is_sparse || (has_pruned_layer && !spec.has_layer(&name)))
+                    .then(|| (name, descent.parameter(arena, weights, gradient, is_sparse)))
+            });
+        Self(trained.collect())
+    }
+
+    /// Plans the state of one tensor that is not pruned.
+    pub fn of_dense(arena: &mut Arena, descent: &Descent, name: &str, weights: Matrix, gradient: Matrix) -> Self {
+        Self(vec![(name.into(), descent.parameter(arena, weights, gradient, false))])
+    }
+
+    pub fn is_empty(&self) -> bool {
+        self.0.is_empty()
+    }
+
+    /// Starts on weights that were loaded from `model`.
+    pub fn start(&mut self, engine: &Engine, descent: &Descent, model: &Model) -> Result<()> {
+        self.0.iter_mut().try_for_each(|(name, parameter)| {
+            let tensor = model.checkpoint.require(name)?;
+            let typical = tensor
+                .precision()
+                .map_or(0.0, |precision| values::typical_size(precision, model.checkpoint.bytes(tensor)));
+            descent.start(
+                engine,
+                parameter,
+                typical * if tensor.shape.len() == 1 { crate::types::knob("GAIN", 1.0) } else { 1.0 },
+            )
+        })
+    }
+
+    pub fn step(&mut self, engine: &Engine, descent: &Descent, stride: Stride) -> Result<()> {
+        self.0.iter_mut().try_for_each(|(_, parameter)| descent.step(engine, parameter, stride))
+    }
+
+    /// Writes its weights as they now are, in the types that they have in `model`.
+    pub fn write(&self, bench: &mut Bench, transfer: Transfer, model: &Model) -> Result<()> {
+        let mut bytes = Vec::new();
+        for (name, parameter) in &self.0 {
+            let tensor = model.checkpoint.require(name)?;
+            transfer.download(bench.engine, parameter.weights, tensor, &mut bytes)?;
+            bench.writer.write(tensor, &bytes)?;
+        }
+        Ok(())
+    }
+}

@@ -1,0 +1,50 @@
+//! From one format to another, with no change to the weights but their type.
+
+use serde::Serialize;
+
+use super::ConvertJob;
+use crate::formats::{BUNDLE, Checkpoint, Destination, Source, Tensor, has_extension};
+use crate::pipeline::{Fallback, Journal, Storage, pattern_in};
+use crate::report::Report;
+use crate::types::{Format, Observer, Result};
+
+/// What a conversion wrote.
+#[derive(Clone, Debug, PartialEq, Serialize)]
+#[non_exhaustive]
+pub struct Conversion {
+    /// Where.
+    pub output: String,
+    /// In what format.
+    pub format: Format,
+    /// What the format could not hold.
+    pub fallbacks: Vec<Fallback>,
+}
+
+/// Stores a model in another format. The output is read back and compared before it takes its name.
+pub fn convert(job: &ConvertJob, observer: &dyn Observer) -> Result<Conversion> {
+    let mut journal = Journal::new(observer);
+    let source = Checkpoint::open(&Source::find(&job.input, observer)?.path)?;
+    let is_one_file = has_extension(&job.output, "tbm") && job.format != Some(Format::Hf);
+    let format = job.format.unwrap_or(if source.is_tensorbit() && !is_one_file { Format::Hf } else { Format::Tb });
+    let staged = Destination::check(&job.output, job.force, &source.files())?.stage()?;
+    let folder = staged.new_folder()?;
+    let pattern_of =
+        |tensor: &Tensor| tensor.pattern.or_else(|| (tensor.shape.len() == 2).then(|| pattern_in(&source, tensor))?);
+    Storage { tbm_only: job.storage.tbm_only || is_one_file, ..job.storage.clone() }.export(
+        format,
+        &source,
+        pattern_of,
+        &folder,
+        &mut journal,
+    )?;
+    // The report tells `verify` what was left dense.
+    if let Some(mut report) = Report::load(&source.folder)
+        .ok()
+        .filter(|report| report.layers.iter().all(|layer| source.get(&layer.name).is_some()))
+    {
+        report.plan.format = format;
+        report.save(&folder)?;
+    }
+    staged.commit(&if is_one_file { folder.join(BUNDLE) } else { folder })?;
+    Ok(Conversion { output: job.output.display().to_string(), format, fallbacks: journal.fallbacks })
+}

@@ -1,0 +1,110 @@
+//! Where a job's text comes from.
+
+use super::Job;
+use super::recipe::Recipe;
+use crate::device::{Arena, Engine};
+use crate::formats::{BUILT_IN_TEXT, Corpus, Destination, Source, cannot_write};
+use crate::model::{Model, Network, Transfer};
+use crate::pipeline::{Author, Budget, Journal, Scribe, Span, Windows};
+use crate::types::{Effort, Error, Level, Progress, Result, human_bytes, require};
+
+/// The calibration and the held-out windows, or the plan to write them.
+#[expect(clippy::large_enum_variant, reason = "a job has one")]
+pub enum Text {
+    None,
+    Read([Windows; 2]),
+    Own { budget: Budget, transfer: Transfer, network: Network, scribe: Scribe, saved: Option<Destination> },
+}
+
+impl Text {
+    pub fn plan(
+        job: &Job,
+        source: &Source,
+        recipe: &Recipe,
+        engine: &Engine,
+        arena: &mut Arena,
+        journal: &mut Journal,
+    ) -> Result<Self> {
+        let is_needed = recipe.calibrates || recipe.effort > Effort::Fast;
+        require(&[(is_needed || job.save_calibration.is_none(), "--save-calibration needs a job that calibrates")])?;
+        let Some(model) = &recipe.model else { return Ok(Self::None) };
+        let (calibration, held_out) = if engine.info().is_gpu || source.is_built_in() { (128, 16) } else { (16, 4) };
+        let length = Windows::choose_length(&model.spec, job.seq_len)?;
+        let budget = Budget { length, calibration: job.samples.unwrap_or(calibration), held_out };
+        let own_stories =
+            (source.is_built_in() && job.save_calibration.is_none()).then(|| source.path.join(BUILT_IN_TEXT));
+        if let Some(path) = job.calibration.as_ref().or(own_stories.as_ref()) {
+            return Windows::for_calibration(model, Corpus::open(path)?, budget, journal).map(Self::Read);
+        }
+        if !is_needed {
+            return Ok(Self::None);
+        }
+        let saved = job
+            .save_calibration
+            .as_ref()
+            .map(|path| Destination::check(path, job.force && !path.is_dir(), &model.checkpoint.files()))
+            .transpose()?;
+        let text = arena.phase(|arena| {
+            let (transfer, network) = (Transfer::new(arena), Network::new(arena, &model.spec, 1));
+            Self::Own {
+                budget,
+                transfer,
+                network,
+                scribe: Scribe::new(arena, engine.room(), &model.spec, budget.whole()),
+                saved,
+            }
+        });
+        if arena.peak() > engine.room() {
+            let [needed, room] = [arena.peak(), engine.room()].map(human_bytes);
+            let why = format!(
+                "the model needs {needed} on {} to write its own text, but may take only {room}",
+                engine.info().id
+            );
+            return Err(Error::Device(format!(
+                "{why}; give it text with --calibration, which needs one block at a time"
+            )));
+        }
+        Ok(text)
+    }
+
+    pub fn spans(&self) -> [Span; 2] {
+        match self {
+            Self::None => Default::default(),
+            Self::Read(windows) => windows.each_ref().map(Windows::span),
+            Self::Own { budget, .. } => budget.spans(),
+        }
+    }
+
+    /// Writes the text if it is the model's own.
+    pub fn obtain(
+        self,
+        engine: &Engine,
+        author: Option<(&Model, &mut Author)>,
+        journal: &mut Journal,
+    ) -> Result<[Windows; 2]> {
+        let (Self::Own { budget, transfer, network, scribe, saved }, Some((model, author))) = (&self, author) else {
+            return Ok(if let Self::Read(windows) = self { windows } else { Default::default() });
+        };
+        let mut progress = Progress::start(journal.observer, "writing text", budget.whole().tokens);
+        network.load(engine, *transfer, model)?;
+        let mut all = author.write(engine, (&model.spec, network), scribe, budget.whole(), &mut progress)?;
+        match author.dropped() {
+            (loops, begun) if 2 * loops > begun => journal.fall_back(
+                "own text",
+                format!("{loops} of {begun} documents were loops; real text from --calibration may do better"),
+            ),
+            (loops, begun) => {
+                journal.observer.say(Level::Debug, format!("{loops} of {begun} documents were dropped as loops"))
+            }
+        }
+        if let Some(destination) = saved {
+            let staged = destination.clone().stage()?;
+            let path = staged.new_folder()?.join("text.jsonl");
+            std::fs::write(&path, author.to_rows(&all)?).map_err(cannot_write(&path))?;
+            staged.commit(&path)?;
+        }
+        journal.lap("sample");
+        let held_out = Windows { tokens: all.tokens.split_off(budget.spans()[0].tokens as usize), length: all.length };
+        Ok([all, held_out])
+    }
+}

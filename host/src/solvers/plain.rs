@@ -1,0 +1,161 @@
+//! EHAP on host slices of f32 or f64: for what no kernel computes, and the formulas that the device path shares.
+
+use std::cmp::Ordering;
+
+use rayon::prelude::*;
+
+use super::{Goal, coring};
+use crate::backend::reference::{Picks, operate};
+use crate::types::{Compensation, EhapSettings, Real, Score, Strategy};
+
+/// What scales a Fisher diagonal with this sum of squares to a norm of 1.
+pub fn normalizer(squares: f64) -> f64 {
+    if squares > 0.0 { squares.sqrt().recip() } else { 1.0 }
+}
+
+/// What is added to a Fisher diagonal with this mean, which is 0 if there is none.
+pub fn damping(settings: &EhapSettings, mean: f64) -> f64 {
+    settings.damping * if settings.absolute_damping || mean <= 0.0 { 1.0 } else { mean }
+}
+
+/// `[a, b]`: a score is divided by `a + b w²`.
+pub fn divisor(score: Score) -> [f32; 2] {
+    match score {
+        Score::Obd => [1.0, 0.0],
+        Score::Obs => [2.0, 0.0],
+        Score::Normalized => [1.0, 1.0],
+    }
+}
+
+/// The weight in BlockOBS's Hessian of one of `count` snapshots, the oldest first. With none, the weights stand in.
+pub fn snapshot_scale(settings: &EhapSettings, index: usize, count: usize) -> f64 {
+    if count == 0 { settings.off_diagonal.sqrt() } else { (-(count.saturating_sub(index + 1) as f64) / 2.0).exp() }
+}
+
+/// The damped Fisher diagonal, or the damping alone if there is none or it is all zero.
+fn diagonal<T: Real>(fisher: Option<&mut [T]>, settings: &EhapSettings) -> Result<Vec<T>, T> {
+    let Some(fisher) = fisher.filter(|fisher| fisher.iter().any(|&value| value > T::zero())) else {
+        return Err(T::of(damping(settings, 0.0)));
+    };
+    if settings.normalize_fisher {
+        let scale = T::of(normalizer(fisher.iter().map(|value| value.wide().powi(2)).sum()));
+        fisher.iter_mut().for_each(|value| *value = *value * scale);
+    }
+    let damping = T::of(damping(settings, fisher.iter().map(|value| value.wide()).sum::<f64>() / fisher.len() as f64));
+    Ok(fisher.iter().map(|&value| value + damping).collect())
+}
+
+fn scores_of<T: Real>(weights: &[T], diagonal: Option<&Vec<T>>, score: Score) -> Vec<T> {
+    let [constant, factor] = divisor(score).map(|part| T::of(part.into()));
+    let squares = weights.iter().map(|&weight| weight * weight);
+    match diagonal {
+        None => squares.collect(),
+        Some(diagonal) => squares.zip(diagonal).map(|(square, &d)| square * d / (constant + factor * square)).collect(),
+    }
+}
+
+/// What each weight is worth.
+pub fn scores<T: Real>(weights: &[T], fisher: Option<&mut [T]>, settings: &EhapSettings) -> Vec<T> {
+    scores_of(weights, diagonal(fisher, settings).as_ref().ok(), settings.score)
+}
+
+/// The order of keeping: the larger score first, NaN before all, and the lower index of equals.
+pub fn by_worth<T: Real>(scores: &[T], a: usize, b: usize) -> Ordering {
+    scores[b].partial_cmp(&scores[a]).unwrap_or(scores[b].is_nan().cmp(&scores[a].is_nan())).then(a.cmp(&b))
+}
+
+/// Marks the best of the unmarked scores until `count` are marked.
+pub fn keep_more<T: Real>(scores: &[T], kept: &mut [bool], count: u64) {
+    let mut others: Vec<usize> = (0..scores.len()).filter(|&index| !kept[index]).collect();
+    let missing = (count as usize + others.len()).saturating_sub(scores.len());
+    if (1..others.len()).contains(&missing) {
+        others.select_nth_unstable_by(missing, |&a, &b| by_worth(scores, a, b));
+    }
+    others.iter().take(missing).for_each(|&index| kept[index] = true);
+}
+
+/// Stores +0 in the weights that are not kept.
+pub fn apply<T: Real>(weights: &mut [T], kept: &[bool]) {
+    weights.iter_mut().zip(kept).filter(|(_, kept)| !**kept).for_each(|(weight, _)| *weight = T::zero());
+}
+
+/// Moves the signed sum of the dropped weights onto kept ones. It must come before [`apply`].
+pub fn compensate<T: Real>(weights: &mut [T], scores: &[T], kept: &[bool], mode: Compensation) {
+    let sum = |values: &[T], kept: &[bool], of_kept: bool| {
+        T::of(values.iter().zip(kept).filter(|(_, kept)| **kept == of_kept).map(|(value, _)| value.wide()).sum())
+    };
+    match (mode, kept.iter().rposition(|&kept| kept)) {
+        // Not simply the last weight, which the mask may drop.
+        (Compensation::Bias, Some(last)) => weights[last] = weights[last] + sum(weights, kept, false),
+        (Compensation::Redistribute, _) => {
+            for ((weights, scores), kept) in weights.chunks_mut(8).zip(scores.chunks(8)).zip(kept.chunks(8)) {
+                let (dropped, worth) = (sum(weights, kept, false), sum(scores, kept, true));
+                for index in (0..weights.len()).filter(|&index| kept[index] && worth > T::zero()) {
+                    weights[index] = weights[index] + dropped * (scores[index] / worth);
+                }
+            }
+        }
+        _ => {}
+    }
+}
+
+/// Shares `budget` removals among blocks, in proportion to `exp(-4 mean / largest mean)` of their scores.
+///
+/// A block keeps at least one weight while the budget allows. What full blocks cannot take goes to the others in the
+/// same proportion.
+pub fn allocate<T: Real>(scores: &[T], length: usize, budget: u64) -> Vec<u32> {
+    let means: Vec<f64> =
+        scores.chunks(length).map(|block| block.iter().map(|s| s.wide()).sum::<f64>() / block.len() as f64).collect();
+    let largest = means.iter().copied().fold(f64::MIN_POSITIVE, f64::max);
+    let appetites: Vec<f64> = means.iter().map(|mean| (-4.0 * (mean / largest).min(1.0)).exp()).collect();
+    let spared = usize::from(budget as usize + means.len() <= scores.len());
+    let quotas = |scale: f64| {
+        let caps = scores.chunks(length).map(move |block| block.len() - spared);
+        appetites.iter().zip(caps).map(move |(appetite, cap)| ((appetite * scale).round() as usize).min(cap) as u32)
+    };
+    let (mut low, mut high) = (0.0, 100.0 * length as f64);
+    for _ in 0..50 {
+        let middle = f64::midpoint(low, high);
+        *if quotas(middle).map(u64::from).sum::<u64>() < budget { &mut low } else { &mut high } = middle;
+    }
+    // Between the two scales only tied blocks differ, and the first of them take what is left.
+    let mut left = budget - quotas(low).map(u64::from).sum::<u64>();
+    let top_up = |(low, high): (u32, u32)| {
+        let more = left.min((high - low).into());
+        left -= more;
+        low + more as u32
+    };
+    quotas(low).zip(quotas(high)).map(top_up).collect()
+}
+
+/// Prunes for one round.
+pub fn prune<T: Real>(weights: &mut [T], fisher: Option<&mut [T]>, snapshots: &[Vec<T>], goal: &Goal) {
+    let (diagonal, count) = (diagonal(fisher, &goal.ehap), weights.len() as u64);
+    if goal.ehap.strategy == Strategy::BlockObs {
+        return block_obs(weights, &diagonal.unwrap_or_else(|damping| vec![damping; count as usize]), snapshots, goal);
+    }
+    let (scores, pattern) = (scores_of(weights, diagonal.as_ref().ok(), goal.ehap.score), goal.sparsity.pattern());
+    let mut kept = pattern.map_or(vec![false; scores.len()], |pattern| coring::select(&scores, pattern));
+    keep_more(&scores, &mut kept, goal.kept(count));
+    compensate(weights, &scores, &kept, goal.ehap.compensation);
+    if let Some(pattern) = pattern {
+        coring::redistribute(weights, &scores, &kept, pattern, goal.coring.redistribution);
+    }
+    apply(weights, &kept);
+}
+
+fn block_obs<T: Real>(weights: &mut [T], diagonal: &Vec<T>, snapshots: &[Vec<T>], goal: &Goal) {
+    let (length, count) = (goal.block_length() as usize, weights.len() as u64);
+    let quotas = allocate(&scores_of(weights, Some(diagonal), Score::Obd), length, count - goal.kept(count));
+    weights.par_chunks_mut(length).enumerate().for_each(|(block, weights)| {
+        let own = block * length..block * length + weights.len();
+        let column = |index: usize| {
+            let (scale, values) = (snapshot_scale(&goal.ehap, index, snapshots.len()), snapshots.get(index));
+            values.map_or(&*weights, |values| &values[own.clone()]).iter().map(|&value| value * T::of(scale)).collect()
+        };
+        let columns: Vec<Vec<T>> = (0..snapshots.len().max(1)).map(column).collect();
+        let picks =
+            goal.sparsity.pattern().map_or(Picks::Count(quotas[block] as usize), |pattern| Picks::Until(pattern.nm()));
+        operate(weights, &diagonal[own], &columns, picks);
+    });
+}

@@ -1,0 +1,243 @@
+use core::f32::consts::LOG2_E;
+
+use super::Attention;
+use crate::flash::*;
+use crate::intrinsics::*;
+use crate::matrix::{DType, Matrix};
+use crate::{Entry, Kernel, panel};
+
+/// The gradients of [`Attention`], whose arguments and outputs it takes.
+///
+/// With `p = 2^(score log2 e - log_total)`, `delta = d_out · out` and `ds = p (d_out · value - delta) scale`, a query
+/// gets `Σ ds key`, a key `Σ ds query` and a value `Σ p d_out`.
+#[repr(C)]
+#[derive(Clone, Copy, Debug)]
+#[expect(missing_docs, reason = "each is the forward pass's, or has the shape and type of what it is the gradient of")]
+pub struct AttentionBackward {
+    pub queries: Matrix,
+    pub keys: Matrix,
+    pub values: Matrix,
+    pub out: Matrix,
+    pub log_totals: Matrix,
+    pub d_out: Matrix,
+    pub d_queries: Matrix,
+    pub d_keys: Matrix,
+    pub d_values: Matrix,
+    /// Output: the shape of `log_totals`, f32.
+    pub deltas: Matrix,
+    pub window: u32,
+    pub head_width: u32,
+    pub scale: f32,
+}
+
+impl AttentionBackward {
+    /// The operation that it is the backward pass of.
+    #[inline(always)]
+    pub fn forward(&self) -> Attention {
+        let Self { queries, keys, values, out, log_totals, window, head_width, scale, .. } = *self;
+        Attention { queries, keys, values, out, log_totals, window, head_width, scale }
+    }
+
+    /// The gradients of the four matrices that [`Attention::head`] gives.
+    #[inline(always)]
+    pub fn gradients_of_head(&self, index: u64) -> [Matrix; 4] {
+        Attention {
+            queries: self.d_queries,
+            keys: self.d_keys,
+            values: self.d_values,
+            out: self.d_out,
+            ..self.forward()
+        }
+        .head(index)
+    }
+
+    /// Query heads for each key head.
+    #[inline(always)]
+    pub fn sharing(&self) -> u32 {
+        ((self.queries.cols / self.keys.cols.max(1)) as u32).max(1)
+    }
+}
+
+/// One half of [`AttentionBackward`]: first the queries' gradients and the deltas, then `FOR_KEYS` the others.
+///
+/// Both halves compute the scores again. That costs two products in seven, and spares the atomics that would make the
+/// sums' order vary. A block owns 64 queries or keys, and the other side passes by through two stages.
+#[repr(transparent)]
+#[derive(Clone, Copy, Debug)]
+pub struct FlashBackward<const PANELS: usize, const FOR_KEYS: bool>(pub AttentionBackward);
+
+const THREADS: u32 = 4 * WARP;
+const SIDE: u32 = panel::SIDE;
+
+macro_rules! entries {
+    ($($name:ident: $panels:literal, $for_keys:literal, $resident:literal;)*) => {$(
+        entry!($name: FlashBackward<$panels, $for_keys>, threads = THREADS, resident = $resident,
+            shared = 6 * $panels * panel::BYTES + 2 * THREADS * 4,
+            blocks = |this| u64::from(this.owners()) * u64::from(this.0.window.div_ceil(SIDE)));
+    )*};
+}
+
+entries! {
+    attention_backward_queries_64: 1, false, 3;
+    attention_backward_keys_64: 1, true, 2;
+    attention_backward_queries_128: 2, false, 2;
+    attention_backward_keys_128: 2, true, 2;
+}
+
+impl<const PANELS: usize, const FOR_KEYS: bool> Kernel for FlashBackward<PANELS, FOR_KEYS>
+where
+    Self: Entry,
+{
+    #[inline(always)]
+    unsafe fn run(&self) {
+        let (owner, rank) = own_head_and_rank(self.owners(), self.0.window.div_ceil(SIDE));
+        if FOR_KEYS { self.for_keys(owner * self.0.sharing(), rank) } else { self.for_queries(owner, rank) }
+    }
+}
+
+impl<const PANELS: usize, const FOR_KEYS: bool> FlashBackward<PANELS, FOR_KEYS> {
+    /// Heads whose gradients this half computes.
+    #[inline(always)]
+    fn owners(&self) -> u32 {
+        self.0.forward().heads_in_all_windows() as u32 / if FOR_KEYS { self.0.sharing() } else { 1 }
+    }
+
+    #[inline(always)]
+    unsafe fn for_queries(&self, head: u32, rank: u32) {
+        let [queries, keys, values, out] = self.0.forward().head(head.into());
+        let [d_queries, _, _, d_out] = self.0.gradients_of_head(head.into());
+        let (tile, own_row) = (self.0.window.div_ceil(SIDE) - 1 - rank, uniform_warp() * 16);
+        let first = tile * SIDE + own_row;
+        // The outputs borrow the second stage until the deltas are known.
+        for (index, source, token) in
+            [(0, queries, tile), (1, d_out, tile), (4, out, tile), (2, keys, 0), (3, values, 0)]
+        {
+            fill::<PANELS>(THREADS, index, &source, token * SIDE);
+        }
+        commit_copies();
+        let log_totals = [0, 8].map(|row| statistic(&self.0.log_totals, head, first + lane() / 4 + row));
+        wait_copies::<0>();
+        sync_block();
+        let deltas = Self::row_dots(own_row);
+        store_by_row(&self.0.deltas, head, first, deltas);
+
+        let mut sums = [[[[0.0; 4]; 8]; PANELS]];
+        for step in 0..tile + 1 {
+            wait_copies::<0>();
+            sync_block();
+            let (stage, next) = (2 + step % 2 * 2, 4 - step % 2 * 2);
+            if step < tile {
+                fill::<PANELS>(THREADS, next, &keys, (step + 1) * SIDE);
+                fill::<PANELS>(THREADS, next + 1, &values, (step + 1) * SIDE);
+            }
+            commit_copies();
+            let weights = self.weights(stage, own_row, step == tile, |_| log_totals);
+            let slopes = Self::slopes(stage, own_row, &weights, |_| deltas);
+            add_values(&mut sums, &slopes, run::<PANELS>(stage));
+        }
+        store_strip(&d_queries, first, &sums[0], [self.0.scale; 2]);
+    }
+
+    #[inline(always)]
+    unsafe fn for_keys(&self, first_head: u32, tile: u32) {
+        let [queries, keys, values, _] = self.0.forward().head(first_head.into());
+        let [_, d_keys, d_values, d_out] = self.0.gradients_of_head(first_head.into());
+        let (tiles, own_row) = (self.0.window.div_ceil(SIDE), uniform_warp() * 16);
+        fill::<PANELS>(THREADS, 0, &keys, tile * SIDE);
+        fill::<PANELS>(THREADS, 1, &values, tile * SIDE);
+        // For each stage, its queries' logarithms and then their deltas.
+        let statistics = |step: u32| SharedFloats(run::<PANELS>(6).0).skip(step % 2 * THREADS);
+
+        let [mut key_sums, mut value_sums] = [[[[[0.0; 4]; 8]; PANELS]]; 2];
+        let steps = (tiles - tile) * self.0.sharing();
+        let (mut member, mut next_tile, mut on_diagonal) = (0, tile, false);
+        for ahead in 0..steps + 1 {
+            wait_copies::<0>();
+            sync_block();
+            let mut fetched = 0.0;
+            if ahead < steps {
+                let of_member =
+                    |head: Matrix| Matrix { address: head.at(0, (member * self.0.head_width).into()), ..head };
+                fill::<PANELS>(THREADS, 2 + ahead % 2 * 2, &of_member(queries), next_tile * SIDE);
+                fill::<PANELS>(THREADS, 3 + ahead % 2 * 2, &of_member(d_out), next_tile * SIDE);
+                let source = if thread_index() < SIDE { self.0.log_totals } else { self.0.deltas };
+                fetched = statistic(&source, first_head + member, next_tile * SIDE + thread_index() % SIDE);
+            }
+            commit_copies();
+            if ahead > 0 {
+                let (stage, own) = (4 - ahead % 2 * 2, statistics(ahead - 1).skip(lane() % 4 * 2));
+                let weights = self.weights(stage, own_row, on_diagonal, |j| own.get2(8 * j as u32));
+                add_values(&mut value_sums, &weights, run::<PANELS>(stage + 1));
+                let slopes = Self::slopes(stage, own_row, &weights, |j| own.get2(SIDE + 8 * j as u32));
+                add_values(&mut key_sums, &slopes, run::<PANELS>(stage));
+            }
+            statistics(ahead).set(thread_index(), fetched);
+            on_diagonal = next_tile == tile;
+            (member, next_tile) = if next_tile + 1 == tiles { (member + 1, tile) } else { (member, next_tile + 1) };
+        }
+        store_strip(&d_keys, tile * SIDE + own_row, &key_sums[0], [self.0.scale; 2]);
+        store_strip(&d_values, tile * SIDE + own_row, &value_sums[0], [1.0; 2]);
+    }
+
+    /// `p` between the block's own tokens and a stage's.
+    #[inline(always)]
+    unsafe fn weights(
+        &self,
+        stage: u32,
+        own_row: u32,
+        on_diagonal: bool,
+        log_totals: impl Fn(usize) -> [f32; 2],
+    ) -> [Tile; 1] {
+        let [mut tile] = scores::<PANELS, 1>(run::<PANELS>(0), own_row, run::<PANELS>(stage));
+        if on_diagonal {
+            hide(&mut tile, |ahead| if FOR_KEYS { ahead < own_row as i32 } else { ahead > own_row as i32 });
+        }
+        for j in 0..8 {
+            let totals = log_totals(j);
+            for index in 0..4 {
+                tile[j][index] = fast_exp2(fma(tile[j][index], self.0.scale * LOG2_E, -totals[Self::query_of(index)]));
+            }
+        }
+        [tile]
+    }
+
+    /// `ds`, but for its factor `scale`.
+    #[inline(always)]
+    unsafe fn slopes(stage: u32, own_row: u32, [weights]: &[Tile; 1], deltas: impl Fn(usize) -> [f32; 2]) -> [Tile; 1] {
+        let [mut tile] = scores::<PANELS, 1>(run::<PANELS>(1), own_row, run::<PANELS>(stage + 1));
+        for j in 0..8 {
+            let deltas = deltas(j);
+            for index in 0..4 {
+                tile[j][index] = weights[j][index] * (tile[j][index] - deltas[Self::query_of(index)]);
+            }
+        }
+        [tile]
+    }
+
+    /// Which of its two queries a lane's element belongs to: they are the columns of the keys' tiles.
+    #[inline(always)]
+    fn query_of(index: usize) -> usize {
+        if FOR_KEYS { index % 2 } else { index / 2 }
+    }
+
+    /// `d_out · out` for the lane's two rows.
+    #[inline(always)]
+    unsafe fn row_dots(own_row: u32) -> [f32; 2] {
+        let mut sums = [0.0; 2];
+        for slice in 0..4 * PANELS as u32 {
+            let [a, b] =
+                [1, 4].map(|index| run::<PANELS>(index).skip(slice / 4).left::<false>(own_row, slice % 4 * 16));
+            for index in 0..8 {
+                let value = |pairs: [u32; 4]| f32::from_bits(pairs[index / 2] >> (index % 2 * 16) << 16);
+                sums[index / 2 % 2] = fma(value(a), value(b), sums[index / 2 % 2]);
+            }
+        }
+        sums.map(|sum| across_row(sum, |a, b| a + b))
+    }
+}
+
+/// Past the window it is 0. The padding's queries and gradients are 0 too, so they add nothing.
+#[inline(always)]
+unsafe fn statistic(source: &Matrix, head: u32, query: u32) -> f32 {
+    if u64::from(query) < source.cols { source.known(DType::F32).get(head.into(), query.into()) } else { 0.0 }
+}

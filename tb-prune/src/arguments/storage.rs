@@ -1,0 +1,68 @@
+//! The flags that say how a result is stored.
+
+use clap::Args;
+use tb_prune_host::{Format, Precision, Storage};
+
+#[derive(Args)]
+#[command(next_help_heading = "Storage")]
+pub struct StorageFlags {
+    /// hf or tb [default: tb for a .safetensors file, else hf; for convert, the other one]
+    #[arg(long)]
+    pub format: Option<Format>,
+    /// f32, f16, bf16 or f64 [default: as it is for hf, f32 for tb]
+    #[arg(long)]
+    dtype: Option<Precision>,
+    /// For tb: write model.tbm, and no file for each tensor
+    #[arg(long)]
+    tbm_only: bool,
+    #[command(flatten)]
+    index: IndexFlags,
+}
+
+#[derive(Args)]
+#[command(next_help_heading = "The index of a .tbm, in place of config.json")]
+struct IndexFlags {
+    #[arg(long, value_name = "NAME")]
+    architecture: Option<String>,
+    #[arg(long, value_name = "N", value_parser = clap::value_parser!(u64).range(1..1 << 31))]
+    num_layers: Option<u64>,
+    #[arg(long, value_name = "N", value_parser = clap::value_parser!(u64).range(1..1 << 31))]
+    hidden_size: Option<u64>,
+    #[arg(long, value_name = "N", value_parser = clap::value_parser!(u64).range(1..1 << 31))]
+    num_heads: Option<u64>,
+    #[arg(long, value_name = "N", value_parser = clap::value_parser!(u64).range(1..1 << 31))]
+    num_kv_heads: Option<u64>,
+    #[arg(long, value_name = "N", value_parser = clap::value_parser!(u64).range(1..1 << 31), alias = "intermediate")]
+    intermediate_size: Option<u64>,
+    #[arg(long, value_name = "N", value_parser = clap::value_parser!(u64).range(1..1 << 31))]
+    vocab_size: Option<u64>,
+    #[arg(long, value_name = "N", value_parser = clap::value_parser!(u64).range(1..1 << 31))]
+    max_seq_len: Option<u64>,
+    #[arg(long, value_name = "X", value_parser = positive)]
+    norm_eps: Option<f64>,
+    #[arg(long, value_name = "X", value_parser = positive)]
+    rope_theta: Option<f64>,
+}
+
+fn positive(text: &str) -> Result<f64, &'static str> {
+    text.parse().ok().filter(|&number: &f64| number > 0.0 && number.is_finite()).ok_or("it must be a positive number")
+}
+
+impl From<StorageFlags> for Storage {
+    fn from(flags: StorageFlags) -> Self {
+        let mut storage = Self::default();
+        storage.dtype = flags.dtype;
+        storage.tbm_only = flags.tbm_only;
+        storage.index.architecture = flags.index.architecture;
+        storage.index.num_layers = flags.index.num_layers;
+        storage.index.hidden_size = flags.index.hidden_size;
+        storage.index.num_heads = flags.index.num_heads;
+        storage.index.num_kv_heads = flags.index.num_kv_heads;
+        storage.index.intermediate_size = flags.index.intermediate_size;
+        storage.index.vocab_size = flags.index.vocab_size;
+        storage.index.max_seq_len = flags.index.max_seq_len;
+        storage.index.norm_eps = flags.index.norm_eps;
+        storage.index.rope_theta = flags.index.rope_theta;
+        storage
+    }
+}
