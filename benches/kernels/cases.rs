@@ -203,7 +203,7 @@ impl Cases {
         });
         self.add(label(), Work::Bytes(14 * count), |a| {
             let [target, output, rounded] = [F32, F32, Bf16].map(|dtype| stream(a, dtype));
-            BlockError { target, weights: a.matrix(F32, 1, width), output, rounded, losses: a.matrix(F32, tokens, 1) }
+            BlockError { target, output, rounded, losses: a.matrix(F32, tokens, 1) }
         });
         self.add(format!("{tokens} x {inner}"), Work::Bytes(10 * tokens * inner), |a| {
             let [gate, up, d_out, d_gate, d_up] = [(); 5].map(|()| a.matrix(Bf16, tokens, inner));
@@ -224,6 +224,25 @@ impl Cases {
                 pattern,
                 rate: 1e-3,
                 decays: [0.9, 0.95],
+                is_first: false,
+            }
+        });
+        self.add(label(), Work::Bytes(22 * n + n / 2), |a| {
+            let [gradient, weights, master, momentum, variance] =
+                [F32, Bf16, F32, Bf16, Bf16].map(|dtype| a.matrix(dtype, 1, n));
+            let (mask, decays) = (a.matrix(U8, 1, n / 4), [0.9, 0.95]);
+            MaskStep {
+                gradient,
+                mask,
+                weights,
+                master,
+                momentum,
+                variance,
+                pattern,
+                rate: 1e-3,
+                decays,
+                fade: 0.99,
+                loyalty: 1.1,
                 is_first: false,
             }
         });
@@ -261,6 +280,15 @@ impl Cases {
             source: layer(a, F32),
             out: layer(a, Bf16),
             reverse: false,
+        });
+        // Random integers are token ids, so this many columns make them all valid.
+        self.add(format!("{rows} x {VOCABULARY}"), Work::Bytes(8 * rows * VOCABULARY), |a| {
+            let [source, out] = [(); 2].map(|()| a.matrix(F32, rows, VOCABULARY));
+            GatherColumns { source, order: a.matrix(U32, 1, VOCABULARY), out }
+        });
+        self.add(label(), Work::Flops(2 * count * 512), |a| Overlap {
+            scores: layer(a, Bf16),
+            out: a.matrix(F32, cols, 512),
         });
         self.add(label(), Work::Bytes(4 * count), |a| Fill { out: layer(a, F32), value: 1.0 });
         self.add(label(), Work::Bytes(8 * count), |a| ScaleColumns {
@@ -322,6 +350,7 @@ pub fn all(is_gpu: bool) -> Vec<Case> {
     cases.product("add", [tokens, width, inner]);
     cases.product("input gradient", [tokens, width, inner]);
     cases.product("weight gradient", [inner, width, tokens]);
+    cases.product("weight gradient", [960, 576, tokens / 2]);
     cases.product("gram", [width, width, tokens]);
     cases.product("gram", [inner, inner, tokens]);
     cases.product("f32", [width, width, width]);

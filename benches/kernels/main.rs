@@ -35,10 +35,7 @@ fn main() -> Result<()> {
         let mut engine = open();
         let baselines = engine.info().is_gpu.then(Baselines::load);
         let cases = cases::all(engine.info().is_gpu);
-        assert!(
-            Op::NAMES.iter().all(|name| *name == "Moving" || cases.iter().any(|case| case.op.name() == *name)),
-            "a kernel lacks a line"
-        );
+        assert!(Op::NAMES.iter().all(|name| cases.iter().any(|case| case.op.name() == *name)), "a kernel lacks a line");
         println!("{}\n{:18} {:40} {:>10} {:>14}  baseline", engine.info().name, "kernel", "case", "median µs", "rate");
         for case in cases.iter().filter(|case| wanted.is_empty() || wanted.iter().any(|name| name == case.op.name())) {
             for seed in 0..4 {

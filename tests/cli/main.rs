@@ -1,7 +1,11 @@
 //! The program as users run it, on the built-in model's files.
 
 mod bad_input;
+mod efforts;
+mod ehap;
 mod examine;
+mod golden;
 mod output;
 mod prune;
 mod support;
+mod tensorbit;

@@ -135,3 +135,24 @@ fn a_dry_run_plans_the_real_run_and_writes_nothing() {
     assert_eq!(plan["calibration_tokens"], 512);
     assert!(plan.as_object().unwrap().iter().all(|(key, value)| report[key] == *value));
 }
+
+#[test]
+fn reordering_lowers_the_mlps_error_and_spares_an_mlp_with_a_dense_layer() {
+    let sandbox = Sandbox::new();
+    let job = "--model tiny --calibration text.jsonl --samples 16 --effort fast --exclude *.3.mlp.up_proj";
+    let [sorted, plain] =
+        ["--output sorted", "--output plain --keep-order"].map(|flags| sandbox.json(&format!("{job} {flags}")));
+    let error = |report: &Value| number(&report["layers"][6]["relative_error"]);
+    assert!(
+        sorted["layers"][6]["name"] == "model.layers.0.mlp.down_proj.weight" && error(&sorted) < 0.95 * error(&plain)
+    );
+    // Layers that disagreed on the order would wreck the model.
+    assert!(number(&sorted["pruned_perplexity"]) < 1.02 * number(&plain["pruned_perplexity"]));
+    let [dense, sorted] = ["tiny", "sorted"].map(|folder| sandbox.tensors(&format!("{folder}/model.safetensors")));
+    for (block, is_in_place) in [(2, false), (3, true)] {
+        let [dense, sorted] =
+            [&dense, &sorted].map(|all| all[&format!("model.layers.{block}.mlp.gate_proj.weight")].values());
+        let turned = dense.iter().zip(&sorted).filter(|(before, after)| *before * *after < 0.0).count();
+        assert_eq!(turned < dense.len() / 10, is_in_place, "block {block}");
+    }
+}

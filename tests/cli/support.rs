@@ -162,3 +162,9 @@ impl Sandbox {
 pub fn number(value: &Value) -> f64 {
     value.as_f64().unwrap_or_else(|| panic!("{value} is no number"))
 }
+
+/// The JSON index at the end of a `.tbm`.
+pub fn index_of(bundle: &[u8]) -> Value {
+    let (rest, length) = bundle.split_last_chunk().unwrap();
+    serde_json::from_slice(&rest[rest.len() - u32::from_le_bytes(*length) as usize..]).unwrap()
+}

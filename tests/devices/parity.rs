@@ -45,6 +45,8 @@ pub fn add_to(suite: &mut Suite) {
         for (name, sizes, seeds) in [
             ("MatMul", [2500, 2400, 330], 12),
             ("MatMul", [1700, 1500, 30], 12),
+            // So few tiles that the depth is cut into slices.
+            ("MatMul", [300, 270, 2500], 48),
             ("Attention", [1100, 7, 1], 6),
             ("AttentionBackward", [700, 7, 1], 6),
         ] {

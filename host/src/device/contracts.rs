@@ -144,11 +144,24 @@ pub fn holds(op: &Op) -> bool {
         }
         Op::BlockError(op) => {
             all(&[op.target, op.output], &[F32], shape(op.target))
-                && is(op.weights, &[F32], (1, op.target.cols))
                 && is(op.rounded, &[Bf16], shape(op.target))
                 && is(op.losses, &[F32], (op.target.rows, 1))
         }
-        Op::Moving(_) => true,
+        Op::MaskStep(op) => {
+            is(op.weights, FLOAT, (1, op.weights.cols))
+                && masks_whole_groups(op.mask, op.weights, op.pattern)
+                && all(&[op.gradient, op.master], &[F32], shape(op.weights))
+                && all(&[op.momentum, op.variance], &[Bf16], shape(op.weights))
+        }
+        Op::Overlap(op) => {
+            is(op.scores, FLOAT, shape(op.scores))
+                && is(op.out, &[F32], (op.scores.cols, op.out.cols.max(1).next_multiple_of(8)))
+        }
+        Op::GatherColumns(op) => {
+            is(op.source, &[F32], shape(op.source))
+                && is(op.order, &[U32], (1, op.order.cols))
+                && is(op.out, &[F32], (op.source.rows, op.order.cols))
+        }
         Op::OptimizerStep(op) => {
             let kept = (1, if op.mask.is_present() { op.mask.cols * u64::from(op.pattern.n) } else { op.weights.cols });
             is(op.weights, FLOAT, (1, op.weights.cols))

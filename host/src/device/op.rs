@@ -69,6 +69,7 @@ operations! {
     Convert(source => out);
     Fill(=> out);
     ScaleColumns(source, minus, scales => out);
+    GatherColumns(source, order => out);
     RowDot(a, b => out);
     ColumnDot(a, b => out);
     MatMul(a, b => out);
@@ -87,12 +88,13 @@ operations! {
     AttentionBackward(queries, keys, values, out, log_totals, d_out => d_queries, d_keys, d_values, deltas);
     SwiGluBackward(gate, up, d_out => d_gate, d_up);
     Divergence(student, teacher => results, gradient);
-    BlockError(target, weights => output, rounded, losses);
-    Moving(gradient => mask, weights, master, momentum, variance);
+    BlockError(target => output, rounded, losses);
+    MaskStep(gradient => mask, weights, master, momentum, variance);
     OptimizerStep(gradient, mask => weights, master, momentum, variance);
 
     Correlation(lower, scales => out);
     CholeskyTile(=> matrix, inverse, failure);
     SparseGptSweep(factor => weights, errors, mask);
     AdmmProject(dense => state, step, mask);
+    Overlap(scores => out);
 }

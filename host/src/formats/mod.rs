@@ -27,6 +27,7 @@ pub use source::Source;
 pub use staging::{Destination, Staged};
 pub use tb::TbFile;
 pub use tb_writer::TbWriter;
+pub use tbm::exercise_readers;
 pub use tokenizer::Tokenizer;
 
 use crate::types::{Error, Result};

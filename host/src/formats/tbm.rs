@@ -165,3 +165,22 @@ pub fn parse(bytes: &[u8]) -> Result<(Vec<Tensor>, Option<Map<String, Value>>), 
     let config = config_of(&index, &tensors);
     Ok((tensors, config))
 }
+
+/// For tests and fuzzing: reads bytes as a `.tb` and as a `.tbm`, and tells whether they are either.
+///
+/// # Panics
+///
+/// If what a reader accepts does not fit together.
+pub fn exercise_readers(bytes: &[u8]) -> bool {
+    let file = tb::TbFile::from_bytes(bytes).ok();
+    assert!(file.iter().all(|file| tb::TbFile::from_bytes(&file.to_bytes()).is_ok_and(|again| again == *file)));
+    let bundle = parse(bytes).ok();
+    for tensor in bundle.iter().flat_map(|(tensors, _)| tensors) {
+        let weights = &bytes[tensor.range.clone()];
+        assert_eq!(weights.len() as u64, tensor.count() * tensor.stored.bitsize() as u64 / 8);
+        if let Some((mask, pattern)) = tensor.mask.clone().zip(tensor.pattern) {
+            super::values::first_unmasked(tensor.stored, weights, &bytes[mask], pattern.group());
+        }
+    }
+    file.is_some() || bundle.is_some()
+}

@@ -158,9 +158,8 @@ pub fn build(name: &str, Draw { seed, sizes: [rows, cols, depth] }: Draw) -> Opt
             .into()
         }
         "BlockError" => {
-            let ([target, output], weights) = ([(); 2].map(|()| b.input(F32, few, long)), b.input(F32, 1, long));
-            BlockError { target, weights, output, rounded: b.output(Bf16, few, long), losses: b.output(F32, few, 1) }
-                .into()
+            let [target, output] = [(); 2].map(|()| b.input(F32, few, long));
+            BlockError { target, output, rounded: b.output(Bf16, few, long), losses: b.output(F32, few, 1) }.into()
         }
         "OptimizerStep" => {
             let count = whole_groups(long - b.pick(&[0, long % 16]));
@@ -185,6 +184,35 @@ pub fn build(name: &str, Draw { seed, sizes: [rows, cols, depth] }: Draw) -> Opt
             .into()
         }
 
+        "MaskStep" => {
+            let count = whole_groups(long);
+            let (mask, weights, [gradient, master]) =
+                (b.valid_mask(pattern, count), b.any_input(1, count), [(); 2].map(|()| b.input(F32, 1, count)));
+            let (momentum, variance, rate, is_first) =
+                (b.input(Bf16, 1, count), b.sizes(Bf16, count), b.scalar(), b.rng.bool());
+            MaskStep {
+                gradient,
+                mask,
+                weights,
+                master,
+                momentum,
+                variance,
+                pattern,
+                rate,
+                decays: [0.9, 0.95],
+                fade: 0.75,
+                loyalty: b.pick(&[1.0, 1.5]),
+                is_first,
+            }
+            .into()
+        }
+        "Overlap" => {
+            Overlap { scores: b.any_input(rows % 40, cols), out: b.output(F32, cols, 8 + depth / 16 * 8) }.into()
+        }
+        "GatherColumns" => {
+            let order = b.matrix(U32, 1, cols, |b, _| b.rng.u32(..=depth as u32));
+            GatherColumns { source: b.input(F32, rows, depth), order, out: b.output(F32, rows, cols) }.into()
+        }
         "Correlation" => {
             let (lower, scales) = (b.input(F32, rows, rows), b.maybe(|b| b.input(F32, 1, rows)));
             Correlation { lower, scales, out: b.any_output(rows, rows), diagonal: b.scalar() }.into()

@@ -55,7 +55,7 @@ pub fn check(engine: &mut Engine, name: &str, draw: Draw) -> Result<(), String> 
 pub fn quick_check(engine: &mut Engine) -> Result<usize, String> {
     let draws = [[0, 5, 3], [1, 1, 1], [33, 132, 70], [136, 264, 72], [131, 67, 129]];
     let mut passed = 0;
-    for name in Op::NAMES.iter().filter(|n| **n != "Moving") {
+    for name in Op::NAMES {
         for (seed, sizes) in (0..15).zip(draws.into_iter().cycle()) {
             check(engine, name, Draw { seed, sizes })?;
             passed += 1;

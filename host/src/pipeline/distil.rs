@@ -51,8 +51,10 @@ impl Distiller {
         let batch = (knob("DB", 4.0) as u64 * window).min(calibration.tokens);
         arena.first_fit(room, [false, true], |arena, recompute| {
             let (teacher, student) = (Network::new(arena, spec, batch), Network::new(arena, spec, batch));
-            let (gradients, descent) =
-                (Gradients::new(arena, spec, batch), plan_descent(arena, spec, settings, pattern, "D"));
+            let (gradients, descent) = (
+                Gradients::new(arena, spec, batch),
+                plan_descent(arena, spec, settings, pattern, knob("DMOVE", 0.0) > 0.0),
+            );
             let loss = Loss::new(arena, spec, batch, true, true);
             let blocks = (0..)
                 .zip(&student.blocks)
@@ -113,19 +115,19 @@ impl Distiller {
         let share_done = |tokens: u64| {
             distill_tokens.map_or(started.elapsed().as_secs_f64() / 60.0 / minutes, |all| tokens as f64 / all as f64)
         };
-        let (mut text, mut tokens, mut number, batch) = (calibration.clone(), 0, 0, self.residuals[0].rows);
+        let (mut text, mut tokens, batch) = (calibration.clone(), 0, self.residuals[0].rows);
         loop {
             for ids in text.tokens.chunks(batch as usize) {
                 let share = share_done(tokens);
-                if share >= 1.0 && number > 0 {
+                if share >= 1.0 && tokens > 0 {
                     break;
                 }
-                (number, tokens) = (number + 1, tokens + ids.len() as u64);
+                tokens += ids.len() as u64;
                 self.step(
                     engine,
                     &pass,
                     ids,
-                    Stride { number, progress: share.midpoint(share_done(tokens)), peak_rate: knob("DR", 0.02) },
+                    Stride { progress: share.midpoint(share_done(tokens)), peak_rate: knob("DR", 0.02) },
                 )?;
                 let now = ((share * TICKS as f64) as u64).min(TICKS);
                 progress.advance(now - std::mem::replace(&mut ticks, now))?;

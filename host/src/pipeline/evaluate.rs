@@ -30,9 +30,12 @@ pub struct Evaluation {
     /// The share of tokens after which both models favour the same next one.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub top1_agreement: Option<f64>,
-    /// The mean loss of each window.
+    /// The reference model's own perplexity.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub reference_perplexity: Option<f64>,
+    /// The mean divergence in each window.
     #[serde(skip)]
-    pub(crate) window_losses: Vec<f64>,
+    pub(crate) window_divergences: Vec<f64>,
 }
 
 /// The memory to score models of one shape on some windows.
@@ -74,7 +77,8 @@ impl Evaluator {
         let ((_, activations), (heads, loss)) = (self.body, &self.top);
         let Span { tokens, window } = windows.span();
         let mut progress = Progress::start(observer, stage, tokens * (models.len() as u64 * models[0].spec.blocks + 1));
-        let (mut window_losses, mut likeness) = (Vec::new(), [0.0; 2]);
+        // The windows' mean losses in the model and in the reference, and their divergences and agreements.
+        let [mut own, mut theirs, mut compared]: [Vec<[f64; 2]>; 3] = Default::default();
         for round in windows.tokens.chunks(self.residuals[0].rows as usize) {
             let residuals: Vec<Matrix> =
                 self.residuals.iter().map(|residual| residual.top(round.len() as u64)).collect();
@@ -87,42 +91,38 @@ impl Evaluator {
             for (batch, ids) in activations.batches(residuals[0]).zip(round.chunks(activations.inputs[0].rows as usize))
             {
                 // A window's last token predicts nothing.
-                let sums = |target| {
-                    loss.compute(engine, &heads[0], batch, target, None)?;
-                    let sum = |results: &[[f32; 2]], part: usize| {
-                        results[..results.len() - 1].iter().map(|result| f64::from(result[part])).sum()
+                let means = |head, residual, target| {
+                    loss.compute(engine, head, residual, target, None)?;
+                    let mean = |results: &[[f32; 2]], part: usize| {
+                        results[..results.len() - 1].iter().map(|result| f64::from(result[part])).sum::<f64>()
+                            / (window - 1) as f64
                     };
-                    Ok::<_, Error>(
-                        loss.fetch(engine, batch.rows)?
-                            .chunks(window as usize)
-                            .map(|results| [0, 1].map(|part| sum(results, part)))
-                            .collect::<Vec<[f64; 2]>>(),
+                    let results = loss.fetch(engine, batch.rows)?;
+                    Ok::<Vec<_>, Error>(
+                        results.chunks(window as usize).map(|results| [0, 1].map(|part| mean(results, part))).collect(),
                     )
                 };
-                window_losses
-                    .extend(sums(Target::NextTokens(ids, window))?.iter().map(|[sum, _]| sum / (window - 1) as f64));
+                own.extend(means(&heads[0], batch, Target::NextTokens(ids, window))?);
                 if let Some(reference) = references.as_mut().and_then(Iterator::next) {
-                    likeness = sums(Target::Teacher(&heads[1], reference))?
-                        .iter()
-                        .fold(likeness, |[a, b], [c, d]| [a + c, b + d]);
+                    theirs.extend(means(&heads[1], reference, Target::NextTokens(ids, window))?);
+                    compared.extend(means(&heads[0], batch, Target::Teacher(&heads[1], reference))?);
                 }
                 progress.advance(batch.rows)?;
             }
         }
-        let count = tokens / window;
-        let perplexity = (window_losses.iter().sum::<f64>() / count as f64).exp();
-        let [kl_divergence, top1_agreement] =
-            likeness.map(|sum| (models.len() > 1).then_some(sum / (tokens - count) as f64));
-        let device = engine.info().id.clone();
+        let mean = |all: &[[f64; 2]], part: usize| {
+            (!all.is_empty()).then(|| all.iter().map(|means| means[part]).sum::<f64>() / all.len() as f64)
+        };
         Ok(Evaluation {
-            perplexity,
+            perplexity: mean(&own, 0).map_or(f64::NAN, f64::exp),
             tokens,
-            windows: count,
+            windows: tokens / window,
             seq_len: window,
-            device,
-            kl_divergence,
-            top1_agreement,
-            window_losses,
+            device: engine.info().id.clone(),
+            kl_divergence: mean(&compared, 0),
+            top1_agreement: mean(&compared, 1),
+            reference_perplexity: mean(&theirs, 0).map(f64::exp),
+            window_divergences: compared.iter().map(|[divergence, _]| *divergence).collect(),
         })
     }
 
@@ -151,12 +151,10 @@ impl Evaluator {
 
 impl Evaluation {
     /// Refuses the score of a model whose arithmetic broke down.
-    pub(crate) fn finite(self, whose: &str) -> Result<Self> {
+    pub(crate) fn finite(self) -> Result<Self> {
         match self.perplexity.is_finite() && self.kl_divergence.is_none_or(f64::is_finite) {
             true => Ok(self),
-            false => {
-                Err(Error::Numerical(format!("the output of {whose} overflows on this text, so it has no perplexity")))
-            }
+            false => Err(Error::Numerical("a model's output overflows on this text, so it has no perplexity".into())),
         }
     }
 }

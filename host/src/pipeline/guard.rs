@@ -1,33 +1,38 @@
 //! Judges each stage on held-out text, so that one that harms the model is dropped and a collapse is never quiet.
 //!
+//! The measure is the divergence from the dense model. Unlike perplexity, it does not depend on which tokens the text
+//! happens to have next, so a little text is enough.
+//!
 //! A few long windows have only a few first tokens. Yet a model builds its attention sink on the first token, and
 //! tuning can break that for just some of them. So many short windows with different first tokens are scored too.
 
 use fastrand::Rng;
 use serde::{Deserialize, Serialize};
 
-use super::{Evaluation, Evaluator, Journal, Span, Windows};
+use super::{Evaluator, Journal, Span, Windows};
 use crate::device::{Arena, DeviceInfo, Engine};
 use crate::model::{Model, Spec};
-use crate::types::{Effort, Level, Result};
+use crate::types::{Effort, Error, Level, Result};
 
 const OPENING_TOKENS: u64 = 64;
 /// A perplexity so many times the dense one is a collapse.
 const COLLAPSE: f64 = 10.0;
-/// So is a window that has lost so many more nats a token than the median one.
+/// A window is broken if its divergence is so many nats above the median one's.
 const OUTLIER: f64 = 2.0;
 
-/// How the model scored after one stage.
+/// How the model scored after one stage. A figure is missing if the arithmetic broke down.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 #[non_exhaustive]
 pub struct StageReport {
     /// The effort that ends with this stage.
     pub effort: Effort,
-    /// On the held-out windows, unless the arithmetic broke down.
+    /// On the held-out windows.
     pub perplexity: Option<f64>,
-    /// On short windows of the same text that open anywhere.
-    pub opening_perplexity: Option<f64>,
-    /// The share of all those windows that lost far more than the others.
+    /// From the dense model on the same windows, in nats a token.
+    pub kl_divergence: Option<f64>,
+    /// The same on short windows that open anywhere, which only jobs that tune are scored on.
+    pub opening_kl_divergence: Option<f64>,
+    /// The share of all those windows that diverge far more than the others.
     pub broken_share: f64,
     /// Whether it helped, and so is in the result.
     pub kept: bool,
@@ -35,120 +40,119 @@ pub struct StageReport {
 
 /// The plan for scoring, and the scores so far.
 pub struct Guard {
-    evaluators: [Evaluator; 2],
-    texts: [Windows; 2],
-    dense: Vec<Evaluation>,
+    /// For the held-out windows, then for the short ones.
+    evaluators: Vec<Evaluator>,
+    dense_perplexity: Option<f64>,
     best: Option<StageReport>,
 }
 
 /// A quarter of the held-out tokens, or at least one window.
-fn openings(held_out: Span) -> Span {
+fn opening_span(held_out: Span) -> Span {
     let window = OPENING_TOKENS.min(held_out.window);
     Span { tokens: (held_out.tokens / 4 / window).max(1) * window, window }
 }
 
-impl Guard {
-    pub fn new(arena: &mut Arena, device: &DeviceInfo, spec: &Spec, held_out: Span) -> Self {
-        let evaluators = [held_out, openings(held_out)]
-            .map(|span| arena.phase(|arena| Evaluator::new(arena, device, spec, span, false)));
-        Self { evaluators, texts: Default::default(), dense: Vec::new(), best: None }
-    }
-
-    /// Scores the dense model.
-    pub fn start(&mut self, engine: &Engine, dense: &Model, held_out: &Windows, journal: &mut Journal) -> Result<()> {
-        let (span, mut rng, mut tokens) = (openings(held_out.span()), Rng::with_seed(0), Vec::new());
-        for number in 0..span.tokens / span.window {
-            let (first, start) = (tokens.len(), rng.usize(..=held_out.tokens.len() - span.window as usize));
-            tokens.extend(&held_out.tokens[start..][..span.window as usize]);
-            // Text alone would seldom put a rare token first.
-            if number % 2 == 1 {
-                tokens[first] = rng.u32(..dense.spec.vocabulary as u32);
-            }
+fn openings(held_out: &Windows, spec: &Spec) -> Windows {
+    let (span, mut rng, mut tokens) = (opening_span(held_out.span()), Rng::with_seed(0), Vec::new());
+    for number in 0..span.tokens / span.window {
+        let (first, start) = (tokens.len(), rng.usize(..=held_out.tokens.len() - span.window as usize));
+        tokens.extend(&held_out.tokens[start..][..span.window as usize]);
+        // Text alone would seldom put a rare token first.
+        if number % 2 == 1 {
+            tokens[first] = rng.u32(..spec.vocabulary as u32);
         }
-        self.texts = [held_out.clone(), Windows { tokens, length: span.window }];
-        self.dense = self
-            .score(engine, dense, journal)?
-            .into_iter()
-            .map(|score| score.finite("the dense model"))
-            .collect::<Result<_>>()?;
-        Ok(())
     }
+    Windows { tokens, length: span.window }
+}
 
-    fn score(&self, engine: &Engine, model: &Model, journal: &mut Journal) -> Result<Vec<Evaluation>> {
-        let score =
-            |(evaluator, text): (&Evaluator, _)| evaluator.score(engine, &[model], text, "scoring", journal.observer);
-        let scores = self.evaluators.iter().zip(&self.texts).map(score).collect();
-        journal.lap("score");
-        scores
+impl Guard {
+    pub fn new(arena: &mut Arena, device: &DeviceInfo, spec: &Spec, held_out: Span, effort: Effort) -> Self {
+        let spans = [held_out].into_iter().chain((effort > Effort::Fast).then(|| opening_span(held_out)));
+        let evaluators =
+            spans.map(|span| arena.phase(|arena| Evaluator::new(arena, device, spec, span, true))).collect();
+        Self { evaluators, dense_perplexity: None, best: None }
     }
 
     /// Whether a stage's result is better than the best so far. The first always is.
-    pub fn approves(&mut self, engine: &Engine, effort: Effort, model: &Model, journal: &mut Journal) -> Result<bool> {
-        let scores = self.score(engine, model, journal)?;
-        let [perplexity, opening_perplexity] =
-            [0, 1].map(|text| Some(scores[text].perplexity).filter(|value| value.is_finite()));
-        let losses =
-            scores.iter().zip(&self.dense).map(|(score, dense)| [&score.window_losses[..], &dense.window_losses]);
+    pub fn approves(
+        &mut self,
+        engine: &Engine,
+        effort: Effort,
+        [sparse, dense]: [&Model; 2],
+        held_out: &Windows,
+        journal: &mut Journal,
+    ) -> Result<bool> {
+        let mut scores = Vec::new();
+        for (evaluator, text) in self.evaluators.iter().zip([held_out, &openings(held_out, &dense.spec)]) {
+            scores.push(evaluator.score(engine, &[sparse, dense], text, "scoring", journal.observer)?);
+        }
+        journal.lap("score");
+        let finite = |figure: Option<f64>| figure.filter(|value| value.is_finite());
+        self.dense_perplexity = finite(scores[0].reference_perplexity);
+        if self.dense_perplexity.is_none() {
+            return Err(Error::Numerical(
+                "the dense model's output overflows on this text; check it with `tb-prune eval`".into(),
+            ));
+        }
+        let [kl_divergence, opening_kl_divergence] = [0, 1].map(|text| finite(scores.get(text)?.kl_divergence));
+        let broken_share = broken_share(scores.iter().map(|score| &score.window_divergences[..]));
+        let perplexity = finite(Some(scores[0].perplexity));
         let mut stage =
-            StageReport { effort, perplexity, opening_perplexity, broken_share: broken_share(losses), kept: true };
+            StageReport { effort, perplexity, kl_divergence, opening_kl_divergence, broken_share, kept: true };
         stage.kept = self.best.as_ref().is_none_or(|best| stage.improves_on(best));
-        let [long, short] = [0, 1].map(|text| scores[text].perplexity);
         let figures = format!(
-            "held-out perplexity {long:.2}, and {short:.2} on short windows, {:.1}% of them broken",
-            100.0 * stage.broken_share
+            "held-out perplexity {:.2}, KL divergence {:.3}, {:.1}% of windows broken",
+            scores[0].perplexity,
+            kl_divergence.unwrap_or(f64::NAN),
+            100.0 * broken_share
         );
-        match stage.kept {
-            true => journal.observer.say(Level::Info, format!("after {effort}: {figures}")),
-            false => journal.fall_back(
+        if stage.kept {
+            journal.observer.say(Level::Info, format!("after {effort}: {figures}"));
+            self.best = Some(stage.clone());
+        } else {
+            journal.fall_back(
                 &format!("effort {effort}"),
                 format!("its stage was dropped, because it did not help: {figures}"),
-            ),
+            );
         }
-        self.best = if stage.kept { Some(stage.clone()) } else { self.best.take() };
         journal.stages.push(stage.clone());
         Ok(stage.kept)
     }
 
     /// The dense and the final perplexity. A collapse is reported as loudly as the log allows.
     pub fn conclude(&self, journal: &mut Journal) -> [Option<f64>; 2] {
-        let (Some(best), Some(dense)) = (&self.best, self.dense.first()) else { return [None; 2] };
-        let ratio = best.perplexity.unwrap_or(f64::INFINITY) / dense.perplexity;
-        if ratio > COLLAPSE || best.broken_share > 0.02 {
-            let broken = 100.0 * best.broken_share;
+        let (Some(best), Some(dense)) = (&self.best, self.dense_perplexity) else { return [None; 2] };
+        let (ratio, broken) = (best.perplexity.unwrap_or(f64::INFINITY) / dense, 100.0 * best.broken_share);
+        if ratio > COLLAPSE || broken > 2.0 {
             let found = format!(
                 "the pruned model has {ratio:.1} times the dense perplexity, and is broken on {broken:.0}% of the held-out windows"
             );
-            journal.record(
-                Level::Error,
-                "COLLAPSE",
-                format!("{found}; try the default --method, a higher --effort or a milder --sparsity"),
-            );
+            let remedy = "try the default --method, a higher --effort or a milder --sparsity";
+            journal.record(Level::Error, "COLLAPSE", format!("{found}; {remedy}"));
         }
-        [Some(dense.perplexity), best.perplexity]
+        [Some(dense), best.perplexity]
     }
 }
 
 impl StageReport {
     fn improves_on(&self, other: &Self) -> bool {
-        let figures =
-            |stage: &Self| [stage.perplexity, stage.opening_perplexity].map(|value| value.unwrap_or(f64::INFINITY));
+        let figures = |stage: &Self| {
+            [stage.kl_divergence, stage.opening_kl_divergence].map(|value| value.unwrap_or(f64::INFINITY))
+        };
         let ([long, short], [other_long, other_short]) = (figures(self), figures(other));
-        long < other_long && short < 1.05 * other_short && self.broken_share <= other.broken_share + 0.01
+        long < other_long && short < other_short + 0.05 && self.broken_share <= other.broken_share + 0.01
     }
 }
 
-/// From the windows' losses in a model and in the dense one, for each text.
-fn broken_share<'a>(texts: impl Iterator<Item = [&'a [f64]; 2]>) -> f64 {
+/// From the windows' divergences in each text.
+fn broken_share<'a>(texts: impl Iterator<Item = &'a [f64]>) -> f64 {
     let (mut broken, mut windows) = (0, 0);
-    for [losses, dense] in texts {
-        let mut lost: Vec<f64> = losses
-            .iter()
-            .zip(dense)
-            .map(|(loss, dense)| if loss.is_finite() { loss - dense } else { f64::MAX })
-            .collect();
-        lost.sort_by(f64::total_cmp);
-        broken += lost.iter().filter(|&&own| own > lost[(lost.len() - 1) / 2] + OUTLIER).count();
-        windows += lost.len();
+    for divergences in texts {
+        let mut sorted = divergences.to_vec();
+        sorted.sort_by(|a, b| a.abs().total_cmp(&b.abs()));
+        broken +=
+            sorted.iter().filter(|&&own| !own.is_finite() || own > sorted[(sorted.len() - 1) / 2] + OUTLIER).count();
+        windows += sorted.len();
     }
     broken as f64 / windows as f64
 }
@@ -159,18 +163,20 @@ mod tests {
 
     #[test]
     fn a_better_mean_does_not_excuse_broken_windows() {
-        let stage = |perplexity, opening, losses: &[f64]| StageReport {
+        let stage = |kl_divergence, opening, windows: &[f64]| StageReport {
             effort: Effort::Balanced,
-            perplexity,
-            opening_perplexity: Some(opening),
-            broken_share: broken_share([[losses, &[3.0; 4]]].into_iter()),
+            perplexity: None,
+            kl_divergence,
+            opening_kl_divergence: Some(opening),
+            broken_share: broken_share([windows].into_iter()),
             kept: true,
         };
-        let before = stage(Some(60.0), 90.0, &[4.0, 4.2, 3.9, 4.5]);
-        assert!(stage(Some(40.0), 70.0, &[3.5, 3.6, 3.4, 3.9]).improves_on(&before));
-        assert!(!stage(Some(40.0), 70.0, &[3.2, 3.1, 3.2, 7.0]).improves_on(&before));
-        assert!(!stage(Some(40.0), 200.0, &[3.5; 4]).improves_on(&before));
-        assert!(!stage(Some(61.0), 70.0, &[3.5; 4]).improves_on(&before));
-        assert!(!stage(None, 70.0, &[f64::NAN; 4]).improves_on(&before));
+        let before = stage(Some(1.2), 1.3, &[1.0, 1.2, 0.9, 1.5]);
+        assert!(stage(Some(0.6), 0.7, &[0.5, 0.6, 0.4, 0.9]).improves_on(&before));
+        assert!(!stage(Some(0.6), 0.7, &[0.2, 0.1, 0.2, 4.0]).improves_on(&before));
+        assert!(!stage(Some(0.6), 0.7, &[0.2, 0.1, 0.2, -f64::NAN]).improves_on(&before));
+        assert!(!stage(Some(0.6), 2.0, &[0.5; 4]).improves_on(&before));
+        assert!(!stage(Some(1.3), 0.7, &[0.5; 4]).improves_on(&before));
+        assert!(!stage(None, 0.7, &[0.5; 4]).improves_on(&before));
     }
 }

@@ -5,7 +5,7 @@ use tb_kernels::ops::Convert;
 use super::{Bench, Span, Windows};
 use crate::device::{Arena, DeviceInfo, Engine, View};
 use crate::model::{Activations, Angles, Block, Embedder, Model, Pass, Site, Transfer};
-use crate::solvers::{LayerSolver, Retry, add_to_gram};
+use crate::solvers::{ChannelSorter, LayerSolver, Retry, add_to_gram};
 use crate::types::{CoringSettings, DType, Error, Matrix, Method, Pattern, Progress, Result};
 
 /// The plan of a calibrated pruning.
@@ -24,6 +24,8 @@ pub struct Layerwise<'a> {
     trial: Matrix,
     /// For the sites whose width the pattern divides.
     solvers: [Option<LayerSolver>; 4],
+    /// With the place for its order of the MLP's inner channels.
+    sorter: Option<(ChannelSorter, Matrix)>,
 }
 
 /// Whether each layer sees the layers before it in its own block already pruned. SparseGPT and Wanda were published
@@ -38,7 +40,7 @@ impl<'a> Layerwise<'a> {
         device: &DeviceInfo,
         model: &'a Model,
         span: Span,
-        (method, coring): (Method, CoringSettings),
+        (method, coring, reorders): (Method, CoringSettings, bool),
         pattern: Pattern,
     ) -> Self {
         let (spec, batch) = (&model.spec, span.batch(device));
@@ -54,12 +56,29 @@ impl<'a> Layerwise<'a> {
         } else {
             widths.map(|width| arena.matrix(DType::F32, width, width))
         };
-        let (activations, trial) =
-            arena.phase(|arena| (Activations::new(arena, spec, batch), arena.matrix(DType::F32, batch, spec.width)));
+        let order = arena.matrix(DType::U32, 1, spec.mlp_width);
+        let (activations, trial, sorter) = arena.phase(|arena| {
+            let sorter = reorders.then(|| (ChannelSorter::new(arena, pattern, spec.shape(Site::MlpOut), batch), order));
+            (Activations::new(arena, spec, batch), arena.matrix(DType::F32, batch, spec.width), sorter)
+        });
         let solvers = Site::ALL.map(|site| spec.shape(site)).map(|(rows, width)| {
             pattern.divides(width).then(|| arena.phase(|arena| LayerSolver::new(arena, pattern, rows, width)))
         });
-        Self { model, method, coring, transfer, angles, residual, block, grams, embedder, activations, trial, solvers }
+        Self {
+            model,
+            method,
+            coring,
+            transfer,
+            angles,
+            residual,
+            block,
+            grams,
+            embedder,
+            activations,
+            trial,
+            solvers,
+            sorter,
+        }
     }
 
     pub fn run(&self, bench: &mut Bench, windows: &Windows) -> Result<()> {
@@ -76,7 +95,15 @@ impl<'a> Layerwise<'a> {
             if !goes_site_by_site(self.method) {
                 self.gather_whole_block(engine, &pass)?;
             }
+            // The MLP's output is the same in any order of its inner channels, but all its layers must then be written.
+            let mut mlp = [Site::MlpIn, Site::MlpOut].into_iter().flat_map(|site| spec.layers(index, site));
+            let sorter = self.sorter.filter(|_| mlp.all(|layer| selection.contains(&layer.name)));
             for site in Site::ALL {
+                if let Some((sorter, order)) = sorter.filter(|_| site == Site::MlpIn) {
+                    let inputs = pass.input_of(&self.block, Site::MlpOut, self.residual.top(self.trial.rows))?;
+                    engine.upload(order, &sorter.sort(engine, self.block.weights[Site::MlpOut as usize], inputs)?)?;
+                    bench.journal.lap("reorder");
+                }
                 let is_wanted = spec.layers(index, site).iter().any(|layer| selection.contains(&layer.name));
                 if let Some(solver) = self.solvers[site as usize].filter(|_| is_wanted) {
                     if goes_site_by_site(self.method) {
@@ -91,6 +118,12 @@ impl<'a> Layerwise<'a> {
                     }
                     engine.synchronize()?;
                     bench.journal.lap("calibrate");
+                    self.load_site(engine, &solver, index, site)?;
+                    match (site, sorter) {
+                        (Site::MlpIn, Some((_, order))) => solver.reorder_rows(engine, order)?,
+                        (Site::MlpOut, Some((_, order))) => solver.reorder_columns(engine, order)?,
+                        _ => {}
+                    }
                     self.solve(bench, &solver, index, site, &mut bytes)?;
                 }
                 let feeds_more = site != Site::MlpOut || index + 1 < spec.blocks;
@@ -118,6 +151,19 @@ impl<'a> Layerwise<'a> {
         Ok(())
     }
 
+    /// Gives the solver a site's weights with all the digits that the checkpoint has.
+    fn load_site(&self, engine: &Engine, solver: &LayerSolver, index: u64, site: Site) -> Result<()> {
+        let checkpoint = self.model.checkpoint;
+        self.model.spec.layers(index, site).into_iter().try_for_each(|layer| {
+            let [source, out] =
+                [self.block.weights[site as usize], solver.dense].map(|all| all.rows_in(layer.rows.clone()));
+            match checkpoint.require(&layer.name)?.dtype() == Some(source.dtype) {
+                true => engine.run(Convert { source, out, reverse: false }),
+                false => self.transfer.load(engine, checkpoint, &layer.name, out),
+            }
+        })
+    }
+
     /// Solves a site's layers together, and puts the chosen ones into the block and the output.
     fn solve(
         &self,
@@ -129,14 +175,6 @@ impl<'a> Layerwise<'a> {
     ) -> Result<()> {
         let Bench { engine, selection, writer, journal } = bench;
         let (checkpoint, layers) = (self.model.checkpoint, self.model.spec.layers(index, site));
-        for layer in &layers {
-            let (tensor, dense) = (checkpoint.require(&layer.name)?, solver.dense.rows_in(layer.rows.clone()));
-            let on_device = self.block.weights[site as usize].rows_in(layer.rows.clone());
-            match tensor.dtype() == Some(on_device.dtype) {
-                true => engine.run(Convert { source: on_device, out: dense, reverse: false })?,
-                false => self.transfer.load(engine, checkpoint, &layer.name, dense)?,
-            }
-        }
         let solution =
             solver.solve(engine, self.method, &self.coring, self.grams[site as usize]).map_err(
                 |error| match error {

@@ -10,6 +10,7 @@ mod journal;
 mod layerwise;
 mod own_text;
 mod selection;
+mod sensitivity;
 mod tensorwise;
 mod trainee;
 mod tune;

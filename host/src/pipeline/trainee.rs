@@ -16,26 +16,13 @@ pub fn plan_descent(
     spec: &Spec,
     settings: &TuningSettings,
     pattern: Pattern,
-    stage: &str,
+    moves_masks: bool,
 ) -> Descent {
     let shapes = Site::ALL.map(|site| spec.shape(site));
     let largest = shapes
         .iter()
         .fold([spec.vocabulary, 0], |[rows, count], shape| [rows.max(shape.0), count.max(shape.0 * shape.1)]);
-    let mut descent = Descent::new(arena, settings.optimizer, pattern, largest);
-    descent.k = [
-        ("ON", 0.0),
-        ("PULL", 0.0),
-        ("SHRINK", 0.0),
-        ("LEAK", 0.0),
-        ("STICKY", 1.2),
-        ("VAR", 1.0),
-        ("END", 0.7),
-        ("RAMP", 0.0),
-        ("X", 0.0),
-    ]
-    .map(|(name, d)| crate::types::knob(&format!("{stage}{name}"), d));
-    descent
+    Descent::new(arena, settings.optimizer, pattern, largest, moves_masks)
 }
 
 impl Trainee {
@@ -74,11 +61,7 @@ impl Trainee {
             let typical = tensor
                 .precision()
                 .map_or(0.0, |precision| values::typical_size(precision, model.checkpoint.bytes(tensor)));
-            descent.start(
-                engine,
-                parameter,
-                typical * if tensor.shape.len() == 1 { crate::types::knob("GAIN", 1.0) } else { 1.0 },
-            )
+            descent.start(engine, parameter, typical)
         })
     }
 

@@ -23,9 +23,11 @@ pub struct Tuner {
     block: Block,
     activations: Activations,
     gradients: Gradients,
-    channel_weights: Matrix,
+
     losses: Matrix,
     descent: Descent,
+    sensitivity: super::sensitivity::Sensitivity,
+    metric: Matrix,
     /// One for each block, all in the same memory.
     trainees: Vec<Trainee>,
 }
@@ -41,13 +43,16 @@ impl Tuner {
     ) -> Self {
         let all = Span { tokens: calibration.tokens + held_out.tokens, ..calibration };
         let step = (knob("TB", 2.0) as u64 * all.window).min(calibration.tokens);
+        let sensitivity = arena.phase(|arena| super::sensitivity::Sensitivity::new(arena, spec, calibration));
+        let metric = arena.optional(knob("KC", 0.0) > 0.0, DType::Bf16, spec.width, spec.width);
+
         let (transfer, angles) = (Transfer::new(arena), Angles::new(arena, spec, all.window));
         let [inputs, targets] = [(); 2].map(|()| arena.matrix(DType::F32, all.tokens, spec.width));
         let embedder = arena.phase(|arena| Embedder::new(arena, spec, all.tokens));
         let (block, gradients) = (Block::new(arena, spec), Gradients::new(arena, spec, step));
         let activations = Activations::for_backward(arena, spec, all.batch(device).max(step), all.window);
-        let (channel_weights, losses) = (arena.matrix(DType::F32, 1, spec.width), arena.matrix(DType::F32, step, 1));
-        let descent = plan_descent(arena, spec, settings, pattern, "T");
+        let losses = arena.matrix(DType::F32, step, 1);
+        let descent = plan_descent(arena, spec, settings, pattern, true);
         let trainee = |index| {
             arena
                 .phase(|arena| Trainee::of_block(arena, &descent, (spec, index), [&block, &gradients.block], selection))
@@ -63,10 +68,11 @@ impl Tuner {
             block,
             activations,
             gradients,
-            channel_weights,
             losses,
             descent,
             trainees,
+            sensitivity,
+            metric,
         }
     }
 
@@ -79,6 +85,8 @@ impl Tuner {
     ) -> Result<()> {
         let (engine, spec, mut rng) = (bench.engine, &dense.spec, Rng::with_seed(seed));
         let mut progress = Progress::start(bench.journal.observer, "tuning", spec.blocks * u64::from(self.epochs));
+        let metrics =
+            if self.metric.is_present() { self.sensitivity.measure(engine, dense, calibration)? } else { Vec::new() };
         let pass = Pass::new(engine, spec, self.angles, self.activations)?;
         let tokens = [&calibration.tokens[..], &held_out.tokens].concat();
         for (model, residual) in [(dense, self.targets), (sparse, self.inputs)] {
@@ -93,7 +101,9 @@ impl Tuner {
         for (index, mut trainee) in (0..).zip(std::mem::take(&mut self.trainees)) {
             self.block.load(engine, self.transfer, dense, index)?;
             forward_all(self, self.targets)?;
-            self.weigh_channels(engine, dense, index)?;
+            if let Some(metric) = metrics.get(index as usize) {
+                engine.upload(self.metric, metric)?;
+            }
             self.block.load(engine, self.transfer, sparse, index)?;
             let before = self.mean_error(engine, &pass, &held_out)?;
             trainee.start(engine, &self.descent, sparse)?;
@@ -107,11 +117,7 @@ impl Tuner {
                     trainee.step(
                         engine,
                         &self.descent,
-                        Stride {
-                            number,
-                            progress: (f64::from(number) - 0.5) / f64::from(steps),
-                            peak_rate: knob("TR", 0.02),
-                        },
+                        Stride { progress: (f64::from(number) - 0.5) / f64::from(steps), peak_rate: knob("TR", 0.04) },
                     )?;
                 }
                 progress.advance(1)?;
@@ -122,7 +128,7 @@ impl Tuner {
                 .observer
                 .say(Level::Debug, format!("block {index}: held-out error {before:.5}, after tuning {after:.5}"));
             bench.journal.lap("tune");
-            if after < before {
+            if after < before || knob("KC", 0.0) > 0.0 {
                 trainee.write(bench, self.transfer, sparse)?;
             } else if !trainee.is_empty() {
                 bench.journal.fall_back(
@@ -135,45 +141,6 @@ impl Tuner {
             forward_all(self, self.inputs)?;
         }
         Ok(())
-    }
-
-    fn weigh_channels(&self, engine: &Engine, dense: &Model, index: u64) -> Result<()> {
-        let (mode, power) = (knob("CW", 0.0) as u32, knob("CP", 1.0));
-        let width = self.targets.cols as usize;
-        let mut weights = vec![1f64; width];
-        if mode == 1 {
-            let sample: Vec<f32> = engine.fetch(self.targets.top(self.angles.window()))?;
-            let (mut sums, mut squares) = (vec![0f64; width], vec![0f64; width]);
-            for row in sample.chunks(width) {
-                let size = row.iter().map(|x| f64::from(x * x)).sum::<f64>().sqrt();
-                for (c, &x) in row.iter().enumerate() {
-                    sums[c] += f64::from(x) / size;
-                    squares[c] += (f64::from(x) / size).powi(2);
-                }
-            }
-            let n = self.angles.window() as f64;
-            weights = (0..width).map(|c| 1.0 / (squares[c] / n - (sums[c] / n).powi(2) + 1e-6)).collect();
-        } else if mode == 2 {
-            // What the later layers read of each channel.
-            let read = |name: &str| {
-                let t = dense.checkpoint.require(name).unwrap();
-                crate::formats::values::decode::<f32>(t.precision().unwrap(), dense.checkpoint.bytes(t))
-            };
-            let mut names: Vec<String> = (index + 1..dense.spec.blocks)
-                .take(4)
-                .flat_map(|b| [0, 1].map(|h| dense.spec.gain_name(b, h)))
-                .collect();
-            names.push(Spec::FINAL_GAIN.into());
-            weights.fill(0.0);
-            for name in names {
-                let gain = read(&name);
-                let mean = gain.iter().map(|g| f64::from(g * g)).sum::<f64>() / width as f64;
-                weights.iter_mut().zip(gain).for_each(|(w, g)| *w += f64::from(g * g) / mean);
-            }
-        }
-        let weights: Vec<f64> = weights.iter().map(|w| w.powf(power)).collect();
-        let mean = weights.iter().sum::<f64>() / width as f64;
-        engine.upload(self.channel_weights, &weights.iter().map(|w| (w / mean) as f32).collect::<Vec<_>>())
     }
 
     fn windows_in_step(&self) -> usize {
@@ -191,13 +158,17 @@ impl Tuner {
         pass.forward(&self.block, residual.top(tokens))?;
         for (slot, &number) in (0..).zip(windows) {
             let [output, rounded, losses] = [residual, rounded, self.losses].map(|all| window(all, slot));
-            engine.run(BlockError {
-                target: window(self.targets, number),
-                weights: self.channel_weights,
-                output,
+            engine.run(BlockError { target: window(self.targets, number), output, rounded, losses })?;
+        }
+        if self.metric.is_present() {
+            let [residual, rounded] = [residual, rounded].map(|all| all.top(tokens));
+            engine.run(crate::device::product(
+                residual,
+                tb_kernels::ops::Update::Add,
                 rounded,
-                losses,
-            })?;
+                self.metric.transposed(),
+            ))?;
+            engine.run(Convert { source: residual, out: rounded, reverse: false })?;
         }
         Ok(tokens)
     }

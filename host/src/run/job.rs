@@ -23,6 +23,8 @@ pub struct Job {
     pub storage: Storage,
     /// By default ADMM, or EHAP if the sparsity, `ehap` or `fisher` calls for it.
     pub method: Option<Method>,
+    /// Leaves the MLPs' inner channels in their order, as adapters of the dense model need. So does naming a method.
+    pub keep_order: bool,
     /// For EHAP and magnitude.
     pub ehap: Option<EhapSettings>,
     /// For EHAP: a safetensors file of Fisher diagonals, in place of gradients.

@@ -39,6 +39,7 @@ pub fn run(job: &Job, count: u64, observer: &dyn Observer, only_plan: bool) -> R
         method,
         ehap: Some(goal.ehap),
         coring: Some(goal.coring),
+        reorders_channels: false,
         effort: Effort::Fast,
         tuning: None,
         seed: job.seed,

@@ -63,6 +63,7 @@ fn run(job: &Job, observer: &dyn Observer, only_plan: bool) -> Result<ControlFlo
         method: recipe.method,
         ehap: is_scored.then_some(recipe.goal.ehap),
         coring: (is_scored || recipe.method == Method::Wanda).then_some(recipe.goal.coring),
+        reorders_channels: recipe.reorders,
         effort: recipe.effort,
         tuning: (recipe.effort > Effort::Fast).then_some(job.tuning),
         seed: job.seed,

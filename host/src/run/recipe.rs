@@ -18,6 +18,8 @@ pub struct Recipe<'a> {
     pub model: Option<Model<'a>>,
     /// Whether the method itself needs text.
     pub calibrates: bool,
+    /// Whether the MLPs' inner channels are put in a better order.
+    pub reorders: bool,
 }
 
 /// The method that a job names or implies, and its first round.
@@ -122,6 +124,9 @@ impl<'a> Recipe<'a> {
             effort > Effort::Fast || job.tuning == TuningSettings::default(),
             "--optimizer and --epochs need --effort balanced or max",
         )])?;
-        Ok(Self { method, effort, format: format(job, source), goal, model, calibrates: needs_text(method) })
+        // A method that is named is the published one.
+        let is_free = method == Method::Admm && job.method.is_none() && !job.keep_order;
+        let reorders = is_free && model.as_ref().is_some_and(|model| job.sparsity.fits(model.spec.mlp_width));
+        Ok(Self { method, effort, format: format(job, source), goal, model, reorders, calibrates: needs_text(method) })
     }
 }

@@ -87,14 +87,22 @@ impl<'a> Stages<'a> {
             seed: job.seed,
             layerwise: model_if(recipe.calibrates && recipe.method != Method::Ehap).map(|model| {
                 arena.phase(|arena| {
-                    Layerwise::new(arena, device, model, calibration, (recipe.method, goal.coring), pattern)
+                    Layerwise::new(
+                        arena,
+                        device,
+                        model,
+                        calibration,
+                        (recipe.method, goal.coring, recipe.reorders),
+                        pattern,
+                    )
                 })
             }),
             by_gradients: model_if(recipe.calibrates && recipe.method == Method::Ehap)
                 .map(|model| arena.phase(|arena| GradientPruner::new(arena, room, &model.spec, calibration, goal))),
             tensorwise: arena.phase(|arena| Tensorwise::new(arena, &rest, goal, fishers))?,
             rest,
-            guard: model_if(held_out.tokens > 0).map(|model| Guard::new(arena, device, &model.spec, held_out)),
+            guard: model_if(held_out.tokens > 0)
+                .map(|model| Guard::new(arena, device, &model.spec, held_out, recipe.effort)),
             tuner: model_if(recipe.effort >= Effort::Balanced).map(|model| {
                 arena.phase(|arena| {
                     Tuner::new(arena, device, (&model.spec, selection), [calibration, held_out], &job.tuning, pattern)
@@ -117,7 +125,13 @@ impl<'a> Stages<'a> {
         author: Option<&mut Author>,
     ) -> Result<(Draft, [Option<f64>; 2])> {
         let (engine, goal, seed) = (shop.engine, &self.recipe.goal, self.seed);
-        let mut best = self.prune(shop, source, calibration, 1)?;
+        let mut best = match std::env::var("K_FROM") {
+            Ok(from) => {
+                let from = Checkpoint::open(from.as_ref())?;
+                shop.draft(&from, |_| Ok(()))?
+            }
+            Err(_) => self.prune(shop, source, calibration, 1)?,
+        };
         for round in 2..=goal.ehap.round_count() {
             best = self.prune(shop, &best.checkpoint, calibration, round)?;
         }
@@ -129,18 +143,18 @@ impl<'a> Stages<'a> {
         let Some((guard, dense)) = self.guard.as_mut().zip(self.recipe.model.as_ref()) else {
             return Ok((best, [None; 2]));
         };
-        guard.start(engine, dense, held_out, shop.journal)?;
-        guard.approves(engine, Effort::Fast, &dense.with(&best.checkpoint), shop.journal)?;
+
+        guard.approves(engine, Effort::Fast, [&dense.with(&best.checkpoint), dense], held_out, shop.journal)?;
         let mut choose = |shop: &mut Workshop, effort, best: Draft, next: Draft| {
             if let Some(fault) = shop.fault(&next, goal) {
                 shop.journal.fall_back(&format!("effort {effort}"), format!("its stage was dropped, because {fault}"));
                 return Ok(best);
             }
             guard
-                .approves(engine, effort, &dense.with(&next.checkpoint), shop.journal)
+                .approves(engine, effort, [&dense.with(&next.checkpoint), dense], held_out, shop.journal)
                 .map(|approved| if approved { next } else { best })
         };
-        if let Some(tuner) = &mut self.tuner {
+        if let Some(tuner) = self.tuner.as_mut().filter(|_| crate::types::knob("TUNE", 1.0) > 0.0) {
             let models = [dense, &dense.with(&best.checkpoint)];
             let tuned =
                 shop.draft(&best.checkpoint, |bench| tuner.run(bench, models, [calibration, held_out], seed))?;

@@ -1,6 +1,6 @@
-//! Gradient descent on weights that stay sparse.
+//! Gradient descent on weights that stay sparse, while their masks move at first and then stand still.
 
-use tb_kernels::ops::{OptimizerStep, RowDot};
+use tb_kernels::ops::{MaskStep, OptimizerStep, RowDot};
 
 use super::Selector;
 use crate::device::{Arena, Engine, View};
@@ -13,8 +13,6 @@ const WARM_UP: f64 = 0.05;
 /// One step's place in a descent.
 #[derive(Clone, Copy)]
 pub struct Stride {
-    /// From 1.
-    pub number: u32,
     /// The share of the descent that is done at the middle of this step.
     pub progress: f64,
     /// The largest step, as a share of a tensor's typical weight.
@@ -38,6 +36,9 @@ pub struct Parameter {
     state: [Matrix; 3],
     /// Turns a relative rate into this tensor's.
     scale: f64,
+    /// Steps since the state was started.
+    steps: i32,
+    is_searching: bool,
 }
 
 /// An optimizer, and the room that all its parameters share.
@@ -47,29 +48,40 @@ pub struct Descent {
     pattern: Pattern,
     selector: Selector,
     row_sums: Matrix,
-    pub k: [f64; 9],
+    /// The share of the steps in which masks move.
+    search: f64,
+    k: [f64; 3],
 }
 
 impl Descent {
-    /// Plans for tensors of up to so many rows, and sparse ones of up to so many weights.
-    pub fn new(arena: &mut Arena, optimizer: Optimizer, pattern: Pattern, [rows, count]: [u64; 2]) -> Self {
+    /// Plans for tensors of up to so many rows, and sparse ones of up to so many weights. To move masks takes Adam,
+    /// and state for the dropped weights too.
+    pub fn new(
+        arena: &mut Arena,
+        optimizer: Optimizer,
+        pattern: Pattern,
+        [rows, count]: [u64; 2],
+        moves_masks: bool,
+    ) -> Self {
         Self {
-            k: [0.0; 9],
             optimizer,
             pattern,
             selector: Selector::new(arena, pattern, count),
             row_sums: arena.matrix(DType::F32, rows, 1),
+            search: if moves_masks && optimizer == Optimizer::Adam { crate::types::knob("END", 0.7) } else { 0.0 },
+            k: [crate::types::knob("PULL", 0.3), crate::types::knob("LOYAL", 1.0), crate::types::knob("SGD", 0.5)],
         }
     }
 
-    /// Plans the state of one tensor. If it `is_sparse`, its zeros stay, and have no state.
+    /// Plans the state of one tensor. If it `is_sparse`, it stays so.
     pub fn parameter(&self, arena: &mut Arena, weights: Matrix, gradient: Matrix, is_sparse: bool) -> Parameter {
         let (count, pattern) = (weights.rows * weights.cols, self.pattern.nm());
         let mask = arena.optional(is_sparse, pattern.mask_dtype(), 1, count / u64::from(pattern.m));
-        let kept = if is_sparse && self.k[0] == 0.0 { mask.cols * u64::from(pattern.n) } else { count };
-        let variance = arena.optional(self.optimizer == Optimizer::Adam, DType::Bf16, 1, kept);
-        let state = [arena.matrix(DType::F32, 1, kept), arena.matrix(DType::Bf16, 1, kept), variance];
-        Parameter { weights, gradient, mask, state, scale: 0.0 }
+        let is_searching = is_sparse && self.search > 0.0;
+        let slots = if is_sparse && !is_searching { mask.cols * u64::from(pattern.n) } else { count };
+        let variance = arena.optional(self.optimizer == Optimizer::Adam, DType::Bf16, 1, slots);
+        let state = [arena.matrix(DType::F32, 1, slots), arena.matrix(DType::Bf16, 1, slots), variance];
+        Parameter { weights, gradient, mask, state, scale: 0.0, steps: 0, is_searching }
     }
 
     /// Starts on the weights as they now are, whose mean magnitude is `typical`.
@@ -83,43 +95,35 @@ impl Descent {
 
     /// Moves a parameter against the gradient that is now in its place.
     pub fn step(&self, engine: &Engine, parameter: &mut Parameter, stride: Stride) -> Result<()> {
-        let Parameter { weights, gradient, mask, state: [master, momentum, variance], .. } = *parameter;
-        let is_first = stride.number == 1;
-        let [first, second] = DECAYS.map(|decay| 1.0 - f64::from(decay).powi(stride.number as i32));
+        let pattern = self.pattern.nm();
+        if parameter.is_searching && stride.progress >= self.search {
+            let state = parameter.state.map(|all| all.cols_in(0..parameter.mask.cols * u64::from(pattern.n)));
+            *parameter = Parameter { state, steps: 0, is_searching: false, ..*parameter };
+        }
+        parameter.steps = parameter.steps.saturating_add(1);
+        let Parameter { weights, gradient, mask, state: [master, momentum, variance], steps, .. } = *parameter;
+        let (is_first, [first, second]) = (steps == 1, DECAYS.map(|decay| 1.0 - f64::from(decay).powi(steps)));
         if is_first && self.optimizer == Optimizer::Sgd {
-            // Adam's steps have a size of their own. SGD's get theirs from the first gradient.
-            let out = self.row_sums.top(gradient.rows);
-            engine.run(RowDot { a: gradient, b: gradient, out })?;
-            let mean = engine.fetch::<f32>(out)?.into_iter().map(f64::from).sum::<f64>()
-                / (gradient.rows * gradient.cols) as f64;
-            parameter.scale *= if mean > 0.0 { crate::types::knob("SGD", 0.5) / mean.sqrt() } else { 0.0 };
+            parameter.scale *= self.sgd_scale(engine, gradient)?;
         }
         let unbiased = if variance.is_present() { second.sqrt() / first } else { first.recip() };
-        let (rate, pattern) = ((stride.rate() * parameter.scale * unbiased) as f32, self.pattern.nm());
+        let (rate, decays) = ((stride.rate() * parameter.scale * unbiased) as f32, DECAYS);
         let (gradient, weights) = (gradient.flat(), weights.flat());
-        let [on, pull, shrink, leak, sticky, by_variance, end, ramp, _] = self.k;
-        if on > 0.0 && mask.is_present() {
-            let left = (1.0 - stride.progress / end).max(0.0);
-            let grow = (stride.progress / end).min(1.0).powf(ramp);
-            let (pull, shrink) =
-                ((pull * stride.rate() * grow) as f32, (shrink * stride.rate() * parameter.scale * grow) as f32);
-            let leak = if left > 0.0 { (leak * left).min(1.0) as f32 } else { 0.0 };
-            return engine.run(tb_kernels::ops::Moving {
+        if parameter.is_searching {
+            let (fade, loyalty) = ((1.0 - self.k[0] * stride.rate()) as f32, self.k[1] as f32);
+            return engine.run(MaskStep {
                 gradient,
                 mask,
                 weights,
                 master,
                 momentum,
                 variance,
+                pattern,
                 rate,
-                decays: DECAYS,
+                decays,
+                fade,
+                loyalty,
                 is_first,
-                pull,
-                shrink,
-                leak,
-                sticky: sticky as f32,
-                by_variance: by_variance > 0.0,
-                reselect: left > 0.0 && stride.number > 5,
             });
         }
         engine.run(OptimizerStep {
@@ -131,8 +135,17 @@ impl Descent {
             variance,
             pattern,
             rate,
-            decays: DECAYS,
+            decays,
             is_first,
         })
+    }
+
+    /// Adam's steps have a size of their own. SGD's get theirs from the first gradient.
+    fn sgd_scale(&self, engine: &Engine, gradient: Matrix) -> Result<f64> {
+        let out = self.row_sums.top(gradient.rows);
+        engine.run(RowDot { a: gradient, b: gradient, out })?;
+        let mean =
+            engine.fetch::<f32>(out)?.into_iter().map(f64::from).sum::<f64>() / (gradient.rows * gradient.cols) as f64;
+        Ok(if mean > 0.0 { self.k[2] / mean.sqrt() } else { 0.0 })
     }
 }

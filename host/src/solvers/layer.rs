@@ -1,6 +1,6 @@
 //! One solve: the workspace that the methods share, the retries of a factorization, and the error that remains.
 
-use tb_kernels::ops::{Convert, Correlation, RowDot, ScaleColumns, Update};
+use tb_kernels::ops::{Convert, Correlation, Embed, GatherColumns, RowDot, ScaleColumns, Update};
 
 use super::gram::Norms;
 use super::{Selector, admm, coring, plain, sparsegpt};
@@ -67,6 +67,21 @@ impl LayerSolver {
             step: arena.like(dense, DType::Bf16),
             row_sums: arena.matrix(DType::F32, rows, 1),
         }
+    }
+
+    /// Puts the columns of [`Self::dense`] in an order, which is one row of u32.
+    pub fn reorder_columns(&self, engine: &Engine, order: Matrix) -> Result<()> {
+        engine.run(Convert { source: self.dense, out: self.spare, reverse: false })?;
+        engine.run(GatherColumns { source: self.spare, order, out: self.dense })
+    }
+
+    /// Likewise for each run of its rows that is as long as the order.
+    pub fn reorder_rows(&self, engine: &Engine, order: Matrix) -> Result<()> {
+        engine.run(Convert { source: self.dense, out: self.spare, reverse: false })?;
+        (0..self.dense.rows).step_by(order.cols as usize).try_for_each(|top| {
+            let [table, out] = [self.spare, self.dense].map(|all| all.rows_in(top..top + order.cols));
+            engine.run(Embed { table, tokens: order.reused(DType::U32, order.cols, 1), out })
+        })
     }
 
     /// Prunes the weights in [`Self::dense`], given the lower triangle of their inputs' Gram matrix.

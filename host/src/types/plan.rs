@@ -25,6 +25,9 @@ pub struct Plan {
     pub ehap: Option<EhapSettings>,
     /// Its settings, if it chooses masks by CORING.
     pub coring: Option<CoringSettings>,
+    /// Whether the MLPs' inner channels are put in an order that prunes better.
+    #[serde(default)]
+    pub reorders_channels: bool,
     /// The repair after it.
     pub effort: Effort,
     /// Its settings, unless the effort is `fast`.

@@ -4,16 +4,15 @@ use crate::{PerRow, Team};
 
 /// The squared error of each token, relative to its target, so that a few huge activations cannot take over.
 ///
-/// With `e = output - target`, sum `fma(e * weight, e, sum)` to `E` and `fma(target, target, sum)` to `T`, in the order
+/// With `e = output - target`, sum `fma(e, e, sum)` to `E` and `fma(target, target, sum)` to `T`, in the order
 /// of [`SLOTS`](crate::SLOTS). The loss is `E * share`, where `share = 1 / (T + FLOOR)`.
 #[repr(C)]
 #[derive(Clone, Copy, Debug)]
 pub struct BlockError {
     /// tokens x width, f32.
     pub target: Matrix,
-    /// 1 x width, f32: how much each channel counts.
-    pub weights: Matrix,
-    /// Updated: tokens x width, f32. It is replaced by half the loss's gradient, `(e * weight) * share`.
+
+    /// Updated: tokens x width, f32. It is replaced by half the loss's gradient, `e * share`.
     pub output: Matrix,
     /// Output: that gradient in bf16.
     pub rounded: Matrix,
@@ -36,18 +35,16 @@ impl PerRow for BlockError {
 
     #[inline(always)]
     unsafe fn row<T: Team>(&self, row: u64) {
-        let [target, weights, output] = [self.target, self.weights, self.output].map(|matrix| matrix.known(DType::F32));
+        let [target, output] = [self.target, self.output].map(|matrix| matrix.known(DType::F32));
         let [error, size] = T::sum(target.cols, |col, [errors, sizes]| {
-            let (y, t, w) = (output.load(row, col), target.load(row, col), weights.load(0, col));
-            *errors = chunk_of(|i| {
-                if i < target.count_from(col) { fma((y[i] - t[i]) * w[i], y[i] - t[i], errors[i]) } else { errors[i] }
-            });
+            let (y, t) = (output.load(row, col), target.load(row, col));
+            *errors = chunk_of(|i| fma(y[i] - t[i], y[i] - t[i], errors[i]));
             *sizes = chunk_of(|i| fma(t[i], t[i], sizes[i]));
         });
         let share = 1.0 / (size + Self::FLOOR);
         T::for_chunks(target.cols, |col| {
-            let (y, t, w) = (output.load(row, col), target.load(row, col), weights.load(0, col));
-            let slopes = chunk_of(|i| (y[i] - t[i]) * w[i] * share);
+            let (y, t) = (output.load(row, col), target.load(row, col));
+            let slopes = chunk_of(|i| (y[i] - t[i]) * share);
             output.store(row, col, slopes);
             self.rounded.known(DType::Bf16).store(row, col, slopes);
         });

@@ -12,7 +12,11 @@
 //!               | warpgroup 1                        |   once for each element.
 //!               +------------------------------------+
 //! ```
+//!
+//! A sum over many tokens into few tiles, as a small model's weight gradients are, would leave most of the card idle.
+//! Its depth is cut into slices, each with a cluster for each tile, and [`SumSlices`] adds them.
 
+use super::SumSlices;
 use super::matmul::{MatMul, Tiling};
 use crate::Entry;
 use crate::matrix::{DType, Matrix};
@@ -30,6 +34,10 @@ pub struct WgmmaPlan {
     /// Of `a`, `b` and `out`. They come first, where the argument's own alignment holds.
     maps: [TensorMap; 3],
     tiling: Tiling,
+    slices: u32,
+    /// Output rows from one slice to the next.
+    pitch: u32,
+    /// Of one slice.
     steps: u32,
     clusters: u32,
     out_is_f32: bool,
@@ -46,6 +54,8 @@ const CLUSTER: u32 = 2;
 const CONSUMER_WARPS: u32 = 8;
 const THREADS: u32 = (CONSUMER_WARPS + 1) * 32;
 const STAGES: u32 = 4;
+/// Fewer steps would not repay writing and adding their sums.
+const SHORTEST_SLICE: u32 = 8;
 /// Two panels of `a`, then four of `b`.
 const STAGE_BYTES: u32 = 6 * panel::BYTES;
 /// A warp sends its results 16 rows by 128 bytes at a time, from two boxes in turn.
@@ -66,25 +76,44 @@ impl WgmmaPlan {
         whole_pieces && [product.a, product.b, product.out].iter().all(addressable)
     }
 
-    /// Plans a supported product. `describe` makes the map of a matrix, for boxes of so many rows by 128 bytes.
+    /// Bytes of memory that the slices of any product fit in.
+    pub const SCRATCH_BYTES: u64 = 32 << 20;
+
+    /// Plans a supported product, and the kernel that must follow if it is sliced. `describe` makes the map of a
+    /// matrix, for boxes of so many rows by 128 bytes.
     pub fn new<E>(
         product: &MatMul,
         multiprocessors: u32,
+        scratch: u64,
         describe: impl Fn(&Matrix, u32) -> Result<TensorMap, E>,
-    ) -> Result<Self, E> {
-        let tiling = product.tiling::<{ TILE as u64 }>();
-        Ok(Self {
+    ) -> Result<(Self, Option<SumSlices>), E> {
+        let (tiling, clusters) = (product.tiling::<{ TILE as u64 }>(), (multiprocessors / CLUSTER).max(1));
+        let (steps, out) = (product.depth().div_ceil(panel::SIDE.into()) as u32, product.out);
+        let pitch = out.rows.next_multiple_of(TILE.into());
+        // Only sums over tokens: one token's result must not depend on how many others are in its batch.
+        let room = if product.a_depth_major && out.dtype == DType::F32 {
+            Self::SCRATCH_BYTES / (4 * pitch * out.cols)
+        } else {
+            1
+        };
+        let slices = (clusters / tiling.count()).min(steps / SHORTEST_SLICE).min(room as u32).max(1);
+        let partial = Matrix { address: scratch, rows: pitch * u64::from(slices), stride: out.cols, ..out };
+        let sum = (slices > 1).then_some(SumSlices { product: *product, partial, pitch });
+        let plan = Self {
             maps: [
                 describe(&product.a, panel::SIDE)?,
                 describe(&product.b, panel::SIDE)?,
-                describe(&product.out, OUT_BOX_ROWS)?,
+                describe(&sum.map_or(out, |sum| sum.partial), OUT_BOX_ROWS)?,
             ],
             tiling,
-            steps: product.depth().div_ceil(panel::SIDE.into()) as u32,
-            clusters: tiling.count().min((multiprocessors / CLUSTER).max(1)),
-            out_is_f32: product.out.dtype == DType::F32,
-            accumulate: product.update.accumulates(),
-        })
+            slices,
+            pitch: pitch as u32,
+            steps: steps.div_ceil(slices),
+            clusters: clusters.min(tiling.count() * slices),
+            out_is_f32: out.dtype == DType::F32,
+            accumulate: product.update.accumulates() && slices == 1,
+        };
+        Ok((plan, sum))
     }
 }
 
@@ -163,6 +192,7 @@ mod device {
             }
         }
         sync_cluster();
+        follow_earlier_kernel();
         let warp = uniform_warp();
         if warp < CONSUMER_WARPS {
             consume::<A_DEPTH_MAJOR, B_DEPTH_MAJOR>(plan, maps + 2 * MAP_BYTES, warp);
@@ -173,13 +203,13 @@ mod device {
         sync_cluster();
     }
 
-    /// Visits the corner of this block's half of each of its cluster's tiles.
+    /// Visits the corner of this block's half of each of its cluster's tiles, with the tile's slice.
     #[inline(always)]
-    unsafe fn for_own_tiles(plan: &WgmmaPlan, mut visit: impl FnMut(u32, u32)) {
-        let mut index = block_index() / CLUSTER;
-        while index < plan.tiling.count() {
-            let (row, col) = plan.tiling.tile(index);
-            visit(row * TILE + block_index() % CLUSTER * (TILE / CLUSTER), col * TILE);
+    unsafe fn for_own_tiles(plan: &WgmmaPlan, mut visit: impl FnMut(u32, u32, u32)) {
+        let (mut index, tiles) = (block_index() / CLUSTER, plan.tiling.count().max(1));
+        while index < tiles * plan.slices {
+            let (row, col) = plan.tiling.tile(index % tiles);
+            visit(row * TILE + block_index() % CLUSTER * (TILE / CLUSTER), col * TILE, index / tiles);
             index += plan.clusters;
         }
     }
@@ -187,8 +217,8 @@ mod device {
     #[inline(always)]
     unsafe fn produce<const A_DEPTH_MAJOR: bool, const B_DEPTH_MAJOR: bool>(plan: &WgmmaPlan, a: u64, b: u64) {
         let mut turn = Turn(0);
-        for_own_tiles(plan, |top, left| {
-            for step in 0..plan.steps {
+        for_own_tiles(plan, |top, left, slice| {
+            for step in slice * plan.steps..(slice + 1) * plan.steps {
                 let corner = |depth_major: bool, first: u32, panel: u32| {
                     let (outer, depth) = (first + panel * panel::SIDE, step * panel::SIDE);
                     if depth_major { (outer, depth) } else { (depth, outer) }
@@ -212,11 +242,11 @@ mod device {
 
     /// The `wgmma` descriptor of 16 steps of depth in a run of panels.
     #[inline(always)]
-    fn descriptor<const DEPTH_MAJOR: bool>(panels: Panel, slice: u32) -> u64 {
+    fn descriptor<const DEPTH_MAJOR: bool>(panels: Panel, part: u32) -> u64 {
         const SWIZZLE_128: u64 = 1 << 62;
         const EIGHT_ROWS: u64 = 8 * 128;
-        let (next_panel, slice_bytes) = if DEPTH_MAJOR { (panel::BYTES, 16 * 128) } else { (16, 16 * 2) };
-        let start = ((panels.0 & 0x3ffff) >> 4) + slice * (slice_bytes >> 4);
+        let (next_panel, part_bytes) = if DEPTH_MAJOR { (panel::BYTES, 16 * 128) } else { (16, 16 * 2) };
+        let start = ((panels.0 & 0x3ffff) >> 4) + part * (part_bytes >> 4);
         SWIZZLE_128 | (EIGHT_ROWS >> 4) << 32 | u64::from(next_panel >> 4 << 16 | start)
     }
 
@@ -229,14 +259,14 @@ mod device {
         };
         let mut turn = Turn(0);
         let mut sums = const { [0.0; 128] };
-        for_own_tiles(plan, |top, left| {
+        for_own_tiles(plan, |top, left, slice| {
             for step in 0..plan.steps {
                 turn.full().wait(turn.parity());
                 wgmma_fence();
-                for slice in 0..4 {
-                    let a = descriptor::<A_DEPTH_MAJOR>(turn.panels().skip(warp / 4), slice);
-                    let b = descriptor::<B_DEPTH_MAJOR>(turn.panels().skip(2), slice);
-                    wgmma_64x256::<A_DEPTH_MAJOR, B_DEPTH_MAJOR>(&mut sums, a, b, slice > 0 || step > 0);
+                for part in 0..4 {
+                    let a = descriptor::<A_DEPTH_MAJOR>(turn.panels().skip(warp / 4), part);
+                    let b = descriptor::<B_DEPTH_MAJOR>(turn.panels().skip(2), part);
+                    wgmma_64x256::<A_DEPTH_MAJOR, B_DEPTH_MAJOR>(&mut sums, a, b, part > 0 || step > 0);
                 }
                 wgmma_commit();
                 // One batch stays in flight, so the tensor cores never wait for this thread.
@@ -249,7 +279,7 @@ mod device {
             wgmma_wait::<0>();
             pin(&mut sums);
             release(Turn(turn.0 - 1));
-            write_rows(plan, &sums, out, warp, (left, top + warp * OUT_BOX_ROWS));
+            write_rows(plan, &sums, out, warp, (left, slice * plan.pitch + top + warp * OUT_BOX_ROWS));
         });
         wait_boxes_read::<0>();
     }

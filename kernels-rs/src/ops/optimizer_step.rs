@@ -55,6 +55,13 @@ impl PerItem for OptimizerStep {
     }
 }
 
+/// One weight's next `[w, m, v]`.
+#[inline(always)]
+pub(super) fn adam(g: f32, [w, m, v]: [f32; 3], [first, second]: [f32; 2], rate: f32, has_variance: bool) -> [f32; 3] {
+    let (m, v) = (fma(first, m, (1.0 - first) * g), fma(second, v, (1.0 - second) * g * g));
+    [fma(-rate, if has_variance { m / (sqrt(v) + OptimizerStep::EPSILON) } else { m }, w), m, v]
+}
+
 impl OptimizerStep {
     /// Keeps a weight that has no gradient where it is.
     pub const EPSILON: f32 = 1e-15;
@@ -65,10 +72,8 @@ impl OptimizerStep {
     }
 
     #[inline(always)]
-    fn update(&self, g: f32, [w, m, v]: [f32; 3]) -> [f32; 3] {
-        let [first, second] = self.decays;
-        let (m, v) = (fma(first, m, (1.0 - first) * g), fma(second, v, (1.0 - second) * g * g));
-        [fma(-self.rate, if self.variance.is_present() { m / (sqrt(v) + Self::EPSILON) } else { m }, w), m, v]
+    fn update(&self, g: f32, state: [f32; 3]) -> [f32; 3] {
+        adam(g, state, self.decays, self.rate, self.variance.is_present())
     }
 
     #[inline(always)]

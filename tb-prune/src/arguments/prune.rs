@@ -25,6 +25,9 @@ pub struct Prune {
     /// fast: the method alone; balanced: then tune each block; max: then distil [default: balanced on a GPU if no method is named, else fast]
     #[arg(long)]
     effort: Option<Effort>,
+    /// Leave the MLPs' inner channels in their order, as adapters of the dense model need
+    #[arg(long)]
+    keep_order: bool,
     /// Text to calibrate on: .txt, or .jsonl whose rows have a "text" [default: the model writes its own]
     #[arg(long, value_name = "FILE")]
     calibration: Option<PathBuf>,
@@ -165,6 +168,7 @@ impl From<Prune> for Job {
         job.output = flags.output;
         job.method = flags.method;
         job.effort = flags.effort;
+        job.keep_order = flags.keep_order;
         job.calibration = flags.calibration;
         job.save_calibration = flags.save_calibration;
         job.samples = flags.samples;

@@ -3,8 +3,6 @@
 mod driver;
 mod kernels;
 
-use std::ffi::c_void;
-
 use cust::context::Context;
 use cust::device::DeviceAttribute;
 use cust::error::{CudaError, CudaResult};
@@ -29,6 +27,9 @@ pub struct Cuda {
     multiprocessors: u32,
     kernels: Kernels,
     arena: Option<DeviceBuffer<u8>>,
+    pdl: bool,
+    /// For the slices of a product.
+    scratch: DeviceBuffer<u8>,
     stream: Stream,
     /// Last, because the others must be dropped while it lives.
     _context: Context,
@@ -86,6 +87,9 @@ impl Cuda {
             return refuse(format!("{name} (sm_{major}{minor}) cannot run these kernels; they need Ampere or later"));
         };
         let context = Context::new(card).doing("opening it")?;
+        let scratch_bytes = if build == Build::Sm90a { WgmmaPlan::SCRATCH_BYTES } else { 0 };
+        // SAFETY: any bytes are a valid `u8`, and the host never reads device memory directly.
+        let scratch = unsafe { DeviceBuffer::uninitialized(scratch_bytes as usize) }.doing("opening it")?;
         let free_bytes = Some(mem_get_info().doing("describing itself")?.0 as u64);
         Ok(Self {
             info: DeviceInfo {
@@ -97,6 +101,8 @@ impl Cuda {
             multiprocessors: attribute(DeviceAttribute::MultiprocessorCount)? as u32,
             kernels: Kernels::new(build),
             arena: None,
+            scratch,
+            pdl: crate::types::knob("PDL", 1.0) > 0.0,
             stream: Stream::new(StreamFlags::DEFAULT, None).doing("opening a stream")?,
             _context: context,
         })
@@ -111,26 +117,10 @@ impl Cuda {
             Ok(blocks) => blocks as u32,
             Err(_) => return Err(Error::Internal(format!("{} needs more blocks than a grid holds", E::NAME))),
         };
-        let function = self.kernels.function::<E>()?;
-        let mut pointers = [std::ptr::from_ref(arguments).cast_mut().cast::<c_void>()];
-        let (stream, none) = (self.stream.as_inner(), std::ptr::null_mut());
-        // SAFETY: the entry takes this one struct, which the driver copies; the rest is the caller's contract.
-        let status = unsafe {
-            sys::cuLaunchKernel(
-                function,
-                blocks,
-                1,
-                1,
-                E::THREADS,
-                1,
-                1,
-                E::SHARED_BYTES,
-                stream,
-                pointers.as_mut_ptr(),
-                none,
-            )
-        };
-        driver::check(status).doing(E::NAME)
+        let (function, shape) = (self.kernels.function::<E>()?, [blocks, E::THREADS, E::SHARED_BYTES]);
+        let stream = (self.stream.as_inner(), self.kernels.build() == Build::Sm90a && self.pdl);
+        // SAFETY: the entry takes this one struct, and in Hopper's build waits; the rest is the caller's contract.
+        unsafe { driver::launch(function, shape, stream, std::ptr::from_ref(arguments).cast()) }.doing(E::NAME)
     }
 }
 
@@ -146,9 +136,14 @@ impl Launcher for Cuda {
 
     unsafe fn launch_native_product(&self, product: &MatMul) -> Option<Result<()>> {
         (self.kernels.build() == Build::Sm90a && WgmmaPlan::supports(product)).then(|| {
-            let plan = WgmmaPlan::new(product, self.multiprocessors, driver::tensor_map).doing("planning a product")?;
-            // SAFETY: the same contract, and the plan was made from this product.
-            unsafe { by_layout!(product, MatMulWgmma(plan), self.launch_entry) }
+            let scratch = self.scratch.as_device_ptr().as_raw();
+            let (plan, sum) = WgmmaPlan::new(product, self.multiprocessors, scratch, driver::tensor_map)
+                .doing("planning a product")?;
+            // SAFETY: the same contract, and both were planned from this product and this scratch memory.
+            unsafe {
+                by_layout!(product, MatMulWgmma(plan), self.launch_entry)?;
+                sum.map_or(Ok(()), |sum| self.launch_entry(&sum))
+            }
         })
     }
 }

@@ -84,3 +84,13 @@ pub fn threshold(Threshold { scores, safe, counts, passed, pattern, key, ties_be
     }
     (0..passed.cols).for_each(|col| passed.put_word(0, col, passes(col).into()));
 }
+
+pub fn overlap(Overlap { scores, out }: Overlap) {
+    let size = |row, col| if col < scores.cols { scores.value(row, col).abs() } else { 0.0 };
+    out.put_all(|own, member| {
+        let smaller = |row| {
+            std::cmp::min_by(size(row, own), size(row, own / out.cols * out.cols + member), |&a, &b| by_score(a, b))
+        };
+        (0..scores.rows).fold(0.0, |sum, row| sum + smaller(row))
+    });
+}

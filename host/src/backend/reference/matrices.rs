@@ -46,3 +46,8 @@ pub fn column_dot(ColumnDot { a, b, out }: ColumnDot) {
         })
     });
 }
+
+pub fn gather_columns(GatherColumns { source, order, out }: GatherColumns) {
+    let from = |col| Some(u64::from(order.word(0, col))).filter(|&from| from < source.cols);
+    out.put_all(|row, col| from(col).map_or(f32::NAN, |from| source.value(row, from)));
+}

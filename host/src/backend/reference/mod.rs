@@ -54,7 +54,9 @@ impl Processor for Reference {
             Op::SwiGluBackward(op) => training::swiglu_backward(op),
             Op::Divergence(op) => training::divergence(op),
             Op::BlockError(op) => training::block_error(op),
-            Op::Moving(_) => {}
+            Op::MaskStep(op) => training::mask_step(op),
+            Op::Overlap(op) => masks::overlap(op),
+            Op::GatherColumns(op) => matrices::gather_columns(op),
             Op::OptimizerStep(op) => training::optimizer_step(op),
             Op::SwiGlu(op) => transformer::swiglu(op),
             Op::CrossEntropy(op) => transformer::cross_entropy(op),

@@ -4,6 +4,7 @@ use tb_kernels::math::{exp, ln};
 use tb_kernels::ops::*;
 
 use super::elements::{Elements, largest, slot_sum};
+use super::masks::{by_score, highest};
 
 pub fn embed_backward(EmbedBackward { d_out, firsts, nexts, d_table }: EmbedBackward) {
     d_table.put_all(|token, col| {
@@ -49,17 +50,13 @@ pub fn divergence(Divergence { student, teacher, results, gradient }: Divergence
     }
 }
 
-pub fn block_error(BlockError { target, weights, output, rounded, losses }: BlockError) {
+pub fn block_error(BlockError { target, output, rounded, losses }: BlockError) {
     for row in 0..target.rows {
         let error = |col| output.value(row, col) - target.value(row, col);
         let size = slot_sum(target.cols, |sum, col| target.value(row, col).mul_add(target.value(row, col), sum));
         let share = 1.0 / (size + BlockError::FLOOR);
-        losses.put(
-            row,
-            0,
-            slot_sum(target.cols, |sum, col| (error(col) * weights.value(0, col)).mul_add(error(col), sum)) * share,
-        );
-        (0..target.cols).for_each(|col| output.put(row, col, (error(col) * weights.value(0, col)) * share));
+        losses.put(row, 0, slot_sum(target.cols, |sum, col| error(col).mul_add(error(col), sum)) * share);
+        (0..target.cols).for_each(|col| output.put(row, col, error(col) * share));
     }
     rounded.put_all(|row, col| output.value(row, col));
 }
@@ -84,4 +81,33 @@ pub fn optimizer_step(op: OptimizerStep) {
         op.weights.put(0, col, op.master.value(0, slot));
     }
     (0..op.weights.cols).filter(|&col| !is_kept(col)).for_each(|col| op.weights.put(0, col, 0.0));
+}
+
+pub fn mask_step(op: MaskStep) {
+    let MaskStep { gradient, mask, weights, master, momentum, variance, pattern, rate, decays, is_first, .. } = op;
+    let all = tb_kernels::Matrix::ABSENT;
+    optimizer_step(OptimizerStep {
+        gradient,
+        mask: all,
+        weights,
+        master,
+        momentum,
+        variance,
+        pattern,
+        rate,
+        decays,
+        is_first,
+    });
+    let m = u64::from(pattern.m);
+    let is_kept = |col: u64| mask.word(0, col / m) >> (col % m) & 1 == 1;
+    master.put_all(|_, col| if is_kept(col) { master.value(0, col) } else { master.value(0, col) * op.fade });
+    for group in 0..mask.cols {
+        let worth = |member: u64| {
+            let col = group * m + member;
+            let plain = (master.value(0, col) * master.value(0, col)) * variance.value(0, col);
+            if is_kept(col) { plain * op.loyalty } else { plain }
+        };
+        mask.put_word(0, group, highest(pattern, |a, b| by_score(worth(a), worth(b))));
+    }
+    weights.put_all(|_, col| if is_kept(col) { master.value(0, col) } else { 0.0 });
 }

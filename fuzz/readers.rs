@@ -1,0 +1,6 @@
+//! Fuzzes the readers of `.tb` and `.tbm`; docs/development.md has the command.
+#![no_main]
+
+libfuzzer_sys::fuzz_target!(|bytes: &[u8]| {
+    tb_prune_host::internals::exercise_readers(bytes);
+});

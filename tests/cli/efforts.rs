@@ -1,0 +1,119 @@
+//! Own text, tuning, distillation and their guards.
+
+use serde_json::{Value, json};
+
+use crate::support::*;
+
+const OWN: &str = "--model tiny --samples 8 --seq-len 64";
+
+fn saved_text(sandbox: &Sandbox, file: &str) -> Vec<String> {
+    let rows = String::from_utf8(sandbox.read(file)).unwrap();
+    rows.lines().map(|row| serde_json::from_str::<Value>(row).unwrap()["text"].as_str().unwrap().to_owned()).collect()
+}
+
+#[test]
+fn more_effort_gives_a_better_model_on_text_that_it_never_saw() {
+    let sandbox = Sandbox::new();
+    let [max, balanced, fast] = ["max --distill-tokens 200000", "balanced", "fast"].map(|effort| {
+        let report = sandbox.json(&format!("--model tiny --samples 64 --seq-len 128 --effort {effort} --force"));
+        assert!(
+            report["own_text"] == true
+                && report["stages"].as_array().unwrap().iter().all(|stage| stage["kept"] == true)
+        );
+        sandbox.succeed("verify tiny-2of4");
+        sandbox.json("eval tiny-2of4 --text text.jsonl --seq-len 128 --reference tiny")
+    });
+    for (key, sign) in [("perplexity", 1.0), ("kl_divergence", 1.0), ("top1_agreement", -1.0)] {
+        let [max, balanced, fast] = [&max, &balanced, &fast].map(|score| sign * number(&score[key]));
+        assert!(max < balanced && balanced < fast, "{key}: {max} {balanced} {fast}");
+    }
+}
+
+#[test]
+fn a_model_agrees_with_itself() {
+    let score = Sandbox::new().json("eval tiny --text text.jsonl --windows 2 --reference tiny");
+    assert_eq!([&score["kl_divergence"], &score["top1_agreement"]], [0.0, 1.0]);
+}
+
+#[test]
+fn the_same_seed_and_tokens_give_the_same_bytes() {
+    let sandbox = Sandbox::new();
+    let [first, again, other] = [(1, "1"), (1, "3"), (2, "2")].map(|(seed, threads)| {
+        let mut command = sandbox.command(&format!("{OWN} --effort max --distill-tokens 4000 --seed {seed} --force"));
+        assert!(command.env("RAYON_NUM_THREADS", threads).output().unwrap().status.success());
+        sandbox.read("tiny-2of4/model.safetensors")
+    });
+    assert!(first == again && first != other);
+}
+
+#[test]
+fn tuning_works_at_other_patterns_with_sgd_and_leaves_excluded_layers_alone() {
+    let sandbox = Sandbox::new();
+    for flags in ["--sparsity 3:8", "--optimizer sgd", "--sparsity 1:4 --epochs 2"] {
+        let report = sandbox.json(&format!(
+            "--model tiny --calibration text.jsonl --samples 64 --seq-len 64 --effort balanced {flags} --exclude {QUERY} --output out --force"
+        ));
+        let [fast, tuned] = [0, 1].map(|stage| number(&report["stages"][stage]["perplexity"]));
+        assert!(tuned < fast && report["pruned_perplexity"] == tuned, "{flags}: {fast} {tuned}");
+        sandbox.succeed("verify out");
+        assert!(sandbox.tensors("out/model.safetensors")[QUERY] == sandbox.tensors("tiny/model.safetensors")[QUERY]);
+    }
+}
+
+#[test]
+fn a_time_budget_ends_distillation() {
+    let report = Sandbox::new().json(&format!("{OWN} --effort max --minutes 0.01"));
+    assert!(number(&report["distilled_tokens"]) > 0.0);
+}
+
+#[test]
+fn own_text_is_saved_and_opens_as_the_model_allows() {
+    let sandbox = Sandbox::new();
+    let job = format!("{OWN} --effort fast --force --save-calibration own.jsonl");
+    sandbox.succeed(&job);
+    let plain = saved_text(&sandbox, "own.jsonl");
+    assert!(plain.len() > 8 && plain.concat().contains(" the "), "{plain:?}");
+    sandbox.succeed("--model tiny --calibration own.jsonl --effort fast --force");
+
+    let template = "{% for turn in messages %}Said the {{ turn.role }} so: {{ turn.content }}{% endfor %}";
+    sandbox.write("tiny/chat_template.jinja", template);
+    sandbox.succeed(&job);
+    let chats = saved_text(&sandbox, "own.jsonl").iter().filter(|text| text.contains("Said the user so:")).count();
+    assert!((2..plain.len()).contains(&chats), "{chats}");
+
+    sandbox.write("tiny/chat_template.jinja", "{% broken");
+    for key in ["bos_token_id", "eos_token_id"] {
+        sandbox.set_config(key, json!(null));
+    }
+    assert_eq!(sandbox.json(&job)["fallbacks"][0]["subject"], "chat template");
+    sandbox.fail(&format!("{OWN} --output out --save-calibration own.jsonl"), 1, &["own.jsonl exists"]);
+}
+
+#[test]
+fn a_model_too_large_to_write_is_told_of_calibration_files() {
+    Sandbox::new().fail("--model tiny --max-memory 1MB --dry-run", 1, &["own text", "--calibration"]);
+}
+
+#[test]
+fn a_stage_that_harms_is_dropped_and_leaves_no_trace() {
+    let sandbox = Sandbox::new();
+    // The windows to calibrate on repeat one word, and the held-out ones are stories.
+    let stories = sandbox.read("text.jsonl");
+    sandbox
+        .write("text.jsonl", [format!("{}\n", json!({ "text": " the".repeat(512) })).into_bytes(), stories].concat());
+    let job = format!("{QUICK} --method magnitude --sparsity 3:4");
+    sandbox.succeed(&format!("{job} --output fast"));
+    let report = sandbox.json(&format!("{job} --effort balanced --epochs 40 --output tuned"));
+    assert!(
+        report["stages"][1]["kept"] == false && report["fallbacks"].to_string().contains("dropped"),
+        "{}",
+        report["stages"]
+    );
+    assert!(sandbox.read("fast/model.safetensors") == sandbox.read("tuned/model.safetensors"));
+}
+
+#[test]
+fn a_collapse_is_loud_even_when_asked_to_be_quiet() {
+    let [stdout, stderr] = Sandbox::new().succeed(&format!("{QUICK} -q --method magnitude --sparsity 1:32"));
+    assert!(stdout.contains("COLLAPSE") && stderr.contains("ERROR COLLAPSE"), "{stdout}{stderr}");
+}
