@@ -242,7 +242,7 @@ impl Cases {
                 rate: 1e-3,
                 decays,
                 fade: 0.99,
-                loyalty: 1.1,
+
                 is_first: false,
             }
         });

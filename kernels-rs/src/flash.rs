@@ -2,6 +2,7 @@
 
 use core::array::from_fn;
 use core::f32::consts::LOG2_E;
+use core::ops::Range;
 
 use crate::intrinsics::*;
 use crate::math::ln;
@@ -26,29 +27,33 @@ pub unsafe fn fill<const PANELS: usize>(threads: u32, index: u32, head: &Matrix,
     }
 }
 
-/// This block's head, and the rank of its tile among that head's.
+/// A block's head, and the rank of its tile among that head's.
 ///
 /// Heads go in bands that L2 holds, and in each band rank 0 goes first: give it the longest work.
 #[inline(always)]
-pub unsafe fn own_head_and_rank(heads: u32, tiles: u32) -> (u32, u32) {
+pub fn head_and_rank(block: u32, heads: u32, tiles: u32) -> (u32, u32) {
     const BAND: u32 = 24;
-    let first = block_index() / (BAND * tiles).max(1) * BAND;
-    let (count, index) = ((heads - first).clamp(1, BAND), block_index() - first * tiles);
+    let first = block / (BAND * tiles).max(1) * BAND;
+    let (count, index) = ((heads - first).clamp(1, BAND), block - first * tiles);
     (first + index % count, index / count)
 }
 
-/// The products of `STRIPS` strips of one run of panels with all rows of another.
+/// All four quarters of a tile, which are 16 columns each.
+pub const WHOLE: Range<usize> = 0..4;
+
+/// The products of `STRIPS` strips of one run of panels with some quarters of the rows of another.
 #[inline(always)]
 pub unsafe fn scores<const PANELS: usize, const STRIPS: usize>(
     queries: Panel,
     first_row: u32,
     keys: Panel,
+    quarters: Range<usize>,
 ) -> [Tile; STRIPS] {
     let mut scores = [[[0.0; 4]; 8]; STRIPS];
     for (panel, depth) in (0..4 * PANELS as u32).map(|slice| (slice / 4, slice % 4 * 16)) {
         let left: [_; STRIPS] =
             from_fn(|strip| queries.skip(panel).left::<false>(first_row + 16 * strip as u32, depth));
-        for j in 0..4 {
+        for j in quarters.clone() {
             let right = keys.skip(panel).right::<false>(16 * j as u32, depth);
             for strip in 0..STRIPS {
                 mma(&mut scores[strip][2 * j], left[strip], right[0]);
@@ -59,14 +64,15 @@ pub unsafe fn scores<const PANELS: usize, const STRIPS: usize>(
     scores
 }
 
-/// Adds the rows of a run of panels, weighted.
+/// Adds some quarters of the rows of a run of panels, weighted.
 #[inline(always)]
 pub unsafe fn add_values<const PANELS: usize, const STRIPS: usize>(
     sums: &mut [[Tile; PANELS]; STRIPS],
     weights: &[Tile; STRIPS],
     values: Panel,
+    quarters: Range<usize>,
 ) {
-    for slice in 0..4 {
+    for slice in quarters {
         // Two neighbouring results of one product are, once packed, the left operand of the next.
         let left: [_; STRIPS] = from_fn(|strip| {
             let ([a, b, c, d], [e, f, g, h]) = (weights[strip][2 * slice], weights[strip][2 * slice + 1]);

@@ -51,12 +51,13 @@ impl Panel {
 
     #[inline(always)]
     unsafe fn fill_by_element(self, threads: u32, source: &Matrix, row: u64, col: u64) {
-        let col = col + 2 * u64::from(lane());
-        let mut own_row = warp();
+        let thread = fresh_thread_index();
+        let (mut own_row, lane) = (thread / WARP, thread % WARP);
+        let col = col + 2 * u64::from(lane);
         while own_row < SIDE {
             let row = row + u64::from(own_row);
             let element = |col| if row < source.rows && col < source.cols { source.bits(row, col) } else { 0 };
-            store_shared(self.0 + swizzle(own_row, lane() / 4) + lane() % 4 * 4, element(col) | element(col + 1) << 16);
+            store_shared(self.0 + swizzle(own_row, lane / 4) + lane % 4 * 4, element(col) | element(col + 1) << 16);
             own_row += threads / WARP;
         }
     }

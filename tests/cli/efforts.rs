@@ -14,14 +14,14 @@ fn saved_text(sandbox: &Sandbox, file: &str) -> Vec<String> {
 #[test]
 fn more_effort_gives_a_better_model_on_text_that_it_never_saw() {
     let sandbox = Sandbox::new();
-    let [max, balanced, fast] = ["max --distill-tokens 200000", "balanced", "fast"].map(|effort| {
+    let [max, balanced, fast] = ["max --distill-tokens 100000", "balanced", "fast"].map(|effort| {
         let report = sandbox.json(&format!("--model tiny --samples 64 --seq-len 128 --effort {effort} --force"));
         assert!(
             report["own_text"] == true
                 && report["stages"].as_array().unwrap().iter().all(|stage| stage["kept"] == true)
         );
         sandbox.succeed("verify tiny-2of4");
-        sandbox.json("eval tiny-2of4 --text text.jsonl --seq-len 128 --reference tiny")
+        sandbox.json("eval tiny-2of4 --text text.jsonl --seq-len 128 --windows 200 --reference tiny")
     });
     for (key, sign) in [("perplexity", 1.0), ("kl_divergence", 1.0), ("top1_agreement", -1.0)] {
         let [max, balanced, fast] = [&max, &balanced, &fast].map(|score| sign * number(&score[key]));

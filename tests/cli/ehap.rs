@@ -7,9 +7,29 @@ use crate::support::*;
 #[test]
 fn real_gradients_beat_magnitude_unless_the_damping_drowns_them() {
     let sandbox = Sandbox::new();
-    let score = |flags: &str| number(&sandbox.json(&format!("--samples 32 {flags}"))["pruned_perplexity"]);
+    // The same model, but with some channels large and their weights small, as in real ones.
+    sandbox.edit_tensors("tiny", |tensors| {
+        for (name, tensor) in tensors.iter_mut() {
+            let is_input =
+                ["q_proj", "k_proj", "v_proj", "gate_proj", "up_proj"].iter().any(|layer| name.contains(layer));
+            let factor = if name.contains("layernorm") {
+                4.0
+            } else if is_input {
+                0.25
+            } else {
+                1.0
+            };
+            let values = tensor.values().into_iter().zip([factor, 1.0].into_iter().cycle());
+            tensor.store(Dtype::BF16, values.map(|(value, factor)| value * factor).collect());
+        }
+    });
+    let score = |flags: &str| {
+        number(
+            &sandbox.json(&format!("--model tiny --calibration text.jsonl --samples 32 --force {flags}"))["pruned_perplexity"],
+        )
+    };
     let (ehap, magnitude) = (score("--method ehap"), score("--method magnitude"));
-    assert!(ehap < 0.9 * magnitude, "{ehap} {magnitude}");
+    assert!(ehap < 0.7 * magnitude, "{ehap} {magnitude}");
     assert!((score("--method ehap --damping 1e9 --absolute-damping") / magnitude - 1.0).abs() < 0.02);
 }
 

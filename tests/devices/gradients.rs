@@ -142,11 +142,8 @@ fn match_pytorch_and_repeat_exactly(engine: &mut Engine) -> Result<()> {
 fn match_finite_differences(engine: &mut Engine) -> Result<()> {
     let rig = Rig::new(engine)?;
     for (name, (place, gradient)) in rig.backward(engine, &rig.tapes[0])? {
-        // A step along the gradient that changes the summed loss by about 1, which is well above its rounding.
-        let (start, step) = (
-            get(engine, place),
-            (std::env::var("FD").map_or(2.0, |v| v.parse().unwrap()) / dot(&gradient, &gradient)) as f32,
-        );
+        // A step along the gradient that changes the summed loss by about 2, which is well above its rounding.
+        let (start, step) = (get(engine, place), (2.0 / dot(&gradient, &gradient)) as f32);
         let [(up, high), (down, low)] = [step, -step].map(|step| {
             put(
                 engine,

@@ -12,6 +12,7 @@ const METHODS: [Method; 3] = [Method::Admm, Method::SparseGpt, Method::Wanda];
 pub fn add_to(suite: &mut Suite) {
     suite.add("cholesky::inverts_and_names_a_bad_column", cholesky_inverts_and_names_a_bad_column);
     suite.add("engine::refuses_bad_arguments", engine_refuses_bad_arguments);
+    suite.add("engine::copies_of_any_length_arrive_whole", copies_of_any_length_arrive_whole);
     if suite.target != Target::Simulated {
         suite.add("solvers::rank_as_published_at_any_pattern", rank_as_published_at_any_pattern);
         suite.add("solvers::survive_degenerate_inputs", survive_degenerate_inputs);
@@ -129,4 +130,13 @@ fn retry_with_more_damping(engine: &mut Engine) {
         let retry = solve(engine, method, Pattern::TWO_OF_FOUR, &[0.0; 2 * WIDTH], Some(&gram)).1.retry.unwrap();
         assert_eq!((retry.column, retry.damping.round()), (column, 10.0), "{method}");
     }
+}
+
+fn copies_of_any_length_arrive_whole(engine: &mut Engine) {
+    let mut arena = Arena::default();
+    let rows = [9, 1 << 20, 4 << 20, (9 << 20) + 3].map(|count| arena.matrix(DType::U32, 1, count));
+    engine.reserve(&arena).unwrap();
+    let words = |row: tb_kernels::Matrix| (row.address as u32..).take(row.cols as usize);
+    rows.iter().for_each(|&row| engine.upload(row, &words(row).collect::<Vec<_>>()).unwrap());
+    assert!(rows.iter().all(|&row| engine.fetch::<u32>(row).unwrap().into_iter().eq(words(row))));
 }

@@ -12,30 +12,12 @@ pub struct Engine {
     base: u64,
     capacity: u64,
     room: u64,
-    profile: Option<std::cell::RefCell<std::collections::HashMap<String, (u64, f64)>>>,
-}
-impl Drop for Engine {
-    fn drop(&mut self) {
-        if let Some(p) = &self.profile {
-            let mut v: Vec<_> = p.take().into_iter().collect();
-            v.sort_by(|a, b| b.1.1.total_cmp(&a.1.1));
-            for (k, (n, s)) in v.iter().take(45) {
-                eprintln!("{k:36} {n:6} {:6.0}ms {:6.0}us", s * 1e3, s * 1e6 / *n as f64);
-            }
-        }
-    }
 }
 
 impl Engine {
     /// An engine that has no memory yet.
     pub fn new(device: impl Device + 'static) -> Self {
-        Self {
-            room: device.info().free_bytes.unwrap_or(u64::MAX),
-            device: Box::new(device),
-            base: 0,
-            capacity: 0,
-            profile: std::env::var("K_PROFILE").ok().map(|_| Default::default()),
-        }
+        Self { room: device.info().free_bytes.unwrap_or(u64::MAX), device: Box::new(device), base: 0, capacity: 0 }
     }
 
     /// What its device is.
@@ -99,33 +81,7 @@ impl Engine {
         match fault {
             Some(fault) => Err(Error::Internal(format!("{fault}: {planned:?}"))),
             // SAFETY: the contract, the bounds and the overlaps were checked just above.
-            None if self.profile.is_none() => unsafe { self.device.execute(&placed) },
-            None => {
-                self.synchronize()?;
-                let start = std::time::Instant::now();
-                unsafe { self.device.execute(&placed) }?;
-                self.synchronize()?;
-                let seconds = start.elapsed().as_secs_f64();
-                let key = match placed {
-                    Op::MatMul(m) => format!("MatMul {}x{}x{} {:?}", m.out.rows, m.out.cols, m.depth(), m.a.dtype),
-                    _ => {
-                        let mut k = String::new();
-                        placed.for_each_matrix(|_, m, _| {
-                            if k.is_empty() {
-                                k = format!("{}x{}", m.rows, m.cols)
-                            }
-                        });
-                        format!("{} {k}", placed.name())
-                    }
-                };
-                let mut all = self.profile.as_ref().unwrap().borrow_mut();
-                let e = all.entry(key).or_insert((0, 0.0));
-                if e.0 > 0 {
-                    e.1 += seconds;
-                }
-                e.0 += 1;
-                Ok(())
-            }
+            None => unsafe { self.device.execute(&placed) },
         }
     }
 

@@ -3,12 +3,13 @@
 use std::borrow::Cow;
 use std::collections::HashMap;
 use std::fs::{self, File};
-use std::io::{Seek, SeekFrom, Write};
+use std::io::Write;
 use std::ops::Range;
 use std::path::{Path, PathBuf};
 
 use serde_json::{Map, Value, json};
 
+use super::write_behind::WriteBehind;
 use super::{CONFIG, Checkpoint, INDEX, SIDE_FILES, Tensor, cannot_write, read_json, values};
 use crate::types::{Error, Precision, Result};
 
@@ -17,7 +18,7 @@ pub struct HfWriter<'a> {
     source: &'a Checkpoint,
     folder: PathBuf,
     precision: Option<Precision>,
-    shards: Vec<File>,
+    shards: WriteBehind,
     /// Where each tensor that is still to be written goes in its shard.
     missing: HashMap<&'a str, Range<u64>>,
 }
@@ -25,7 +26,7 @@ pub struct HfWriter<'a> {
 impl<'a> HfWriter<'a> {
     /// Starts the copy in an existing folder. Floats keep their types unless a precision is given.
     pub fn create(source: &'a Checkpoint, folder: &Path, precision: Option<Precision>) -> Result<Self> {
-        let mut writer = Self { source, folder: folder.into(), precision, shards: Vec::new(), missing: HashMap::new() };
+        let (mut files, mut missing) = (Vec::new(), HashMap::new());
         for (number, shard) in source.shards.iter().enumerate() {
             let stored = |tensor: &Tensor| {
                 precision.filter(|_| tensor.precision().is_some()).map_or(tensor.stored, Precision::stored)
@@ -49,46 +50,48 @@ impl<'a> HfWriter<'a> {
             let (path, start) = (folder.join(&shard.name), 8 + header.len() as u64);
             let mut file = File::create(&path).map_err(cannot_write(&path))?;
             file.write_all(&[&(start - 8).to_le_bytes(), &header[..]].concat()).map_err(cannot_write(&path))?;
-            writer.shards.push(file);
-            writer
-                .missing
-                .extend(places.into_iter().map(|(name, place)| (name, start + place.start..start + place.end)));
+            files.push((path, file));
+            missing.extend(places.into_iter().map(|(name, place)| (name, start + place.start..start + place.end)));
         }
         if let Some(index) = &source.index {
             let mut index: Map<String, Value> = read_json(index)?;
             if let Some(Value::Object(metadata)) = index.get_mut("metadata") {
                 metadata.insert(
                     "total_size".into(),
-                    writer.missing.values().map(|place| place.end - place.start).sum::<u64>().into(),
+                    missing.values().map(|place| place.end - place.start).sum::<u64>().into(),
                 );
             }
             write_json(&folder.join(INDEX), index)?;
         }
-        Ok(writer)
+        Ok(Self { source, folder: folder.into(), precision, shards: WriteBehind::new(files), missing })
     }
 
-    /// Gives a tensor of the source new bytes, in the type that it has there.
-    pub fn write(&mut self, tensor: &Tensor, bytes: &[u8]) -> Result<()> {
-        let bytes = tensor
-            .precision()
-            .zip(self.precision)
-            .map_or(Ok(bytes.into()), |(from, to)| convert(tensor, from, bytes, to))?;
+    /// Gives a tensor of the source new bytes, in the type that it has there. `fill` gets a buffer of any length.
+    pub fn write(&mut self, tensor: &Tensor, fill: impl FnOnce(&mut Vec<u8>) -> Result<()>) -> Result<()> {
+        let mut bytes = self.shards.buffer();
+        fill(&mut bytes)?;
+        if let Some((from, to)) = tensor.precision().zip(self.precision).filter(|(from, to)| from != to) {
+            bytes = convert(tensor, from, &bytes, to)?.into_owned();
+        }
         let place =
             self.missing.remove(tensor.name.as_str()).filter(|place| place.end - place.start == bytes.len() as u64);
         let place = place
             .ok_or_else(|| Error::Internal(format!("no place is left for {} bytes of {tensor:?}", bytes.len())))?;
-        let file = &mut self.shards[tensor.shard];
-        let written = file.seek(SeekFrom::Start(place.start)).and_then(|_| file.write_all(&bytes));
-        written.map_err(cannot_write(&self.folder.join(&self.source.shards[tensor.shard].name)))
+        self.shards.write((tensor.shard, place.start, bytes))
     }
 
     /// Copies the other tensors, the configs and the tokenizer.
     pub fn finish(mut self) -> Result<()> {
         for tensor in self.source.tensors() {
             if self.missing.contains_key(tensor.name.as_str()) {
-                self.write(tensor, self.source.bytes(tensor))?;
+                let unchanged = self.source.bytes(tensor);
+                self.write(tensor, |bytes| {
+                    unchanged.clone_into(bytes);
+                    Ok(())
+                })?;
             }
         }
+        self.shards.finish()?;
         copy_side_files(self.source, &self.folder)?;
         let Some(original) = &self.source.config else { return Ok(()) };
         let mut config = original.clone();

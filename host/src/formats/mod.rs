@@ -14,6 +14,7 @@ mod tb_writer;
 mod tbm;
 mod tokenizer;
 pub mod values;
+mod write_behind;
 
 use std::path::Path;
 

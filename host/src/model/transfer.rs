@@ -45,6 +45,9 @@ impl Transfer {
     pub fn download(&self, engine: &Engine, source: Matrix, tensor: &Tensor, bytes: &mut Vec<u8>) -> Result<()> {
         let dtype = dtype_of(tensor)?;
         bytes.resize((source.rows * source.cols * dtype.bytes()) as usize, 0);
+        if dtype == source.dtype {
+            return engine.download(source, bytes);
+        }
         for ((out, source), bytes) in self.pieces(source, dtype).zip(bytes.chunks_mut(self.piece_bytes(dtype))) {
             engine.run(Convert { source, out, reverse: false })?;
             engine.download(out, bytes)?;

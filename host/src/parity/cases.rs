@@ -201,7 +201,7 @@ pub fn build(name: &str, Draw { seed, sizes: [rows, cols, depth] }: Draw) -> Opt
                 rate,
                 decays: [0.9, 0.95],
                 fade: 0.75,
-                loyalty: b.pick(&[1.0, 1.5]),
+
                 is_first,
             }
             .into()

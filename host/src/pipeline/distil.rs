@@ -5,15 +5,19 @@
 
 use std::time::Instant;
 
-use super::trainee::{Trainee, plan_descent};
+use super::trainee::{Trainee, plan_descent, rate_for};
 use super::{Author, Bench, Scribe, Selection, Span, Windows};
 use crate::device::{Arena, Engine, View};
 use crate::model::{Angles, Gradients, Loss, LossGradients, Model, Network, Pass, Spec, Tape, Target, Transfer};
 use crate::solvers::{Descent, Stride};
-use crate::types::{DType, Level, Matrix, Pattern, Progress, Result, TuningSettings, knob};
+use crate::types::{DType, Level, Matrix, Pattern, Progress, Result, TuningSettings};
 
 /// The progress bar's steps.
 const TICKS: u64 = 1000;
+const WINDOWS_IN_STEP: u64 = 4;
+const RATE: f64 = 0.008;
+/// The most windows that are written at once: with its spare documents, this fills the largest batch.
+const MOST_IN_ROUND: u64 = 496;
 
 /// The plan of distillation.
 pub struct Distiller {
@@ -25,7 +29,7 @@ pub struct Distiller {
     /// The student's residual stream, then the teacher's.
     residuals: [Matrix; 2],
     gradients: Gradients,
-    d_head: Matrix,
+
     tape: Tape,
     loss: Loss,
     scribe: Scribe,
@@ -33,7 +37,7 @@ pub struct Distiller {
     round: Span,
     descent: Descent,
     blocks: Vec<Trainee>,
-    top: Vec<Trainee>,
+    last_gain: Trainee,
 }
 
 impl Distiller {
@@ -46,15 +50,14 @@ impl Distiller {
         pattern: Pattern,
     ) -> Self {
         let window = calibration.window;
-        let round = Span { tokens: (calibration.tokens / window).saturating_mul(4).min(496) * window, window };
+        let round =
+            Span { tokens: (calibration.tokens / window).saturating_mul(4).min(MOST_IN_ROUND) * window, window };
         // The batch is the same on every device, so that memory changes the time and not the result.
-        let batch = (knob("DB", 4.0) as u64 * window).min(calibration.tokens);
+        let batch = (WINDOWS_IN_STEP * window).min(calibration.tokens);
         arena.first_fit(room, [false, true], |arena, recompute| {
             let (teacher, student) = (Network::new(arena, spec, batch), Network::new(arena, spec, batch));
-            let (gradients, descent) = (
-                Gradients::new(arena, spec, batch),
-                plan_descent(arena, spec, settings, pattern, knob("DMOVE", 0.0) > 0.0),
-            );
+            let (gradients, descent) =
+                (Gradients::new(arena, spec, batch), plan_descent(arena, spec, settings, pattern, false));
             let loss = Loss::new(arena, spec, batch, true, true);
             let blocks = (0..)
                 .zip(&student.blocks)
@@ -62,18 +65,7 @@ impl Distiller {
                     Trainee::of_block(arena, &descent, (spec, index), [block, &gradients.block], selection)
                 })
                 .collect();
-            let mut top = vec![Trainee::of_dense(arena, &descent, Spec::FINAL_GAIN, student.head.gain, loss.d_gain)];
-            let d_head = arena.optional(
-                knob("HEAD", 0.0) > 0.0 && !selection.contains(spec.head),
-                DType::F32,
-                spec.vocabulary,
-                spec.width,
-            );
-            top.extend(
-                d_head
-                    .is_present()
-                    .then(|| Trainee::of_dense(arena, &descent, spec.head, student.head.weights, d_head)),
-            );
+            let last_gain = Trainee::of_dense(arena, &descent, Spec::FINAL_GAIN, student.head.gain, loss.d_gain);
             Self {
                 settings: *settings,
                 transfer: Transfer::new(arena),
@@ -84,12 +76,11 @@ impl Distiller {
                 teacher,
                 student,
                 gradients,
-                d_head,
                 loss,
                 round,
                 descent,
                 blocks,
-                top,
+                last_gain,
             }
         })
     }
@@ -108,7 +99,7 @@ impl Distiller {
         self.student.load(engine, self.transfer, sparse)?;
         self.blocks
             .iter_mut()
-            .chain(&mut self.top)
+            .chain([&mut self.last_gain])
             .try_for_each(|trainee| trainee.start(engine, &self.descent, sparse))?;
         let pass = Pass::new(engine, spec, self.angles, self.tape.spare())?;
         let TuningSettings { distill_tokens, minutes, .. } = self.settings;
@@ -127,7 +118,7 @@ impl Distiller {
                     engine,
                     &pass,
                     ids,
-                    Stride { progress: share.midpoint(share_done(tokens)), peak_rate: knob("DR", 0.02) },
+                    Stride { progress: share.midpoint(share_done(tokens)), peak_rate: rate_for(spec, RATE) },
                 )?;
                 let now = ((share * TICKS as f64) as u64).min(TICKS);
                 progress.advance(now - std::mem::replace(&mut ticks, now))?;
@@ -154,7 +145,7 @@ impl Distiller {
             bench.journal.lap("sample");
         }
         bench.journal.distilled_tokens = tokens;
-        self.blocks.iter().chain(&self.top).try_for_each(|trainee| trainee.write(bench, self.transfer, sparse))
+        self.blocks.iter().chain([&self.last_gain]).try_for_each(|trainee| trainee.write(bench, self.transfer, sparse))
     }
 
     fn step(&mut self, engine: &Engine, pass: &Pass, ids: &[u32], stride: Stride) -> Result<()> {
@@ -164,7 +155,7 @@ impl Distiller {
         self.teacher.blocks.iter().try_for_each(|block| pass.forward(block, taught))?;
         self.student.embedder.embed(engine, ids, own)?;
         self.tape.forward(pass, &self.student.blocks, own)?;
-        let places = LossGradients { below: &self.gradients, weights: self.d_head };
+        let places = LossGradients { below: &self.gradients, weights: Matrix::ABSENT };
         self.loss.compute(
             engine,
             &self.student.head,
@@ -175,12 +166,6 @@ impl Distiller {
         self.tape.backward(pass, &self.student.blocks, (&self.gradients, tokens), 0, |index| {
             self.blocks[index].step(engine, &self.descent, stride)
         })?;
-        if self.d_head.is_present() && self.student.embedder.table.address == self.student.head.weights.address {
-            self.student.embedder.backward(engine, ids, self.gradients.residual.top(tokens), self.d_head)?;
-        }
-        self.top[0].step(engine, &self.descent, stride)?;
-        self.top[1..].iter_mut().try_for_each(|trainee| {
-            trainee.step(engine, &self.descent, Stride { peak_rate: knob("HEAD", 0.0), ..stride })
-        })
+        self.last_gain.step(engine, &self.descent, stride)
     }
 }

@@ -132,7 +132,7 @@ impl GradientPruner {
     }
 
     fn prune_block(&self, bench: &mut Bench, model: &Model, index: u64, sums: &Sums, goal: &Goal) -> Result<()> {
-        let (engine, (weights, solver), mut bytes) = (bench.engine, self.solving, Vec::new());
+        let (engine, (weights, solver)) = (bench.engine, self.solving);
         for site in Site::ALL {
             for layer in
                 model.spec.layers(index, site).into_iter().filter(|layer| bench.selection.contains(&layer.name))
@@ -150,9 +150,9 @@ impl GradientPruner {
                     Curvature { fisher, snapshots: sums.snapshots[site as usize].cols_in(own) },
                     goal,
                 )?;
-                self.transfer.download(engine, weights, tensor, &mut bytes)?;
+                engine.synchronize()?;
                 bench.journal.lap("solve");
-                bench.writer.write(tensor, &bytes)?;
+                bench.writer.write(tensor, |bytes| self.transfer.download(engine, weights, tensor, bytes))?;
                 bench.journal.lap("write");
                 bench.journal.pruned(tensor, Method::Ehap, None);
             }

@@ -86,7 +86,7 @@ impl<'a> Layerwise<'a> {
         let mut progress = Progress::start(bench.journal.observer, "pruning", spec.blocks * Site::ALL.len() as u64);
         let pass = Pass::new(engine, spec, self.angles, self.activations)?;
         let batches = || self.activations.batches(self.residual);
-        let mut bytes = Vec::new();
+
         self.embedder.load(engine, self.transfer, self.model)?;
         self.embedder.embed(engine, &windows.tokens, self.residual)?;
         for index in 0..spec.blocks {
@@ -124,7 +124,7 @@ impl<'a> Layerwise<'a> {
                         (Site::MlpOut, Some((_, order))) => solver.reorder_columns(engine, order)?,
                         _ => {}
                     }
-                    self.solve(bench, &solver, index, site, &mut bytes)?;
+                    self.solve(bench, &solver, index, site)?;
                 }
                 let feeds_more = site != Site::MlpOut || index + 1 < spec.blocks;
                 if site.closes_half() && feeds_more {
@@ -165,14 +165,7 @@ impl<'a> Layerwise<'a> {
     }
 
     /// Solves a site's layers together, and puts the chosen ones into the block and the output.
-    fn solve(
-        &self,
-        bench: &mut Bench,
-        solver: &LayerSolver,
-        index: u64,
-        site: Site,
-        bytes: &mut Vec<u8>,
-    ) -> Result<()> {
+    fn solve(&self, bench: &mut Bench, solver: &LayerSolver, index: u64, site: Site) -> Result<()> {
         let Bench { engine, selection, writer, journal } = bench;
         let (checkpoint, layers) = (self.model.checkpoint, self.model.spec.layers(index, site));
         let solution =
@@ -185,13 +178,10 @@ impl<'a> Layerwise<'a> {
         journal.lap("solve");
         for layer in layers.into_iter().filter(|layer| selection.contains(&layer.name)) {
             let (tensor, source) = (checkpoint.require(&layer.name)?, solution.weights.rows_in(layer.rows.clone()));
-            engine.run(Convert {
-                source,
-                out: self.block.weights[site as usize].rows_in(layer.rows.clone()),
-                reverse: false,
-            })?;
-            self.transfer.download(engine, source, tensor, bytes)?;
-            writer.write(tensor, bytes)?;
+            let out = self.block.weights[site as usize].rows_in(layer.rows.clone());
+            engine.run(Convert { source, out, reverse: false })?;
+            let source = if tensor.dtype() == Some(out.dtype) { out } else { source };
+            writer.write(tensor, |bytes| self.transfer.download(engine, source, tensor, bytes))?;
             if let Some(Retry { column, damping }) = solution.retry {
                 journal.fall_back(
                     &layer.name,

@@ -3,6 +3,7 @@
 //! One block is on the device at a time. The way up leaves every block's input behind, and the way down turns each
 //! into its gradient.
 
+use half::bf16;
 use tb_kernels::ops::{Convert, Correlation};
 
 use super::{Span, Windows};
@@ -11,8 +12,18 @@ use crate::model::{
     Activations, Angles, Block, Embedder, Gradients, Head, Loss, LossGradients, Model, Pass, Spec, Target, Transfer,
 };
 use crate::solvers::add_to_gram;
-use crate::types::{DType, Matrix, Result, knob};
+use crate::types::{DType, Matrix, Progress, Result};
 
+/// For the inputs of all blocks together.
+const STREAM_BYTES: u64 = 2 << 30;
+/// With fewer tokens for each channel, the matrices are mostly noise.
+const FEWEST_TOKENS: u64 = 8;
+/// More gain little.
+const MOST_TOKENS: u64 = 64;
+/// The mean of each matrix's diagonal, beside the 1 of the plain squared error.
+const STRENGTH: f64 = 1.5;
+
+/// The plan of the measurement.
 pub struct Sensitivity {
     transfer: Transfer,
     angles: Angles,
@@ -24,10 +35,11 @@ pub struct Sensitivity {
 }
 
 impl Sensitivity {
-    pub fn new(arena: &mut Arena, spec: &Spec, calibration: Span) -> Self {
-        let window = calibration.window;
-        let tokens = (knob("KW", 8.0) as u64 * window).min(calibration.tokens);
-        Self {
+    /// None for a model so large that too few tokens fit, which is from about a billion weights on.
+    pub fn new(arena: &mut Arena, spec: &Spec, calibration: Span) -> Option<Self> {
+        let (window, affordable) = (calibration.window, STREAM_BYTES / 4 / spec.width / (spec.blocks + 1));
+        let tokens = affordable.min(calibration.tokens).min(MOST_TOKENS * spec.width) / window * window;
+        (tokens >= FEWEST_TOKENS * spec.width).then(|| Self {
             transfer: Transfer::new(arena),
             angles: Angles::new(arena, spec, window),
             streams: (0..=spec.blocks).map(|_| arena.matrix(DType::F32, tokens, spec.width)).collect(),
@@ -38,10 +50,17 @@ impl Sensitivity {
                 let grams = [(); 2].map(|()| arena.matrix(DType::F32, spec.width, spec.width));
                 (Block::new(arena, spec), Activations::for_backward(arena, spec, window, window), grams)
             }),
-        }
+        })
     }
 
-    pub fn measure(&self, engine: &Engine, model: &Model, windows: &Windows) -> Result<Vec<Vec<u16>>> {
+    /// The bf16 bits of a width x width matrix for each block.
+    pub fn measure(
+        &self,
+        engine: &Engine,
+        model: &Model,
+        windows: &Windows,
+        progress: &mut Progress,
+    ) -> Result<Vec<Vec<u16>>> {
         let ((block, activations, [lower, whole]), (head, loss), gradients) = (self.body, self.top, &self.gradients);
         let (pass, blocks) = (Pass::new(engine, &model.spec, self.angles, activations)?, model.spec.blocks as usize);
         let copy = |source, out| engine.run(Convert { source, out, reverse: false });
@@ -51,6 +70,7 @@ impl Sensitivity {
             block.load(engine, self.transfer, model, index)?;
             copy(pair[0], pair[1])?;
             activations.batches(pair[1]).try_for_each(|batch| pass.forward(&block, batch))?;
+            progress.advance(0)?;
         }
         head.load(engine, self.transfer, model)?;
         for (batch, ids) in activations.batches(self.streams[blocks]).zip(windows.iter()) {
@@ -71,18 +91,15 @@ impl Sensitivity {
                 copy(gradients.residual, input)?;
             }
             engine.run(Correlation { lower, scales: Matrix::ABSENT, out: whole, diagonal: 0.0 })?;
-            let gram: Vec<f32> = engine.fetch(whole)?;
-            let width = whole.cols as usize;
-            let mean = gram.iter().step_by(width + 1).map(|&x| f64::from(x)).sum::<f64>() / width as f64;
-            let (scale, off) = ((knob("KC", 0.0) / mean) as f32, knob("KOFF", 1.0) as f32);
-            grams[index] = gram
-                .iter()
-                .enumerate()
-                .map(|(at, x)| {
-                    half::bf16::from_f32(x * scale * if at % (width + 1) == 0 { 1.0 } else { off }).to_bits()
-                })
-                .collect();
+            grams[index] = scaled(&engine.fetch(whole)?, whole.cols as usize);
+            progress.advance(0)?;
         }
         Ok(grams)
     }
+}
+
+fn scaled(gram: &[f32], width: usize) -> Vec<u16> {
+    let mean = gram.iter().step_by(width + 1).copied().map(f64::from).sum::<f64>() / width as f64;
+    let scale = |value: f32| if mean.is_normal() { (f64::from(value) * STRENGTH / mean) as f32 } else { 0.0 };
+    gram.iter().map(|&value| bf16::from_f32(scale(value)).to_bits()).collect()
 }

@@ -55,13 +55,13 @@ impl<'a> Tensorwise<'a> {
     pub fn run(&self, bench: &mut Bench, source: &Checkpoint, tensors: &[&Tensor], goal: &Goal) -> Result<()> {
         let mut progress =
             Progress::start(bench.journal.observer, "pruning", tensors.iter().map(|tensor| tensor.count()).sum());
-        let mut pruned = Vec::new();
+
         for tensor in tensors {
             let tensor = source.require(&tensor.name)?;
-            self.prune(bench.engine, tensor, source.bytes(tensor), goal, &mut pruned)?;
+            bench
+                .writer
+                .write(tensor, |pruned| self.prune(bench.engine, tensor, source.bytes(tensor), goal, pruned))?;
             bench.journal.lap("solve");
-            bench.writer.write(tensor, &pruned)?;
-            bench.journal.lap("write");
             bench.journal.pruned(tensor, if self.fishers.is_some() { Method::Ehap } else { Method::Magnitude }, None);
             progress.advance(tensor.count())?;
         }

@@ -10,7 +10,7 @@ use crate::types::{Matrix, Pattern, Result, TuningSettings};
 /// Some tensors with their names.
 pub struct Trainee(Vec<(String, Parameter)>);
 
-/// Plans an optimizer for any of a model's tensors.
+/// Plans an optimizer for any of a model's layers and gains.
 pub fn plan_descent(
     arena: &mut Arena,
     spec: &Spec,
@@ -19,10 +19,14 @@ pub fn plan_descent(
     moves_masks: bool,
 ) -> Descent {
     let shapes = Site::ALL.map(|site| spec.shape(site));
-    let largest = shapes
-        .iter()
-        .fold([spec.vocabulary, 0], |[rows, count], shape| [rows.max(shape.0), count.max(shape.0 * shape.1)]);
+    let largest = shapes.iter().fold([0, 0], |[rows, count], shape| [rows.max(shape.0), count.max(shape.0 * shape.1)]);
     Descent::new(arena, settings.optimizer, pattern, largest, moves_masks)
+}
+
+/// A model's peak rate, from the one that was best at a width of 576. Adam moves all of a row's weights in concert, so
+/// the effect of a step grows with the root of the width.
+pub fn rate_for(spec: &Spec, measured: f64) -> f64 {
+    measured * (576.0 / spec.width as f64).sqrt().min(1.0)
 }
 
 impl Trainee {
@@ -71,11 +75,10 @@ impl Trainee {
 
     /// Writes its weights as they now are, in the types that they have in `model`.
     pub fn write(&self, bench: &mut Bench, transfer: Transfer, model: &Model) -> Result<()> {
-        let mut bytes = Vec::new();
         for (name, parameter) in &self.0 {
             let tensor = model.checkpoint.require(name)?;
-            transfer.download(bench.engine, parameter.weights, tensor, &mut bytes)?;
-            bench.writer.write(tensor, &bytes)?;
+
+            bench.writer.write(tensor, |bytes| transfer.download(bench.engine, parameter.weights, tensor, bytes))?;
         }
         Ok(())
     }

@@ -2,18 +2,23 @@
 //! model's input, and so also makes up for the blocks below it. One block is on the device at a time.
 
 use fastrand::Rng;
-use tb_kernels::ops::{BlockError, Convert};
+use tb_kernels::ops::{BlockError, Convert, Update};
 
-use super::trainee::{Trainee, plan_descent};
+use super::sensitivity::Sensitivity;
+use super::trainee::{Trainee, plan_descent, rate_for};
 use super::{Bench, Selection, Span, Windows};
-use crate::device::{Arena, DeviceInfo, Engine, View};
+use crate::device::{Arena, DeviceInfo, Engine, View, product};
 use crate::model::{Activations, Angles, Block, Embedder, Gradients, Model, Pass, Spec, Transfer};
 use crate::solvers::{Descent, Stride};
 use crate::types::{DType, Level, Matrix, Pattern, Progress, Result, TuningSettings, knob};
 
+const WINDOWS_IN_STEP: u64 = 2;
+const RATE: f64 = 0.07;
+
 /// The plan of block tuning.
 pub struct Tuner {
     epochs: u32,
+    sensitivity: Option<Sensitivity>,
     transfer: Transfer,
     angles: Angles,
     /// The sparse model's residual stream before the block, and the dense model's after it. Held-out windows are last.
@@ -23,16 +28,20 @@ pub struct Tuner {
     block: Block,
     activations: Activations,
     gradients: Gradients,
-
+    /// Optional: the block's sensitivity `S`, which makes the loss of an error `eᵀ (I + S) e`.
+    metric: Matrix,
     losses: Matrix,
     descent: Descent,
-    sensitivity: super::sensitivity::Sensitivity,
-    metric: Matrix,
     /// One for each block, all in the same memory.
     trainees: Vec<Trainee>,
 }
 
 impl Tuner {
+    /// A small model loses more, and costs little.
+    pub fn usual_epochs(spec: &Spec) -> u32 {
+        if spec.width < 2048 { 6 } else { 4 }
+    }
+
     pub fn new(
         arena: &mut Arena,
         device: &DeviceInfo,
@@ -42,37 +51,35 @@ impl Tuner {
         pattern: Pattern,
     ) -> Self {
         let all = Span { tokens: calibration.tokens + held_out.tokens, ..calibration };
-        let step = (knob("TB", 2.0) as u64 * all.window).min(calibration.tokens);
-        let sensitivity = arena.phase(|arena| super::sensitivity::Sensitivity::new(arena, spec, calibration));
-        let metric = arena.optional(knob("KC", 0.0) > 0.0, DType::Bf16, spec.width, spec.width);
-
-        let (transfer, angles) = (Transfer::new(arena), Angles::new(arena, spec, all.window));
+        let step = (WINDOWS_IN_STEP * all.window).min(calibration.tokens);
+        let sensitivity =
+            arena.phase(|arena| Sensitivity::new(arena, spec, calibration)).filter(|_| knob("KC", 1.0) > 0.0);
         let [inputs, targets] = [(); 2].map(|()| arena.matrix(DType::F32, all.tokens, spec.width));
+        let transfer = Transfer::new(arena);
         let embedder = arena.phase(|arena| Embedder::new(arena, spec, all.tokens));
         let (block, gradients) = (Block::new(arena, spec), Gradients::new(arena, spec, step));
-        let activations = Activations::for_backward(arena, spec, all.batch(device).max(step), all.window);
-        let losses = arena.matrix(DType::F32, step, 1);
-        let descent = plan_descent(arena, spec, settings, pattern, true);
-        let trainee = |index| {
-            arena
-                .phase(|arena| Trainee::of_block(arena, &descent, (spec, index), [&block, &gradients.block], selection))
-        };
-        let trainees = (0..spec.blocks).map(trainee).collect();
+        let descent = plan_descent(arena, spec, settings, pattern, knob("MOVE", 1.0) > 0.0);
         Self {
-            epochs: settings.epochs,
+            epochs: settings.epochs.unwrap_or(Self::usual_epochs(spec)),
+            angles: Angles::new(arena, spec, all.window),
+            activations: Activations::for_backward(arena, spec, all.batch(device).max(step), all.window),
+            metric: arena.optional(sensitivity.is_some(), DType::Bf16, spec.width, spec.width),
+            losses: arena.matrix(DType::F32, step, 1),
+            trainees: (0..spec.blocks)
+                .map(|index| {
+                    arena.phase(|arena| {
+                        Trainee::of_block(arena, &descent, (spec, index), [&block, &gradients.block], selection)
+                    })
+                })
+                .collect(),
+            sensitivity,
             transfer,
-            angles,
             inputs,
             targets,
             embedder,
             block,
-            activations,
             gradients,
-            losses,
             descent,
-            trainees,
-            sensitivity,
-            metric,
         }
     }
 
@@ -85,60 +92,73 @@ impl Tuner {
     ) -> Result<()> {
         let (engine, spec, mut rng) = (bench.engine, &dense.spec, Rng::with_seed(seed));
         let mut progress = Progress::start(bench.journal.observer, "tuning", spec.blocks * u64::from(self.epochs));
-        let metrics =
-            if self.metric.is_present() { self.sensitivity.measure(engine, dense, calibration)? } else { Vec::new() };
+        let metrics = self
+            .sensitivity
+            .as_ref()
+            .map_or(Ok(Vec::new()), |plan| plan.measure(engine, dense, calibration, &mut progress))?;
         let pass = Pass::new(engine, spec, self.angles, self.activations)?;
         let tokens = [&calibration.tokens[..], &held_out.tokens].concat();
         for (model, residual) in [(dense, self.targets), (sparse, self.inputs)] {
             self.embedder.load(engine, self.transfer, model)?;
             self.embedder.embed(engine, &tokens, residual)?;
         }
-        let mut order: Vec<u64> = (0..calibration.iter().len() as u64).collect();
-        let held_out: Vec<u64> = (order.len() as u64..self.inputs.rows / calibration.length).collect();
-        let forward_all = |this: &Self, residual| {
-            this.activations.batches(residual).try_for_each(|batch| pass.forward(&this.block, batch))
-        };
+        let trained = calibration.iter().len() as u64;
+        let held_out: Vec<u64> = (trained..self.inputs.rows / calibration.length).collect();
         for (index, mut trainee) in (0..).zip(std::mem::take(&mut self.trainees)) {
             self.block.load(engine, self.transfer, dense, index)?;
-            forward_all(self, self.targets)?;
-            if let Some(metric) = metrics.get(index as usize) {
-                engine.upload(self.metric, metric)?;
-            }
+            self.forward_all(&pass, self.targets)?;
+            metrics.get(index as usize).map_or(Ok(()), |metric| engine.upload(self.metric, metric))?;
             self.block.load(engine, self.transfer, sparse, index)?;
-            let before = self.mean_error(engine, &pass, &held_out)?;
-            trainee.start(engine, &self.descent, sparse)?;
-            let (steps, mut number) = (self.epochs * order.chunks(self.windows_in_step()).len() as u32, 0);
-            for _ in 0..self.epochs {
-                rng.shuffle(&mut order);
-                for windows in order.chunks(self.windows_in_step()).filter(|_| !trainee.is_empty()).collect::<Vec<_>>()
-                {
-                    number += 1;
-                    pass.backward(&self.block, &self.gradients, self.compare(engine, &pass, windows)?)?;
-                    trainee.step(
-                        engine,
-                        &self.descent,
-                        Stride { progress: (f64::from(number) - 0.5) / f64::from(steps), peak_rate: knob("TR", 0.04) },
-                    )?;
+            if trainee.is_empty() {
+                progress.advance(self.epochs.into())?;
+            } else {
+                let before = self.mean_error(engine, &pass, &held_out)?;
+                trainee.start(engine, &self.descent, sparse)?;
+                self.train(engine, &pass, (spec, &mut trainee), (trained, &mut rng), &mut progress)?;
+                let after = self.mean_error(engine, &pass, &held_out)?;
+                bench
+                    .journal
+                    .observer
+                    .say(Level::Debug, format!("block {index}: held-out error {before:.5}, after tuning {after:.5}"));
+                bench.journal.lap("tune");
+                if after < before {
+                    trainee.write(bench, self.transfer, sparse)?;
+                } else {
+                    let message = "its tuning was dropped, because it did not lower the held-out error";
+                    bench.journal.fall_back(&format!("block {index}"), message);
+                    self.block.load(engine, self.transfer, sparse, index)?;
                 }
-                progress.advance(1)?;
+                bench.journal.lap("write");
             }
-            let after = self.mean_error(engine, &pass, &held_out)?;
-            bench
-                .journal
-                .observer
-                .say(Level::Debug, format!("block {index}: held-out error {before:.5}, after tuning {after:.5}"));
-            bench.journal.lap("tune");
-            if after < before || knob("KC", 0.0) > 0.0 {
-                trainee.write(bench, self.transfer, sparse)?;
-            } else if !trainee.is_empty() {
-                bench.journal.fall_back(
-                    &format!("block {index}"),
-                    "its tuning was dropped, because it did not lower the held-out error",
-                );
-                self.block.load(engine, self.transfer, sparse, index)?;
+            self.forward_all(&pass, self.inputs)?;
+        }
+        Ok(())
+    }
+
+    fn forward_all(&self, pass: &Pass, residual: Matrix) -> Result<()> {
+        self.activations.batches(residual).try_for_each(|batch| pass.forward(&self.block, batch))
+    }
+
+    /// All epochs over the first so many windows.
+    fn train(
+        &self,
+        engine: &Engine,
+        pass: &Pass,
+        (spec, trainee): (&Spec, &mut Trainee),
+        (windows, rng): (u64, &mut Rng),
+        progress: &mut Progress,
+    ) -> Result<()> {
+        let mut order: Vec<u64> = (0..windows).collect();
+        let (steps, peak_rate) = (order.chunks(self.windows_in_step()).len() as f64, rate_for(spec, knob("TR", RATE)));
+        for epoch in 0..self.epochs {
+            rng.shuffle(&mut order);
+            for (step, windows) in order.chunks(self.windows_in_step()).enumerate() {
+                pass.backward(&self.block, &self.gradients, self.compare(engine, pass, windows)?)?;
+                let done = (f64::from(epoch) + (step as f64 + 0.5) / steps) / f64::from(self.epochs);
+                trainee.step(engine, &self.descent, Stride { progress: done, peak_rate })?;
+                progress.advance(0)?;
             }
-            bench.journal.lap("write");
-            forward_all(self, self.inputs)?;
+            progress.advance(1)?;
         }
         Ok(())
     }
@@ -147,7 +167,7 @@ impl Tuner {
         (self.losses.rows / self.angles.window()) as usize
     }
 
-    /// Takes some windows through the block, and leaves their errors and the gradient of those. Gives their tokens.
+    /// Takes some windows through the block, and leaves their plain errors and the loss's gradient. Gives their tokens.
     fn compare(&self, engine: &Engine, pass: &Pass, windows: &[u64]) -> Result<u64> {
         let (length, Gradients { residual, rounded, .. }) = (self.angles.window(), self.gradients);
         let window = |all: Matrix, number: u64| all.rows_in(number * length..(number + 1) * length);
@@ -161,14 +181,9 @@ impl Tuner {
             engine.run(BlockError { target: window(self.targets, number), output, rounded, losses })?;
         }
         if self.metric.is_present() {
-            let [residual, rounded] = [residual, rounded].map(|all| all.top(tokens));
-            engine.run(crate::device::product(
-                residual,
-                tb_kernels::ops::Update::Add,
-                rounded,
-                self.metric.transposed(),
-            ))?;
-            engine.run(Convert { source: residual, out: rounded, reverse: false })?;
+            let [source, out] = [residual, rounded].map(|all| all.top(tokens));
+            engine.run(product(source, Update::Add, out, self.metric.transposed()))?;
+            engine.run(Convert { source, out, reverse: false })?;
         }
         Ok(tokens)
     }

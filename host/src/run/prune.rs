@@ -8,9 +8,9 @@ use super::text::Text;
 use super::{Job, devices, in_pool, mock, output};
 use crate::device::Arena;
 use crate::formats::{Checkpoint, Corpus, Source, Tensor};
-use crate::pipeline::{self, Author, Journal, Selection};
+use crate::pipeline::{self, Author, Journal, Selection, Tuner};
 use crate::report::Report;
-use crate::types::{Effort, Error, Event, Format, Method, Observer, Plan, Result};
+use crate::types::{Effort, Error, Event, Format, Method, Observer, Plan, Result, TuningSettings};
 
 /// Prunes a model. On any failure there is no output, and an earlier one is untouched.
 pub fn prune(job: &Job, observer: &dyn Observer) -> Result<Report> {
@@ -65,7 +65,10 @@ fn run(job: &Job, observer: &dyn Observer, only_plan: bool) -> Result<ControlFlo
         coring: (is_scored || recipe.method == Method::Wanda).then_some(recipe.goal.coring),
         reorders_channels: recipe.reorders,
         effort: recipe.effort,
-        tuning: (recipe.effort > Effort::Fast).then_some(job.tuning),
+        tuning: recipe.model.as_ref().filter(|_| recipe.effort > Effort::Fast).map(|model| TuningSettings {
+            epochs: job.tuning.epochs.or(Some(Tuner::usual_epochs(&model.spec))),
+            ..job.tuning
+        }),
         seed: job.seed,
         parameters: checkpoint.tensors().iter().map(Tensor::count).sum(),
         parameters_to_prune: selection.chosen.iter().map(|tensor| tensor.count()).sum(),

@@ -125,13 +125,7 @@ impl<'a> Stages<'a> {
         author: Option<&mut Author>,
     ) -> Result<(Draft, [Option<f64>; 2])> {
         let (engine, goal, seed) = (shop.engine, &self.recipe.goal, self.seed);
-        let mut best = match std::env::var("K_FROM") {
-            Ok(from) => {
-                let from = Checkpoint::open(from.as_ref())?;
-                shop.draft(&from, |_| Ok(()))?
-            }
-            Err(_) => self.prune(shop, source, calibration, 1)?,
-        };
+        let mut best = self.prune(shop, source, calibration, 1)?;
         for round in 2..=goal.ehap.round_count() {
             best = self.prune(shop, &best.checkpoint, calibration, round)?;
         }
@@ -154,7 +148,7 @@ impl<'a> Stages<'a> {
                 .approves(engine, effort, [&dense.with(&next.checkpoint), dense], held_out, shop.journal)
                 .map(|approved| if approved { next } else { best })
         };
-        if let Some(tuner) = self.tuner.as_mut().filter(|_| crate::types::knob("TUNE", 1.0) > 0.0) {
+        if let Some(tuner) = &mut self.tuner {
             let models = [dense, &dense.with(&best.checkpoint)];
             let tuned =
                 shop.draft(&best.checkpoint, |bench| tuner.run(bench, models, [calibration, held_out], seed))?;

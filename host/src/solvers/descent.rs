@@ -9,6 +9,12 @@ use crate::types::{DType, Matrix, Optimizer, Pattern, Result};
 const DECAYS: [f32; 2] = [0.9, 0.95];
 /// The share of the steps over which the rate rises.
 const WARM_UP: f64 = 0.05;
+/// The share of the steps in which masks move. The rest let the weights settle.
+const SEARCH: f64 = 0.7;
+/// What a dropped weight loses in a step, as a share of the relative rate.
+const FADE: f64 = 0.3;
+/// The size of SGD's first step beside Adam's. Its later ones are not bounded, so it must start lower.
+const SGD_SHARE: f64 = 0.15;
 
 /// One step's place in a descent.
 #[derive(Clone, Copy)]
@@ -48,9 +54,7 @@ pub struct Descent {
     pattern: Pattern,
     selector: Selector,
     row_sums: Matrix,
-    /// The share of the steps in which masks move.
-    search: f64,
-    k: [f64; 3],
+    moves_masks: bool,
 }
 
 impl Descent {
@@ -68,8 +72,7 @@ impl Descent {
             pattern,
             selector: Selector::new(arena, pattern, count),
             row_sums: arena.matrix(DType::F32, rows, 1),
-            search: if moves_masks && optimizer == Optimizer::Adam { crate::types::knob("END", 0.7) } else { 0.0 },
-            k: [crate::types::knob("PULL", 0.3), crate::types::knob("LOYAL", 1.0), crate::types::knob("SGD", 0.5)],
+            moves_masks: moves_masks && optimizer == Optimizer::Adam,
         }
     }
 
@@ -77,7 +80,7 @@ impl Descent {
     pub fn parameter(&self, arena: &mut Arena, weights: Matrix, gradient: Matrix, is_sparse: bool) -> Parameter {
         let (count, pattern) = (weights.rows * weights.cols, self.pattern.nm());
         let mask = arena.optional(is_sparse, pattern.mask_dtype(), 1, count / u64::from(pattern.m));
-        let is_searching = is_sparse && self.search > 0.0;
+        let is_searching = is_sparse && self.moves_masks;
         let slots = if is_sparse && !is_searching { mask.cols * u64::from(pattern.n) } else { count };
         let variance = arena.optional(self.optimizer == Optimizer::Adam, DType::Bf16, 1, slots);
         let state = [arena.matrix(DType::F32, 1, slots), arena.matrix(DType::Bf16, 1, slots), variance];
@@ -96,7 +99,7 @@ impl Descent {
     /// Moves a parameter against the gradient that is now in its place.
     pub fn step(&self, engine: &Engine, parameter: &mut Parameter, stride: Stride) -> Result<()> {
         let pattern = self.pattern.nm();
-        if parameter.is_searching && stride.progress >= self.search {
+        if parameter.is_searching && stride.progress >= SEARCH {
             let state = parameter.state.map(|all| all.cols_in(0..parameter.mask.cols * u64::from(pattern.n)));
             *parameter = Parameter { state, steps: 0, is_searching: false, ..*parameter };
         }
@@ -110,7 +113,7 @@ impl Descent {
         let (rate, decays) = ((stride.rate() * parameter.scale * unbiased) as f32, DECAYS);
         let (gradient, weights) = (gradient.flat(), weights.flat());
         if parameter.is_searching {
-            let (fade, loyalty) = ((1.0 - self.k[0] * stride.rate()) as f32, self.k[1] as f32);
+            let fade = (1.0 - FADE * stride.rate()) as f32;
             return engine.run(MaskStep {
                 gradient,
                 mask,
@@ -122,7 +125,6 @@ impl Descent {
                 rate,
                 decays,
                 fade,
-                loyalty,
                 is_first,
             });
         }
@@ -146,6 +148,6 @@ impl Descent {
         engine.run(RowDot { a: gradient, b: gradient, out })?;
         let mean =
             engine.fetch::<f32>(out)?.into_iter().map(f64::from).sum::<f64>() / (gradient.rows * gradient.cols) as f64;
-        Ok(if mean > 0.0 { self.k[2] / mean.sqrt() } else { 0.0 })
+        Ok(if mean > 0.0 { SGD_SHARE / mean.sqrt() } else { 0.0 })
     }
 }

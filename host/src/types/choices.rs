@@ -81,7 +81,7 @@ choice! {
     Optimizer, "optimizer" {
         /// Adam.
         Adam = "adam",
-        /// SGD with momentum, which needs a quarter less state and repairs less.
+        /// SGD with momentum, which holds under half the state, moves no mask and repairs less.
         Sgd = "sgd",
     }
 }

@@ -102,8 +102,8 @@ impl Default for CoringSettings {
 pub struct TuningSettings {
     /// What takes the steps.
     pub optimizer: Optimizer,
-    /// Passes over the calibration text for each block.
-    pub epochs: u32,
+    /// Passes over the calibration text for each block; by default 4, or 6 for a model that is narrower than 2048.
+    pub epochs: Option<u32>,
     /// How long distillation goes on, the writing of its text included.
     pub minutes: f64,
     /// Tokens to distil on instead, which gives the same bytes each time.
@@ -112,14 +112,14 @@ pub struct TuningSettings {
 
 impl Default for TuningSettings {
     fn default() -> Self {
-        Self { optimizer: Optimizer::Adam, epochs: 4, minutes: 5.0, distill_tokens: None }
+        Self { optimizer: Optimizer::Adam, epochs: None, minutes: 5.0, distill_tokens: None }
     }
 }
 
 impl TuningSettings {
     pub(crate) fn check(&self) -> Result<()> {
         require(&[
-            ((1..=1000).contains(&self.epochs), "--epochs must be from 1 to 1000"),
+            (self.epochs.is_none_or(|epochs| (1..=1000).contains(&epochs)), "--epochs must be from 1 to 1000"),
             (self.minutes > 0.0 && self.minutes < 1e6, "--minutes must be a positive number"),
             (self.distill_tokens != Some(0), "--distill-tokens must be at least 1"),
         ])

@@ -138,3 +138,5 @@ pub unsafe fn mma(sum: &mut [f32; 4], a: [u32; 4], b: [u32; 2]) {
         }
     }
 }
+
+pub use self::{block_index as fresh_block_index, thread_index as fresh_thread_index};

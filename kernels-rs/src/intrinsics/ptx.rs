@@ -16,6 +16,22 @@ pub unsafe fn thread_index() -> u32 {
     nvptx::_thread_idx_x() as u32
 }
 
+/// [`thread_index`], read anew: what follows from it is then computed where it is used, and not held in registers.
+#[inline(always)]
+pub unsafe fn fresh_thread_index() -> u32 {
+    let index;
+    asm!("mov.u32 {}, %tid.x;", out(reg32) index, options(nostack));
+    index
+}
+
+/// Likewise for [`block_index`].
+#[inline(always)]
+pub unsafe fn fresh_block_index() -> u32 {
+    let index;
+    asm!("mov.u32 {}, %ctaid.x;", out(reg32) index, options(nostack));
+    index
+}
+
 #[inline(always)]
 pub unsafe fn block_index() -> u32 {
     nvptx::_block_idx_x() as u32

@@ -76,7 +76,7 @@ where
     #[inline(always)]
     unsafe fn run(&self) {
         let tiles = self.0.window.div_ceil(QUERIES);
-        let (head, rank) = own_head_and_rank(self.0.heads_in_all_windows() as u32, tiles);
+        let (head, rank) = head_and_rank(block_index(), self.0.heads_in_all_windows() as u32, tiles);
         let [queries, keys, values, out] = self.0.head(head.into());
         let first_query = (tiles - 1 - rank) * QUERIES;
         let own_row = uniform_warp() * 16 * STRIPS as u32;
@@ -102,14 +102,14 @@ where
             if ahead > 0 && step * KEYS <= own_query {
                 let [own, keys, values] =
                     [own_row / panel::SIDE, 2 + step % 2 * 2, 3 + step % 2 * 2].map(|index| run::<PANELS>(index));
-                let mut scores = scores::<PANELS, STRIPS>(own, own_row % panel::SIDE, keys);
+                let mut scores = scores::<PANELS, STRIPS>(own, own_row % panel::SIDE, keys, WHOLE);
                 for strip in 0..STRIPS {
                     if (step + 1) * KEYS > own_query {
                         hide(&mut scores[strip], |ahead| ahead > (own_query + 16 * strip as u32 - step * KEYS) as i32);
                     }
                     softmax[strip].absorb(&mut scores[strip], &mut sums[strip]);
                 }
-                add_values(&mut sums, &scores, values);
+                add_values(&mut sums, &scores, values, WHOLE);
             }
         }
 

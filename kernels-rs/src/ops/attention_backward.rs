@@ -1,4 +1,5 @@
 use core::f32::consts::LOG2_E;
+use core::ops::Range;
 
 use super::Attention;
 use crate::flash::*;
@@ -90,7 +91,7 @@ where
 {
     #[inline(always)]
     unsafe fn run(&self) {
-        let (owner, rank) = own_head_and_rank(self.owners(), self.0.window.div_ceil(SIDE));
+        let (owner, rank) = head_and_rank(block_index(), self.owners(), self.0.window.div_ceil(SIDE));
         if FOR_KEYS { self.for_keys(owner * self.0.sharing(), rank) } else { self.for_queries(owner, rank) }
     }
 }
@@ -102,10 +103,18 @@ impl<const PANELS: usize, const FOR_KEYS: bool> FlashBackward<PANELS, FOR_KEYS> 
         self.0.forward().heads_in_all_windows() as u32 / if FOR_KEYS { self.0.sharing() } else { 1 }
     }
 
+    /// This warp's head and first token, found again after the loop, which has no registers to keep them in.
+    #[inline(always)]
+    unsafe fn find_own_strip(&self) -> (u32, u32) {
+        let tiles = self.0.window.div_ceil(SIDE);
+        let (owner, rank) = head_and_rank(fresh_block_index(), self.owners(), tiles);
+        (owner, if FOR_KEYS { rank } else { tiles - 1 - rank } * SIDE + fresh_thread_index() / WARP * 16)
+    }
+
     #[inline(always)]
     unsafe fn for_queries(&self, head: u32, rank: u32) {
         let [queries, keys, values, out] = self.0.forward().head(head.into());
-        let [d_queries, _, _, d_out] = self.0.gradients_of_head(head.into());
+        let [.., d_out] = self.0.gradients_of_head(head.into());
         let (tile, own_row) = (self.0.window.div_ceil(SIDE) - 1 - rank, uniform_warp() * 16);
         let first = tile * SIDE + own_row;
         // The outputs borrow the second stage until the deltas are known.
@@ -131,17 +140,17 @@ impl<const PANELS: usize, const FOR_KEYS: bool> FlashBackward<PANELS, FOR_KEYS> 
                 fill::<PANELS>(THREADS, next + 1, &values, (step + 1) * SIDE);
             }
             commit_copies();
-            let weights = self.weights(stage, own_row, step == tile, |_| log_totals);
-            let slopes = Self::slopes(stage, own_row, &weights, |_| deltas);
-            add_values(&mut sums, &slopes, run::<PANELS>(stage));
+            let weights = self.weights([stage, own_row], WHOLE, step == tile, |_| log_totals);
+            Self::add_slopes(&mut sums, [stage, own_row], WHOLE, &weights, |_| deltas);
         }
-        store_strip(&d_queries, first, &sums[0], [self.0.scale; 2]);
+        let (head, first) = self.find_own_strip();
+        store_strip(&self.0.gradients_of_head(head.into())[0], first, &sums[0], [self.0.scale; 2]);
     }
 
     #[inline(always)]
     unsafe fn for_keys(&self, first_head: u32, tile: u32) {
         let [queries, keys, values, _] = self.0.forward().head(first_head.into());
-        let [_, d_keys, d_values, d_out] = self.0.gradients_of_head(first_head.into());
+        let [.., d_out] = self.0.gradients_of_head(first_head.into());
         let (tiles, own_row) = (self.0.window.div_ceil(SIDE), uniform_warp() * 16);
         fill::<PANELS>(THREADS, 0, &keys, tile * SIDE);
         fill::<PANELS>(THREADS, 1, &values, tile * SIDE);
@@ -166,33 +175,41 @@ impl<const PANELS: usize, const FOR_KEYS: bool> FlashBackward<PANELS, FOR_KEYS> 
             commit_copies();
             if ahead > 0 {
                 let (stage, own) = (4 - ahead % 2 * 2, statistics(ahead - 1).skip(lane() % 4 * 2));
-                let weights = self.weights(stage, own_row, on_diagonal, |j| own.get2(8 * j as u32));
-                add_values(&mut value_sums, &weights, run::<PANELS>(stage + 1));
-                let slopes = Self::slopes(stage, own_row, &weights, |j| own.get2(SIDE + 8 * j as u32));
-                add_values(&mut key_sums, &slopes, run::<PANELS>(stage));
+                // Wide heads leave registers for only half a tile at a time.
+                for part in 0..PANELS {
+                    let quarters = 4 * part / PANELS..4 * (part + 1) / PANELS;
+                    let weights =
+                        self.weights([stage, own_row], quarters.clone(), on_diagonal, |j| own.get2(8 * j as u32));
+                    add_values(&mut value_sums, &weights, run::<PANELS>(stage + 1), quarters.clone());
+                    Self::add_slopes(&mut key_sums, [stage, own_row], quarters, &weights, |j| {
+                        own.get2(SIDE + 8 * j as u32)
+                    });
+                }
             }
             statistics(ahead).set(thread_index(), fetched);
             on_diagonal = next_tile == tile;
             (member, next_tile) = if next_tile + 1 == tiles { (member + 1, tile) } else { (member, next_tile + 1) };
         }
-        store_strip(&d_keys, tile * SIDE + own_row, &key_sums[0], [self.0.scale; 2]);
-        store_strip(&d_values, tile * SIDE + own_row, &value_sums[0], [1.0; 2]);
+        let (owner, first) = self.find_own_strip();
+        let [_, d_keys, d_values, _] = self.0.gradients_of_head((owner * self.0.sharing()).into());
+        store_strip(&d_keys, first, &key_sums[0], [self.0.scale; 2]);
+        store_strip(&d_values, first, &value_sums[0], [1.0; 2]);
     }
 
     /// `p` between the block's own tokens and a stage's.
     #[inline(always)]
     unsafe fn weights(
         &self,
-        stage: u32,
-        own_row: u32,
+        [stage, own_row]: [u32; 2],
+        quarters: Range<usize>,
         on_diagonal: bool,
         log_totals: impl Fn(usize) -> [f32; 2],
     ) -> [Tile; 1] {
-        let [mut tile] = scores::<PANELS, 1>(run::<PANELS>(0), own_row, run::<PANELS>(stage));
+        let [mut tile] = scores::<PANELS, 1>(run::<PANELS>(0), own_row, run::<PANELS>(stage), quarters.clone());
         if on_diagonal {
             hide(&mut tile, |ahead| if FOR_KEYS { ahead < own_row as i32 } else { ahead > own_row as i32 });
         }
-        for j in 0..8 {
+        for j in 2 * quarters.start..2 * quarters.end {
             let totals = log_totals(j);
             for index in 0..4 {
                 tile[j][index] = fast_exp2(fma(tile[j][index], self.0.scale * LOG2_E, -totals[Self::query_of(index)]));
@@ -201,17 +218,23 @@ impl<const PANELS: usize, const FOR_KEYS: bool> FlashBackward<PANELS, FOR_KEYS> 
         [tile]
     }
 
-    /// `ds`, but for its factor `scale`.
+    /// Adds some quarters of a stage's tokens, weighted by `ds` but for its factor `scale`.
     #[inline(always)]
-    unsafe fn slopes(stage: u32, own_row: u32, [weights]: &[Tile; 1], deltas: impl Fn(usize) -> [f32; 2]) -> [Tile; 1] {
-        let [mut tile] = scores::<PANELS, 1>(run::<PANELS>(1), own_row, run::<PANELS>(stage + 1));
-        for j in 0..8 {
+    unsafe fn add_slopes(
+        sums: &mut [[Tile; PANELS]; 1],
+        [stage, own_row]: [u32; 2],
+        quarters: Range<usize>,
+        [weights]: &[Tile; 1],
+        deltas: impl Fn(usize) -> [f32; 2],
+    ) {
+        let [mut tile] = scores::<PANELS, 1>(run::<PANELS>(1), own_row, run::<PANELS>(stage + 1), quarters.clone());
+        for j in 2 * quarters.start..2 * quarters.end {
             let deltas = deltas(j);
             for index in 0..4 {
                 tile[j][index] = weights[j][index] * (tile[j][index] - deltas[Self::query_of(index)]);
             }
         }
-        [tile]
+        add_values(sums, &[tile], run::<PANELS>(stage), quarters);
     }
 
     /// Which of its two queries a lane's element belongs to: they are the columns of the keys' tiles.

@@ -8,8 +8,8 @@ use crate::select::{Nm, highest_two, score_key};
 /// worth more than a kept one.
 ///
 /// Every weight takes the step of [`OptimizerStep`](super::OptimizerStep), and each that the mask drops is then
-/// multiplied by `fade`. The new mask keeps the N largest `(w * w) * v`, with `v` as it is stored, and times `loyalty`
-/// for those that were kept. Ties keep the lower index.
+/// multiplied by `fade`. The new mask keeps the N largest `(w * w) * v`, with `v` as it is stored. Ties keep the lower
+/// index.
 #[repr(C)]
 #[derive(Clone, Copy, Debug)]
 pub struct MaskStep {
@@ -33,8 +33,6 @@ pub struct MaskStep {
     pub decays: [f32; 2],
     /// Below 1, so that only a steady gradient brings a weight back.
     pub fade: f32,
-    /// Above 1, so that two weights of like worth do not keep changing places.
-    pub loyalty: f32,
     /// Whether the state starts here: `w` is read from `weights`, and `m` and `v` are 0.
     pub is_first: bool,
 }
@@ -70,11 +68,6 @@ impl MaskStep {
         [select(was_kept, w, w * self.fade), m, f32::from_bits(pack_bf16(v, 0.0) << 16)]
     }
 
-    #[inline(always)]
-    fn worth(&self, w: f32, v: f32, was_kept: bool) -> u32 {
-        score_key(select(was_kept, w * w * v * self.loyalty, w * w * v))
-    }
-
     /// Two groups, which are one chunk.
     #[inline(always)]
     unsafe fn two_of_four(&self, index: u64) {
@@ -88,7 +81,7 @@ impl MaskStep {
         let mut keys = [0; CHUNK];
         for i in 0..CHUNK {
             [w[i], m[i], v[i]] = self.update(gradient[i], [w[i], m[i], v[i]], old >> i & 1 == 1);
-            keys[i] = self.worth(w[i], v[i], old >> i & 1 == 1);
+            keys[i] = score_key(w[i] * w[i] * v[i]);
         }
         let new =
             [highest_two([keys[0], keys[1], keys[2], keys[3]]), highest_two([keys[4], keys[5], keys[6], keys[7]])];
@@ -116,7 +109,8 @@ impl MaskStep {
             variance.set(0, col, v);
         }
         let new = self.pattern.highest(|member| {
-            self.worth(master.get(0, col(member)), variance.get(0, col(member)), old >> member & 1 == 1)
+            let w = master.get(0, col(member));
+            score_key(w * w * variance.get(0, col(member)))
         });
         self.mask.set_bits(0, group, new);
         for member in 0..self.pattern.m {

@@ -80,9 +80,9 @@ struct TuningFlags {
     /// adam or sgd
     #[arg(long, default_value_t = TuningSettings::default().optimizer)]
     optimizer: Optimizer,
-    /// Passes over the text for each block
-    #[arg(long, value_name = "N", default_value_t = TuningSettings::default().epochs)]
-    epochs: u32,
+    /// Passes over the text for each block [default: 4, or 6 for a model narrower than 2048]
+    #[arg(long, value_name = "N")]
+    epochs: Option<u32>,
     /// How long to distil
     #[arg(long, value_name = "N", default_value_t = TuningSettings::default().minutes)]
     minutes: f64,

@@ -82,6 +82,12 @@ cuStreamSynchronize(stream: Pointer);
 cuMemGetInfo_v2(free: Pointer, total: Pointer);
 cuMemAlloc_v2(address: Pointer, bytes: usize);
 cuMemFree_v2(address: u64);
+    cuMemAllocHost_v2(address: Pointer, bytes: usize);
+    cuMemFreeHost(address: Pointer);
+    cuEventCreate(event: Pointer, flags: c_uint);
+    cuEventRecord(event: Pointer, stream: Pointer);
+    cuEventSynchronize(event: Pointer);
+    cuEventDestroy_v2(event: Pointer);
 cuMemcpyHtoDAsync_v2(destination: u64, source: Pointer, bytes: usize, stream: Pointer);
 cuMemcpyDtoHAsync_v2(destination: Pointer, source: u64, bytes: usize, stream: Pointer);
 }

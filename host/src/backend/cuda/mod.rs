@@ -2,6 +2,9 @@
 
 mod driver;
 mod kernels;
+mod relay;
+
+use std::cell::RefCell;
 
 use cust::context::Context;
 use cust::device::DeviceAttribute;
@@ -11,6 +14,7 @@ use cust::stream::{Stream, StreamFlags};
 use cust::{CudaFlags, sys};
 pub use kernels::Build;
 use kernels::Kernels;
+use relay::Relay;
 use tb_kernels::ops::{MatMul, MatMulWgmma, WgmmaPlan};
 use tb_kernels::{Entry, Kernel};
 
@@ -30,6 +34,7 @@ pub struct Cuda {
     pdl: bool,
     /// For the slices of a product.
     scratch: DeviceBuffer<u8>,
+    relay: RefCell<Relay>,
     stream: Stream,
     /// Last, because the others must be dropped while it lives.
     _context: Context,
@@ -102,6 +107,7 @@ impl Cuda {
             kernels: Kernels::new(build),
             arena: None,
             scratch,
+            relay: Relay::new().doing("pinning memory")?.into(),
             pdl: crate::types::knob("PDL", 1.0) > 0.0,
             stream: Stream::new(StreamFlags::DEFAULT, None).doing("opening a stream")?,
             _context: context,
@@ -121,6 +127,13 @@ impl Cuda {
         let stream = (self.stream.as_inner(), self.kernels.build() == Build::Sm90a && self.pdl);
         // SAFETY: the entry takes this one struct, and in Hopper's build waits; the rest is the caller's contract.
         unsafe { driver::launch(function, shape, stream, std::ptr::from_ref(arguments).cast()) }.doing(E::NAME)
+    }
+}
+
+impl Drop for Cuda {
+    fn drop(&mut self) {
+        // A copy may still use the pinned buffers. If the card has failed, that was reported, and none does.
+        self.synchronize().ok();
     }
 }
 
@@ -167,6 +180,11 @@ impl Device for Cuda {
     }
 
     unsafe fn upload(&self, address: u64, bytes: &[u8]) -> Result<()> {
+        if bytes.len() >= Relay::FEWEST_BYTES {
+            // SAFETY: the same contract, and dropping synchronizes.
+            return unsafe { self.relay.borrow_mut().upload(&self.stream, address, bytes) }.doing("receiving data");
+        }
+
         // SAFETY: the destination is the caller's contract. The driver has read pageable memory when it returns.
         let status =
             unsafe { sys::cuMemcpyHtoDAsync_v2(address, bytes.as_ptr().cast(), bytes.len(), self.stream.as_inner()) };
@@ -174,6 +192,11 @@ impl Device for Cuda {
     }
 
     unsafe fn download(&self, address: u64, bytes: &mut [u8]) -> Result<()> {
+        if bytes.len() >= Relay::FEWEST_BYTES {
+            // SAFETY: the same contract, and dropping synchronizes.
+            return unsafe { self.relay.borrow_mut().download(&self.stream, address, bytes) }.doing("sending data");
+        }
+
         let (destination, stream) = (bytes.as_mut_ptr().cast(), self.stream.as_inner());
         // SAFETY: the source is the caller's contract, and `bytes` stays borrowed until the copy has finished.
         driver::check(unsafe { sys::cuMemcpyDtoHAsync_v2(destination, address, bytes.len(), stream) })

@@ -104,8 +104,7 @@ pub fn mask_step(op: MaskStep) {
     for group in 0..mask.cols {
         let worth = |member: u64| {
             let col = group * m + member;
-            let plain = (master.value(0, col) * master.value(0, col)) * variance.value(0, col);
-            if is_kept(col) { plain * op.loyalty } else { plain }
+            (master.value(0, col) * master.value(0, col)) * variance.value(0, col)
         };
         mask.put_word(0, group, highest(pattern, |a, b| by_score(worth(a), worth(b))));
     }
