@@ -79,8 +79,7 @@ macro_rules! entry {
         #[unsafe(no_mangle)]
         unsafe extern "ptx-kernel" fn $name(args: $args) {
             $crate::intrinsics::launch_bounds::<{ $threads }, { $resident }>();
-            #[cfg(target_feature = "sm_90a")]
-            $crate::intrinsics::hopper::follow_earlier_kernel();
+
             $crate::Kernel::run(&args);
         }
     };

@@ -8,12 +8,10 @@ use super::{Journal, Span, Windows};
 use crate::device::{Arena, Engine};
 use crate::formats::{Tokenizer, chat_opening};
 use crate::model::{Decoder, Model, Network, Spec};
-use crate::types::{Error, Progress, Result, knob};
+use crate::types::{Error, Progress, Result};
 
-/// Longer documents cost more cache for each token and calibrate no better.
-fn document_tokens() -> u64 {
-    knob("DOC", 512.0) as u64
-}
+/// Longer documents cost more cache for each token, and have fewer subjects.
+const DOCUMENT_TOKENS: u64 = 512;
 /// More sequences than this at once make a GPU no faster.
 const MOST_SEQUENCES: u64 = 2048;
 /// What the cache may take, if the device has more.
@@ -28,7 +26,7 @@ pub struct Scribe {
 impl Scribe {
     /// Plans for the largest useful batch that ends within `room`, or else for one document at a time.
     pub fn new(arena: &mut Arena, room: u64, spec: &Spec, span: Span) -> Self {
-        let length = document_tokens().min(span.window);
+        let length = DOCUMENT_TOKENS.min(span.window);
         let documents = with_spares(span.tokens.div_ceil(length));
         let batches = (documents.div_ceil(MOST_SEQUENCES)..=documents).map(|rounds| documents.div_ceil(rounds));
         let room = room.min(arena.peak().saturating_add(CACHE_BYTES));
@@ -80,12 +78,7 @@ impl Author {
             None => None,
         };
         let usual = chat.unwrap_or(plain.clone());
-        let openings = match knob("RANDOM", 1.0) as u32 {
-            0 => vec![plain],
-            1 => vec![usual.clone(), plain, usual, random],
-            2 => vec![usual, random],
-            _ => vec![random],
-        };
+        let openings = vec![usual.clone(), plain, usual, random];
         let (prompts, layout) = (Rng::with_seed(seed), Rng::with_seed(!seed));
         Ok(Self {
             tokenizer,
@@ -132,11 +125,7 @@ impl Author {
         tokens.truncate(span.tokens as usize);
         // Three windows in four open in mid-document, as those of real text do. A model tuned only on windows that
         // open with its start token breaks on any other.
-        for (_, window) in tokens
-            .chunks_mut(span.window as usize)
-            .enumerate()
-            .filter(|(number, _)| number % 4 != 0 && knob("ROTATE", 1.0) > 0.0)
-        {
+        for (_, window) in tokens.chunks_mut(span.window as usize).enumerate().filter(|(number, _)| number % 4 != 0) {
             window.rotate_left(self.layout.usize(..window.len()));
         }
         Ok(Windows { tokens, length: span.window })

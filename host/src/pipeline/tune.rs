@@ -10,7 +10,7 @@ use super::{Bench, Selection, Span, Windows};
 use crate::device::{Arena, DeviceInfo, Engine, View, product};
 use crate::model::{Activations, Angles, Block, Embedder, Gradients, Model, Pass, Spec, Transfer};
 use crate::solvers::{Descent, Stride};
-use crate::types::{DType, Level, Matrix, Pattern, Progress, Result, TuningSettings, knob};
+use crate::types::{DType, Level, Matrix, Pattern, Progress, Result, TuningSettings};
 
 const WINDOWS_IN_STEP: u64 = 2;
 const RATE: f64 = 0.07;
@@ -52,13 +52,12 @@ impl Tuner {
     ) -> Self {
         let all = Span { tokens: calibration.tokens + held_out.tokens, ..calibration };
         let step = (WINDOWS_IN_STEP * all.window).min(calibration.tokens);
-        let sensitivity =
-            arena.phase(|arena| Sensitivity::new(arena, spec, calibration)).filter(|_| knob("KC", 1.0) > 0.0);
+        let sensitivity = arena.phase(|arena| Sensitivity::new(arena, spec, calibration));
         let [inputs, targets] = [(); 2].map(|()| arena.matrix(DType::F32, all.tokens, spec.width));
         let transfer = Transfer::new(arena);
         let embedder = arena.phase(|arena| Embedder::new(arena, spec, all.tokens));
         let (block, gradients) = (Block::new(arena, spec), Gradients::new(arena, spec, step));
-        let descent = plan_descent(arena, spec, settings, pattern, knob("MOVE", 1.0) > 0.0);
+        let descent = plan_descent(arena, spec, settings, pattern, true);
         Self {
             epochs: settings.epochs.unwrap_or(Self::usual_epochs(spec)),
             angles: Angles::new(arena, spec, all.window),
@@ -149,7 +148,7 @@ impl Tuner {
         progress: &mut Progress,
     ) -> Result<()> {
         let mut order: Vec<u64> = (0..windows).collect();
-        let (steps, peak_rate) = (order.chunks(self.windows_in_step()).len() as f64, rate_for(spec, knob("TR", RATE)));
+        let (steps, peak_rate) = (order.chunks(self.windows_in_step()).len() as f64, rate_for(spec, RATE));
         for epoch in 0..self.epochs {
             rng.shuffle(&mut order);
             for (step, windows) in order.chunks(self.windows_in_step()).enumerate() {

@@ -28,7 +28,3 @@ pub fn human_bytes(bytes: u64) -> String {
         unit => format!("{:.1} {unit}", bytes as f64 / (1u64 << (10 * power)) as f64),
     }
 }
-
-pub(crate) fn knob(name: &str, default: f64) -> f64 {
-    std::env::var(format!("K_{name}")).map_or(default, |value| value.parse().unwrap())
-}

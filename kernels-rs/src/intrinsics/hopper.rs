@@ -23,13 +23,6 @@ pub unsafe fn cluster_size<const BLOCKS: u32>() {
     asm!("// entry: .reqnctapercluster {}", const BLOCKS, options(nomem, nostack));
 }
 
-/// On Hopper a kernel is started while the one before it still runs, which hides the launch. This waits until that one
-/// has finished, so it must come before any use of global memory, and then lets the next one start.
-#[inline(always)]
-pub unsafe fn follow_earlier_kernel() {
-    asm!("griddepcontrol.wait;", "griddepcontrol.launch_dependents;", options(nostack));
-}
-
 #[inline(always)]
 pub unsafe fn sync_cluster() {
     asm!("barrier.cluster.arrive;", "barrier.cluster.wait;", options(nostack));

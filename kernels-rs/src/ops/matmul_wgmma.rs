@@ -192,7 +192,7 @@ mod device {
             }
         }
         sync_cluster();
-        follow_earlier_kernel();
+
         let warp = uniform_warp();
         if warp < CONSUMER_WARPS {
             consume::<A_DEPTH_MAJOR, B_DEPTH_MAJOR>(plan, maps + 2 * MAP_BYTES, warp);

@@ -4,7 +4,7 @@ use std::ffi::{c_char, c_int, c_uint, c_void};
 use std::sync::OnceLock;
 
 use cust::error::{CudaError, CudaResult};
-use cust::sys::{CUfunction, CUresult, CUstream};
+use cust::sys::CUresult;
 use libloading::Library;
 use tb_kernels::ops::TensorMap;
 
@@ -62,64 +62,38 @@ pub fn check(status: CUresult) -> CudaResult<()> {
 }
 
 forward! {
-cuInit(flags: c_uint);
-cuDriverGetVersion(version: Pointer);
-cuGetErrorString(error: c_uint, text: Pointer);
-cuDeviceGet(device: Pointer, ordinal: c_int);
-cuDeviceGetCount(count: Pointer);
-cuDeviceGetName(name: Pointer, length: c_int, device: c_int);
-cuDeviceGetAttribute(value: Pointer, attribute: c_uint, device: c_int);
-cuDevicePrimaryCtxRetain(context: Pointer, device: c_int);
-cuDevicePrimaryCtxRelease_v2(device: c_int);
-cuCtxSetCurrent(context: Pointer);
-cuModuleLoadDataEx(module: Pointer, image: Pointer, count: c_uint, options: Pointer, values: Pointer);
-cuModuleUnload(module: Pointer);
-cuModuleGetFunction(function: Pointer, module: Pointer, name: *const c_char);
-cuFuncSetAttribute(function: Pointer, attribute: c_uint, value: c_int);
-cuStreamCreateWithPriority(stream: Pointer, flags: c_uint, priority: c_int);
-cuStreamDestroy_v2(stream: Pointer);
-cuStreamSynchronize(stream: Pointer);
-cuMemGetInfo_v2(free: Pointer, total: Pointer);
-cuMemAlloc_v2(address: Pointer, bytes: usize);
-cuMemFree_v2(address: u64);
+    cuInit(flags: c_uint);
+    cuDriverGetVersion(version: Pointer);
+    cuGetErrorString(error: c_uint, text: Pointer);
+    cuDeviceGet(device: Pointer, ordinal: c_int);
+    cuDeviceGetCount(count: Pointer);
+    cuDeviceGetName(name: Pointer, length: c_int, device: c_int);
+    cuDeviceGetAttribute(value: Pointer, attribute: c_uint, device: c_int);
+    cuDevicePrimaryCtxRetain(context: Pointer, device: c_int);
+    cuDevicePrimaryCtxRelease_v2(device: c_int);
+    cuCtxSetCurrent(context: Pointer);
+    cuModuleLoadDataEx(module: Pointer, image: Pointer, count: c_uint, options: Pointer, values: Pointer);
+    cuModuleUnload(module: Pointer);
+    cuModuleGetFunction(function: Pointer, module: Pointer, name: *const c_char);
+    cuFuncSetAttribute(function: Pointer, attribute: c_uint, value: c_int);
+    cuStreamCreateWithPriority(stream: Pointer, flags: c_uint, priority: c_int);
+    cuStreamDestroy_v2(stream: Pointer);
+    cuStreamSynchronize(stream: Pointer);
+    cuMemGetInfo_v2(free: Pointer, total: Pointer);
+    cuMemAlloc_v2(address: Pointer, bytes: usize);
+    cuMemFree_v2(address: u64);
     cuMemAllocHost_v2(address: Pointer, bytes: usize);
     cuMemFreeHost(address: Pointer);
     cuEventCreate(event: Pointer, flags: c_uint);
     cuEventRecord(event: Pointer, stream: Pointer);
     cuEventSynchronize(event: Pointer);
     cuEventDestroy_v2(event: Pointer);
-cuMemcpyHtoDAsync_v2(destination: u64, source: Pointer, bytes: usize, stream: Pointer);
-cuMemcpyDtoHAsync_v2(destination: Pointer, source: u64, bytes: usize, stream: Pointer);
-}
-
-/// Starts a grid of one dimension with one argument. If it `overlaps`, it may start before the kernel ahead of it ends.
-///
-/// # Safety
-///
-/// The handles are live, the kernel takes that argument, and one that overlaps waits for the one ahead of it.
-pub unsafe fn launch(
-    function: CUfunction,
-    [blocks, threads, shared_bytes]: [c_uint; 3],
-    (stream, overlaps): (CUstream, bool),
-    argument: *const c_void,
-) -> CudaResult<()> {
-    // `CUlaunchAttribute`, `CUlaunchConfig` and `cuLaunchKernelEx`, which are newer than cust's bindings.
-    #[repr(C)]
-    struct Attribute(c_uint, [u64; 8]);
-    #[repr(C)]
-    struct Config([c_uint; 7], CUstream, *const Attribute, c_uint);
-    type Launch = unsafe extern "C" fn(*const Config, CUfunction, *const *const c_void, *const c_void) -> c_uint;
-    const PROGRAMMATIC_STREAM_SERIALIZATION: Attribute = Attribute(6, [1, 0, 0, 0, 0, 0, 0, 0]);
-    static LAUNCH: OnceLock<Option<Launch>> = OnceLock::new();
-
-    let sizes = [blocks, 1, 1, threads, 1, 1, shared_bytes];
-    let config = Config(sizes, stream, &PROGRAMMATIC_STREAM_SERIALIZATION, overlaps.into());
-    // SAFETY: the signature is the one in the driver's header, and the driver copies what the pointers lead to.
-    check(status(unsafe {
-        LAUNCH
-            .get_or_init(|| find("cuLaunchKernelEx"))
-            .map(|launch| launch(&config, function, &argument, std::ptr::null()))
-    }))
+    cuMemcpyHtoDAsync_v2(destination: u64, source: Pointer, bytes: usize, stream: Pointer);
+    cuMemcpyDtoHAsync_v2(destination: Pointer, source: u64, bytes: usize, stream: Pointer);
+    cuLaunchKernel(
+        function: Pointer, grid_x: c_uint, grid_y: c_uint, grid_z: c_uint, block_x: c_uint, block_y: c_uint,
+        block_z: c_uint, shared_bytes: c_uint, stream: Pointer, arguments: Pointer, extra: Pointer
+    );
 }
 
 /// Describes a bf16 or f32 matrix to Hopper's copy engine, in boxes of `box_rows` by 128 bytes.

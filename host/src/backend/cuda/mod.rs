@@ -5,6 +5,7 @@ mod kernels;
 mod relay;
 
 use std::cell::RefCell;
+use std::ffi::c_void;
 
 use cust::context::Context;
 use cust::device::DeviceAttribute;
@@ -24,6 +25,8 @@ use crate::types::{Error, Result, human_bytes};
 
 /// The oldest driver, as CUDA versions count, that assembles our PTX.
 const OLDEST_DRIVER: i32 = 12_000;
+/// Left to the driver, which loads kernels after the arena has been allocated.
+const DRIVER_BYTES: u64 = 256 << 20;
 
 /// One card with one stream. It stays on the thread that opened it.
 pub struct Cuda {
@@ -31,7 +34,7 @@ pub struct Cuda {
     multiprocessors: u32,
     kernels: Kernels,
     arena: Option<DeviceBuffer<u8>>,
-    pdl: bool,
+
     /// For the slices of a product.
     scratch: DeviceBuffer<u8>,
     relay: RefCell<Relay>,
@@ -95,7 +98,8 @@ impl Cuda {
         let scratch_bytes = if build == Build::Sm90a { WgmmaPlan::SCRATCH_BYTES } else { 0 };
         // SAFETY: any bytes are a valid `u8`, and the host never reads device memory directly.
         let scratch = unsafe { DeviceBuffer::uninitialized(scratch_bytes as usize) }.doing("opening it")?;
-        let free_bytes = Some(mem_get_info().doing("describing itself")?.0 as u64);
+        let relay = Relay::new().doing("pinning memory")?.into();
+        let free_bytes = Some((mem_get_info().doing("describing itself")?.0 as u64).saturating_sub(DRIVER_BYTES));
         Ok(Self {
             info: DeviceInfo {
                 id: format!("cuda:{ordinal}"),
@@ -107,8 +111,8 @@ impl Cuda {
             kernels: Kernels::new(build),
             arena: None,
             scratch,
-            relay: Relay::new().doing("pinning memory")?.into(),
-            pdl: crate::types::knob("PDL", 1.0) > 0.0,
+            relay,
+
             stream: Stream::new(StreamFlags::DEFAULT, None).doing("opening a stream")?,
             _context: context,
         })
@@ -123,10 +127,26 @@ impl Cuda {
             Ok(blocks) => blocks as u32,
             Err(_) => return Err(Error::Internal(format!("{} needs more blocks than a grid holds", E::NAME))),
         };
-        let (function, shape) = (self.kernels.function::<E>()?, [blocks, E::THREADS, E::SHARED_BYTES]);
-        let stream = (self.stream.as_inner(), self.kernels.build() == Build::Sm90a && self.pdl);
-        // SAFETY: the entry takes this one struct, and in Hopper's build waits; the rest is the caller's contract.
-        unsafe { driver::launch(function, shape, stream, std::ptr::from_ref(arguments).cast()) }.doing(E::NAME)
+        let function = self.kernels.function::<E>()?;
+        let mut pointers = [std::ptr::from_ref(arguments).cast_mut().cast::<c_void>()];
+        let (stream, none) = (self.stream.as_inner(), std::ptr::null_mut());
+        // SAFETY: the entry takes this one struct, which the driver copies; the rest is the caller's contract.
+        let status = unsafe {
+            sys::cuLaunchKernel(
+                function,
+                blocks,
+                1,
+                1,
+                E::THREADS,
+                1,
+                1,
+                E::SHARED_BYTES,
+                stream,
+                pointers.as_mut_ptr(),
+                none,
+            )
+        };
+        driver::check(status).doing(E::NAME)
     }
 }
 
