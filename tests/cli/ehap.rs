@@ -39,7 +39,7 @@ fn every_setting_changes_the_weights_and_hits_its_sparsity() {
     let mut results = Vec::new();
     for (flags, zeros) in [
         ("", 0.5),
-        ("--score normalized", 0.5),
+        ("--score obd", 0.5),
         ("--ema-decay 0.5", 0.5),
         ("--normalize-fisher --absolute-damping", 0.5),
         ("--strategy iterative --rounds 3", 0.5),

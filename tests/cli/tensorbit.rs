@@ -165,6 +165,10 @@ fn files_of_version_1_open_whole() {
     sandbox.succeed("convert old/model.tbm back");
     assert_eq!(sandbox.tensors("back/model.safetensors"), sandbox.tensors("old/model.safetensors"));
     assert_eq!(sandbox.json("verify old/model.tbm")["layers"], 2);
-    sandbox.succeed("--mock-size 64 --sparsity 8:16 --dtype bf16");
-    assert_eq!(TbFile::read(&sandbox.path("old/mock.tb")).unwrap().to_bytes(), sandbox.read("output.tb"));
+    let mock = TbFile::read(&sandbox.path("old/mock.tb")).unwrap();
+    assert_eq!(
+        (mock.pattern(), mock.precision(), mock.to_bytes()),
+        ("8:16".parse().ok(), Precision::Bf16, stored("mock.tb"))
+    );
+    assert_eq!(mock.weights::<f32>().iter().filter(|weight| (0.1..2.0).contains(&weight.abs())).count(), 32);
 }

@@ -29,7 +29,9 @@ fn the_fisher_average_and_the_scores_follow_their_formulas() -> Result<()> {
             assert_eq!(ehap.compute_importance(&row(&[2.0, -3.0]))?.to_vec()?, [4.0, 9.0]);
         }
     }
-    let mut ehap = Ehap::new(settings(|s| (s.normalize_fisher, s.absolute_damping, s.damping) = (true, true, 1.0)))?;
+    let mut ehap = Ehap::new(settings(|s| {
+        (s.normalize_fisher, s.absolute_damping, s.damping, s.score) = (true, true, 1.0, Score::Obd)
+    }))?;
     ehap.accumulate_fisher(&row(&[3f64.sqrt(), 2.0]), 7.0)?;
     assert_close(&ehap.compute_importance(&row(&[1.0, 1.0]))?.to_vec()?, &[1.6, 1.8], 1e-12);
     Ok(())

@@ -40,7 +40,7 @@ impl Default for EhapSettings {
             absolute_damping: false,
             ema_decay: 1.0,
             normalize_fisher: false,
-            score: Score::Obd,
+            score: Score::Normalized,
             strategy: Strategy::OneShot,
             rounds: 5,
             compensation: Compensation::None,

@@ -154,7 +154,7 @@ fn transposed(tier: Tier, lines: &[[f32; ROWS]; 8], left: usize) -> [[f32; 8]; 8
             exchange!(_mm256_unpacklo_ps, _mm256_unpackhi_ps, 0 1, 2 3, 4 5, 6 7);
             exchange!(_mm256_shuffle_ps::<0x44>, _mm256_shuffle_ps::<0xee>, 0 2, 1 3, 4 6, 5 7);
             exchange!(_mm256_permute2f128_ps::<0x20>, _mm256_permute2f128_ps::<0x31>, 0 4, 1 5, 2 6, 3 7);
-            std::mem::transmute::<[__m256; 8], _>([
+            std::mem::transmute::<[__m256; 8], [[f32; 8]; 8]>([
                 rows[0], rows[2], rows[4], rows[6], rows[1], rows[3], rows[5], rows[7],
             ])
         };
