@@ -1,6 +1,6 @@
-"""Writes a Llama with random weights and LLaMA-2-7B's shape, to measure time and memory. It shows nothing of quality.
+"""Writes a Llama with random weights, to measure time and memory. It shows nothing of quality.
 
-python benches/random_model.py FOLDER [BLOCKS]
+python benches/random_model.py FOLDER 7b|70b BLOCKS
 """
 
 import json
@@ -11,41 +11,48 @@ from pathlib import Path
 import numpy as np
 
 BUILT_IN = Path(__file__).parent.parent / "host/assets/tiny-llama"
-WIDTH, INNER, HEADS, VOCABULARY = 4096, 11008, 32, 32000
+SIZES = ("hidden_size", "intermediate_size", "num_attention_heads", "num_key_value_heads", "vocab_size")
+# LLaMA-2-7B and LLaMA-3-70B.
+SHAPES = {"7b": (4096, 11008, 32, 32, 32000), "70b": (8192, 28672, 64, 8, 128256)}
 
 
-def shapes(blocks: int) -> dict[str, list[int]]:
-    block = {f"self_attn.{name}_proj": [WIDTH, WIDTH] for name in "qkvo"}
-    block |= {"mlp.gate_proj": [INNER, WIDTH], "mlp.up_proj": [INNER, WIDTH], "mlp.down_proj": [WIDTH, INNER]}
-    block |= {"input_layernorm": [WIDTH], "post_attention_layernorm": [WIDTH]}
-    ends = {"model.embed_tokens": [VOCABULARY, WIDTH], "lm_head": [VOCABULARY, WIDTH], "model.norm": [WIDTH]}
-    parts = {f"model.layers.{index}.{name}": shape for index in range(blocks) for name, shape in block.items()}
-    return {f"{name}.weight": shape for name, shape in (ends | parts).items()}
+def tensors_of(shape: str, blocks: int) -> dict[str, list[int]]:
+    width, inner, heads, key_heads, vocabulary = SHAPES[shape]
+    block = {
+        f"self_attn.{name}_proj": [width // heads * key_heads if name in "kv" else width, width] for name in "qkvo"
+    }
+    block |= {"mlp.gate_proj": [inner, width], "mlp.up_proj": [inner, width], "mlp.down_proj": [width, inner]}
+    block |= {"input_layernorm": [width], "post_attention_layernorm": [width]}
+    ends = {"model.embed_tokens": [vocabulary, width], "lm_head": [vocabulary, width], "model.norm": [width]}
+    parts = {f"model.layers.{index}.{name}": sides for index in range(blocks) for name, sides in block.items()}
+    return {f"{name}.weight": sides for name, sides in (ends | parts).items()}
 
 
-def main(folder: Path, blocks: int) -> None:
+def write(folder: Path, shape: str, blocks: int) -> None:
     folder.mkdir(parents=True)
     rng = np.random.default_rng(0)
     # Each matrix is another stretch of one pool, which is far quicker than fresh numbers. The upper half is bf16.
-    pool = (rng.standard_normal(VOCABULARY * WIDTH + (1 << 20), np.float32) * 0.02).view(np.uint16)[1::2].copy()
-    ones = np.full(WIDTH, 0x3F80, np.uint16)
+    fresh = (rng.standard_normal((1 << 26) - 5, np.float32) * 0.02).view(np.uint16)[1::2]
+    pool = np.resize(fresh, SHAPES[shape][0] * SHAPES[shape][-1] + (1 << 20))
     header, tensors, end = {}, [], 0
-    for name, shape in shapes(blocks).items():
-        values = pool[rng.integers(1 << 20) :][: shape[0] * shape[1]] if len(shape) == 2 else ones
-        header[name] = {"dtype": "BF16", "shape": shape, "data_offsets": [end, end + values.nbytes]}
+    for name, sides in tensors_of(shape, blocks).items():
+        is_matrix = len(sides) == 2
+        values = (
+            pool[rng.integers(1 << 20) :][: sides[0] * sides[1]] if is_matrix else np.full(sides, 0x3F80, np.uint16)
+        )
+        header[name] = {"dtype": "BF16", "shape": sides, "data_offsets": [end, end + values.nbytes]}
         tensors.append(values)
         end += values.nbytes
     text = json.dumps(header).encode()
     text += b" " * (-len(text) % 8)
     with (folder / "model.safetensors").open("wb") as file:
         file.writelines([len(text).to_bytes(8, "little"), text, *(values.data for values in tensors)])
-    sizes = {"hidden_size": WIDTH, "intermediate_size": INNER, "num_attention_heads": HEADS, "vocab_size": VOCABULARY}
     config = {"model_type": "llama", "num_hidden_layers": blocks, "max_position_embeddings": 4096, "eos_token_id": 0}
-    (folder / "config.json").write_text(json.dumps(config | sizes))
+    (folder / "config.json").write_text(json.dumps(config | dict(zip(SIZES, SHAPES[shape], strict=True))))
     shutil.copy(BUILT_IN / "tokenizer.json", folder)
 
 
 if __name__ == "__main__":
-    if len(sys.argv) not in (2, 3):
+    if len(sys.argv) != 4 or sys.argv[2] not in SHAPES:
         sys.exit(__doc__)
-    main(Path(sys.argv[1]), int(sys.argv[2]) if len(sys.argv) == 3 else 32)
+    write(Path(sys.argv[1]), sys.argv[2], int(sys.argv[3]))

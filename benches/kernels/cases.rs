@@ -290,6 +290,12 @@ impl Cases {
             scores: layer(a, Bf16),
             out: a.matrix(F32, cols, 512),
         });
+        self.add(label(), Work::Bytes(8 * count), |a| Split {
+            source: layer(a, F32),
+            high: layer(a, Bf16),
+            low: layer(a, Bf16),
+            negate: false,
+        });
         self.add(label(), Work::Bytes(4 * count), |a| Fill { out: layer(a, F32), value: 1.0 });
         self.add(label(), Work::Bytes(8 * count), |a| ScaleColumns {
             source: layer(a, F32),

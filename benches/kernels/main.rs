@@ -5,8 +5,9 @@
 
 mod baselines;
 mod cases;
+mod cpu_baselines;
 
-use std::time::Instant;
+use std::time::{Duration, Instant};
 
 use baselines::Baselines;
 use cases::Work;
@@ -14,14 +15,21 @@ use tb_prune_host::Result;
 use tb_prune_host::internals::cpu::{Cpu, Tier};
 use tb_prune_host::internals::{Arena, DType, Draw, Engine, Host, Matrix, Op, View, check};
 
+/// A name, and a call that does the same work.
+type Baseline = (&'static str, Box<dyn Fn()>);
+
 const ROUNDS: usize = 7;
 const ROUND_SECONDS: f64 = 0.015;
 
+/// `TB_KERNELS` names a build for the GPU, or a tier of the CPU.
 fn open() -> Engine {
+    let named = std::env::var("TB_KERNELS").unwrap_or_default();
+    if let Ok(tier) = named.parse() {
+        return Engine::new(Host::new(Cpu::new(Tier::find(tier).expect("this CPU has the tier"))));
+    }
     #[cfg(feature = "cuda")]
     {
         use tb_prune_host::internals::cuda::{Build, Cuda};
-        let named = std::env::var("TB_KERNELS").unwrap_or_default();
         if let Ok(gpu) = Cuda::open(0, Build::ALL.into_iter().find(|build| build.to_string() == named)) {
             return Engine::new(gpu);
         }
@@ -56,34 +64,42 @@ fn measure(engine: &mut Engine, case: &cases::Case, baselines: Option<&Baselines
     { case.op }.for_each_matrix(|_, matrix, _| randomize(engine, *matrix));
     let engine = &*engine;
     let ours = || engine.run(case.op).expect("the kernel runs");
-    let baseline: Option<(&str, Box<dyn Fn()>)> = baselines.and_then(|baselines| match (case.op, case.work) {
-        (Op::MatMul(product), _) => Some(("cuBLAS", baselines.product(engine, product)?)),
-        (_, Work::Bytes(_)) => Some(("copy", baselines.copy(engine, from, to))),
-        _ => None,
-    });
+    let rivals: Vec<Baseline> = match (baselines, case.op, case.work) {
+        (Some(gpu), Op::MatMul(product), _) => {
+            gpu.product(engine, product).map(|run| ("cuBLAS", run)).into_iter().collect()
+        }
+        (Some(gpu), _, Work::Bytes(_)) => vec![("copy", gpu.copy(engine, from, to))],
+        (None, Op::MatMul(product), _) => cpu_baselines::products(product),
+        _ => Vec::new(),
+    };
     let wait = || baselines.map_or((), Baselines::synchronize);
     let time = |action: &dyn Fn(), repeats: u32| {
         wait();
+        // A library's idle threads spin for a while, on the cores that the next one needs.
+        std::thread::sleep(Duration::from_millis(if baselines.is_none() && !rivals.is_empty() { 150 } else { 0 }));
         let start = Instant::now();
         (0..repeats).for_each(|_| action());
         wait();
         start.elapsed().as_secs_f64() / f64::from(repeats)
     };
-    let theirs = baseline.as_ref().map_or::<&dyn Fn(), _>(&|| (), |(_, action)| action);
-    time(theirs, 2);
-    let repeats = (ROUND_SECONDS / time(&ours, 2)).ceil() as u32;
-    let rounds = [(); ROUNDS].map(|()| [time(&ours, repeats), time(theirs, repeats)]);
-    let [ours, theirs] = [0, 1].map(|side| {
-        let mut seconds = rounds.map(|round| round[side]);
+    let runners: Vec<&dyn Fn()> =
+        [&ours as &dyn Fn()].into_iter().chain(rivals.iter().map(|(_, run)| &**run)).collect();
+    let warm: Vec<f64> = runners.iter().map(|run| time(run, 2)).collect();
+    let repeats = (ROUND_SECONDS / warm[0]).ceil() as u32;
+    let rounds = [(); ROUNDS].map(|()| runners.iter().map(|run| time(run, repeats)).collect::<Vec<_>>());
+    let median = |runner: usize| {
+        let mut seconds = rounds.each_ref().map(|round| round[runner]);
         seconds.sort_by(f64::total_cmp);
         seconds[ROUNDS / 2]
-    });
+    };
+    let (ours, fastest) = (median(0), (1..runners.len()).map(median).zip(&rivals).min_by(|a, b| a.0.total_cmp(&b.0)));
     let rate = |seconds: f64| match case.work {
         Work::Bytes(bytes) => format!("{:.0} GB/s", bytes as f64 / seconds / 1e9),
         Work::Flops(flops) => format!("{:.2} TFLOP/s", flops as f64 / seconds / 1e12),
     };
-    let beside = baseline
-        .map_or(String::new(), |(name, _)| format!("{:3.0}% of {name} ({})", 100.0 * theirs / ours, rate(theirs)));
+    let beside = fastest.map_or(String::new(), |(theirs, (name, _))| {
+        format!("{:3.0}% of {name} ({})", 100.0 * theirs / ours, rate(theirs))
+    });
     println!("{:18} {:40} {:10.1} {:>14}  {beside}", case.op.name(), case.label, ours * 1e6, rate(ours));
     Ok(())
 }

@@ -49,9 +49,9 @@ pub use run::{
 };
 pub use tensors::{Accelerator, Coring, Ehap, Mask, Tensor};
 pub use types::{
-    Compensation, CoringSettings, DeviceChoice, Effort, EhapSettings, Error, Event, Format, IndexOverrides, Level,
-    MaskSearch, Method, Observer, Optimizer, Pattern, Plan, Precision, Real, Redistribution, Result, Score, Silent,
-    Sparsity, Strategy, TuningSettings,
+    Compensation, CoringSettings, CpuTier, DeviceChoice, Effort, EhapSettings, Error, Event, Format, IndexOverrides,
+    Level, MaskSearch, Method, Observer, Optimizer, Pattern, Plan, Precision, Real, Redistribution, Result, Score,
+    Silent, Sparsity, Strategy, TuningSettings,
 };
 
 /// The inner layers, for this workspace's tests and benchmarks. They change without notice.

@@ -1,6 +1,6 @@
 //! Cholesky factors, inverses and long sums, written once over the device.
 
-use tb_kernels::ops::{CholeskyTile, ColumnDot, Fill, MatMul, Update};
+use tb_kernels::ops::{CholeskyTile, ColumnDot, Fill, MatMul, Split, Update};
 
 use crate::device::{Arena, Engine, View, product};
 use crate::types::{DType, Matrix, Result};
@@ -13,13 +13,50 @@ pub struct Cholesky {
     /// `X`, lower triangular, with `A⁻¹ = Xᵀ X`: the inverse of the Cholesky factor.
     pub inverse_factor: Matrix,
     failure: Matrix,
+    /// Optional: room for the halves of split operands.
+    halves: Matrix,
 }
+
+/// Below this side, three products on tensor cores are no faster than one without.
+const SMALLEST_SPLIT: u64 = 512;
 
 impl Cholesky {
     /// Plans for a matrix of this side.
     pub fn new(arena: &mut Arena, side: u64) -> Self {
         let [matrix, inverse_factor] = [(); 2].map(|()| arena.matrix(DType::F32, side, side));
-        Self { matrix, inverse_factor, failure: arena.matrix(DType::U32, 1, 1) }
+        Self { matrix, inverse_factor, failure: arena.matrix(DType::U32, 1, 1), halves: Matrix::ABSENT }
+    }
+
+    /// The same, with its large products on tensor cores, at 16 bits: enough for a matrix that is well conditioned.
+    /// What this plans is in use only within a call.
+    pub fn on_tensor_cores(self, arena: &mut Arena) -> Self {
+        let padded = self.matrix.rows.next_multiple_of(8);
+        Self { halves: arena.optional(padded >= SMALLEST_SPLIT, DType::Bf16, 1, 2 * padded * padded), ..self }
+    }
+
+    /// An f32 product, or `high high + high low + low high` of its operands' halves.
+    fn multiply(&self, engine: &Engine, op: MatMul) -> Result<()> {
+        let sizes = [op.a, op.b].map(|operand| operand.rows * operand.cols.next_multiple_of(8));
+        if 2 * (sizes[0] + sizes[1]) > self.halves.cols || op.out.rows.min(op.out.cols).min(op.depth()) < SMALLEST_SPLIT
+        {
+            return engine.run(op);
+        }
+        let split = |source: Matrix, start: u64, size: u64, negate| {
+            let half = |start: u64| {
+                self.halves
+                    .cols_in(start..start + size)
+                    .reused(DType::Bf16, source.rows, size / source.rows)
+                    .cols_in(0..source.cols)
+            };
+            let (high, low) = (half(start), half(start + size));
+            engine.run(Split { source, high, low, negate }).map(|()| [high, low])
+        };
+        let (left, right) =
+            (split(op.a, 0, sizes[0], op.update.negates())?, split(op.b, 2 * sizes[0], sizes[1], false)?);
+        let first = if op.update.accumulates() { Update::Add } else { Update::Assign };
+        [(left[1], right[0], first), (left[0], right[1], Update::Add), (left[0], right[0], Update::Add)]
+            .into_iter()
+            .try_for_each(|(a, b, update)| engine.run(MatMul { a, b, update, ..op }))
     }
 
     /// Computes `X`. If `A` is not positive definite, gives the first column that shows it.
@@ -40,12 +77,10 @@ impl Cholesky {
         for top in (0..side).step_by(band as usize) {
             let (rows, bottom) = (self.inverse_factor.rows_in(top..side), side.min(top + band));
             let out = self.matrix.rows_in(top..bottom).cols_in(0..bottom);
-            engine.run(product(
-                out,
-                Update::Assign,
-                rows.cols_in(top..bottom).transposed(),
-                rows.cols_in(0..bottom),
-            ))?;
+            self.multiply(
+                engine,
+                product(out, Update::Assign, rows.cols_in(top..bottom).transposed(), rows.cols_in(0..bottom)),
+            )?;
         }
         Ok(())
     }
@@ -69,11 +104,11 @@ impl Cholesky {
         // The lower left quarters take turns to hold the factor's quarter `l21` and its product with `x11`.
         let (l21, l21_x11) = (x21, a21);
         self.factor_square(engine, first, head)?;
-        engine.run(product(l21, Update::Assign, a21, x11.transposed()))?;
-        engine.run(MatMul { lower_only: true, ..product(a22, Update::Subtract, l21, l21.transposed()) })?;
+        self.multiply(engine, product(l21, Update::Assign, a21, x11.transposed()))?;
+        self.multiply(engine, MatMul { lower_only: true, ..product(a22, Update::Subtract, l21, l21.transposed()) })?;
         self.factor_square(engine, first + head, tail)?;
-        engine.run(product(l21_x11, Update::Assign, l21, x11))?;
-        engine.run(product(x21, Update::AssignNegated, x22, l21_x11))
+        self.multiply(engine, product(l21_x11, Update::Assign, l21, x11))?;
+        self.multiply(engine, product(x21, Update::AssignNegated, x22, l21_x11))
     }
 }
 

@@ -49,11 +49,11 @@ impl Report {
             plan,
             dense_perplexity,
             pruned_perplexity,
-            stages: journal.stages,
-            distilled_tokens: journal.distilled_tokens,
-            seconds: journal.seconds,
-            fallbacks: journal.fallbacks,
-            layers: journal.layers,
+            stages: journal.found.stages,
+            distilled_tokens: journal.found.distilled_tokens,
+            seconds: journal.found.seconds,
+            fallbacks: journal.found.fallbacks,
+            layers: journal.found.layers,
         }
     }
 

@@ -1,8 +1,6 @@
-//! What the fused attention kernels share: `mma.sync` on tiles of scores that never leave registers.
+//! What the fused attention kernels share: tiles of scores that never leave registers.
 
-use core::array::from_fn;
 use core::f32::consts::LOG2_E;
-use core::ops::Range;
 
 use crate::intrinsics::*;
 use crate::math::ln;
@@ -36,56 +34,6 @@ pub fn head_and_rank(block: u32, heads: u32, tiles: u32) -> (u32, u32) {
     let first = block / (BAND * tiles).max(1) * BAND;
     let (count, index) = ((heads - first).clamp(1, BAND), block - first * tiles);
     (first + index % count, index / count)
-}
-
-/// All four quarters of a tile, which are 16 columns each.
-pub const WHOLE: Range<usize> = 0..4;
-
-/// The products of `STRIPS` strips of one run of panels with some quarters of the rows of another.
-#[inline(always)]
-pub unsafe fn scores<const PANELS: usize, const STRIPS: usize>(
-    queries: Panel,
-    first_row: u32,
-    keys: Panel,
-    quarters: Range<usize>,
-) -> [Tile; STRIPS] {
-    let mut scores = [[[0.0; 4]; 8]; STRIPS];
-    for (panel, depth) in (0..4 * PANELS as u32).map(|slice| (slice / 4, slice % 4 * 16)) {
-        let left: [_; STRIPS] =
-            from_fn(|strip| queries.skip(panel).left::<false>(first_row + 16 * strip as u32, depth));
-        for j in quarters.clone() {
-            let right = keys.skip(panel).right::<false>(16 * j as u32, depth);
-            for strip in 0..STRIPS {
-                mma(&mut scores[strip][2 * j], left[strip], right[0]);
-                mma(&mut scores[strip][2 * j + 1], left[strip], right[1]);
-            }
-        }
-    }
-    scores
-}
-
-/// Adds some quarters of the rows of a run of panels, weighted.
-#[inline(always)]
-pub unsafe fn add_values<const PANELS: usize, const STRIPS: usize>(
-    sums: &mut [[Tile; PANELS]; STRIPS],
-    weights: &[Tile; STRIPS],
-    values: Panel,
-    quarters: Range<usize>,
-) {
-    for slice in quarters {
-        // Two neighbouring results of one product are, once packed, the left operand of the next.
-        let left: [_; STRIPS] = from_fn(|strip| {
-            let ([a, b, c, d], [e, f, g, h]) = (weights[strip][2 * slice], weights[strip][2 * slice + 1]);
-            [pack_bf16(a, b), pack_bf16(c, d), pack_bf16(e, f), pack_bf16(g, h)]
-        });
-        for j in 0..4 * PANELS {
-            let right = values.skip(j as u32 / 4).right::<true>(j as u32 % 4 * 16, 16 * slice as u32);
-            for strip in 0..STRIPS {
-                mma(&mut sums[strip][j / 4][j % 4 * 2], left[strip], right[0]);
-                mma(&mut sums[strip][j / 4][j % 4 * 2 + 1], left[strip], right[1]);
-            }
-        }
-    }
 }
 
 /// Sets to -∞ each score for which `is_hidden(column - row)`.

@@ -28,6 +28,7 @@ mod reduce;
 mod select;
 #[cfg(not(target_arch = "nvptx64"))]
 pub mod simulator;
+mod tile_product;
 
 pub use launch::{Entry, Kernel, PerItem, PerRow};
 pub use matrix::{CHUNK, DType, Matrix};

@@ -37,7 +37,8 @@ impl Panel {
         if !source.has_aligned_rows() {
             return self.fill_by_element(threads, &source, row, col);
         }
-        let (own_row, chunk) = (thread_index() / 8, thread_index() % 8);
+        let thread = fresh_thread_index();
+        let (own_row, chunk) = (thread / 8, thread % 8);
         let [rows_left, cols_left] = [source.rows.saturating_sub(row), source.cols.saturating_sub(col)];
         let bytes = 2 * (cols_left.min(SIDE.into()) as u32).saturating_sub(chunk * CHUNK as u32).min(CHUNK as u32);
         let mut address = source.at(row + u64::from(own_row), col + u64::from(chunk * CHUNK as u32));
@@ -60,6 +61,17 @@ impl Panel {
             store_shared(self.0 + swizzle(own_row, lane / 4) + lane % 4 * 4, element(col) | element(col + 1) << 16);
             own_row += threads / WARP;
         }
+    }
+
+    /// The `wgmma` descriptor of one of the four times 16 steps of depth in the panels from this one on.
+    #[cfg(target_feature = "sm_90a")]
+    #[inline(always)]
+    pub fn descriptor<const DEPTH_MAJOR: bool>(self, part: u32) -> u64 {
+        const SWIZZLE_128: u64 = 1 << 62;
+        const EIGHT_ROWS: u64 = 8 * 128;
+        let (next_panel, part_bytes) = if DEPTH_MAJOR { (BYTES, 16 * 128) } else { (16, 16 * 2) };
+        let start = ((self.0 & 0x3ffff) >> 4) + part * (part_bytes >> 4);
+        SWIZZLE_128 | (EIGHT_ROWS >> 4) << 32 | u64::from(next_panel >> 4 << 16 | start)
     }
 
     /// The left operand of an `mma`: 16 outer indices by 16 of depth. With `DEPTH_MAJOR`, a row is one depth.

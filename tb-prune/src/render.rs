@@ -122,6 +122,8 @@ pub fn inspection(model: &Inspection) -> Vec<String> {
 pub fn diagnosis(machine: &Diagnosis) -> Vec<String> {
     let mut lines = vec![format!("driver   {}", machine.driver.as_deref().unwrap_or("none"))];
     lines.extend(machine.no_gpu.iter().map(|why| format!("gpu      none: {why}")));
+    lines
+        .push(format!("tiers    {}", machine.cpu_tiers.iter().map(ToString::to_string).collect::<Vec<_>>().join(", ")));
     for check in &machine.devices {
         let free = check.free_bytes.map_or(String::new(), |bytes| format!(", {} free", BinaryBytes(bytes)));
         let verdict = check.cases_passed.map_or("FAILED".into(), |cases| format!("{cases} parity cases passed"));

@@ -117,3 +117,21 @@ fn a_collapse_is_loud_even_when_asked_to_be_quiet() {
     let [stdout, stderr] = Sandbox::new().succeed(&format!("{QUICK} -q --method magnitude --sparsity 1:32"));
     assert!(stdout.contains("COLLAPSE") && stderr.contains("ERROR COLLAPSE"), "{stdout}{stderr}");
 }
+
+#[test]
+fn activations_move_to_the_host_to_fit_and_no_byte_changes() {
+    let sandbox = Sandbox::new();
+    // More than a GPU's batch, and more than anything else that the job holds.
+    sandbox.write("text.jsonl", sandbox.read("text.jsonl").repeat(4));
+    for flags in ["--samples 200 --effort balanced --epochs 1", "--samples 400 --effort fast"] {
+        let job = format!("--model tiny --calibration text.jsonl --include *.1.* --force {flags}");
+        let most = number(&sandbox.json(&format!("{job} --output all"))["peak_device_bytes"]);
+        let less =
+            number(&sandbox.json(&format!("{job} --output less --max-memory {}", most - 1.0))["peak_device_bytes"]);
+        assert!(
+            less < most && sandbox.read("all/model.safetensors") == sandbox.read("less/model.safetensors"),
+            "{flags}"
+        );
+        sandbox.fail(&format!("{job} --max-memory 1MB"), 1, &[&format!("needs {:.1} MiB", less / 1048576.0)]);
+    }
+}

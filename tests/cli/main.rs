@@ -7,5 +7,7 @@ mod examine;
 mod golden;
 mod output;
 mod prune;
+#[cfg(unix)]
+mod resume;
 mod support;
 mod tensorbit;

@@ -1,4 +1,4 @@
-//! What a job may replace, and what it leaves when it is stopped.
+//! What a job may replace.
 
 use crate::support::*;
 
@@ -37,20 +37,4 @@ fn force_never_replaces_an_input_or_the_working_folder() {
         sandbox.fail(&format!("{QUICK} --force --output link"), 1, &["would replace"]);
     }
     sandbox.fail(&format!("{QUICK} --output text.jsonl/out"), 1, &["cannot write"]);
-}
-
-#[cfg(unix)]
-#[test]
-fn ctrl_c_leaves_nothing() {
-    use std::io::{BufRead, BufReader};
-    use std::process::{Command, Stdio};
-
-    let sandbox = Sandbox::new();
-    let mut child = sandbox.command("--device cpu -v").stderr(Stdio::piped()).spawn().unwrap();
-    let mut log = BufReader::new(child.stderr.take().unwrap()).lines().map(Result::unwrap);
-    log.find(|line| line.contains("relative error")).unwrap();
-    assert!(Command::new("sh").args(["-c", &format!("kill -INT {}", child.id())]).status().unwrap().success());
-    assert!(log.last().unwrap().contains("cancelled"));
-    assert_eq!(child.wait().unwrap().code(), Some(1));
-    assert_eq!(sandbox.list("."), ["text.jsonl", "tiny"]);
 }

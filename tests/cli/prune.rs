@@ -156,3 +156,20 @@ fn reordering_lowers_the_mlps_error_and_spares_an_mlp_with_a_dense_layer() {
         assert_eq!(turned < dense.len() / 10, is_in_place, "block {block}");
     }
 }
+
+#[test]
+fn a_cpu_tier_can_be_forced_and_those_in_f32_give_the_same_bytes() {
+    let sandbox = Sandbox::new();
+    let (machine, mut results) = (sandbox.json("doctor"), Vec::new());
+    for tier in ["avx512", "avx2", "neon", "scalar"] {
+        let job = format!("{QUICK} --include *.1.* --device cpu:{tier} --force");
+        if machine["cpu_tiers"].as_array().unwrap().contains(&json!(tier)) {
+            assert!(sandbox.json(&job)["device_name"].as_str().unwrap().starts_with(&format!("{tier},")));
+            results.push(sandbox.read("tiny-2of4/model.safetensors"));
+        } else {
+            sandbox.fail(&job, 1, &["does not offer", tier]);
+        }
+    }
+    assert!(results.iter().all(|bytes| *bytes == results[0]));
+    sandbox.fail("--device cpu:sse", 2, &["avx2"]);
+}

@@ -142,7 +142,7 @@ fn each_log_level_hides_those_below_it_and_lines_have_times() {
     let job = format!("{QUICK} --method magnitude --sparsity 1:32  --force");
     sandbox.write(
         "text.jsonl",
-        &sandbox.read("text.jsonl").split_inclusive(|&byte| byte == b'\n').next().unwrap().repeat(2),
+        sandbox.read("text.jsonl").split_inclusive(|&byte| byte == b'\n').next().unwrap().repeat(2),
     );
     for (lowest, level) in levels.iter().enumerate() {
         let log = [job.as_str(), "--model ./none"]

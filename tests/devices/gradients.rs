@@ -15,7 +15,7 @@ const WINDOW: u64 = 100;
 const TOKENS: u64 = 2 * WINDOW;
 
 pub fn add_to(suite: &mut Suite) {
-    if !matches!(suite.target, Backend::Simulated | Backend::Cpu("portable")) {
+    if !matches!(suite.target, Backend::Simulated | Backend::Cpu(tb_prune_host::CpuTier::Scalar)) {
         suite.add("gradients::match_pytorch_and_repeat_exactly", |engine| {
             match_pytorch_and_repeat_exactly(engine).unwrap()
         });

@@ -11,13 +11,16 @@ mod support;
 use std::process::ExitCode;
 
 use libtest_mimic::{Arguments, Trial};
+use tb_prune_host::CpuTier;
 use tb_prune_host::internals::cpu::{Cpu, Tier};
 use tb_prune_host::internals::{Engine, Host, SimulatedGpu};
 
 /// A back end that tests may run on.
 #[derive(Clone, Copy, PartialEq)]
 enum Target {
-    Cpu(&'static str),
+    Cpu(CpuTier),
+    /// With its bf16 instructions in software.
+    Model(CpuTier),
     Simulated,
     Cuda(&'static str),
 }
@@ -25,10 +28,8 @@ enum Target {
 impl Target {
     fn open(self) -> Result<Engine, String> {
         match self {
-            Self::Cpu(name) => {
-                let tier = Tier::available().into_iter().find(|tier| tier.to_string() == name);
-                Ok(Engine::new(Host::new(Cpu::new(tier.ok_or("this CPU lacks the tier")?))))
-            }
+            Self::Cpu(name) => Ok(Engine::new(Host::new(Cpu::new(Tier::find(name).ok_or("this CPU lacks the tier")?)))),
+            Self::Model(name) => Ok(Engine::new(Host::new(Cpu::new(Tier::modelled(name))))),
             Self::Simulated => Ok(Engine::new(Host::new(SimulatedGpu))),
             #[cfg(feature = "cuda")]
             Self::Cuda(name) => {
@@ -57,6 +58,7 @@ impl Suite {
     fn add(&mut self, name: &str, body: impl FnOnce(&mut Engine) + Send + 'static) {
         let (target, suffix) = match self.target {
             Target::Cpu(tier) => (self.target, format!("cpu_{tier}")),
+            Target::Model(tier) => (self.target, format!("model_of_{tier}")),
             Target::Simulated => (self.target, "simulated".into()),
             Target::Cuda(build) => (self.target, format!("cuda_{build}")),
         };
@@ -72,14 +74,16 @@ fn main() -> ExitCode {
     // Every card runs this build. Held open, it also saves each test from making a new context.
     let any_gpu = Target::Cuda("sm_80").open();
     let lacks_required_gpu = any_gpu.is_err() && std::env::var("TB_REQUIRE_GPU").is_ok_and(|value| value == "1");
-    let cpus = Tier::NAMES.iter().map(|&name| Target::Cpu(name));
+    let cpus = Tier::LADDER.map(Target::Cpu).into_iter().chain([CpuTier::Amx, CpuTier::Avx512Bf16].map(Target::Model));
     let mut trials = sabotage::trials();
     for target in cpus.chain([Target::Simulated, Target::Cuda("sm_90a"), Target::Cuda("sm_80")]) {
         let is_ignored = target.open().is_err() && !(target.is_gpu() && lacks_required_gpu);
         let mut suite = Suite { target, is_ignored, trials: Vec::new() };
         parity::add_to(&mut suite);
-        gradients::add_to(&mut suite);
-        solvers::add_to(&mut suite);
+        if !matches!(target, Target::Model(_)) {
+            gradients::add_to(&mut suite);
+            solvers::add_to(&mut suite);
+        }
         if target.is_gpu() {
             suite.add("more_than_2_to_the_32_elements", huge::six_kernels_index_in_64_bits);
         }

@@ -1,5 +1,7 @@
 //! The parity contract, on seeded random cases that shrink when they fail.
 
+use std::sync::atomic::{AtomicBool, Ordering};
+
 use proptest::prelude::*;
 use proptest::test_runner::{Config, RngSeed, TestRunner};
 use tb_prune_host::internals::{Draw, Engine, Op, check};
@@ -29,7 +31,8 @@ pub fn holds(engine: &mut Engine, name: &str, cases: u32) -> Result<(), String> 
 }
 
 pub fn add_to(suite: &mut Suite) {
-    for &name in Op::NAMES {
+    let is_modelled = matches!(suite.target, Target::Model(_));
+    for &name in Op::NAMES.iter().filter(|&&name| !is_modelled || name == "MatMul") {
         let is_heavy = name == "MatMul" || name.starts_with("Attention");
         let cases = match suite.target {
             Target::Simulated if is_heavy => 24,
@@ -39,6 +42,9 @@ pub fn add_to(suite: &mut Suite) {
         suite.add(&format!("parity::{name}"), move |engine| {
             holds(engine, name, cases).unwrap_or_else(|fault| panic!("{fault}"))
         });
+    }
+    if suite.target == Target::Cpu(tb_prune_host::CpuTier::Amx) {
+        suite.add("parity::MatMul_under_load", |engine| under_load(|| holds(engine, "MatMul", 256)).unwrap());
     }
     if suite.target.is_gpu() {
         // More tiles than the card has multiprocessors, and many turns of each ring of stages.
@@ -57,4 +63,21 @@ pub fn add_to(suite: &mut Suite) {
             });
         }
     }
+}
+
+/// With more busy threads than cores, so that the system switches away from the tiles in mid-product.
+fn under_load<T>(work: impl FnOnce() -> T) -> T {
+    let is_done = AtomicBool::new(false);
+    std::thread::scope(|scope| {
+        for _ in 0..2 * rayon::current_num_threads() {
+            scope.spawn(|| {
+                while !is_done.load(Ordering::Relaxed) {
+                    std::hint::spin_loop()
+                }
+            });
+        }
+        let result = work();
+        is_done.store(true, Ordering::Relaxed);
+        result
+    })
 }

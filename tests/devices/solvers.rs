@@ -10,9 +10,16 @@ use crate::{Suite, Target};
 const METHODS: [Method; 3] = [Method::Admm, Method::SparseGpt, Method::Wanda];
 
 pub fn add_to(suite: &mut Suite) {
-    suite.add("cholesky::inverts_and_names_a_bad_column", cholesky_inverts_and_names_a_bad_column);
+    suite.add("cholesky::inverts_and_names_a_bad_column", |engine| {
+        cholesky_inverts_and_names_a_bad_column::<300>(engine, 1e-5)
+    });
     suite.add("engine::refuses_bad_arguments", engine_refuses_bad_arguments);
     suite.add("engine::copies_of_any_length_arrive_whole", copies_of_any_length_arrive_whole);
+    if !matches!(suite.target, Target::Simulated | Target::Cpu(tb_prune_host::CpuTier::Scalar)) {
+        suite.add("cholesky::inverts_by_split_products", |engine| {
+            cholesky_inverts_and_names_a_bad_column::<2100>(engine, 1e-4)
+        });
+    }
     if suite.target != Target::Simulated {
         suite.add("solvers::rank_as_published_at_any_pattern", rank_as_published_at_any_pattern);
         suite.add("solvers::survive_degenerate_inputs", survive_degenerate_inputs);
@@ -33,21 +40,21 @@ fn engine_refuses_bad_arguments(engine: &mut Engine) {
     assert!(complaint(engine.upload(square.cols_in(0..4), &[0f32; 32])).contains("does not fit"));
 }
 
-fn cholesky_inverts_and_names_a_bad_column(engine: &mut Engine) {
-    const SIDE: usize = 300;
+fn cholesky_inverts_and_names_a_bad_column<const SIDE: usize>(engine: &mut Engine, tolerance: f64) {
     let mut arena = Arena::default();
-    let cholesky = Cholesky::new(&mut arena, SIDE as u64);
+    let cholesky = Cholesky::new(&mut arena, SIDE as u64).on_tensor_cores(&mut arena);
     engine.reserve(&arena).unwrap();
     let noise = random(1, (SIDE * SIDE) as u64);
     let lower = |values: &[f32], i: usize, j: usize| values[i.max(j) * SIDE + i.min(j)];
-    let mut matrix: Vec<f32> = (0..SIDE * SIDE).map(|at| if at % (SIDE + 1) == 0 { 35.0 } else { noise[at] }).collect();
+    let mut matrix: Vec<f32> =
+        (0..SIDE * SIDE).map(|at| if at % (SIDE + 1) == 0 { 2.0 * (SIDE as f32).sqrt() } else { noise[at] }).collect();
     put(engine, cholesky.matrix, &matrix);
     assert_eq!(cholesky.factor(engine).unwrap(), None);
     cholesky.invert(engine).unwrap();
     let inverse = get(engine, cholesky.matrix);
-    for (i, j) in (0..SIDE * SIDE).map(|at| (at / SIDE, at % SIDE)) {
+    for (i, j) in (0..SIDE * SIDE).step_by(SIDE / 301 * 50 + 1).map(|at| (at / SIDE, at % SIDE)) {
         let product: f64 = (0..SIDE).map(|k| f64::from(lower(&matrix, i, k)) * f64::from(lower(&inverse, k, j))).sum();
-        assert!((product - f64::from(i == j)).abs() < 1e-5, "({i}, {j}): {product}");
+        assert!((product - f64::from(i == j)).abs() < tolerance, "({i}, {j}): {product}");
     }
     matrix[201 * (SIDE + 1)] = -1.0;
     put(engine, cholesky.matrix, &matrix);
@@ -68,7 +75,7 @@ fn solve(
     let mut arena = Arena::default();
     let batch = arena.matrix(DType::Bf16, (inputs.len() / WIDTH) as u64, WIDTH as u64);
     let sums = arena.matrix(DType::F32, WIDTH as u64, WIDTH as u64);
-    let solver = LayerSolver::new(&mut arena, pattern, ROWS as u64, WIDTH as u64);
+    let solver = LayerSolver::new(&mut arena, engine.info(), pattern, (ROWS as u64, WIDTH as u64));
     engine.reserve(&arena).unwrap();
     put(engine, batch, inputs);
     add_to_gram(engine, sums, batch.top(1), true).unwrap();

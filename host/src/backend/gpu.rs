@@ -46,6 +46,7 @@ pub(super) unsafe fn execute(gpu: &impl Launcher, op: &Op) -> Result<()> {
             Op::NmMaskGeneric(op) => gpu.launch(op),
             Op::ApplyMask(op) => gpu.launch(op),
             Op::Convert(op) => gpu.launch(op),
+            Op::Split(op) => gpu.launch(op),
             Op::Fill(op) => gpu.launch(op),
             Op::ScaleColumns(op) => gpu.launch(op),
             Op::RowDot(op) => gpu.launch(op),

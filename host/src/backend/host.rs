@@ -12,6 +12,11 @@ pub trait Processor {
     /// What it is, for people.
     fn name(&self) -> String;
 
+    /// See [`DeviceInfo::arithmetic`].
+    fn arithmetic(&self) -> &str {
+        "f32 fma"
+    }
+
     /// Computes an operation.
     ///
     /// # Safety
@@ -30,8 +35,13 @@ pub struct Host<P> {
 impl<P: Processor> Host<P> {
     /// A device that has no memory yet.
     pub fn new(processor: P) -> Self {
-        let info =
-            DeviceInfo { id: "cpu".into(), name: processor.name(), is_gpu: false, free_bytes: available_bytes() };
+        let info = DeviceInfo {
+            id: "cpu".into(),
+            name: processor.name(),
+            arithmetic: processor.arithmetic().into(),
+            is_gpu: false,
+            free_bytes: available_bytes(),
+        };
         Self { processor, info, arena: None }
     }
 }

@@ -70,6 +70,7 @@ pub fn holds(op: &Op) -> bool {
         }
 
         Op::Convert(op) => all(&[op.source, op.out], FLOAT, shape(op.out)),
+        Op::Split(op) => is(op.source, &[F32], shape(op.source)) && all(&[op.high, op.low], &[Bf16], shape(op.source)),
         Op::Fill(op) => is(op.out, FLOAT, shape(op.out)),
         Op::ScaleColumns(op) => {
             all(&[op.source, op.out], FLOAT, shape(op.out))

@@ -92,6 +92,13 @@ impl Engine {
         unsafe { self.device.upload(address, bytemuck::cast_slice(values)) }
     }
 
+    /// Like [`Self::upload`], beside the work since the last [`Self::synchronize`], which must not use the matrix.
+    pub fn upload_early(&self, matrix: Matrix, bytes: &[u8]) -> Result<()> {
+        let address = self.locate_copy(&matrix, bytes.len())?;
+        // SAFETY: `locate_copy` checked that so many bytes lie in the arena.
+        unsafe { self.device.upload_early(address, bytes) }
+    }
+
     /// Fills `values` with the bytes of a gapless matrix.
     pub fn download<T: Pod>(&self, matrix: Matrix, values: &mut [T]) -> Result<()> {
         let address = self.locate_copy(&matrix, size_of_val(values))?;

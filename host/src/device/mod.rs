@@ -23,6 +23,8 @@ pub struct DeviceInfo {
     pub id: String,
     /// The hardware, and the code that runs on it.
     pub name: String,
+    /// Devices for which this is the same compute the same bits.
+    pub arithmetic: String,
     /// Whether it is fast enough for the larger defaults.
     pub is_gpu: bool,
     /// Memory that an arena could take, where that is known.
@@ -50,6 +52,16 @@ pub trait Device {
     ///
     /// The bytes from `address` on lie in the arena.
     unsafe fn upload(&self, address: u64, bytes: &[u8]) -> Result<()>;
+
+    /// Like [`Self::upload`], but it may overtake the calls since the last [`Self::synchronize`], and run beside them.
+    ///
+    /// # Safety
+    ///
+    /// The bytes from `address` on lie in the arena.
+    unsafe fn upload_early(&self, address: u64, bytes: &[u8]) -> Result<()> {
+        // SAFETY: the same contract.
+        unsafe { self.upload(address, bytes) }
+    }
 
     /// Copies to the host, once all earlier calls have taken effect.
     ///

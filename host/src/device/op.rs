@@ -67,6 +67,7 @@ operations! {
     BlockObs(fisher, snapshots, quotas => weights);
 
     Convert(source => out);
+    Split(source => high, low);
     Fill(=> out);
     ScaleColumns(source, minus, scales => out);
     GatherColumns(source, order => out);

@@ -6,9 +6,11 @@ use std::ops::Range;
 use std::path::{Path, PathBuf};
 
 use memmap2::Mmap;
+use rayon::prelude::*;
 use safetensors::{Dtype, SafeTensorError, SafeTensors};
 use serde::Deserialize;
 use serde_json::{Map, Value};
+use xxhash_rust::xxh3::xxh3_64;
 
 use super::{BUNDLE, CONFIG, INDEX, SIDE_FILES, WEIGHTS, has_extension, read_json, tb, tbm};
 use crate::types::{DType, Error, Pattern, Precision, Result};
@@ -203,6 +205,17 @@ impl Checkpoint {
     pub fn files(&self) -> Vec<PathBuf> {
         let side_files = SIDE_FILES.iter().map(|name| self.folder.join(name)).filter(|path| path.exists());
         self.shards.iter().map(|shard| shard.path.clone()).chain(self.index.clone()).chain(side_files).collect()
+    }
+
+    /// A hash of its tensors, its config and its tokenizer.
+    pub fn digest(&self) -> String {
+        let pieces = self.shards.par_iter().flat_map(|shard| shard.map.par_chunks(4 << 20)).map(xxh3_64);
+        let mut hashes: Vec<u64> = pieces.collect();
+        hashes.extend(
+            [CONFIG, super::TOKENIZER, "tokenizer_config.json", "chat_template.jinja"]
+                .map(|name| xxh3_64(&std::fs::read(self.folder.join(name)).unwrap_or_default())),
+        );
+        format!("{:016x}", xxh3_64(bytemuck::cast_slice(&hashes)))
     }
 
     /// All tensors, in the order of their bytes.

@@ -9,7 +9,7 @@ use std::path::{Path, PathBuf};
 
 use serde_json::{Map, Value, json};
 
-use super::write_behind::WriteBehind;
+use super::write_behind::{Task, WriteBehind};
 use super::{CONFIG, Checkpoint, INDEX, SIDE_FILES, Tensor, cannot_write, read_json, values};
 use crate::types::{Error, Precision, Result};
 
@@ -24,7 +24,7 @@ pub struct HfWriter<'a> {
 }
 
 impl<'a> HfWriter<'a> {
-    /// Starts the copy in an existing folder. Floats keep their types unless a precision is given.
+    /// Starts the copy in an existing folder, or takes up one that was started there. Floats keep their types unless a precision is given.
     pub fn create(source: &'a Checkpoint, folder: &Path, precision: Option<Precision>) -> Result<Self> {
         let (mut files, mut missing) = (Vec::new(), HashMap::new());
         for (number, shard) in source.shards.iter().enumerate() {
@@ -48,7 +48,9 @@ impl<'a> HfWriter<'a> {
             let mut header = Value::Object(header).to_string().into_bytes();
             header.resize(header.len().next_multiple_of(8), b' ');
             let (path, start) = (folder.join(&shard.name), 8 + header.len() as u64);
-            let mut file = File::create(&path).map_err(cannot_write(&path))?;
+            let mut file =
+                File::options().write(true).create(true).truncate(false).open(&path).map_err(cannot_write(&path))?;
+            file.set_len(start + end).map_err(cannot_write(&path))?;
             file.write_all(&[&(start - 8).to_le_bytes(), &header[..]].concat()).map_err(cannot_write(&path))?;
             files.push((path, file));
             missing.extend(places.into_iter().map(|(name, place)| (name, start + place.start..start + place.end)));
@@ -63,7 +65,8 @@ impl<'a> HfWriter<'a> {
             }
             write_json(&folder.join(INDEX), index)?;
         }
-        Ok(Self { source, folder: folder.into(), precision, shards: WriteBehind::new(files), missing })
+        let writer = Self { source, folder: folder.into(), precision, shards: WriteBehind::new(files), missing };
+        writer.write_side_files().map(|()| writer)
     }
 
     /// Gives a tensor of the source new bytes, in the type that it has there. `fill` gets a buffer of any length.
@@ -77,21 +80,38 @@ impl<'a> HfWriter<'a> {
             self.missing.remove(tensor.name.as_str()).filter(|place| place.end - place.start == bytes.len() as u64);
         let place = place
             .ok_or_else(|| Error::Internal(format!("no place is left for {} bytes of {tensor:?}", bytes.len())))?;
-        self.shards.write((tensor.shard, place.start, bytes))
+        self.shards.push(Task::Write(tensor.shard, place.start, bytes))
     }
 
-    /// Copies the other tensors, the configs and the tokenizer.
-    pub fn finish(mut self) -> Result<()> {
-        for tensor in self.source.tensors() {
-            if self.missing.contains_key(tensor.name.as_str()) {
-                let unchanged = self.source.bytes(tensor);
-                self.write(tensor, |bytes| {
-                    unchanged.clone_into(bytes);
-                    Ok(())
-                })?;
-            }
+    /// Copies a tensor as it is, unless it has been written.
+    pub fn keep(&mut self, tensor: &Tensor) -> Result<()> {
+        if !self.missing.contains_key(tensor.name.as_str()) {
+            return Ok(());
         }
-        self.shards.finish()?;
+        let unchanged = self.source.bytes(tensor);
+        self.write(tensor, |bytes| {
+            unchanged.clone_into(bytes);
+            Ok(())
+        })
+    }
+
+    /// Takes a tensor as written by an earlier job.
+    pub fn skip(&mut self, name: &str) {
+        self.missing.remove(name);
+    }
+
+    /// Writes a file, once all the tensors so far are on disk.
+    pub fn mark(&mut self, path: PathBuf, contents: Vec<u8>) -> Result<()> {
+        self.shards.push(Task::Mark((path, contents)))
+    }
+
+    /// Copies the other tensors. The copy can then be read, while it goes on to the disk.
+    pub fn finish(mut self) -> Result<WriteBehind> {
+        self.source.tensors().iter().try_for_each(|tensor| self.keep(tensor))?;
+        self.shards.written().map(|()| self.shards)
+    }
+
+    fn write_side_files(&self) -> Result<()> {
         copy_side_files(self.source, &self.folder)?;
         let Some(original) = &self.source.config else { return Ok(()) };
         let mut config = original.clone();

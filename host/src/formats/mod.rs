@@ -25,11 +25,12 @@ pub use corpus::Corpus;
 pub use hf_writer::HfWriter;
 pub use mock::mock_tensor;
 pub use source::Source;
-pub use staging::{Destination, Staged};
+pub use staging::{Destination, Staged, flush, replace_file};
 pub use tb::TbFile;
 pub use tb_writer::TbWriter;
 pub use tbm::exercise_readers;
 pub use tokenizer::Tokenizer;
+pub use write_behind::WriteBehind;
 
 use crate::types::{Error, Result};
 

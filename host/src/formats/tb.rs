@@ -161,7 +161,7 @@ impl TbFile {
     }
 
     pub(crate) fn write_to(&self, destination: Destination) -> Result<()> {
-        let staged = destination.stage()?;
+        let mut staged = destination.stage()?;
         let path = staged.new_folder()?.join("tensor.tb");
         std::fs::write(&path, self.to_bytes()).map_err(cannot_write(&path))?;
         if Self::read(&path)? != *self {

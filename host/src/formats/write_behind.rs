@@ -3,77 +3,118 @@
 use std::fs::File;
 use std::io::{self, Seek, SeekFrom, Write};
 use std::path::PathBuf;
-use std::sync::mpsc::{Receiver, SyncSender, channel, sync_channel};
+use std::sync::Arc;
+use std::sync::mpsc::{Receiver, Sender, SyncSender, channel, sync_channel};
 use std::thread::{self, JoinHandle};
 
-use super::cannot_write;
+use super::{cannot_write, replace_file};
 use crate::types::{Error, Result};
 
 /// About a block's tensors.
-const QUEUE: usize = 6;
+const QUEUE: usize = 8;
 /// After so many bytes the disk is set to work, so that it has little left to do at the end.
 const FLUSH_BYTES: usize = 1 << 30;
 
-/// A file's number, a place in it, and the bytes.
-type Piece = (usize, u64, Vec<u8>);
+/// A small file that vouches for all that was written before it, and so follows that onto the disk.
+type Mark = (PathBuf, Vec<u8>);
 
+pub enum Task {
+    /// A file's number, a place in it, and the bytes.
+    Write(usize, u64, Vec<u8>),
+    Mark(Mark),
+}
+
+/// One thread writes, and another waits for the disk.
 pub struct WriteBehind {
-    work: Option<(SyncSender<Piece>, JoinHandle<Result<()>>)>,
-    written: Receiver<Vec<u8>>,
+    writer: Option<(SyncSender<Task>, JoinHandle<Result<()>>)>,
+    flusher: Option<JoinHandle<Result<()>>>,
+    used: Receiver<Vec<u8>>,
+}
+
+fn join(thread: JoinHandle<Result<()>>) -> Result<()> {
+    thread.join().unwrap_or_else(|panic| std::panic::resume_unwind(panic))
 }
 
 impl WriteBehind {
-    pub fn new(files: Vec<(PathBuf, File)>) -> Self {
-        let ((queue, pieces), (give_back, written)) = (sync_channel(QUEUE), channel());
-        let thread = thread::spawn(move || write_all(&files, pieces, |buffer| drop(give_back.send(buffer))));
-        Self { work: Some((queue, thread)), written }
+    pub(super) fn new(files: Vec<(PathBuf, File)>) -> Self {
+        let ((queue, tasks), (give_back, used), (wake, calls)) = (sync_channel(QUEUE), channel(), channel());
+        let files = Arc::new(files);
+        let shared = files.clone();
+        let flusher = Some(thread::spawn(move || flush_all(&shared, calls)));
+        Self { writer: Some((queue, thread::spawn(move || write_all(&files, tasks, give_back, wake)))), flusher, used }
     }
 
     /// One that has been written, whose pages are mapped already, or else an empty one.
-    pub fn buffer(&self) -> Vec<u8> {
-        self.written.try_recv().unwrap_or_default()
+    pub(super) fn buffer(&self) -> Vec<u8> {
+        self.used.try_recv().unwrap_or_default()
     }
 
-    /// A failure may be that of an earlier piece.
-    pub fn write(&mut self, piece: Piece) -> Result<()> {
-        match self.work.as_ref().is_some_and(|(queue, _)| queue.send(piece).is_ok()) {
+    /// A failure may be that of an earlier task.
+    pub(super) fn push(&mut self, task: Task) -> Result<()> {
+        match self.writer.as_ref().is_some_and(|(queue, _)| queue.send(task).is_ok()) {
             true => Ok(()),
-            false => self.finish().and(Err(Error::Internal("a write came after the last".into()))),
+            false => self.flushed().and(Err(Error::Internal("a write came after the last".into()))),
         }
     }
 
-    /// Waits until every piece is in its file.
-    pub fn finish(&mut self) -> Result<()> {
-        let Some((queue, thread)) = self.work.take() else { return Ok(()) };
+    /// Waits until everything can be read from the files.
+    pub(super) fn written(&mut self) -> Result<()> {
+        let Some((queue, thread)) = self.writer.take() else { return Ok(()) };
         drop(queue);
-        thread.join().unwrap_or_else(|panic| std::panic::resume_unwind(panic))
+        self.used.try_iter().for_each(drop);
+        join(thread)
+    }
+
+    /// Waits until everything is on disk.
+    pub fn flushed(&mut self) -> Result<()> {
+        let written = self.written();
+        written.and(self.flusher.take().map_or(Ok(()), join))
     }
 }
 
 impl Drop for WriteBehind {
     fn drop(&mut self) {
         // Only a job that has failed already comes here with work left.
-        self.finish().ok();
+        self.flushed().ok();
     }
 }
 
-fn write_all(files: &[(PathBuf, File)], pieces: Receiver<Piece>, give_back: impl Fn(Vec<u8>)) -> Result<()> {
-    thread::scope(|scope| {
-        let (wake, calls) = sync_channel::<()>(1);
-        let flush = || files.iter().try_for_each(|(path, file)| file.sync_data().map_err(cannot_write(path)));
-        let flusher = scope.spawn(move || calls.iter().try_for_each(|()| flush()));
-        let mut unflushed = 0;
-        for (number, place, bytes) in pieces {
-            let (path, file) = &files[number];
-            write_at(file, place, &bytes).map_err(cannot_write(path))?;
-            unflushed += bytes.len();
-            if unflushed > FLUSH_BYTES && wake.try_send(()).is_ok() {
-                unflushed = 0;
+fn write_all(
+    files: &[(PathBuf, File)],
+    tasks: Receiver<Task>,
+    give_back: Sender<Vec<u8>>,
+    wake: Sender<Option<Mark>>,
+) -> Result<()> {
+    let mut unflushed = 0;
+    for task in tasks {
+        let mark = match task {
+            Task::Mark(mark) => Some(mark),
+            Task::Write(number, place, bytes) => {
+                write_at(&files[number].1, place, &bytes).map_err(cannot_write(&files[number].0))?;
+                unflushed += bytes.len();
+                give_back.send(bytes).ok();
+                None
             }
-            give_back(bytes);
+        };
+        if mark.is_some() || unflushed > FLUSH_BYTES {
+            unflushed = 0;
+            // If the other thread has failed, its error is the job's.
+            if wake.send(mark).is_err() {
+                break;
+            }
         }
-        drop(wake);
-        flusher.join().unwrap_or_else(|panic| std::panic::resume_unwind(panic))
+    }
+    wake.send(None).ok();
+    Ok(())
+}
+
+fn flush_all(files: &[(PathBuf, File)], calls: Receiver<Option<Mark>>) -> Result<()> {
+    calls.iter().try_for_each(|first| {
+        let newest = calls.try_iter().flatten().last().or(first);
+        files.iter().try_for_each(|(path, file)| file.sync_data().map_err(cannot_write(path)))?;
+        newest.map_or(Ok(()), |(path, bytes)| {
+            replace_file(&path, |file| file.write_all(&bytes).map_err(cannot_write(&path)))
+        })
     })
 }
 
@@ -90,7 +131,10 @@ mod tests {
     fn a_full_disk_is_reported_with_the_files_name() {
         let full = File::options().write(true).open("/dev/full").unwrap();
         let mut files = WriteBehind::new(vec![("model".into(), full)]);
-        let error = (0..20).try_for_each(|_| files.write((0, 0, vec![1]))).and_then(|()| files.finish()).unwrap_err();
+        let error = (0..20)
+            .try_for_each(|_| files.push(Task::Write(0, 0, vec![1])))
+            .and_then(|()| files.written())
+            .unwrap_err();
         assert!(error.to_string().contains("cannot write model: No space"), "{error}");
     }
 }

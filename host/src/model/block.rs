@@ -49,6 +49,28 @@ impl Block {
             .iter()
             .try_for_each(|(name, matrix)| transfer.load(engine, model.checkpoint, name, *matrix))
     }
+
+    /// Like [`Self::load`] for one half, beside the work since the engine was last synchronized, which must not use that half.
+    pub fn load_half_early(
+        &self,
+        engine: &Engine,
+        transfer: Transfer,
+        model: &Model,
+        index: u64,
+        half: usize,
+    ) -> Result<()> {
+        for site in Site::ALL.into_iter().filter(|site| site.half() == half) {
+            for layer in model.spec.layers(index, site) {
+                let (tensor, out) =
+                    (model.checkpoint.require(&layer.name)?, self.weights[site as usize].rows_in(layer.rows));
+                match tensor.dtype() == Some(out.dtype) {
+                    true => engine.upload_early(out, model.checkpoint.bytes(tensor))?,
+                    false => transfer.load(engine, model.checkpoint, &layer.name, out)?,
+                }
+            }
+        }
+        transfer.load(engine, model.checkpoint, &model.spec.gain_name(index, half), self.gains[half])
+    }
 }
 
 /// What a block computes on the way, for one batch of tokens.
@@ -164,7 +186,8 @@ impl<'a> Pass<'a> {
         Ok(projected)
     }
 
-    pub(super) fn add_output(&self, block: &Block, site: Site, input: Matrix, residual: Matrix) -> Result<()> {
+    /// Ends a half, given its last site's input.
+    pub fn add_output(&self, block: &Block, site: Site, input: Matrix, residual: Matrix) -> Result<()> {
         self.engine.run(product(residual, Update::Add, input, block.weights[site as usize].transposed()))
     }
 

@@ -79,6 +79,10 @@ pub fn build(name: &str, Draw { seed, sizes: [rows, cols, depth] }: Draw) -> Opt
         "Convert" => {
             Convert { source: b.any_input(rows, cols), out: b.any_output(rows, cols), reverse: b.rng.bool() }.into()
         }
+        "Split" => {
+            let [high, low] = [(); 2].map(|()| b.output(Bf16, rows, cols));
+            Split { source: b.input(F32, rows, cols), high, low, negate: b.rng.bool() }.into()
+        }
         "Fill" => Fill { out: b.any_output(rows, cols), value: b.scalar() }.into(),
         "ScaleColumns" => {
             let (source, minus) = (b.any_input(rows, cols), b.maybe(|b| b.any_input(rows, cols)));

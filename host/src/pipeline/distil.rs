@@ -5,15 +5,20 @@
 
 use std::time::Instant;
 
+use super::snapshot::{self, Position};
 use super::trainee::{Trainee, plan_descent, rate_for};
 use super::{Author, Bench, Scribe, Selection, Span, Windows};
 use crate::device::{Arena, Engine, View};
 use crate::model::{Angles, Gradients, Loss, LossGradients, Model, Network, Pass, Spec, Tape, Target, Transfer};
-use crate::solvers::{Descent, Stride};
-use crate::types::{DType, Level, Matrix, Pattern, Progress, Result, TuningSettings};
+use crate::solvers::{Descent, Parameter, Stride};
+use crate::types::{DType, Error, Level, Matrix, Pattern, Progress, Result, TuningSettings};
 
 /// The progress bar's steps.
 const TICKS: u64 = 1000;
+const SNAPSHOT: &str = "distil.state";
+/// The time from one snapshot to the next, which is far longer than a disk needs for it.
+const SNAPSHOT_SECONDS: f64 = 60.0;
+const SNAPSHOT_SECONDS_FOR_A_GB: f64 = 15.0;
 const WINDOWS_IN_STEP: u64 = 4;
 const RATE: f64 = 0.008;
 /// The most windows that are written at once: with its spare documents, this fills the largest batch.
@@ -91,61 +96,102 @@ impl Distiller {
         bench: &mut Bench,
         [dense, sparse]: [&Model; 2],
         calibration: &Windows,
-        author: &mut Author,
+        author: &Author,
     ) -> Result<()> {
-        let (engine, observer, spec, started) = (bench.engine, bench.journal.observer, &dense.spec, Instant::now());
-        let (mut progress, mut ticks) = (Progress::start(observer, "distilling", TICKS), 0);
+        let (engine, path) = (bench.engine, bench.bookmark.workplace().join(SNAPSHOT));
         self.teacher.load(engine, self.transfer, dense)?;
         self.student.load(engine, self.transfer, sparse)?;
         self.blocks
             .iter_mut()
             .chain([&mut self.last_gain])
             .try_for_each(|trainee| trainee.start(engine, &self.descent, sparse))?;
+        let mut at =
+            if path.exists() { snapshot::restore(engine, &path, &mut self.parameters())? } else { Position::default() };
+        let outcome = self.train(bench, &dense.spec, (calibration, author), &mut at);
+        if matches!(outcome, Err(Error::Cancelled)) && at.tokens > 0 {
+            snapshot::save(engine, &path, at, &self.parameters())?;
+        }
+        outcome?;
+        bench.journal.found.distilled_tokens = at.tokens;
+        self.blocks.iter().chain([&self.last_gain]).try_for_each(|trainee| trainee.write(bench, self.transfer, sparse))
+    }
+
+    fn parameters(&mut self) -> Vec<&mut Parameter> {
+        self.blocks.iter_mut().chain([&mut self.last_gain]).flat_map(Trainee::parameters).collect()
+    }
+
+    /// Goes on from `at`, which is always that of the last whole step.
+    fn train(
+        &mut self,
+        bench: &mut Bench,
+        spec: &Spec,
+        (calibration, author): (&Windows, &Author),
+        at: &mut Position,
+    ) -> Result<()> {
+        let (engine, observer, batch) = (bench.engine, bench.journal.observer, self.residuals[0].rows as usize);
+        let (mut progress, mut ticks) = (Progress::start(observer, "distilling", TICKS), 0);
         let pass = Pass::new(engine, spec, self.angles, self.tape.spare())?;
-        let TuningSettings { distill_tokens, minutes, .. } = self.settings;
-        let share_done = |tokens: u64| {
-            distill_tokens.map_or(started.elapsed().as_secs_f64() / 60.0 / minutes, |all| tokens as f64 / all as f64)
-        };
-        let (mut text, mut tokens, batch) = (calibration.clone(), 0, self.residuals[0].rows);
+        let (TuningSettings { distill_tokens, minutes, .. }, started, earlier) =
+            (self.settings, Instant::now(), at.seconds);
+        let seconds = || earlier + started.elapsed().as_secs_f64();
+        let share_done =
+            |tokens: u64| distill_tokens.map_or(seconds() / 60.0 / minutes, |all| tokens as f64 / all as f64);
+        let state_bytes: usize = self.parameters().iter().flat_map(|own| own.matrices()).map(snapshot::bytes_of).sum();
+        let (interval, mut saved) =
+            (SNAPSHOT_SECONDS.max(SNAPSHOT_SECONDS_FOR_A_GB * state_bytes as f64 / 1e9), earlier);
         loop {
-            for ids in text.tokens.chunks(batch as usize) {
-                let share = share_done(tokens);
-                if share >= 1.0 && tokens > 0 {
+            let span = Span { tokens: at.round_tokens, ..self.round };
+            let text = match at.round {
+                0 => calibration.clone(),
+                round => {
+                    author
+                        .write(
+                            engine,
+                            (spec, &self.teacher),
+                            &self.scribe,
+                            (round, span),
+                            &mut Progress::unseen(observer),
+                        )?
+                        .0
+                }
+            };
+            bench.journal.lap("sample");
+            for ids in text.tokens.get(at.done_in_round as usize..).unwrap_or_default().chunks(batch) {
+                let (share, tokens) = (share_done(at.tokens), at.tokens + ids.len() as u64);
+                if share >= 1.0 && at.tokens > 0 {
                     break;
                 }
-                tokens += ids.len() as u64;
                 self.step(
                     engine,
                     &pass,
                     ids,
                     Stride { progress: share.midpoint(share_done(tokens)), peak_rate: rate_for(spec, RATE) },
                 )?;
+                *at =
+                    Position { tokens, done_in_round: at.done_in_round + ids.len() as u64, seconds: seconds(), ..*at };
+                if at.seconds > saved + interval {
+                    snapshot::save(engine, &bench.bookmark.workplace().join(SNAPSHOT), *at, &self.parameters())?;
+                    saved = seconds();
+                }
                 let now = ((share * TICKS as f64) as u64).min(TICKS);
                 progress.advance(now - std::mem::replace(&mut ticks, now))?;
             }
-            let results = self.loss.fetch(engine, self.angles.window())?;
-            let divergence =
-                results.iter().map(|[divergence, _]| f64::from(*divergence)).sum::<f64>() / results.len() as f64;
-            observer.say(
-                Level::Debug,
-                format!("distilled on {tokens} tokens: divergence {divergence:.4} in the last window"),
-            );
+            engine.synchronize()?;
+            observer.say(Level::Debug, format!("distilled on {} tokens", at.tokens));
             bench.journal.lap("distil");
             // As much text as the rest of the budget allows at the pace so far.
-            let share = share_done(tokens);
-            let affordable = (tokens as f64 * (1.0 - share) / share).min(self.round.tokens as f64).ceil() as u64;
-            if share >= 1.0
-                || !divergence.is_finite()
-                || (distill_tokens.is_none() && affordable < self.round.tokens / 16)
-            {
-                break;
+            let share = share_done(at.tokens);
+            let affordable = (at.tokens as f64 * (1.0 - share) / share).min(self.round.tokens as f64).ceil() as u64;
+            if share >= 1.0 || (distill_tokens.is_none() && affordable < self.round.tokens / 16) {
+                return Ok(());
             }
-            let span = Span { tokens: affordable.next_multiple_of(self.round.window), ..self.round };
-            text = author.write(engine, (spec, &self.teacher), &self.scribe, span, &mut Progress::unseen(observer))?;
-            bench.journal.lap("sample");
+            *at = Position {
+                round: at.round + 1,
+                round_tokens: affordable.next_multiple_of(self.round.window),
+                done_in_round: 0,
+                ..*at
+            };
         }
-        bench.journal.distilled_tokens = tokens;
-        self.blocks.iter().chain([&self.last_gain]).try_for_each(|trainee| trainee.write(bench, self.transfer, sparse))
     }
 
     fn step(&mut self, engine: &Engine, pass: &Pass, ids: &[u32], stride: Stride) -> Result<()> {

@@ -29,7 +29,7 @@ impl Storage {
         journal: &mut Journal,
     ) -> Result<()> {
         match format {
-            Format::Hf => HfWriter::create(source, folder, self.dtype)?.finish()?,
+            Format::Hf => HfWriter::create(source, folder, self.dtype)?.finish()?.flushed()?,
             Format::Tb => {
                 let precision = self.dtype.unwrap_or(Precision::F32);
                 let writer = TbWriter { source, precision, overrides: &self.index, tensor_files: !self.tbm_only };

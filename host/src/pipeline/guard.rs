@@ -38,12 +38,10 @@ pub struct StageReport {
     pub kept: bool,
 }
 
-/// The plan for scoring, and the scores so far.
+/// The plan for scoring.
 pub struct Guard {
     /// For the held-out windows, then for the short ones.
     evaluators: Vec<Evaluator>,
-    dense_perplexity: Option<f64>,
-    best: Option<StageReport>,
 }
 
 /// A quarter of the held-out tokens, or at least one window.
@@ -70,12 +68,12 @@ impl Guard {
         let spans = [held_out].into_iter().chain((effort > Effort::Fast).then(|| opening_span(held_out)));
         let evaluators =
             spans.map(|span| arena.phase(|arena| Evaluator::new(arena, device, spec, span, true))).collect();
-        Self { evaluators, dense_perplexity: None, best: None }
+        Self { evaluators }
     }
 
     /// Whether a stage's result is better than the best so far. The first always is.
     pub fn approves(
-        &mut self,
+        &self,
         engine: &Engine,
         effort: Effort,
         [sparse, dense]: [&Model; 2],
@@ -88,8 +86,8 @@ impl Guard {
         }
         journal.lap("score");
         let finite = |figure: Option<f64>| figure.filter(|value| value.is_finite());
-        self.dense_perplexity = finite(scores[0].reference_perplexity);
-        if self.dense_perplexity.is_none() {
+        journal.found.dense_perplexity = finite(scores[0].reference_perplexity);
+        if journal.found.dense_perplexity.is_none() {
             return Err(Error::Numerical(
                 "the dense model's output overflows on this text; check it with `tb-prune eval`".into(),
             ));
@@ -99,7 +97,7 @@ impl Guard {
         let perplexity = finite(Some(scores[0].perplexity));
         let mut stage =
             StageReport { effort, perplexity, kl_divergence, opening_kl_divergence, broken_share, kept: true };
-        stage.kept = self.best.as_ref().is_none_or(|best| stage.improves_on(best));
+        stage.kept = best_stage(journal).is_none_or(|best| stage.improves_on(best));
         let figures = format!(
             "held-out perplexity {:.2}, KL divergence {:.3}, {:.1}% of windows broken",
             scores[0].perplexity,
@@ -108,20 +106,21 @@ impl Guard {
         );
         if stage.kept {
             journal.observer.say(Level::Info, format!("after {effort}: {figures}"));
-            self.best = Some(stage.clone());
         } else {
             journal.fall_back(
                 &format!("effort {effort}"),
                 format!("its stage was dropped, because it did not help: {figures}"),
             );
         }
-        journal.stages.push(stage.clone());
+        journal.found.stages.push(stage.clone());
         Ok(stage.kept)
     }
 
     /// The dense and the final perplexity. A collapse is reported as loudly as the log allows.
-    pub fn conclude(&self, journal: &mut Journal) -> [Option<f64>; 2] {
-        let (Some(best), Some(dense)) = (&self.best, self.dense_perplexity) else { return [None; 2] };
+    pub fn conclude(journal: &mut Journal) -> [Option<f64>; 2] {
+        let (Some(best), Some(dense)) = (best_stage(journal).cloned(), journal.found.dense_perplexity) else {
+            return [None; 2];
+        };
         let (ratio, broken) = (best.perplexity.unwrap_or(f64::INFINITY) / dense, 100.0 * best.broken_share);
         if ratio > COLLAPSE || broken > 2.0 {
             let found = format!(
@@ -132,6 +131,10 @@ impl Guard {
         }
         [Some(dense), best.perplexity]
     }
+}
+
+fn best_stage<'a>(journal: &'a Journal) -> Option<&'a StageReport> {
+    journal.found.stages.iter().rfind(|stage| stage.kept)
 }
 
 impl StageReport {

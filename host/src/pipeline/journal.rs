@@ -33,28 +33,28 @@ pub struct Fallback {
     pub message: String,
 }
 
-/// Collects a job's findings, and tells its observer of them.
-pub struct Journal<'a> {
-    pub observer: &'a dyn Observer,
+/// What a job has found so far.
+#[derive(Clone, Default, Serialize, Deserialize)]
+#[serde(default)]
+pub struct Findings {
     pub layers: Vec<LayerReport>,
     pub fallbacks: Vec<Fallback>,
     pub stages: Vec<StageReport>,
+    pub dense_perplexity: Option<f64>,
     pub distilled_tokens: u64,
     pub seconds: BTreeMap<String, f64>,
+}
+
+/// Collects a job's findings, and tells its observer of them.
+pub struct Journal<'a> {
+    pub observer: &'a dyn Observer,
+    pub found: Findings,
     last_lap: Instant,
 }
 
 impl<'a> Journal<'a> {
     pub fn new(observer: &'a dyn Observer) -> Self {
-        Self {
-            observer,
-            layers: Vec::new(),
-            fallbacks: Vec::new(),
-            stages: Vec::new(),
-            distilled_tokens: 0,
-            seconds: BTreeMap::new(),
-            last_lap: Instant::now(),
-        }
+        Self { observer, found: Findings::default(), last_lap: Instant::now() }
     }
 
     /// Charges the time since the last lap to a stage, and to the total.
@@ -62,7 +62,7 @@ impl<'a> Journal<'a> {
         let elapsed = std::mem::replace(&mut self.last_lap, Instant::now()).elapsed().as_secs_f64();
         self.observer.say(Level::Trace, format!("{stage}: {elapsed:.4} s"));
         for key in [stage, "total"] {
-            *self.seconds.entry(key.into()).or_default() += elapsed;
+            *self.found.seconds.entry(key.into()).or_default() += elapsed;
         }
     }
 
@@ -73,15 +73,15 @@ impl<'a> Journal<'a> {
     pub fn record(&mut self, level: Level, subject: &str, message: String) {
         let fallback = Fallback { subject: subject.into(), message };
         self.observer.say(level, format!("{subject}: {}", fallback.message));
-        self.fallbacks.push(fallback);
+        self.found.fallbacks.push(fallback);
     }
 
     pub fn pruned(&mut self, tensor: &Tensor, method: Method, relative_error: Option<f64>) {
         let error = relative_error.map_or(String::new(), |error| format!(", relative error {error:.4}"));
         self.observer.say(Level::Debug, format!("{}: {method}{error}", tensor.name));
         // An iterative strategy comes by once a round.
-        self.layers.retain(|layer| layer.name != tensor.name);
-        self.layers.push(LayerReport {
+        self.found.layers.retain(|layer| layer.name != tensor.name);
+        self.found.layers.push(LayerReport {
             name: tensor.name.clone(),
             shape: tensor.shape.clone(),
             method,

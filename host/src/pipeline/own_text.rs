@@ -1,8 +1,9 @@
 //! Text that the dense model writes itself, at temperature 1, in place of a data set.
 
-use std::collections::{HashSet, VecDeque};
+use std::collections::HashSet;
 
 use fastrand::Rng;
+use xxhash_rust::xxh3::xxh3_64_with_seed;
 
 use super::{Journal, Span, Windows};
 use crate::device::{Arena, Engine};
@@ -42,18 +43,14 @@ fn with_spares(documents: u64) -> u64 {
     documents + documents / 32 + 1
 }
 
-/// An endless, seeded series of documents. It is the same whatever the size of the batches that write it.
+/// Writes rounds of text. Each depends on the seed and its number, and not on the size of the batches that write it.
 pub struct Author {
     tokenizer: Tokenizer,
     /// What a document opens with, in turn. `None` stands for a random word.
     openings: Vec<Vec<Option<u32>>>,
     words: Vec<u32>,
     end_token: Option<u32>,
-    prompts: Rng,
-    layout: Rng,
-    begun: usize,
-    loops: usize,
-    ready: VecDeque<Vec<u32>>,
+    seed: u64,
 }
 
 impl Author {
@@ -79,44 +76,38 @@ impl Author {
         };
         let usual = chat.unwrap_or(plain.clone());
         let openings = vec![usual.clone(), plain, usual, random];
-        let (prompts, layout) = (Rng::with_seed(seed), Rng::with_seed(!seed));
-        Ok(Self {
-            tokenizer,
-            openings,
-            words,
-            end_token: spec.end_token,
-            prompts,
-            layout,
-            begun: 0,
-            loops: 0,
-            ready: VecDeque::new(),
-        })
+        Ok(Self { tokenizer, openings, words, end_token: spec.end_token, seed })
     }
 
-    /// The next documents, packed into windows. `progress` counts their tokens.
+    /// A round's documents packed into windows, and the share of all begun that were dropped as loops. `progress` counts
+    /// their tokens.
     pub fn write(
-        &mut self,
+        &self,
         engine: &Engine,
         model: (&Spec, &Network),
         scribe: &Scribe,
-        span: Span,
+        (round, span): (u64, Span),
         progress: &mut Progress,
-    ) -> Result<Windows> {
-        let needed = span.tokens.div_ceil(scribe.length) as usize;
-        while self.ready.len() < needed {
-            let count = (with_spares((needed - self.ready.len()) as u64) as usize).min(scribe.decoder.batch());
+    ) -> Result<(Windows, f64)> {
+        let seed = if round == 0 { self.seed } else { xxh3_64_with_seed(&round.to_le_bytes(), self.seed) };
+        let (mut prompts, mut layout) = (Rng::with_seed(seed), Rng::with_seed(!seed));
+        let (needed, mut ready, mut loops) = (span.tokens.div_ceil(scribe.length) as usize, Vec::new(), 0);
+        while ready.len() < needed {
+            let (count, begun) = (
+                (with_spares((needed - ready.len()) as u64) as usize).min(scribe.decoder.batch()),
+                ready.len() + loops,
+            );
             let (mut documents, seeds): (Vec<_>, Vec<_>) =
-                (0..count).map(|_| self.begin(scribe.length as usize)).unzip();
+                (begun..begun + count).map(|number| self.begin(number, scribe.length as usize, &mut prompts)).unzip();
             scribe.decoder.fill(engine, model, &mut documents, &seeds, || progress.advance(count as u64))?;
-            for (number, document) in (self.begun - count..).zip(documents) {
+            for (number, document) in (begun..).zip(documents) {
                 // A model that does little but loop must still come to an end.
-                let is_dropped = is_loop(&document) && self.loops < 8 + number * 3 / 4;
-                self.loops += usize::from(is_dropped);
-                self.ready.extend((!is_dropped).then_some(document));
+                if is_loop(&document) && loops < 8 + number * 3 / 4 { loops += 1 } else { ready.push(document) }
             }
         }
+        let looping = loops as f64 / (loops + ready.len()) as f64;
         let mut tokens: Vec<u32> = Vec::new();
-        for document in self.ready.drain(..needed) {
+        for document in ready.drain(..needed) {
             if let Some((last, end)) = tokens.last_mut().zip(self.end_token).filter(|&(_, end)| document[0] != end) {
                 *last = end;
             }
@@ -126,25 +117,19 @@ impl Author {
         // Three windows in four open in mid-document, as those of real text do. A model tuned only on windows that
         // open with its start token breaks on any other.
         for (_, window) in tokens.chunks_mut(span.window as usize).enumerate().filter(|(number, _)| number % 4 != 0) {
-            window.rotate_left(self.layout.usize(..window.len()));
+            window.rotate_left(layout.usize(..window.len()));
         }
-        Ok(Windows { tokens, length: span.window })
+        Ok((Windows { tokens, length: span.window }, looping))
     }
 
     /// A prompt, and the seed of its continuation.
-    fn begin(&mut self, length: usize) -> (Vec<u32>, u32) {
-        let opening = &self.openings[self.begun % self.openings.len()];
-        self.begun += 1;
-        let mut word = || self.words[self.prompts.usize(..self.words.len())];
+    fn begin(&self, number: usize, length: usize, prompts: &mut Rng) -> (Vec<u32>, u32) {
+        let opening = &self.openings[number % self.openings.len()];
+        let mut word = || self.words[prompts.usize(..self.words.len())];
         let mut document: Vec<u32> =
             opening.iter().take(length.div_ceil(2)).map(|token| token.unwrap_or_else(&mut word)).collect();
         document.resize(length, Decoder::OPEN);
-        (document, self.prompts.u32(..))
-    }
-
-    /// Documents that were dropped as loops, and all that were begun.
-    pub fn dropped(&self) -> (usize, usize) {
-        (self.loops, self.begun)
+        (document, prompts.u32(..))
     }
 
     /// Windows as the rows of a `.jsonl` file.

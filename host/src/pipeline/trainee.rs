@@ -54,6 +54,10 @@ impl Trainee {
         Self(vec![(name.into(), descent.parameter(arena, weights, gradient, false))])
     }
 
+    pub fn parameters(&mut self) -> impl Iterator<Item = &mut Parameter> {
+        self.0.iter_mut().map(|(_, parameter)| parameter)
+    }
+
     pub fn is_empty(&self) -> bool {
         self.0.is_empty()
     }
@@ -78,7 +82,7 @@ impl Trainee {
         for (name, parameter) in &self.0 {
             let tensor = model.checkpoint.require(name)?;
 
-            bench.writer.write(tensor, |bytes| transfer.download(bench.engine, parameter.weights, tensor, bytes))?;
+            bench.store(transfer, tensor, parameter.weights, parameter.weights)?;
         }
         Ok(())
     }

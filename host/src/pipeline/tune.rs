@@ -5,9 +5,10 @@ use fastrand::Rng;
 use tb_kernels::ops::{BlockError, Convert, Update};
 
 use super::sensitivity::Sensitivity;
+use super::stream::Stream;
 use super::trainee::{Trainee, plan_descent, rate_for};
 use super::{Bench, Selection, Span, Windows};
-use crate::device::{Arena, DeviceInfo, Engine, View, product};
+use crate::device::{Arena, Engine, View, product};
 use crate::model::{Activations, Angles, Block, Embedder, Gradients, Model, Pass, Spec, Transfer};
 use crate::solvers::{Descent, Stride};
 use crate::types::{DType, Level, Matrix, Pattern, Progress, Result, TuningSettings};
@@ -22,8 +23,8 @@ pub struct Tuner {
     transfer: Transfer,
     angles: Angles,
     /// The sparse model's residual stream before the block, and the dense model's after it. Held-out windows are last.
-    inputs: Matrix,
-    targets: Matrix,
+    inputs: Stream,
+    targets: Stream,
     embedder: Embedder,
     block: Block,
     activations: Activations,
@@ -44,7 +45,7 @@ impl Tuner {
 
     pub fn new(
         arena: &mut Arena,
-        device: &DeviceInfo,
+        engine: &Engine,
         (spec, selection): (&Spec, &Selection),
         [calibration, held_out]: [Span; 2],
         settings: &TuningSettings,
@@ -52,34 +53,37 @@ impl Tuner {
     ) -> Self {
         let all = Span { tokens: calibration.tokens + held_out.tokens, ..calibration };
         let step = (WINDOWS_IN_STEP * all.window).min(calibration.tokens);
-        let sensitivity = arena.phase(|arena| Sensitivity::new(arena, spec, calibration));
-        let [inputs, targets] = [(); 2].map(|()| arena.matrix(DType::F32, all.tokens, spec.width));
-        let transfer = Transfer::new(arena);
-        let embedder = arena.phase(|arena| Embedder::new(arena, spec, all.tokens));
-        let (block, gradients) = (Block::new(arena, spec), Gradients::new(arena, spec, step));
-        let descent = plan_descent(arena, spec, settings, pattern, true);
-        Self {
-            epochs: settings.epochs.unwrap_or(Self::usual_epochs(spec)),
-            angles: Angles::new(arena, spec, all.window),
-            activations: Activations::for_backward(arena, spec, all.batch(device).max(step), all.window),
-            metric: arena.optional(sensitivity.is_some(), DType::Bf16, spec.width, spec.width),
-            losses: arena.matrix(DType::F32, step, 1),
-            trainees: (0..spec.blocks)
-                .map(|index| {
-                    arena.phase(|arena| {
-                        Trainee::of_block(arena, &descent, (spec, index), [&block, &gradients.block], selection)
+        let batch = all.batch(engine.info()).max(step);
+        arena.first_fit(engine.room(), [false, true], |arena, is_on_host| {
+            let sensitivity = arena.phase(|arena| Sensitivity::new(arena, spec, calibration));
+            let [inputs, targets] = [(); 2].map(|()| Stream::new(arena, [all.tokens, batch, spec.width], is_on_host));
+            let transfer = Transfer::new(arena);
+            let embedder = arena.phase(|arena| Embedder::new(arena, spec, batch));
+            let (block, gradients) = (Block::new(arena, spec), Gradients::new(arena, spec, step));
+            let descent = plan_descent(arena, spec, settings, pattern, true);
+            Self {
+                epochs: settings.epochs.unwrap_or(Self::usual_epochs(spec)),
+                angles: Angles::new(arena, spec, all.window),
+                activations: Activations::for_backward(arena, spec, batch, all.window),
+                metric: arena.optional(sensitivity.is_some(), DType::Bf16, spec.width, spec.width),
+                losses: arena.matrix(DType::F32, step, 1),
+                trainees: (0..spec.blocks)
+                    .map(|index| {
+                        arena.phase(|arena| {
+                            Trainee::of_block(arena, &descent, (spec, index), [&block, &gradients.block], selection)
+                        })
                     })
-                })
-                .collect(),
-            sensitivity,
-            transfer,
-            inputs,
-            targets,
-            embedder,
-            block,
-            gradients,
-            descent,
-        }
+                    .collect(),
+                sensitivity,
+                transfer,
+                inputs,
+                targets,
+                embedder,
+                block,
+                gradients,
+                descent,
+            }
+        })
     }
 
     pub fn run(
@@ -89,7 +93,7 @@ impl Tuner {
         [calibration, held_out]: [&Windows; 2],
         seed: u64,
     ) -> Result<()> {
-        let (engine, spec, mut rng) = (bench.engine, &dense.spec, Rng::with_seed(seed));
+        let (engine, spec, mut seeds) = (bench.engine, &dense.spec, Rng::with_seed(seed));
         let mut progress = Progress::start(bench.journal.observer, "tuning", spec.blocks * u64::from(self.epochs));
         let metrics = self
             .sensitivity
@@ -97,18 +101,19 @@ impl Tuner {
             .map_or(Ok(Vec::new()), |plan| plan.measure(engine, dense, calibration, &mut progress))?;
         let pass = Pass::new(engine, spec, self.angles, self.activations)?;
         let tokens = [&calibration.tokens[..], &held_out.tokens].concat();
-        for (model, residual) in [(dense, self.targets), (sparse, self.inputs)] {
+        for (model, residual) in [(dense, &self.targets), (sparse, &self.inputs)] {
             self.embedder.load(engine, self.transfer, model)?;
-            self.embedder.embed(engine, &tokens, residual)?;
+            residual.embed(engine, &self.embedder, &tokens)?;
         }
         let trained = calibration.iter().len() as u64;
-        let held_out: Vec<u64> = (trained..self.inputs.rows / calibration.length).collect();
+        let held_out: Vec<u64> = (trained..tokens.len() as u64 / calibration.length).collect();
         for (index, mut trainee) in (0..).zip(std::mem::take(&mut self.trainees)) {
             self.block.load(engine, self.transfer, dense, index)?;
-            self.forward_all(&pass, self.targets)?;
+            self.targets.update(engine, |batch| pass.forward(&self.block, batch))?;
             metrics.get(index as usize).map_or(Ok(()), |metric| engine.upload(self.metric, metric))?;
             self.block.load(engine, self.transfer, sparse, index)?;
-            if trainee.is_empty() {
+            let mut rng = seeds.fork();
+            if bench.recall(self.transfer, &self.block, sparse, index)? || trainee.is_empty() {
                 progress.advance(self.epochs.into())?;
             } else {
                 let before = self.mean_error(engine, &pass, &held_out)?;
@@ -127,15 +132,15 @@ impl Tuner {
                     bench.journal.fall_back(&format!("block {index}"), message);
                     self.block.load(engine, self.transfer, sparse, index)?;
                 }
-                bench.journal.lap("write");
             }
-            self.forward_all(&pass, self.inputs)?;
+            if index >= bench.bookmark.blocks {
+                bench.finish_block(&self.block, sparse, index)?;
+            }
+            self.inputs.update(engine, |batch| pass.forward(&self.block, batch))?;
         }
+        self.inputs.close();
+        self.targets.close();
         Ok(())
-    }
-
-    fn forward_all(&self, pass: &Pass, residual: Matrix) -> Result<()> {
-        self.activations.batches(residual).try_for_each(|batch| pass.forward(&self.block, batch))
     }
 
     /// All epochs over the first so many windows.
@@ -169,15 +174,15 @@ impl Tuner {
     /// Takes some windows through the block, and leaves their plain errors and the loss's gradient. Gives their tokens.
     fn compare(&self, engine: &Engine, pass: &Pass, windows: &[u64]) -> Result<u64> {
         let (length, Gradients { residual, rounded, .. }) = (self.angles.window(), self.gradients);
-        let window = |all: Matrix, number: u64| all.rows_in(number * length..(number + 1) * length);
+        let rows = |window: u64| window * length..(window + 1) * length;
         for (slot, &number) in (0..).zip(windows) {
-            engine.run(Convert { source: window(self.inputs, number), out: window(residual, slot), reverse: false })?;
+            self.inputs.copy(engine, rows(number), residual.rows_in(rows(slot)))?;
         }
         let tokens = windows.len() as u64 * length;
         pass.forward(&self.block, residual.top(tokens))?;
         for (slot, &number) in (0..).zip(windows) {
-            let [output, rounded, losses] = [residual, rounded, self.losses].map(|all| window(all, slot));
-            engine.run(BlockError { target: window(self.targets, number), output, rounded, losses })?;
+            let [output, rounded, losses] = [residual, rounded, self.losses].map(|all| all.rows_in(rows(slot)));
+            engine.run(BlockError { target: self.targets.bring(engine, rows(number))?, output, rounded, losses })?;
         }
         if self.metric.is_present() {
             let [source, out] = [residual, rounded].map(|all| all.top(tokens));

@@ -26,7 +26,7 @@ pub fn convert(job: &ConvertJob, observer: &dyn Observer) -> Result<Conversion> 
     let source = Checkpoint::open(&Source::find(&job.input, observer)?.path)?;
     let is_one_file = has_extension(&job.output, "tbm") && job.format != Some(Format::Hf);
     let format = job.format.unwrap_or(if source.is_tensorbit() && !is_one_file { Format::Hf } else { Format::Tb });
-    let staged = Destination::check(&job.output, job.force, &source.files())?.stage()?;
+    let mut staged = Destination::check(&job.output, job.force, &source.files())?.stage()?;
     let folder = staged.new_folder()?;
     let pattern_of =
         |tensor: &Tensor| tensor.pattern.or_else(|| (tensor.shape.len() == 2).then(|| pattern_in(&source, tensor))?);
@@ -46,5 +46,5 @@ pub fn convert(job: &ConvertJob, observer: &dyn Observer) -> Result<Conversion> 
         report.save(&folder)?;
     }
     staged.commit(&if is_one_file { folder.join(BUNDLE) } else { folder })?;
-    Ok(Conversion { output: job.output.display().to_string(), format, fallbacks: journal.fallbacks })
+    Ok(Conversion { output: job.output.display().to_string(), format, fallbacks: journal.found.fallbacks })
 }

@@ -17,18 +17,26 @@ impl Accelerator {
 
 pub fn open(choice: DeviceChoice, observer: &dyn Observer) -> Result<Engine> {
     match choice {
-        DeviceChoice::Cpu => Ok(cpu(Tier::best())),
+        DeviceChoice::Cpu => best_cpu(observer),
+        DeviceChoice::CpuWith(name) => cpu(Tier::find(name)
+            .ok_or_else(|| Error::Device(format!("this CPU or system does not offer {name}; try --device cpu")))?),
         DeviceChoice::Cuda(ordinal) => gpu(ordinal).map_err(|why| Error::Device(format!("{why}; try --device cpu"))),
-        DeviceChoice::Auto => Ok(gpu(0).unwrap_or_else(|why| {
+        DeviceChoice::Auto => gpu(0).or_else(|why| {
             // Someone who has a driver expects to get the GPU.
             observer.say(if driver().is_some() { Level::Warn } else { Level::Debug }, format!("using the CPU: {why}"));
-            cpu(Tier::best())
-        })),
+            best_cpu(observer)
+        }),
     }
 }
 
-pub fn cpu(tier: Tier) -> Engine {
-    Engine::new(Host::new(Cpu::new(tier)))
+pub fn cpu(tier: Tier) -> Result<Engine> {
+    Ok(Engine::new(Host::new(Cpu::checked(tier)?)))
+}
+
+/// The fastest tier that passes its check.
+fn best_cpu(observer: &dyn Observer) -> Result<Engine> {
+    let mut engines = Tier::usual().map(|tier| cpu(tier).inspect_err(|why| observer.say(Level::Warn, why.to_string())));
+    engines.find(Result::is_ok).unwrap_or_else(|| Err(Error::Device("no tier computes correctly on this CPU".into())))
 }
 
 /// The newest CUDA version that the driver knows.

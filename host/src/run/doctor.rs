@@ -3,9 +3,11 @@
 use serde::Serialize;
 
 use super::{devices, in_pool};
-use crate::backend::cpu::Tier;
+use crate::backend::Host;
+use crate::backend::cpu::{Cpu, Tier};
 use crate::device::Engine;
 use crate::parity::quick_check;
+use crate::types::CpuTier;
 
 /// A short parity test of one device.
 #[derive(Clone, Debug, PartialEq, Serialize)]
@@ -33,6 +35,8 @@ pub struct Diagnosis {
     pub driver: Option<String>,
     /// Why no GPU can be used.
     pub no_gpu: Option<String>,
+    /// The tiers that the CPU offers, the fastest first.
+    pub cpu_tiers: Vec<CpuTier>,
     /// The CPU, then each GPU.
     pub devices: Vec<DeviceCheck>,
 }
@@ -40,7 +44,7 @@ pub struct Diagnosis {
 /// Finds the devices, and checks every kernel on each against the reference.
 pub fn diagnose() -> Diagnosis {
     in_pool(|| {
-        let mut checks = vec![check(devices::cpu(Tier::best()))];
+        let mut checks = vec![check(Engine::new(Host::new(Cpu::new(Tier::best()))))];
         let end = loop {
             match devices::gpu(checks.len() as u32 - 1) {
                 Ok(engine) => checks.push(check(engine)),
@@ -51,6 +55,7 @@ pub fn diagnose() -> Diagnosis {
             ok: checks.iter().all(|check| check.failure.is_none()),
             driver: devices::driver(),
             no_gpu: (checks.len() == 1).then(|| end.to_string()),
+            cpu_tiers: Tier::LADDER.into_iter().filter(|&name| Tier::find(name).is_some()).collect(),
             devices: checks,
         }
     })

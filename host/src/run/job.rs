@@ -53,8 +53,11 @@ pub struct Job {
     pub include: Vec<String>,
     /// Globs of the matrices to leave dense.
     pub exclude: Vec<String>,
-    /// Whether an existing output may be replaced.
+    /// Whether an existing output, or an unfinished job for it, may be replaced.
     pub force: bool,
+    /// Goes on with an unfinished job for the same output, if there is one. Its model, text, settings and kind of device
+    /// must be the same.
+    pub resume: bool,
 }
 
 /// A model to score, and the text.

@@ -74,6 +74,11 @@ pub fn run(job: &Job, count: u64, observer: &dyn Observer, only_plan: bool) -> R
     });
     TbFile::new(&weights, job.storage.dtype.unwrap_or(Precision::F32), masked)?.write_to(destination)?;
     journal.lap("write");
-    journal.layers.push(LayerReport { name: plan.model.clone(), shape: vec![count], method, relative_error: None });
+    journal.found.layers.push(LayerReport {
+        name: plan.model.clone(),
+        shape: vec![count],
+        method,
+        relative_error: None,
+    });
     Ok(Continue(Report::new(plan, [None; 2], journal)))
 }

@@ -3,6 +3,7 @@
 mod convert;
 mod devices;
 mod doctor;
+mod drafts;
 mod examine;
 mod job;
 mod mock;

@@ -2,17 +2,22 @@
 
 use std::ops::ControlFlow::{self, Break, Continue};
 
+use serde_json::{Map, Value, json};
+
+use super::drafts::Workshop;
 use super::recipe::{self, Recipe};
-use super::stages::{Stages, Workshop};
+use super::stages::Stages;
 use super::text::Text;
 use super::{Job, devices, in_pool, mock, output};
 use crate::device::Arena;
 use crate::formats::{Checkpoint, Corpus, Source, Tensor};
-use crate::pipeline::{self, Author, Journal, Selection, Tuner};
+use crate::pipeline::{self, Author, Bookmark, Guard, Journal, Selection, Tuner};
 use crate::report::Report;
-use crate::types::{Effort, Error, Event, Format, Method, Observer, Plan, Result, TuningSettings};
+use crate::types::{Effort, Error, Event, Format, Level, Method, Observer, Plan, Result, TuningSettings};
 
 /// Prunes a model. On any failure there is no output, and an earlier one is untouched.
+///
+/// A job that is cancelled, or whose disk or device fails, leaves its work in a hidden folder for [`Job::resume`].
 pub fn prune(job: &Job, observer: &dyn Observer) -> Result<Report> {
     in_pool(|| run(job, observer, false))?
         .continue_value()
@@ -49,7 +54,7 @@ fn run(job: &Job, observer: &dyn Observer, only_plan: bool) -> Result<ControlFlo
     let text = Text::plan(job, &source, &recipe, &engine, &mut arena, &mut journal)?;
     let (own_text, [calibration, held_out]) = (matches!(text, Text::Own { .. }), text.spans());
     let writing_model = recipe.model.as_ref().filter(|_| own_text || recipe.effort == Effort::Max);
-    let mut author = writing_model.map(|model| Author::new(model, job.seed, &mut journal)).transpose()?;
+    let author = writing_model.map(|model| Author::new(model, job.seed, &mut journal)).transpose()?;
     let stages = Stages::plan(&mut arena, &engine, (job, &recipe), &selection, text.spans(), fishers.as_ref())?;
     journal.lap("text");
     let is_scored = matches!(recipe.method, Method::Ehap | Method::Magnitude);
@@ -86,23 +91,63 @@ fn run(job: &Job, observer: &dyn Observer, only_plan: bool) -> Result<ControlFlo
         return Ok(Break(plan));
     }
 
-    let staged = destination.stage()?;
-    pipeline::require_finite(&checkpoint)?;
-    engine.reserve(&arena)?;
-    journal.lap("open");
-    let windows = text.obtain(&engine, writing_model.zip(author.as_mut()), &mut journal)?;
-    let mut shop = Workshop { engine: &engine, selection: &selection, staged: &staged, journal: &mut journal };
-    let (draft, perplexities) = stages.run(&mut shop, &checkpoint, &windows, author.as_mut())?;
+    let mut staged = if job.resume { destination.stage_as_it_is() } else { destination.stage() }?;
+    let identity = identity(
+        &plan,
+        json!({ "model": checkpoint.digest(), "text": text.digest(), "fisher": fishers.as_ref().map(Checkpoint::digest),
+ "layers": selection.chosen.iter().map(|tensor| &tensor.name).collect::<Vec<_>>(), "device": engine.info().arithmetic }),
+    );
+    let mut bookmark = Bookmark::open(&staged, identity, &mut journal)?;
+    let work = || {
+        pipeline::require_finite(&checkpoint)?;
+        engine.reserve(&arena)?;
+        journal.lap("open");
+        let windows = text.obtain(&engine, writing_model.zip(author.as_ref()), &mut bookmark, &mut journal)?;
+        let mut shop = Workshop { engine: &engine, selection: &selection, bookmark, journal: &mut journal };
+        let draft = stages.run(&mut shop, &checkpoint, &windows, author.as_ref())?.checkpoint;
+        let mut folder = draft.folder.clone();
+        if recipe.format != Format::Hf || job.storage.dtype.is_some() {
+            folder = staged.new_folder()?;
+            let pattern_of = |tensor: &Tensor| job.sparsity.pattern().filter(|_| selection.contains(&tensor.name));
+            job.storage.export(recipe.format, &draft, pattern_of, &folder, &mut journal)?;
+        }
+        let report = Report::new(plan, Guard::conclude(&mut journal), journal);
+        report.save(&folder)?;
+        observer.stop_if_cancelled()?;
+        staged.commit(&folder).map(|()| Continue(report))
+    };
+    work().inspect_err(|error| match error {
+        // The same job would fail in the same way.
+        Error::Numerical(_) if !job.resume && job.storage.dtype.is_none() => drop(staged.empty()),
+        _ if staged.is_resumable() => observer.say(
+            Level::Warn,
+            format!("the work so far is kept in {}; add --resume to go on", staged.workplace().display()),
+        ),
+        _ => {}
+    })
+}
 
-    let mut folder = draft.folder.clone();
-    if recipe.format != Format::Hf || job.storage.dtype.is_some() {
-        folder = staged.new_folder()?;
-        let pattern_of = |tensor: &Tensor| job.sparsity.pattern().filter(|_| selection.contains(&tensor.name));
-        job.storage.export(recipe.format, &draft.checkpoint, pattern_of, &folder, &mut journal)?;
-    }
-    let report = Report::new(plan, perplexities, journal);
-    report.save(&folder)?;
-    observer.stop_if_cancelled()?;
-    staged.commit(&folder)?;
-    Ok(Continue(report))
+/// All that decides the pruned weights: the inputs, and the plan's settings.
+fn identity(plan: &Plan, inputs: Value) -> Map<String, Value> {
+    let settings = json!(plan);
+    let keys = [
+        "sparsity",
+        "method",
+        "ehap",
+        "coring",
+        "reorders_channels",
+        "effort",
+        "tuning",
+        "seed",
+        "seq_len",
+        "calibration_tokens",
+        "held_out_tokens",
+    ];
+    inputs
+        .as_object()
+        .cloned()
+        .into_iter()
+        .flatten()
+        .chain(keys.map(|key| (key.into(), settings[key].clone())))
+        .collect()
 }

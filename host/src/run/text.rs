@@ -1,11 +1,13 @@
 //! Where a job's text comes from.
 
+use std::io::Write;
+
 use super::Job;
 use super::recipe::Recipe;
 use crate::device::{Arena, Engine};
-use crate::formats::{BUILT_IN_TEXT, Corpus, Destination, Source, cannot_write};
+use crate::formats::{BUILT_IN_TEXT, Corpus, Destination, Source, cannot_write, replace_file};
 use crate::model::{Model, Network, Transfer};
-use crate::pipeline::{Author, Budget, Journal, Scribe, Span, Windows};
+use crate::pipeline::{Author, Bookmark, Budget, Journal, Scribe, Span, Windows};
 use crate::types::{Effort, Error, Level, Progress, Result, human_bytes, require};
 
 /// The calibration and the held-out windows, or the plan to write them.
@@ -42,6 +44,8 @@ impl Text {
         let saved = job
             .save_calibration
             .as_ref()
+            // The job that is resumed has saved it.
+            .filter(|path| job.force || !job.resume || !path.exists())
             .map(|path| Destination::check(path, job.force && !path.is_dir(), &model.checkpoint.files()))
             .transpose()?;
         let text = arena.phase(|arena| {
@@ -75,35 +79,57 @@ impl Text {
         }
     }
 
-    /// Writes the text if it is the model's own.
+    /// What tells it from another text.
+    pub fn digest(&self) -> String {
+        match self {
+            Self::None => "none".into(),
+            Self::Own { .. } => "own".into(),
+            Self::Read([first, second]) => format!(
+                "{:016x}",
+                xxhash_rust::xxh3::xxh3_64(bytemuck::cast_slice(&[&first.tokens[..], &second.tokens].concat()))
+            ),
+        }
+    }
+
+    /// Writes the text if it is the model's own, unless an earlier job has.
     pub fn obtain(
         self,
         engine: &Engine,
-        author: Option<(&Model, &mut Author)>,
+        author: Option<(&Model, &Author)>,
+        bookmark: &mut Bookmark,
         journal: &mut Journal,
     ) -> Result<[Windows; 2]> {
         let (Self::Own { budget, transfer, network, scribe, saved }, Some((model, author))) = (&self, author) else {
             return Ok(if let Self::Read(windows) = self { windows } else { Default::default() });
         };
-        let mut progress = Progress::start(journal.observer, "writing text", budget.whole().tokens);
-        network.load(engine, *transfer, model)?;
-        let mut all = author.write(engine, (&model.spec, network), scribe, budget.whole(), &mut progress)?;
-        match author.dropped() {
-            (loops, begun) if 2 * loops > begun => journal.fall_back(
-                "own text",
-                format!("{loops} of {begun} documents were loops; real text from --calibration may do better"),
-            ),
-            (loops, begun) => {
-                journal.observer.say(Level::Debug, format!("{loops} of {begun} documents were dropped as loops"))
+        let (span, path) = (budget.whole(), bookmark.workplace().join("text.u32"));
+        let earlier = std::fs::read(&path).unwrap_or_default();
+        let mut all = Windows {
+            tokens: earlier.as_chunks().0.iter().map(|&id| u32::from_le_bytes(id)).collect(),
+            length: span.window,
+        };
+        if all.span().tokens != span.tokens {
+            let looping;
+            let mut progress = Progress::start(journal.observer, "writing text", span.tokens);
+            network.load(engine, *transfer, model)?;
+            (all, looping) = author.write(engine, (&model.spec, network), scribe, (0, span), &mut progress)?;
+            let message = format!("{:.0}% of the documents were dropped as loops", 100.0 * looping);
+            match looping > 0.5 {
+                true => journal.fall_back("own text", format!("{message}; real text from --calibration may do better")),
+                false => journal.observer.say(Level::Debug, message),
             }
+            replace_file(&path, |file| {
+                all.tokens.iter().try_for_each(|id| file.write_all(&id.to_le_bytes())).map_err(cannot_write(&path))
+            })?;
+            journal.lap("sample");
+            bookmark.save(journal)?;
         }
         if let Some(destination) = saved {
-            let staged = destination.clone().stage()?;
+            let mut staged = destination.clone().stage()?;
             let path = staged.new_folder()?.join("text.jsonl");
             std::fs::write(&path, author.to_rows(&all)?).map_err(cannot_write(&path))?;
             staged.commit(&path)?;
         }
-        journal.lap("sample");
         let held_out = Windows { tokens: all.tokens.split_off(budget.spans()[0].tokens as usize), length: all.length };
         Ok([all, held_out])
     }

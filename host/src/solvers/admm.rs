@@ -14,9 +14,9 @@ const ROUNDS: u32 = 40;
 const RAMP: u32 = 25;
 
 pub fn solve(solver: &LayerSolver, engine: &Engine, gram: Matrix) -> Result<Option<Retry>> {
-    let LayerSolver { norms, cholesky, state, spare: dense, step, .. } = *solver;
+    let LayerSolver { norms, quick_cholesky: cholesky, state, spare: dense, step, .. } = *solver;
     norms.measure(engine, gram, 0.0)?;
-    let retry = solver.factor(engine, |damping| {
+    let retry = LayerSolver::factor(engine, &cholesky, |damping| {
         engine.run(Correlation { lower: gram, scales: norms.backward, out: cholesky.matrix, diagonal: 2.0 + damping })
     })?;
     cholesky.invert(engine)?;

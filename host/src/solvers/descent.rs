@@ -41,10 +41,17 @@ pub struct Parameter {
     mask: Matrix,
     state: [Matrix; 3],
     /// Turns a relative rate into this tensor's.
-    scale: f64,
+    pub scale: f64,
     /// Steps since the state was started.
-    steps: i32,
+    pub steps: i32,
     is_searching: bool,
+}
+
+impl Parameter {
+    /// With its scale and its steps, all that a descent whose masks stand needs to go on.
+    pub fn matrices(&self) -> impl Iterator<Item = Matrix> + use<> {
+        [self.weights].into_iter().chain(self.state).filter(Matrix::is_present)
+    }
 }
 
 /// An optimizer, and the room that all its parameters share.

@@ -4,7 +4,7 @@ use tb_kernels::ops::{Convert, Correlation, Embed, GatherColumns, RowDot, ScaleC
 
 use super::gram::Norms;
 use super::{Selector, admm, coring, plain, sparsegpt};
-use crate::device::{Arena, Engine, View, product};
+use crate::device::{Arena, DeviceInfo, Engine, View, product};
 use crate::linalg::Cholesky;
 use crate::types::{CoringSettings, DType, Error, Matrix, Method, Pattern, Result};
 
@@ -41,8 +41,11 @@ pub struct LayerSolver {
     pub dense: Matrix,
     pub(super) pattern: Pattern,
     pub(super) norms: Norms,
-    pub(super) selector: Selector,
+
     pub(super) cholesky: Cholesky,
+    /// The same, faster and less exact. It borrows the memory of the fields below.
+    pub(super) quick_cholesky: Cholesky,
+    pub(super) selector: Selector,
     /// The shape of `dense`, f32: the weights as they are being solved for.
     pub(super) state: Matrix,
     /// The shape of `dense`, f32: scratch, and at the end the result.
@@ -54,14 +57,15 @@ pub struct LayerSolver {
 
 impl LayerSolver {
     /// Plans for weights of this shape, whose width the pattern divides.
-    pub fn new(arena: &mut Arena, pattern: Pattern, rows: u64, width: u64) -> Self {
-        let dense = arena.matrix(DType::F32, rows, width);
+    pub fn new(arena: &mut Arena, device: &DeviceInfo, pattern: Pattern, (rows, width): (u64, u64)) -> Self {
+        let (dense, cholesky) = (arena.matrix(DType::F32, rows, width), Cholesky::new(arena, width));
         Self {
             dense,
             pattern,
             norms: Norms::new(arena, width),
+            cholesky,
+            quick_cholesky: if device.is_gpu { arena.phase(|arena| cholesky.on_tensor_cores(arena)) } else { cholesky },
             selector: Selector::new(arena, pattern, rows * width),
-            cholesky: Cholesky::new(arena, width),
             state: arena.like(dense, DType::F32),
             spare: arena.like(dense, DType::F32),
             step: arena.like(dense, DType::Bf16),
@@ -75,13 +79,13 @@ impl LayerSolver {
         engine.run(GatherColumns { source: self.spare, order, out: self.dense })
     }
 
-    /// Likewise for each run of its rows that is as long as the order.
-    pub fn reorder_rows(&self, engine: &Engine, order: Matrix) -> Result<()> {
-        engine.run(Convert { source: self.dense, out: self.spare, reverse: false })?;
-        (0..self.dense.rows).step_by(order.cols as usize).try_for_each(|top| {
-            let [table, out] = [self.spare, self.dense].map(|all| all.rows_in(top..top + order.cols));
-            engine.run(Embed { table, tokens: order.reused(DType::U32, order.cols, 1), out })
-        })
+    /// The last solution's weights, with each run of rows that is as long as an order put in it.
+    pub fn reordered_solution(&self, engine: &Engine, order: Matrix) -> Result<Matrix> {
+        for top in (0..self.dense.rows).step_by(order.cols as usize) {
+            let [table, out] = [self.spare, self.state].map(|all| all.rows_in(top..top + order.cols));
+            engine.run(Embed { table, tokens: order.reused(DType::U32, order.cols, 1), out })?;
+        }
+        Ok(self.state)
     }
 
     /// Prunes the weights in [`Self::dense`], given the lower triangle of their inputs' Gram matrix.
@@ -154,11 +158,15 @@ impl LayerSolver {
     }
 
     /// Factors the matrix that `lay_out` makes for a damping, with more damping until that works.
-    pub(super) fn factor(&self, engine: &Engine, lay_out: impl Fn(f32) -> Result<()>) -> Result<Option<Retry>> {
+    pub(super) fn factor(
+        engine: &Engine,
+        cholesky: &Cholesky,
+        lay_out: impl Fn(f32) -> Result<()>,
+    ) -> Result<Option<Retry>> {
         let mut first_failure = None;
         for damping in (0..=MOST_RETRIES).map(|retries| DAMPING * 10f32.powi(retries)) {
             lay_out(damping)?;
-            match self.cholesky.factor(engine)? {
+            match cholesky.factor(engine)? {
                 None => return Ok(first_failure.map(|column| Retry { column, damping })),
                 failure => first_failure = first_failure.or(failure),
             }

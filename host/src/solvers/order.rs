@@ -3,6 +3,8 @@
 //! What a group loses depends on all its members, but the sum of its pairs' overlaps ranks orders as well, for any N:M.
 //! So the device measures each pair once, and a search on the host only adds those numbers.
 
+use std::sync::mpsc::{Receiver, channel};
+
 use rayon::prelude::*;
 use tb_kernels::ops::{Overlap, ScaleColumns};
 
@@ -37,17 +39,27 @@ impl ChannelSorter {
         }
     }
 
-    /// For each place, the channel to put there. Weights count times the norm of their channel in `inputs`.
-    pub fn sort(&self, engine: &Engine, weights: Matrix, inputs: Matrix) -> Result<Vec<u32>> {
+    /// Starts a search, which gives for each place the channel to put there. Weights count times the norm of their
+    /// channel in `inputs`.
+    pub fn sort(&self, engine: &Engine, weights: Matrix, inputs: Matrix) -> Result<Receiver<Vec<u32>>> {
         self.sums.sum(engine, inputs, inputs, self.norms)?;
         engine.upload(self.norms, &engine.fetch(self.norms)?.into_iter().map(f32::sqrt).collect::<Vec<_>>())?;
         engine.run(ScaleColumns { source: weights, minus: Matrix::ABSENT, scales: self.norms, out: self.scores })?;
         engine.run(Overlap { scores: self.scores, out: self.overlaps })?;
         let (overlaps, band) = (engine.fetch::<f32>(self.overlaps.flat())?, self.overlaps.cols as usize);
-        let of_band = |(number, overlaps): (usize, &[f32])| {
-            regroup(overlaps, band, self.group).into_iter().map(move |member| (number * band + member) as u32)
+        let (group, (sender, order)) = (self.group, channel());
+        let of_band = move |(number, overlaps): (usize, &[f32])| {
+            regroup(overlaps, band, group).into_iter().map(move |member| (number * band + member) as u32)
         };
-        Ok(overlaps.par_chunks(band * band).enumerate().flat_map_iter(of_band).collect())
+        let search =
+            move || drop(sender.send(overlaps.par_chunks(band * band).enumerate().flat_map_iter(of_band).collect()));
+        // The cores are idle while a GPU works. The caller will block one of the pool's threads, so the pool needs more.
+        if engine.info().is_gpu && rayon::current_num_threads() > 2 {
+            rayon::spawn(search)
+        } else {
+            search()
+        }
+        Ok(order)
     }
 }
 

@@ -10,7 +10,7 @@ pub fn solve(solver: &LayerSolver, engine: &Engine, gram: Matrix) -> Result<Opti
     let LayerSolver { norms, cholesky, state, spare, .. } = *solver;
     // The sweep needs the upper factor of the inverse. Factoring the Hessian back to front gives it in one step.
     let reverse = || engine.run(Convert { source: cholesky.inverse_factor, out: cholesky.matrix, reverse: true });
-    let retry = solver.factor(engine, |damping| {
+    let retry = LayerSolver::factor(engine, &cholesky, |damping| {
         norms.measure(engine, gram, damping)?;
         engine.run(Correlation { lower: gram, scales: norms.backward, out: cholesky.inverse_factor, diagonal: 1.0 })?;
         reverse()

@@ -189,7 +189,25 @@ choice! {
     }
 }
 
-/// Where the arithmetic runs: `auto`, `cpu`, `cuda` or `cuda:N`.
+choice! {
+    /// The instructions of the CPU's products, from the fastest down.
+    CpuTier, "CPU tier" {
+        /// Intel's tiles. They are used only if named, because some virtual machines corrupt their state.
+        Amx = "amx",
+        /// AVX-512's dot products of bf16 pairs.
+        Avx512Bf16 = "avx512-bf16",
+        /// AVX-512's f32 arithmetic.
+        Avx512 = "avx512",
+        /// AVX2 with FMA.
+        Avx2 = "avx2",
+        /// Arm's vectors.
+        Neon = "neon",
+        /// Plain code, for any CPU.
+        Scalar = "scalar",
+    }
+}
+
+/// Where the arithmetic runs: `auto`, `cpu`, `cpu:TIER`, `cuda` or `cuda:N`.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 #[non_exhaustive]
 pub enum DeviceChoice {
@@ -198,6 +216,8 @@ pub enum DeviceChoice {
     Auto,
     /// The CPU.
     Cpu,
+    /// The CPU, with these instructions.
+    CpuWith(CpuTier),
     /// The GPU with this number.
     Cuda(u32),
 }
@@ -210,9 +230,10 @@ impl FromStr for DeviceChoice {
             "auto" => Some(Self::Auto),
             "cpu" => Some(Self::Cpu),
             "cuda" => Some(Self::Cuda(0)),
+            other if other.starts_with("cpu:") => Some(Self::CpuWith(other["cpu:".len()..].parse()?)),
             other => other.strip_prefix("cuda:").and_then(|number| number.parse().ok()).map(Self::Cuda),
         }
-        .ok_or_else(|| Error::Usage(format!("{text:?} is no device: choose from auto, cpu, cuda, cuda:N")))
+        .ok_or_else(|| Error::Usage(format!("{text:?} is no device: choose from auto, cpu, cpu:TIER, cuda, cuda:N")))
     }
 }
 

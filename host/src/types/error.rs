@@ -21,7 +21,7 @@ pub enum Error {
     #[error("{0}")]
     Numerical(String),
     /// The observer asked to stop.
-    #[error("cancelled; nothing was written")]
+    #[error("cancelled")]
     Cancelled,
     /// A fault of this library.
     #[error("internal error, please report it: {0}")]

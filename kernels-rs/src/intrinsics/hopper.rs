@@ -190,3 +190,47 @@ pub unsafe fn wgmma_64x256<const A_TRANSPOSED: bool, const B_TRANSPOSED: bool>(
         109 110 111 112 113 114 115 116 117 118 119 120 121 122 123 124 125 126 127
     );
 }
+
+/// [`pin`] for a tile.
+#[inline(always)]
+pub unsafe fn pin_tile(tile: &mut [[f32; 4]; 8]) {
+    tile.iter_mut().for_each(|four| pin(four));
+}
+
+/// Likewise for an operand.
+#[inline(always)]
+pub unsafe fn pin_words([a, b, c, d]: &mut [u32; 4]) {
+    asm!("/* {} {} {} {} */", inout(reg32) * a, inout(reg32) * b, inout(reg32) * c, inout(reg32) * d, options(nostack));
+}
+
+/// A 64 x 64 product into `$tile`, whose registers are `$use`d, with the rest of the instruction and its operands.
+macro_rules! wgmma_64x64 {
+    ($use:ident $tile:ident, $($rest:tt)*) => {
+        wgmma_64x64!(@ $use $tile, [1 2 3 4 5 6 7 8 9 10 11 12 13 14 15 16 17 18 19 20 21 22 23 24 25 26 27 28 29 30 31], $($rest)*)
+    };
+    (@ $use:ident $tile:ident, [$($index:literal)*], $text:literal, $($operands:tt)*) => {
+        asm!(
+            concat!("wgmma.mma_async.sync.aligned.m64n64k16.f32.bf16.bf16 {{{0}", $(", {", $index, "}",)* "}}, ", $text),
+            $use(reg32) $tile[0][0], $($use(reg32) $tile[$index / 4][$index % 4],)* $($operands)*, options(nostack)
+        )
+    };
+}
+
+/// Starts a 64 x 16 by 16 x 64 product of two matrices in shared memory, both with their depth along the rows.
+#[inline(always)]
+pub unsafe fn wgmma_64x64(tile: &mut [[f32; 4]; 8], a: u64, b: u64, accumulate: bool) {
+    if accumulate {
+        wgmma_64x64!(inout tile, "{a}, {b}, 1, 1, 1, 0, 0;", a = in(reg64) a, b = in(reg64) b);
+    } else {
+        wgmma_64x64!(lateout tile, "{a}, {b}, 0, 1, 1, 0, 0;", a = in(reg64) a, b = in(reg64) b);
+    }
+}
+
+/// Starts adding the same, with `a` as `mma` takes it and a depth-major `b`.
+#[inline(always)]
+pub unsafe fn wgmma_64x64_from_registers(tile: &mut [[f32; 4]; 8], [p, q, r, s]: [u32; 4], b: u64) {
+    wgmma_64x64!(
+        inout tile, "{{{p}, {q}, {r}, {s}}}, {b}, 1, 1, 1, 1;",
+        p = in(reg32) p, q = in(reg32) q, r = in(reg32) r, s = in(reg32) s, b = in(reg64) b
+    );
+}

@@ -1,6 +1,7 @@
 use crate::flash::*;
 use crate::intrinsics::*;
 use crate::matrix::{DType, Matrix};
+use crate::tile_product::{Best, TileProduct, WHOLE};
 use crate::{Entry, Kernel, panel};
 
 /// Causal attention within consecutive windows of tokens, each group of query heads sharing one key and value head.
@@ -52,10 +53,10 @@ impl Attention {
     }
 }
 
-/// [`Attention`] by `mma.sync` with a running softmax, so that scores never leave registers, for heads up to
+/// [`Attention`] with a running softmax, so that scores never leave registers, for heads up to
 /// `64 PANELS` wide.
 ///
-/// A block takes 128 queries of one head, and each of its warps `STRIPS` strips of 16, as many as its registers hold.
+/// A block takes 128 queries of one head, and each of its warps a strip of 16 from `STRIPS` runs of 64.
 /// Keys and values pass by 64 at a time, through two stages of shared memory.
 #[repr(transparent)]
 #[derive(Clone, Copy, Debug)]
@@ -79,8 +80,9 @@ where
         let (head, rank) = head_and_rank(block_index(), self.0.heads_in_all_windows() as u32, tiles);
         let [queries, keys, values, out] = self.0.head(head.into());
         let first_query = (tiles - 1 - rank) * QUERIES;
-        let own_row = uniform_warp() * 16 * STRIPS as u32;
-        let own_query = first_query + own_row;
+        let own_run = if STRIPS == 1 { uniform_warp() / 4 } else { 0 };
+        let own_query =
+            |strip: usize| first_query + (own_run + strip as u32) * panel::SIDE + fresh_thread_index() / WARP % 4 * 16;
         let steps = self.0.window.min(first_query + QUERIES).div_ceil(KEYS);
 
         // Six runs: two of queries, then keys and values for each stage.
@@ -89,32 +91,30 @@ where
 
         let mut softmax = [RunningSoftmax::new(self.0.scale); STRIPS];
         let mut sums = [[[[0.0; 4]; 8]; PANELS]; STRIPS];
-        // The loads run one step ahead of the products.
-        for ahead in 0..steps + 1 {
-            wait_copies::<0>();
-            sync_block();
-            if ahead < steps {
-                fill::<PANELS>(Self::THREADS, 2 + ahead % 2 * 2, &keys, ahead * KEYS);
-                fill::<PANELS>(Self::THREADS, 3 + ahead % 2 * 2, &values, ahead * KEYS);
+        let fetch = |step: u32| {
+            if step < steps {
+                fill::<PANELS>(Self::THREADS, 2 + step % 2 * 2, &keys, step * KEYS);
+                fill::<PANELS>(Self::THREADS, 3 + step % 2 * 2, &values, step * KEYS);
             }
             commit_copies();
-            let step = ahead.wrapping_sub(1);
-            if ahead > 0 && step * KEYS <= own_query {
-                let [own, keys, values] =
-                    [own_row / panel::SIDE, 2 + step % 2 * 2, 3 + step % 2 * 2].map(|index| run::<PANELS>(index));
-                let mut scores = scores::<PANELS, STRIPS>(own, own_row % panel::SIDE, keys, WHOLE);
-                for strip in 0..STRIPS {
-                    if (step + 1) * KEYS > own_query {
-                        hide(&mut scores[strip], |ahead| ahead > (own_query + 16 * strip as u32 - step * KEYS) as i32);
-                    }
-                    softmax[strip].absorb(&mut scores[strip], &mut sums[strip]);
+        };
+        fetch(0);
+        for step in 0..steps {
+            Best::receive();
+            let [own, keys, values] = [own_run, 2 + step % 2 * 2, 3 + step % 2 * 2].map(|index| run::<PANELS>(index));
+            let mut scores = Best::overlap(|| Best::scores::<PANELS, STRIPS>(own, keys, WHOLE), || fetch(step + 1));
+            Best::settle::<0>(&mut scores);
+            for strip in 0..STRIPS {
+                if step >= first_query / KEYS + own_run + strip as u32 {
+                    hide(&mut scores[strip], |ahead| ahead > own_query(strip).wrapping_sub(step * KEYS) as i32);
                 }
-                add_values(&mut sums, &scores, values, WHOLE);
+                softmax[strip].absorb(&mut scores[strip], &mut sums[strip]);
             }
+            Best::add_values(&mut sums, &scores, values, WHOLE);
+            sums.iter_mut().for_each(|sums| Best::settle::<0>(sums));
         }
-
         for strip in 0..STRIPS {
-            let (first, (factors, log_totals)) = (own_query + 16 * strip as u32, softmax[strip].finish());
+            let (first, (factors, log_totals)) = (own_query(strip), softmax[strip].finish());
             store_strip(&out, first, &sums[strip], factors);
             store_by_row(&self.0.log_totals, head, first, log_totals);
         }

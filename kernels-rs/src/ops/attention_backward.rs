@@ -5,6 +5,7 @@ use super::Attention;
 use crate::flash::*;
 use crate::intrinsics::*;
 use crate::matrix::{DType, Matrix};
+use crate::tile_product::{Best, TileProduct, WHOLE};
 use crate::{Entry, Kernel, panel};
 
 /// The gradients of [`Attention`], whose arguments and outputs it takes.
@@ -125,23 +126,28 @@ impl<const PANELS: usize, const FOR_KEYS: bool> FlashBackward<PANELS, FOR_KEYS> 
         }
         commit_copies();
         let log_totals = [0, 8].map(|row| statistic(&self.0.log_totals, head, first + lane() / 4 + row));
-        wait_copies::<0>();
-        sync_block();
+        Best::receive();
         let deltas = Self::row_dots(own_row);
         store_by_row(&self.0.deltas, head, first, deltas);
 
         let mut sums = [[[[0.0; 4]; 8]; PANELS]];
         for step in 0..tile + 1 {
-            wait_copies::<0>();
-            sync_block();
+            Best::receive();
             let (stage, next) = (2 + step % 2 * 2, 4 - step % 2 * 2);
-            if step < tile {
-                fill::<PANELS>(THREADS, next, &keys, (step + 1) * SIDE);
-                fill::<PANELS>(THREADS, next + 1, &values, (step + 1) * SIDE);
-            }
-            commit_copies();
-            let weights = self.weights([stage, own_row], WHOLE, step == tile, |_| log_totals);
-            Self::add_slopes(&mut sums, [stage, own_row], WHOLE, &weights, |_| deltas);
+            let fetch = || {
+                if step < tile {
+                    fill::<PANELS>(THREADS, next, &keys, (step + 1) * SIDE);
+                    fill::<PANELS>(THREADS, next + 1, &values, (step + 1) * SIDE);
+                }
+                commit_copies();
+            };
+            let [mut weights, mut slopes] =
+                Best::overlap(|| [Self::start_product(0, stage, WHOLE), Self::start_product(1, stage, WHOLE)], fetch);
+            self.finish_weights(&mut weights, WHOLE, step == tile, |_| log_totals);
+            Best::settle::<0>(&mut slopes);
+            Self::finish_slopes(&mut slopes, WHOLE, &weights, |_| deltas);
+            Best::add_values(&mut sums, &slopes, run::<PANELS>(stage), WHOLE);
+            Best::settle::<0>(&mut sums[0]);
         }
         let (head, first) = self.find_own_strip();
         store_strip(&self.0.gradients_of_head(head.into())[0], first, &sums[0], [self.0.scale; 2]);
@@ -151,7 +157,7 @@ impl<const PANELS: usize, const FOR_KEYS: bool> FlashBackward<PANELS, FOR_KEYS> 
     unsafe fn for_keys(&self, first_head: u32, tile: u32) {
         let [queries, keys, values, _] = self.0.forward().head(first_head.into());
         let [.., d_out] = self.0.gradients_of_head(first_head.into());
-        let (tiles, own_row) = (self.0.window.div_ceil(SIDE), uniform_warp() * 16);
+        let tiles = self.0.window.div_ceil(SIDE);
         fill::<PANELS>(THREADS, 0, &keys, tile * SIDE);
         fill::<PANELS>(THREADS, 1, &values, tile * SIDE);
         // For each stage, its queries' logarithms and then their deltas.
@@ -161,8 +167,7 @@ impl<const PANELS: usize, const FOR_KEYS: bool> FlashBackward<PANELS, FOR_KEYS> 
         let steps = (tiles - tile) * self.0.sharing();
         let (mut member, mut next_tile, mut on_diagonal) = (0, tile, false);
         for ahead in 0..steps + 1 {
-            wait_copies::<0>();
-            sync_block();
+            Best::receive();
             let mut fetched = 0.0;
             if ahead < steps {
                 let of_member =
@@ -175,16 +180,22 @@ impl<const PANELS: usize, const FOR_KEYS: bool> FlashBackward<PANELS, FOR_KEYS> 
             commit_copies();
             if ahead > 0 {
                 let (stage, own) = (4 - ahead % 2 * 2, statistics(ahead - 1).skip(lane() % 4 * 2));
-                // Wide heads leave registers for only half a tile at a time.
-                for part in 0..PANELS {
-                    let quarters = 4 * part / PANELS..4 * (part + 1) / PANELS;
-                    let weights =
-                        self.weights([stage, own_row], quarters.clone(), on_diagonal, |j| own.get2(8 * j as u32));
-                    add_values(&mut value_sums, &weights, run::<PANELS>(stage + 1), quarters.clone());
-                    Self::add_slopes(&mut key_sums, [stage, own_row], quarters, &weights, |j| {
-                        own.get2(SIDE + 8 * j as u32)
-                    });
+                // Beside `mma`'s operands, wide heads leave registers for only a quarter of a tile at a time.
+                let parts = if Best::IS_ASYNC { 1 } else { PANELS * PANELS };
+                for quarters in (0..parts).map(|part| 4 * part / parts..4 * (part + 1) / parts) {
+                    let mut weights = Self::start_product(0, stage, quarters.clone());
+                    let mut slopes = if Best::IS_ASYNC { Self::start_product(1, stage, WHOLE) } else { weights };
+                    self.finish_weights(&mut weights, quarters.clone(), on_diagonal, |j| own.get2(8 * j as u32));
+                    Best::add_values(&mut value_sums, &weights, run::<PANELS>(stage + 1), quarters.clone());
+                    if !Best::IS_ASYNC {
+                        slopes = Self::start_product(1, stage, quarters.clone());
+                    }
+                    Best::settle::<1>(&mut slopes);
+                    Self::finish_slopes(&mut slopes, quarters.clone(), &weights, |j| own.get2(SIDE + 8 * j as u32));
+                    Best::add_values(&mut key_sums, &slopes, run::<PANELS>(stage), quarters);
                 }
+                Best::settle::<0>(&mut value_sums[0]);
+                Best::settle::<0>(&mut key_sums[0]);
             }
             statistics(ahead).set(thread_index(), fetched);
             on_diagonal = next_tile == tile;
@@ -196,18 +207,25 @@ impl<const PANELS: usize, const FOR_KEYS: bool> FlashBackward<PANELS, FOR_KEYS> 
         store_strip(&d_values, first, &value_sums[0], [1.0; 2]);
     }
 
-    /// `p` between the block's own tokens and a stage's.
+    /// Between the block's own tokens and a stage's: product 0 is the scores, and product 1 is `d_out · value`.
     #[inline(always)]
-    unsafe fn weights(
+    unsafe fn start_product(which: u32, stage: u32, quarters: Range<usize>) -> [Tile; 1] {
+        Best::scores::<PANELS, 1>(run::<PANELS>(which), run::<PANELS>(stage + which), quarters)
+    }
+
+    /// Turns the first of those into `p`, while the second is still under way.
+    #[inline(always)]
+    unsafe fn finish_weights(
         &self,
-        [stage, own_row]: [u32; 2],
+        tiles: &mut [Tile; 1],
         quarters: Range<usize>,
         on_diagonal: bool,
         log_totals: impl Fn(usize) -> [f32; 2],
-    ) -> [Tile; 1] {
-        let [mut tile] = scores::<PANELS, 1>(run::<PANELS>(0), own_row, run::<PANELS>(stage), quarters.clone());
+    ) {
+        Best::settle::<1>(tiles);
+        let ([tile], own_row) = (tiles, warp() as i32 * 16);
         if on_diagonal {
-            hide(&mut tile, |ahead| if FOR_KEYS { ahead < own_row as i32 } else { ahead > own_row as i32 });
+            hide(tile, |ahead| if FOR_KEYS { ahead < own_row } else { ahead > own_row });
         }
         for j in 2 * quarters.start..2 * quarters.end {
             let totals = log_totals(j);
@@ -215,26 +233,22 @@ impl<const PANELS: usize, const FOR_KEYS: bool> FlashBackward<PANELS, FOR_KEYS> 
                 tile[j][index] = fast_exp2(fma(tile[j][index], self.0.scale * LOG2_E, -totals[Self::query_of(index)]));
             }
         }
-        [tile]
     }
 
-    /// Adds some quarters of a stage's tokens, weighted by `ds` but for its factor `scale`.
+    /// Turns the second into `ds`, but for its factor `scale`.
     #[inline(always)]
-    unsafe fn add_slopes(
-        sums: &mut [[Tile; PANELS]; 1],
-        [stage, own_row]: [u32; 2],
+    fn finish_slopes(
+        [tile]: &mut [Tile; 1],
         quarters: Range<usize>,
         [weights]: &[Tile; 1],
         deltas: impl Fn(usize) -> [f32; 2],
     ) {
-        let [mut tile] = scores::<PANELS, 1>(run::<PANELS>(1), own_row, run::<PANELS>(stage + 1), quarters.clone());
         for j in 2 * quarters.start..2 * quarters.end {
             let deltas = deltas(j);
             for index in 0..4 {
                 tile[j][index] = weights[j][index] * (tile[j][index] - deltas[Self::query_of(index)]);
             }
         }
-        add_values(sums, &[tile], run::<PANELS>(stage), quarters);
     }
 
     /// Which of its two queries a lane's element belongs to: they are the columns of the keys' tiles.

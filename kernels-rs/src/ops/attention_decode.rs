@@ -1,6 +1,7 @@
 use crate::flash::*;
 use crate::intrinsics::*;
 use crate::matrix::{DType, Matrix};
+use crate::tile_product::{ByWarp, TileProduct, WHOLE};
 use crate::{Entry, Kernel, panel};
 
 /// [`Attention`](super::Attention) for one new token of each sequence, over a cache of keys and values.
@@ -101,10 +102,10 @@ where
             sync_warp();
             if ahead > 0 {
                 let stage = 2 - ahead % 2 * 2;
-                let mut scores = scores::<PANELS, 1>(run::<PANELS>(4), 0, run::<PANELS>(stage), WHOLE);
+                let mut scores = ByWarp::scores::<PANELS, 1>(run::<PANELS>(4), run::<PANELS>(stage), WHOLE);
                 hide_columns_from(&mut scores[0], self.0.length - (ahead - 1) * panel::SIDE);
                 softmax.absorb(&mut scores[0], &mut sums[0]);
-                add_values(&mut sums, &scores, run::<PANELS>(stage + 1), WHOLE);
+                ByWarp::add_values(&mut sums, &scores, run::<PANELS>(stage + 1), WHOLE);
             }
         }
         store_strip(&out, 0, &sums[0], softmax.finish().0);

@@ -28,54 +28,58 @@ const SIDE: u32 = CholeskyTile::MAX_SIDE;
 // 65, not 64: a column then touches every bank once.
 const PITCH: u32 = SIDE + 1;
 
-entry!(cholesky_tile: CholeskyTile, threads = SIDE, resident = 1, shared = 2 * SIDE * PITCH * 4,
+/// Threads for each row.
+const SHARERS: u32 = 4;
+const STEPS: usize = (SIDE / SHARERS) as usize;
+
+entry!(cholesky_tile: CholeskyTile, threads = SHARERS * SIDE, resident = 1, shared = (SIDE + 1) * PITCH * 4,
     blocks = |this| this.matrix.rows.min(1));
 
 impl Kernel for CholeskyTile {
-    /// Thread `t` computes row `t` of `L`, then column `t` of `X`.
+    /// Step `k` finishes column `k` of `L` and row `k` of `X`, and gives every later sum its `k`-th term. One triangle
+    /// holds all sums: element (i, j) is that of `L` until step `j`, and that of `X` from then on.
     #[inline(always)]
     unsafe fn run(&self) {
-        let (matrix, side, own) = (self.matrix.known(DType::F32), self.matrix.rows as u32, thread_index());
-        let factor = SharedFloats(shared_base());
-        // Holds A at first: the threads that read a pivot's input must not race the one that stores its root.
-        let inverse = factor.skip(SIDE * PITCH);
-        for row in own..side {
-            inverse.set(row * PITCH + own, matrix.get(row.into(), own.into()));
+        let (matrix, inverse, side) =
+            (self.matrix.known(DType::F32), self.inverse.known(DType::F32), self.matrix.rows as u32);
+        let (own, sharer) = (thread_index() % SIDE, thread_index() / SIDE);
+        let col = |step: usize| sharer + SHARERS * step as u32;
+        // Row `k` of `X` up to the diagonal, and then column `k` of `L`.
+        let (sums, finished) = (SharedFloats(shared_base()), SharedFloats(shared_base()).skip(SIDE * PITCH));
+        for row in (0..STEPS).map(col).filter(|&row| (own..side).contains(&row)) {
+            sums.set(row * PITCH + own, matrix.get(row.into(), own.into()));
         }
         let mut failed_at = 0;
-        for col in 0..side {
+        for k in 0..side {
             sync_block();
-            if (col..side).contains(&own) {
-                let (mut pivot, mut sum) = (inverse.get(col * PITCH + col), inverse.get(own * PITCH + col));
-                for k in 0..col {
-                    let shared_term = factor.get(col * PITCH + k);
-                    pivot = fma(-shared_term, shared_term, pivot);
-                    sum = fma(-factor.get(own * PITCH + k), shared_term, sum);
-                }
+            if thread_index() < side {
+                let (pivot, sum) = (sums.get(k * PITCH + k), sums.get(own.max(k) * PITCH + own.min(k)));
                 if failed_at == 0 && !(pivot > 0.0 && pivot.is_finite()) {
-                    failed_at = self.first_column + col + 1;
+                    failed_at = self.first_column + k + 1;
                 }
-                factor.set(own * PITCH + col, if own == col { sqrt(pivot) } else { sum / sqrt(pivot) });
+                let value = if own == k { 1.0 } else { sum } / sqrt(pivot);
+                finished.set(own, value);
+                inverse.set(k.into(), own.into(), if own <= k { value } else { 0.0 });
+                if own >= k {
+                    matrix.set(own.into(), k.into(), if own == k { sqrt(pivot) } else { value });
+                }
+            }
+            sync_block();
+            if (k + 1..side).contains(&own) {
+                // All loads come first, so that none waits for a store. What lands above the diagonal is never used.
+                let (factor, mut new) = (finished.get(own), [0.0; STEPS]);
+                for step in 0..STEPS {
+                    let old = sums.get(own * PITCH + col(step));
+                    new[step] = fma(-factor, finished.get(col(step)), if col(step) == k { 0.0 } else { old });
+                }
+                for step in 0..STEPS {
+                    sums.set(own * PITCH + col(step), new[step]);
+                }
             }
         }
-        sync_block();
-        // The last row's thread has seen every pivot.
         let failure = self.failure.known(DType::U32);
-        if own + 1 == side && failure.bits(0, 0) == 0 {
+        if thread_index() == 0 && failure.bits(0, 0) == 0 {
             failure.set_bits(0, 0, failed_at);
-        }
-        for row in 0..if own < side { side } else { 0 } {
-            let mut value = 0.0;
-            if row >= own {
-                let mut sum = if row == own { 1.0 } else { 0.0 };
-                for k in own..row {
-                    sum = fma(-factor.get(row * PITCH + k), inverse.get(k * PITCH + own), sum);
-                }
-                value = sum / factor.get(row * PITCH + row);
-                inverse.set(row * PITCH + own, value);
-                matrix.set(row.into(), own.into(), factor.get(row * PITCH + own));
-            }
-            self.inverse.known(DType::F32).set(row.into(), own.into(), value);
         }
     }
 }

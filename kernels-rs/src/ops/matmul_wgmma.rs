@@ -240,16 +240,6 @@ mod device {
         });
     }
 
-    /// The `wgmma` descriptor of 16 steps of depth in a run of panels.
-    #[inline(always)]
-    fn descriptor<const DEPTH_MAJOR: bool>(panels: Panel, part: u32) -> u64 {
-        const SWIZZLE_128: u64 = 1 << 62;
-        const EIGHT_ROWS: u64 = 8 * 128;
-        let (next_panel, part_bytes) = if DEPTH_MAJOR { (panel::BYTES, 16 * 128) } else { (16, 16 * 2) };
-        let start = ((panels.0 & 0x3ffff) >> 4) + part * (part_bytes >> 4);
-        SWIZZLE_128 | (EIGHT_ROWS >> 4) << 32 | u64::from(next_panel >> 4 << 16 | start)
-    }
-
     #[inline(always)]
     unsafe fn consume<const A_DEPTH_MAJOR: bool, const B_DEPTH_MAJOR: bool>(plan: &WgmmaPlan, out: u64, warp: u32) {
         let release = |turn: Turn| {
@@ -264,8 +254,8 @@ mod device {
                 turn.full().wait(turn.parity());
                 wgmma_fence();
                 for part in 0..4 {
-                    let a = descriptor::<A_DEPTH_MAJOR>(turn.panels().skip(warp / 4), part);
-                    let b = descriptor::<B_DEPTH_MAJOR>(turn.panels().skip(2), part);
+                    let a = turn.panels().skip(warp / 4).descriptor::<A_DEPTH_MAJOR>(part);
+                    let b = turn.panels().skip(2).descriptor::<B_DEPTH_MAJOR>(part);
                     wgmma_64x256::<A_DEPTH_MAJOR, B_DEPTH_MAJOR>(&mut sums, a, b, part > 0 || step > 0);
                 }
                 wgmma_commit();

@@ -115,7 +115,7 @@ pub struct Eval {
     /// Score only the first N windows
     #[arg(long, value_name = "N")]
     windows: Option<u64>,
-    /// auto, cpu, cuda or cuda:N
+    /// auto, cuda, cuda:N, cpu, or cpu:TIER (amx, avx512-bf16, avx512, avx2, neon or scalar)
     #[arg(long, default_value = "auto")]
     device: DeviceChoice,
 }

@@ -43,7 +43,7 @@ pub struct Prune {
     /// Decides every random choice
     #[arg(long, default_value_t = 0)]
     seed: u64,
-    /// auto, cpu, cuda or cuda:N
+    /// auto, cuda, cuda:N, cpu, or cpu:TIER (amx, avx512-bf16, avx512, avx2, neon or scalar)
     #[arg(long, default_value = "auto")]
     device: DeviceChoice,
     /// The most memory to take on the device, such as 24GiB [default: what is free]
@@ -61,9 +61,12 @@ pub struct Prune {
     /// Check the inputs and print the plan, but do no work
     #[arg(long)]
     pub dry_run: bool,
-    /// Replace an existing output
+    /// Replace an existing output, or an unfinished job for it
     #[arg(long)]
     force: bool,
+    /// Go on with an unfinished job for the same output, if there is one
+    #[arg(long)]
+    resume: bool,
     #[command(flatten)]
     tuning: TuningFlags,
     #[command(flatten)]
@@ -179,6 +182,7 @@ impl From<Prune> for Job {
         job.include = flags.include;
         job.exclude = flags.exclude;
         job.force = flags.force;
+        job.resume = flags.resume;
         job.tuning.optimizer = flags.tuning.optimizer;
         job.tuning.epochs = flags.tuning.epochs;
         job.tuning.minutes = flags.tuning.minutes;

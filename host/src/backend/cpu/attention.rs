@@ -31,7 +31,7 @@ pub unsafe fn run(tier: Tier, op: &Attention) {
 
 #[inline(always)]
 unsafe fn attend(tier: Tier, op: &Attention, head: u64, first_query: u64, scratch: &mut Scratch) {
-    let Scratch { tiles: [own_queries, scores, sums, ..], right } = scratch;
+    let Scratch { tiles: [own_queries, scores, sums, ..], right, .. } = scratch;
     let [queries, keys, values, out] = op.head(head);
     let (rows, width) = (part(queries, first_query).rows as usize, queries.cols as usize);
     let mut softmaxes = [RunningSoftmax::START; SIDE];

@@ -42,7 +42,7 @@ unsafe fn gather(
     first: u64,
     scratch: &mut Scratch,
 ) {
-    let Scratch { tiles: [own_scoring, own_weighting, weights, slopes, scoring_sums, value_sums], right } = scratch;
+    let Scratch { tiles: [own_scoring, own_weighting, weights, slopes, scoring_sums, value_sums], right, .. } = scratch;
     // For a side: what makes scores with the other, and what makes the weights' gradients.
     let side = |head: u64, keys: bool| {
         let (forward, backward) = (op.forward().head(head), op.gradients_of_head(head));

@@ -1,39 +1,98 @@
 //! The CPU: threads over outputs, and the widest vector instructions that it has.
 //!
-//! Work is split so that no sum crosses threads, and every tier adds in the same order. So the result depends on
-//! neither the number of threads nor the instruction set.
+//! Work is split so that no sum crosses threads, so the result does not depend on their number. The tiers that compute in f32 all add in
+//! the same order too.
 
+mod amx;
 mod attention;
 mod attention_backward;
+mod dot;
 mod matmul;
+mod packed;
 mod shared;
 mod solvers;
 mod tier;
 mod tile;
 
+use std::sync::Mutex;
+
+pub use packed::PackedB;
+use tb_kernels::ops::Update;
 pub use tier::Tier;
 
 use super::Processor;
 use super::reference::Reference;
-use crate::device::Op;
-use crate::types::Result;
+use crate::device::{Op, product};
+use crate::types::{CpuTier, DType, Error, Matrix, Result};
 
-/// The CPU back end. Called from inside rayon's pool, it allocates nothing.
+/// The CPU back end. Called from inside rayon's pool, it allocates only when a product's right operand is the largest yet.
 pub struct Cpu {
     tier: Tier,
+    packed: Mutex<PackedB>,
 }
 
 impl Cpu {
     /// A back end that uses one tier's instructions.
     pub fn new(tier: Tier) -> Self {
         rayon::broadcast(|_| tile::with_scratch(|_| ()));
-        Self { tier }
+        Self { tier, packed: Mutex::default() }
+    }
+
+    /// The same, once the tier has multiplied small integers as integer arithmetic does.
+    pub fn checked(tier: Tier) -> Result<Self> {
+        let (cpu, [rows, cols, depth]) = (Self::new(tier), [37, 70, 201]);
+        let (value, bits) = (|seed: usize| (seed * seed % 15) as i32 - 7, |value: i32| tile::narrow(value as f32));
+        let (a, mut b) = ((0..rows * depth).map(|at| bits(value(at))).collect::<Vec<_>>(), PackedB::new(depth, cols));
+        for at in 0..depth * cols {
+            let index = b.index(at / cols, at % cols);
+            b.values_mut()[index] = bits(value(at + at / 7));
+        }
+        let exact = |at: usize| {
+            (0..depth)
+                .map(|k| (at / cols * depth + k, k * cols + at % cols))
+                .map(|(i, j)| value(i) * value(j + j / 7))
+                .sum::<i32>() as f32
+        };
+        match cpu.multiply(&a, &b)?.into_iter().eq((0..rows * cols).map(exact)) {
+            true => Ok(cpu),
+            false => {
+                Err(Error::Device(format!("this CPU's {tier} instructions give wrong sums; try --device cpu:scalar")))
+            }
+        }
+    }
+
+    /// The product of whole rows of bf16 bits with a packed matrix.
+    pub fn multiply(&self, a: &[u16], b: &PackedB) -> Result<Vec<f32>> {
+        let (depth, cols) = b.shape();
+        let rows = a.len() / depth.max(1);
+        let mut sums = vec![0.0; rows * cols];
+        let matrix = |address: usize, cols: usize, dtype| Matrix {
+            address: address as u64,
+            rows: rows as u64,
+            cols: cols as u64,
+            stride: cols as u64,
+            dtype,
+        };
+        let (left, out) = (
+            matrix(a.as_ptr().expose_provenance(), depth, DType::Bf16),
+            matrix(sums.as_mut_ptr().expose_provenance(), cols, DType::F32),
+        );
+        // SAFETY: both matrices lie in their slices, and a bf16 product reads its right operand from `b` alone.
+        unsafe { matmul::run(self.tier, &product(out, Update::Assign, left, Matrix::ABSENT), b) }.map(|()| sums)
     }
 }
 
 impl Processor for Cpu {
     fn name(&self) -> String {
         format!("{}, {} threads", self.tier, rayon::current_num_threads())
+    }
+
+    fn arithmetic(&self) -> &str {
+        match self.tier.name() {
+            CpuTier::Amx => "amx",
+            CpuTier::Avx512Bf16 => "avx512-bf16",
+            _ => "f32 fma",
+        }
     }
 
     unsafe fn execute(&self, op: &Op) -> Result<()> {
@@ -48,10 +107,17 @@ impl Processor for Cpu {
                 Op::NmMaskGeneric(op) => shared::items(tier, op),
                 Op::ApplyMask(op) => shared::items(tier, op),
                 Op::Convert(op) => shared::items(tier, op),
+                Op::Split(op) => shared::items(tier, op),
                 Op::Fill(op) => shared::items(tier, op),
                 Op::ScaleColumns(op) => shared::items(tier, op),
                 Op::RowDot(op) => shared::rows(tier, op),
-                Op::MatMul(op) => matmul::run(tier, op),
+                Op::MatMul(op) => {
+                    let mut packed = self.packed.lock().unwrap_or_else(std::sync::PoisonError::into_inner);
+                    if op.b.dtype == DType::Bf16 {
+                        packed.pack(&op.b, op.b_depth_major);
+                    }
+                    matmul::run(tier, op, &packed)?;
+                }
                 Op::Embed(op) => shared::items(tier, op),
                 Op::RmsNorm(op) => shared::rows(tier, op),
                 Op::Rope(op) => shared::items(tier, op),

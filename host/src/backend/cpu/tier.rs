@@ -4,45 +4,81 @@ use std::fmt;
 
 use rayon::prelude::*;
 
+use crate::types::CpuTier;
+
+/// What everything but a bf16 product is computed with.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(super) enum Instructions {
     #[cfg(target_arch = "x86_64")]
     Avx512,
     #[cfg(target_arch = "x86_64")]
     Avx2,
-    Portable,
+    #[cfg(target_arch = "aarch64")]
+    Neon,
+    Scalar,
 }
 
-/// An instruction set that this CPU has: there is no other way to get one.
+/// Instructions that this CPU has, or that are modelled in software: there is no other way to get one.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub struct Tier(Instructions);
+pub struct Tier {
+    name: CpuTier,
+    instructions: Instructions,
+    is_modelled: bool,
+}
 
 impl Tier {
-    /// The name of every tier, on any CPU.
-    pub const NAMES: &[&str] = &["avx512", "avx2", "portable"];
+    /// All tiers, the fastest first.
+    pub const LADDER: [CpuTier; 6] =
+        [CpuTier::Amx, CpuTier::Avx512Bf16, CpuTier::Avx512, CpuTier::Avx2, CpuTier::Neon, CpuTier::Scalar];
 
-    /// This CPU's tiers, the fastest first.
-    pub fn available() -> Vec<Self> {
-        let mut tiers = Vec::new();
+    /// The tier, if this CPU has it.
+    pub fn find(name: CpuTier) -> Option<Self> {
         #[cfg(target_arch = "x86_64")]
-        {
-            use std::is_x86_feature_detected as has;
-            let avx2 = has!("avx2") && has!("fma") && has!("f16c");
-            let avx512 = avx2 && has!("avx512f") && has!("avx512bw") && has!("avx512vl") && has!("avx512dq");
-            tiers.extend(avx512.then_some(Self(Instructions::Avx512)));
-            tiers.extend(avx2.then_some(Self(Instructions::Avx2)));
-        }
-        tiers.push(Self(Instructions::Portable));
-        tiers
+        use std::is_x86_feature_detected as has;
+        let instructions = match name {
+            #[cfg(target_arch = "x86_64")]
+            CpuTier::Amx => Self::find(CpuTier::Avx512).filter(|_| super::amx::is_permitted())?.instructions,
+            #[cfg(target_arch = "x86_64")]
+            CpuTier::Avx512Bf16 if has!("avx512bf16") => Self::find(CpuTier::Avx512)?.instructions,
+            #[cfg(target_arch = "x86_64")]
+            CpuTier::Avx512 if has!("avx512f") && has!("avx512bw") && has!("avx512vl") && has!("avx512dq") => {
+                Self::find(CpuTier::Avx2).map(|_| Instructions::Avx512)?
+            }
+            #[cfg(target_arch = "x86_64")]
+            CpuTier::Avx2 if has!("avx2") && has!("fma") && has!("f16c") => Instructions::Avx2,
+            #[cfg(target_arch = "aarch64")]
+            CpuTier::Neon => Instructions::Neon,
+            CpuTier::Scalar => Instructions::Scalar,
+            _ => return None,
+        };
+        Some(Self { name, instructions, is_modelled: false })
     }
 
-    /// The fastest.
+    /// The same tier on any CPU, with its bf16 instructions in software, for tests.
+    pub fn modelled(name: CpuTier) -> Self {
+        Self { name, is_modelled: true, ..Self::best() }
+    }
+
+    /// This CPU's tiers but AMX, the fastest first.
+    pub fn usual() -> impl Iterator<Item = Self> {
+        Self::LADDER[1..].iter().copied().filter_map(Self::find)
+    }
+
+    /// The fastest of those.
     pub fn best() -> Self {
-        Self::available()[0]
+        Self::usual().next().expect("every CPU has the scalar tier")
+    }
+
+    pub(super) fn name(self) -> CpuTier {
+        self.name
+    }
+
+    pub(super) fn is_modelled(self) -> bool {
+        self.is_modelled
     }
 
     pub(super) fn instructions(self) -> Instructions {
-        self.0
+        self.instructions
     }
 
     /// Runs tasks `0..count` on all threads, compiled for this tier. Mark `task`, and what it calls, `inline(always)`.
@@ -53,14 +89,14 @@ impl Tier {
         let run = (1 << 14) / cost.clamp(1, 1 << 14);
         (0..count.div_ceil(run) as usize).into_par_iter().for_each(|index| {
             let tasks = index as u64 * run..count.min((index as u64 + 1) * run);
-            match self.0 {
+            match self.instructions {
                 // SAFETY: a `Tier` exists only if the CPU has its instructions.
                 #[cfg(target_arch = "x86_64")]
                 Instructions::Avx512 => unsafe { with_avx512(tasks, &task) },
                 // SAFETY: as above.
                 #[cfg(target_arch = "x86_64")]
                 Instructions::Avx2 => unsafe { with_avx2(tasks, &task) },
-                Instructions::Portable => tasks.for_each(&task),
+                _ => tasks.for_each(&task),
             }
         });
     }
@@ -84,12 +120,6 @@ fn with_avx2(tasks: std::ops::Range<u64>, task: &impl Fn(u64)) {
 
 impl fmt::Display for Tier {
     fn fmt(&self, formatter: &mut fmt::Formatter<'_>) -> fmt::Result {
-        formatter.pad(match self.0 {
-            #[cfg(target_arch = "x86_64")]
-            Instructions::Avx512 => "avx512",
-            #[cfg(target_arch = "x86_64")]
-            Instructions::Avx2 => "avx2",
-            Instructions::Portable => "portable",
-        })
+        write!(formatter, "{}{}", self.name, if self.is_modelled { "-model" } else { "" })
     }
 }

@@ -17,9 +17,9 @@ pub const ROWS: usize = 48 * STRIP;
 /// Columns of any tile, and the depth of a right one.
 pub const SIDE: usize = 12 * PANEL;
 /// Rows that the register kernel computes at once.
-const STRIP: usize = 6;
+pub const STRIP: usize = 6;
 /// One cache line.
-const PANEL: usize = 16;
+pub const PANEL: usize = 16;
 
 pub type Tile = [[f32; SIDE]; ROWS];
 pub type Panels = [[[f32; PANEL]; SIDE]; SIDE / PANEL];
@@ -29,6 +29,8 @@ pub type Panels = [[[f32; PANEL]; SIDE]; SIDE / PANEL];
 pub struct Scratch {
     pub tiles: [Tile; 6],
     pub right: Panels,
+    /// A left tile in bf16.
+    pub narrow: [[u16; SIDE]; ROWS],
 }
 
 // SAFETY: it is nothing but floats.
@@ -81,7 +83,7 @@ pub unsafe fn widen_row(matrix: &Matrix, index: u64, col: u64, out: &mut [f32]) 
 /// Hands over a matrix of at most [`ROWS`] x [`ROWS`], or its transpose, in pieces: `put(row, col, values)`. No piece
 /// crosses a panel's edge.
 #[inline(always)]
-unsafe fn unpack(tier: Tier, source: &Matrix, transpose: bool, mut put: impl FnMut(usize, usize, &[f32])) {
+pub unsafe fn unpack(tier: Tier, source: &Matrix, transpose: bool, mut put: impl FnMut(usize, usize, &[f32])) {
     let (rows, cols) = (source.rows as usize, source.cols as usize);
     let mut lines = [[0.0; ROWS]; 8];
     for top in (0..rows).step_by(8) {
@@ -136,9 +138,10 @@ pub unsafe fn load_right(tier: Tier, panels: &mut Panels, source: &Matrix, trans
 
 /// The transpose of the 8 x 8 square that starts at column `left`.
 #[inline(always)]
+#[cfg_attr(not(target_arch = "x86_64"), expect(unused_variables, reason = "only x86 has a faster way"))]
 fn transposed(tier: Tier, lines: &[[f32; ROWS]; 8], left: usize) -> [[f32; 8]; 8] {
     #[cfg(target_arch = "x86_64")]
-    if tier.instructions() != Instructions::Portable {
+    if tier.instructions() != Instructions::Scalar {
         use std::arch::x86_64::*;
         // SAFETY: both vector tiers have AVX, and each load takes a slice of eight.
         return unsafe {
@@ -217,7 +220,12 @@ pub fn multiply(tier: Tier, sums: &mut Tile, left: &Tile, right: &Panels, extent
             Instructions::Avx2 => {
                 multiply_with!(2 x 8: _mm256_loadu_ps, _mm256_storeu_ps, _mm256_set1_ps, _mm256_fmadd_ps)
             }
-            Instructions::Portable => multiply_with!(16 x 1: std::ptr::read, std::ptr::write, f32::from, f32::mul_add),
+            #[cfg(target_arch = "aarch64")]
+            Instructions::Neon => {
+                use std::arch::aarch64::*;
+                multiply_with!(4 x 4: vld1q_f32, vst1q_f32, vdupq_n_f32, |a, b, sum| vfmaq_f32(sum, a, b))
+            }
+            Instructions::Scalar => multiply_with!(16 x 1: std::ptr::read, std::ptr::write, f32::from, f32::mul_add),
         }
     }
 }

@@ -79,6 +79,7 @@ forward! {
     cuStreamCreateWithPriority(stream: Pointer, flags: c_uint, priority: c_int);
     cuStreamDestroy_v2(stream: Pointer);
     cuStreamSynchronize(stream: Pointer);
+    cuStreamWaitEvent(stream: Pointer, event: Pointer, flags: c_uint);
     cuMemGetInfo_v2(free: Pointer, total: Pointer);
     cuMemAlloc_v2(address: Pointer, bytes: usize);
     cuMemFree_v2(address: u64);

@@ -10,8 +10,9 @@ use std::ffi::c_void;
 use cust::context::Context;
 use cust::device::DeviceAttribute;
 use cust::error::{CudaError, CudaResult};
+use cust::event::{Event, EventFlags};
 use cust::memory::{DeviceBuffer, mem_get_info};
-use cust::stream::{Stream, StreamFlags};
+use cust::stream::{Stream, StreamFlags, StreamWaitEventFlags};
 use cust::{CudaFlags, sys};
 pub use kernels::Build;
 use kernels::Kernels;
@@ -28,7 +29,7 @@ const OLDEST_DRIVER: i32 = 12_000;
 /// Left to the driver, which loads kernels after the arena has been allocated.
 const DRIVER_BYTES: u64 = 256 << 20;
 
-/// One card with one stream. It stays on the thread that opened it.
+/// One card. It stays on the thread that opened it.
 pub struct Cuda {
     info: DeviceInfo,
     multiprocessors: u32,
@@ -39,6 +40,8 @@ pub struct Cuda {
     scratch: DeviceBuffer<u8>,
     relay: RefCell<Relay>,
     stream: Stream,
+    /// For copies that run beside the work.
+    early: Stream,
     /// Last, because the others must be dropped while it lives.
     _context: Context,
 }
@@ -104,6 +107,7 @@ impl Cuda {
             info: DeviceInfo {
                 id: format!("cuda:{ordinal}"),
                 name: format!("{name}, {build} kernels"),
+                arithmetic: format!("{name}, {build}"),
                 is_gpu: true,
                 free_bytes,
             },
@@ -114,6 +118,7 @@ impl Cuda {
             relay,
 
             stream: Stream::new(StreamFlags::DEFAULT, None).doing("opening a stream")?,
+            early: Stream::new(StreamFlags::NON_BLOCKING, None).doing("opening a stream")?,
             _context: context,
         })
     }
@@ -153,7 +158,7 @@ impl Cuda {
 impl Drop for Cuda {
     fn drop(&mut self) {
         // A copy may still use the pinned buffers. If the card has failed, that was reported, and none does.
-        self.synchronize().ok();
+        self.early.synchronize().and(self.stream.synchronize()).ok();
     }
 }
 
@@ -209,6 +214,17 @@ impl Device for Cuda {
         let status =
             unsafe { sys::cuMemcpyHtoDAsync_v2(address, bytes.as_ptr().cast(), bytes.len(), self.stream.as_inner()) };
         driver::check(status).doing("receiving data")
+    }
+
+    unsafe fn upload_early(&self, address: u64, bytes: &[u8]) -> Result<()> {
+        let upload = || {
+            // SAFETY: the same contract, and dropping synchronizes both streams.
+            unsafe { self.relay.borrow_mut().upload(&self.early, address, bytes) }?;
+            let arrived = Event::new(EventFlags::DISABLE_TIMING)?;
+            arrived.record(&self.early)?;
+            self.stream.wait_event(arrived, StreamWaitEventFlags::DEFAULT)
+        };
+        upload().doing("receiving data")
     }
 
     unsafe fn download(&self, address: u64, bytes: &mut [u8]) -> Result<()> {

@@ -51,3 +51,9 @@ pub fn gather_columns(GatherColumns { source, order, out }: GatherColumns) {
     let from = |col| Some(u64::from(order.word(0, col))).filter(|&from| from < source.cols);
     out.put_all(|row, col| from(col).map_or(f32::NAN, |from| source.value(row, from)));
 }
+
+pub fn split(Split { source, high, low, negate }: Split) {
+    let x = |row, col| if negate { -source.value(row, col) } else { source.value(row, col) };
+    high.put_all(x);
+    low.put_all(|row, col| x(row, col) - high.value(row, col));
+}

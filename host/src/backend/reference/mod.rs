@@ -34,6 +34,7 @@ impl Processor for Reference {
             Op::NmMaskGeneric(op) => masks::nm_mask_generic(op),
             Op::ApplyMask(op) => masks::apply_mask(op),
             Op::Convert(op) => matrices::convert(op),
+            Op::Split(op) => matrices::split(op),
             Op::Fill(op) => matrices::fill(op),
             Op::ScaleColumns(op) => matrices::scale_columns(op),
             Op::RowDot(op) => matrices::row_dot(op),

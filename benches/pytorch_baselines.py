@@ -1,0 +1,101 @@
+"""What PyTorch needs for the same work: SparseGPT as its paper describes it, and attention."""
+
+import json
+import time
+from collections.abc import Callable
+from functools import partial
+from pathlib import Path
+
+import torch
+from safetensors import safe_open
+from torch import Tensor
+from torch.nn import functional
+from torch.nn.attention import SDPBackend, sdpa_kernel
+
+WINDOW = 2048
+LAYERS = [f"self_attn.{name}_proj" for name in "qkvo"] + [f"mlp.{name}_proj" for name in ("gate", "up", "down")]
+
+
+def seconds(work: Callable[[], object], repeats: int = 1) -> float:
+    wait = torch.cuda.synchronize if torch.cuda.is_available() else lambda: None
+    wait()
+    start = time.perf_counter()
+    for _ in range(repeats):
+        work()
+    wait()
+    return (time.perf_counter() - start) / repeats
+
+
+def sweep(weights: Tensor, hessian: Tensor) -> Tensor:
+    """Prunes to 2:4 a column at a time, in panels of 128."""
+    hessian.diagonal().add_(0.01 * hessian.diagonal().mean())
+    factor = torch.linalg.cholesky(torch.cholesky_inverse(torch.linalg.cholesky(hessian)), upper=True)
+    for left in range(0, weights.shape[1], 128):
+        panel, own = weights[:, left : left + 128], factor[left : left + 128, left : left + 128]
+        errors, dropped = torch.zeros_like(panel), torch.zeros_like(panel, dtype=torch.bool)
+        for col in range(panel.shape[1]):
+            if col % 4 == 0:
+                worth = (panel[:, col : col + 4] / own.diagonal()[col : col + 4]).square()
+                dropped.scatter_(1, col + worth.topk(2, largest=False).indices, True)
+            errors[:, col] = panel[:, col] * dropped[:, col] / own[col, col]
+            panel[:, col:].addr_(errors[:, col], own[col, col:], alpha=-1)
+        panel.masked_fill_(dropped, 0)
+        weights[:, left + 128 :] -= errors @ factor[left : left + 128, left + 128 :]
+    return weights
+
+
+def forward(x: Tensor, weights: dict[str, Tensor], head_width: int, hessians: dict[str, Tensor]) -> Tensor:
+    """One window through a block, adding to the Hessians that are given. It leaves out the rotary embedding."""
+
+    def linear(name: str, inputs: Tensor) -> Tensor:
+        if name in hessians:
+            hessians[name].addmm_(inputs.float().T, inputs.float())
+        return functional.linear(inputs, weights[name])
+
+    normed = functional.rms_norm(x, x.shape[-1:], weights["input_layernorm"])
+    heads = [linear(name, normed).view(1, WINDOW, -1, head_width).transpose(1, 2) for name in LAYERS[:3]]
+    mixed = functional.scaled_dot_product_attention(*heads, is_causal=True, enable_gqa=True)
+    x = x + linear(LAYERS[3], mixed.transpose(1, 2).reshape(WINDOW, -1))
+    normed = functional.rms_norm(x, x.shape[-1:], weights["post_attention_layernorm"])
+    return x + linear(LAYERS[6], functional.silu(linear(LAYERS[4], normed)) * linear(LAYERS[5], normed))
+
+
+@torch.no_grad()  # type: ignore[untyped-decorator]
+def sparsegpt_seconds(model: Path, windows: int, device: str, blocks: int) -> float:
+    """The mean time for each of a model's first blocks on random inputs, without loading, saving or scoring."""
+    config = json.loads((model / "config.json").read_text())
+    dtype, width = torch.float32 if device == "cpu" else torch.bfloat16, config["hidden_size"]
+    run = partial(forward, head_width=width // config["num_attention_heads"])
+    stream = torch.randn(windows, WINDOW, width, device=device, dtype=dtype)
+    sweep(torch.randn(4, 128, device=device), torch.eye(128, device=device))
+
+    def prune(weights: dict[str, Tensor]) -> None:
+        hessians = {name: torch.zeros([weights[name].shape[1]] * 2, device=device) for name in LAYERS}
+        for window in stream:
+            run(window, weights, hessians=hessians)
+        for name, hessian in hessians.items():
+            weights[name] = sweep(weights[name].float(), hessian).to(dtype)
+        for window in stream:
+            window.copy_(run(window, weights, hessians={}))
+
+    total, names = 0.0, [*LAYERS, "input_layernorm", "post_attention_layernorm"]
+    with safe_open(model / "model.safetensors", "pt") as file:
+        for index in range(blocks):
+            weights = {name: file.get_tensor(f"model.layers.{index}.{name}.weight").to(device, dtype) for name in names}
+            total += seconds(partial(prune, weights))
+    return total / blocks
+
+
+def attention_microseconds(head_width: int) -> list[float]:
+    """Forward and backward by the fastest back end for each, on the shape of the kernels' benchmark."""
+    shape = (8, WINDOW, 4096 // head_width, head_width)
+    *inputs, slope = (
+        torch.randn(shape, device="cuda", dtype=torch.bfloat16).transpose(1, 2).requires_grad_() for _ in range(4)
+    )
+    attend = partial(functional.scaled_dot_product_attention, *inputs, is_causal=True)
+    times = []
+    for backend in (SDPBackend.CUDNN_ATTENTION, SDPBackend.FLASH_ATTENTION):
+        with sdpa_kernel(backend):
+            passes = (attend, partial(torch.autograd.grad, attend(), inputs, slope, retain_graph=True))
+            times.append([sorted(seconds(work, 8) for _ in range(7))[3] * 1e6 for work in passes])
+    return [min(column) for column in zip(*times, strict=True)]

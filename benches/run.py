@@ -1,0 +1,110 @@
+"""Prints each speed figure beside its baseline. Needs PyTorch, safetensors and NumPy.
+
+python benches/run.py TEXT.jsonl [products attention fast balanced 70b scaling]    on a GPU, with 30 GB of disk
+python benches/run.py TEXT.jsonl cpu --model FOLDER
+"""
+
+import argparse
+import json
+import os
+import re
+import shlex
+import shutil
+import subprocess
+import tempfile
+import time
+from dataclasses import dataclass
+from functools import cache
+from pathlib import Path
+from typing import Any
+
+import pytorch_baselines
+import random_model
+
+GPU_PARTS = ["products", "attention", "fast", "balanced", "70b", "scaling"]
+
+
+@dataclass(frozen=True)
+class Bench:
+    program: str
+    kernels: str
+    text: Path
+    folder: Path
+
+    def model(self, shape: str, blocks: int) -> Path:
+        folder = self.folder / f"{shape}-{blocks}"
+        if not folder.exists():
+            random_model.write(folder, shape, blocks)
+            os.sync()
+        return folder
+
+    def prune(self, model: Path, flags: str) -> dict[str, Any]:
+        """Prints one job's time and memory, and gives its report with the whole command's time as `wall`."""
+        output, start, private = self.folder / "output", time.perf_counter(), 0
+        command = [self.program, "-q", "--model", model, "--calibration", self.text, "--output", output, *flags.split()]
+        with subprocess.Popen(list(map(str, command)), stdout=subprocess.DEVNULL) as job:
+            while job.poll() is None:
+                found = re.search(r"RssAnon:\s*(\d+)", Path(f"/proc/{job.pid}/status").read_text())
+                private = max(private, 1024 * int(found[1]) if found else 0)
+                time.sleep(0.02)
+        wall = time.perf_counter() - start
+        report: dict[str, Any] = json.loads((output / "report.json").read_text())
+        shutil.rmtree(output)
+        stages = ", ".join(f"{name} {seconds:.1f}" for name, seconds in report["seconds"].items() if name != "total")
+        memory = f"device {report['peak_device_bytes'] / 2**30:.1f} GiB, private host {private / 2**30:.1f} GiB"
+        print(f"{model.name} {flags} on {report['device_name']}: {wall:.1f} s ({stages}); {memory}", flush=True)
+        return report | {"wall": wall}
+
+    def time_kernels(self, *names: str) -> str:
+        return subprocess.check_output([*shlex.split(self.kernels), *names], text=True)
+
+    def attention(self) -> None:
+        lines = self.time_kernels("Attention", "AttentionBackward")
+        for head_width in (64, 128):
+            ours = re.findall(rf"(Attention\w*) .* heads of {head_width} +([\d.]+)", lines)
+            for (name, own), theirs in zip(ours, pytorch_baselines.attention_microseconds(head_width), strict=True):
+                print(f"{name}, heads of {head_width}: {own} µs, PyTorch {theirs:.1f}: {theirs / float(own):.0%}")
+
+    def against_sparsegpt(self, model: Path, flags: str, device: str) -> None:
+        report = self.prune(model, f"{flags} --device {device}")
+        theirs = len(report["layers"]) / 7 * block_seconds(model, report["calibration_tokens"] // 2048, device)
+        print(f"  SparseGPT in PyTorch, extrapolated: {theirs:.0f} s, or {theirs / report['wall']:.1f} times as long")
+
+
+@cache
+def block_seconds(model: Path, windows: int, device: str) -> float:
+    seconds: float = pytorch_baselines.sparsegpt_seconds(model, windows, device, 3 if device == "cpu" else 1)
+    return seconds
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
+    parser.add_argument("text", type=Path)
+    parser.add_argument("parts", nargs="*", default=GPU_PARTS)
+    parser.add_argument("--model", type=Path, help="the real model for the cpu part")
+    parser.add_argument("--blocks", type=int, default=32, help="of the 7B shape")
+    parser.add_argument("--program", default="target/release/tb-prune")
+    parser.add_argument("--kernels", default="cargo bench -q -p tb-prune --features faer --bench kernels --")
+    arguments = parser.parse_args()
+    with tempfile.TemporaryDirectory() as folder:
+        bench = Bench(arguments.program, arguments.kernels, arguments.text, Path(folder))
+        for part in arguments.parts:
+            if part == "products":
+                print(bench.time_kernels("MatMul"))
+            elif part == "attention":
+                bench.attention()
+            elif part in ("fast", "balanced"):
+                bench.against_sparsegpt(bench.model("7b", arguments.blocks), f"--effort {part}", "cuda")
+            elif part == "70b":
+                bench.prune(bench.model("70b", 2), "--effort fast --max-memory 24GiB")
+            elif part == "scaling":
+                for blocks, samples in ((1, 12), (10, 12), (1, 120)):
+                    bench.prune(bench.model("7b", blocks), f"--effort fast --samples {samples}")
+            elif part == "cpu" and arguments.model:
+                bench.against_sparsegpt(arguments.model, "--effort fast", "cpu")
+            else:
+                parser.error(f"{part} is no part, or lacks --model")
+
+
+if __name__ == "__main__":
+    main()

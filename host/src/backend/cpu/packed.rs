@@ -1,0 +1,167 @@
+//! The right operand of a bf16 product, packed once in the VNNI layout that dot-product instructions read.
+//!
+//! Columns are cut into panels of 16. A panel has a line of 64 bytes for each pair of depths, in which a column's two
+//! values are neighbours. The depth is filled up with zeros to a multiple of 32, and the columns to one of 64.
+
+use bytemuck::{Pod, Zeroable};
+use rayon::prelude::*;
+
+use super::tile::{PANEL, Panels};
+use crate::backend::host::row;
+use crate::types::Matrix;
+
+/// Two depths of one panel.
+#[repr(C, align(64))]
+#[derive(Clone, Copy)]
+pub(super) struct Line(pub [[u16; 2]; PANEL]);
+
+// SAFETY: it is 64 bytes of integers, with no padding.
+unsafe impl Zeroable for Line {}
+// SAFETY: as above.
+unsafe impl Pod for Line {}
+
+/// A depth x columns matrix of bf16 bits.
+#[derive(Clone, Default)]
+pub struct PackedB {
+    depth: usize,
+    cols: usize,
+    lines: Vec<Line>,
+}
+
+impl PackedB {
+    /// One of zeros.
+    pub fn new(depth: usize, cols: usize) -> Self {
+        let mut packed = Self { depth, cols, lines: Vec::new() };
+        packed.lines.resize(packed.line_count(), Line::zeroed());
+        packed
+    }
+
+    /// Its depth and its columns.
+    pub fn shape(&self) -> (usize, usize) {
+        (self.depth, self.cols)
+    }
+
+    fn lines_in_panel(&self) -> usize {
+        self.depth.div_ceil(32) * 16
+    }
+
+    fn line_count(&self) -> usize {
+        self.lines_in_panel() * self.cols.div_ceil(4 * PANEL) * 4
+    }
+
+    /// Where an element lies in [`Self::values_mut`].
+    pub fn index(&self, depth: usize, col: usize) -> usize {
+        assert!(depth < self.depth && col < self.cols, "({depth}, {col}) of {:?}", self.shape());
+        ((col / PANEL * self.lines_in_panel() + depth / 2) * PANEL + col % PANEL) * 2 + depth % 2
+    }
+
+    /// All that is stored. The filling must stay zero.
+    pub fn values_mut(&mut self) -> &mut [u16] {
+        bytemuck::cast_slice_mut(&mut self.lines)
+    }
+
+    /// The depth and the columns as u64, and then all that is stored, little-endian.
+    pub fn to_le_bytes(&self) -> Vec<u8> {
+        let values = bytemuck::cast_slice::<_, u16>(&self.lines).iter().flat_map(|value| value.to_le_bytes());
+        [self.depth, self.cols].into_iter().flat_map(|size| (size as u64).to_le_bytes()).chain(values).collect()
+    }
+
+    /// The inverse of that, unless the length does not fit the shape.
+    pub fn from_le_bytes(bytes: &[u8]) -> Option<Self> {
+        let (shape, values) = bytes.split_first_chunk::<16>()?;
+        let size =
+            |at: usize| u32::try_from(u64::from_le_bytes(shape.as_chunks().0[at])).ok().map(|size| size as usize);
+        let (depth, cols) = (size(0)?, size(1)?);
+        (Self { depth, cols, lines: Vec::new() }.line_count().checked_mul(size_of::<Line>())? == values.len()).then(
+            || {
+                let mut packed = Self::new(depth, cols);
+                packed
+                    .values_mut()
+                    .iter_mut()
+                    .zip(values.as_chunks().0)
+                    .for_each(|(value, &pair)| *value = u16::from_le_bytes(pair));
+                packed
+            },
+        )
+    }
+
+    /// The lines of the panel that has a column, from an even depth on.
+    #[inline(always)]
+    pub(super) fn panel(&self, depth: usize, col: usize) -> &[Line] {
+        &self.lines[col / PANEL * self.lines_in_panel()..][depth / 2..self.lines_in_panel()]
+    }
+
+    /// Becomes an operand, in the memory that it has if that suffices.
+    ///
+    /// # Safety
+    ///
+    /// That of [`row`], for all rows of a bf16 matrix.
+    pub(super) unsafe fn pack(&mut self, source: &Matrix, is_depth_major: bool) {
+        let (rows, width) = (source.rows as usize, source.cols as usize);
+        (self.depth, self.cols) = if is_depth_major { (rows, width) } else { (width, rows) };
+        self.lines.resize(self.line_count(), Line::zeroed());
+        let length = self.lines_in_panel().max(1);
+        // SAFETY: the caller's contract.
+        let line_of = |index: usize| if index < rows { unsafe { row::<u16>(source, index as u64) } } else { &[] };
+        self.lines.par_chunks_mut(length).enumerate().for_each(|(panel, lines)| {
+            lines.fill(Line::zeroed());
+            if is_depth_major {
+                for (pair, Line(line)) in lines.iter_mut().enumerate() {
+                    for half in 0..2 {
+                        let values = line_of(2 * pair + half).get(panel * PANEL..).unwrap_or_default();
+                        line.iter_mut().zip(values).for_each(|(both, &value)| both[half] = value);
+                    }
+                }
+                return;
+            }
+            for col in 0..PANEL {
+                let (pairs, odd) = line_of(panel * PANEL + col).as_chunks();
+                let last = odd.iter().map(|&value| [value, 0]);
+                lines.iter_mut().zip(pairs).for_each(|(line, &pair)| line.0[col] = pair);
+                last.for_each(|pair| lines[pairs.len()].0[col] = pair);
+            }
+        });
+    }
+
+    /// Widens a part, which starts at an even depth and a whole panel, for the tiers that compute in f32.
+    #[inline(always)]
+    pub(super) fn widen(&self, [first, left]: [usize; 2], [depth, cols]: [usize; 2], out: &mut Panels) {
+        for (col, panel) in (left..left + cols).step_by(PANEL).zip(out) {
+            for ([even, odd], line) in
+                panel.as_chunks_mut().0.iter_mut().zip(&self.panel(first, col)[..depth.div_ceil(2)])
+            {
+                let words: &[u32; PANEL] = bytemuck::cast_ref(line);
+                for lane in 0..PANEL {
+                    let word = words[lane];
+                    (even[lane], odd[lane]) = (f32::from_bits(word << 16), f32::from_bits(word & 0xffff_0000));
+                }
+            }
+        }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::PackedB;
+
+    #[test]
+    fn each_element_has_its_own_place_and_the_bytes_round_trip() {
+        let mut packed = PackedB::new(33, 17);
+        assert_eq!(
+            [(0, 0), (1, 0), (0, 1), (2, 0), (0, 16)].map(|(depth, col)| packed.index(depth, col)),
+            [0, 1, 2, 32, 1024]
+        );
+        for number in 0..33 * 17 {
+            let index = packed.index(number / 17, number % 17);
+            assert_eq!(std::mem::replace(&mut packed.values_mut()[index], 0x100 + number as u16), 0);
+        }
+        let bytes = packed.to_le_bytes();
+        assert_eq!([bytes[0], bytes[8], bytes[18], bytes[19]], [33, 17, 17, 1]);
+        assert!(PackedB::from_le_bytes(&bytes).unwrap().values_mut() == packed.values_mut());
+        assert!(
+            [&bytes[..15], &bytes[..bytes.len() - 2], &[0xff; 16]]
+                .iter()
+                .all(|bytes| PackedB::from_le_bytes(bytes).is_none())
+        );
+    }
+}

@@ -1,0 +1,54 @@
+//! What a stage works with, and how it hands in its weights.
+
+use tb_kernels::ops::Convert;
+
+use super::{Bookmark, Journal, Selection};
+use crate::device::Engine;
+use crate::formats::{Checkpoint, HfWriter, Tensor};
+use crate::model::{Block, Model, Transfer};
+use crate::types::{Matrix, Result};
+
+pub struct Bench<'a, 'b> {
+    pub engine: &'a Engine,
+    pub selection: &'a Selection<'a>,
+    pub writer: HfWriter<'a>,
+    pub journal: &'a mut Journal<'b>,
+    pub bookmark: &'a mut Bookmark,
+    /// The draft as an earlier job left it, if that finished some of its blocks.
+    pub earlier: Option<&'a Checkpoint>,
+}
+
+impl Bench<'_, '_> {
+    /// Writes a tensor's new values, and leaves in `place` what loading them from the draft would. A job that is resumed
+    /// then computes what an unbroken one does.
+    pub fn store(&mut self, transfer: Transfer, tensor: &Tensor, source: Matrix, place: Matrix) -> Result<()> {
+        let engine = self.engine;
+        self.writer.write(tensor, |bytes| match tensor.dtype().filter(|&stored| stored != place.dtype) {
+            Some(stored) => transfer
+                .download(engine, source, tensor, bytes)
+                .and_then(|()| transfer.upload(engine, bytes, stored, place)),
+            None if source.address == place.address => transfer.download(engine, place, tensor, bytes),
+            None => engine
+                .run(Convert { source, out: place, reverse: false })
+                .and_then(|()| transfer.download(engine, place, tensor, bytes)),
+        })
+    }
+
+    /// If an earlier job finished the block with this number, loads its result.
+    pub fn recall(&mut self, transfer: Transfer, block: &Block, model: &Model, index: u64) -> Result<bool> {
+        let Some(draft) = self.earlier.filter(|_| index < self.bookmark.blocks) else { return Ok(false) };
+        block.tensors(&model.spec, index).iter().for_each(|(name, _)| self.writer.skip(name));
+        block.load(self.engine, transfer, &model.with(draft), index).map(|()| true)
+    }
+
+    /// Ends a block: what was not stored stays as it is in `model`, and a later job can go on after it.
+    pub fn finish_block(&mut self, block: &Block, model: &Model, index: u64) -> Result<()> {
+        for (name, _) in block.tensors(&model.spec, index) {
+            self.writer.keep(model.checkpoint.require(&name)?)?;
+        }
+        self.journal.lap("write");
+        self.bookmark.blocks = index + 1;
+        let (path, contents) = self.bookmark.update_file(self.journal)?;
+        self.writer.mark(path, contents)
+    }
+}

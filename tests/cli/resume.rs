@@ -1,0 +1,186 @@
+//! Jobs that are stopped, and taken up again.
+
+use std::io::{BufRead, BufReader, Lines};
+use std::process::{Child, ChildStderr, Command, Stdio};
+use std::sync::Mutex;
+
+use safetensors::Dtype;
+use tb_prune_host::{Effort, Error, Event, Job, Observer};
+
+use crate::support::*;
+
+const LONG: &str = "--model tiny --samples 16 --seq-len 64 --effort max --epochs 3 --distill-tokens 16000";
+
+/// Cancels a job as soon as it has said some words.
+struct Stopper {
+    words: &'static str,
+    log: Mutex<String>,
+}
+
+impl Observer for Stopper {
+    fn notify(&self, event: Event<'_>) {
+        *self.log.lock().unwrap() += &match event {
+            Event::Message(_, message) => format!("{message}\n"),
+            Event::Progress { stage, done, .. } => format!("{stage} {done}\n"),
+            _ => String::new(),
+        };
+    }
+
+    fn is_cancelled(&self) -> bool {
+        self.log.lock().unwrap().contains(self.words)
+    }
+}
+
+/// A job that has been frozen just after it logged some words.
+struct Frozen(Child, Lines<BufReader<ChildStderr>>);
+
+impl Frozen {
+    fn at(sandbox: &Sandbox, job: &str, words: &str) -> Self {
+        let mut child =
+            sandbox.command(&format!("{job} -v")).stdout(Stdio::null()).stderr(Stdio::piped()).spawn().unwrap();
+        let mut log = BufReader::new(child.stderr.take().unwrap()).lines();
+        assert!(log.any(|line| line.unwrap().contains(words)), "{job} never said {words:?}");
+        let frozen = Self(child, log);
+        frozen.signal("STOP");
+        frozen
+    }
+
+    fn signal(&self, name: &str) {
+        assert!(Command::new("sh").args(["-c", &format!("kill -{name} {}", self.0.id())]).status().unwrap().success());
+    }
+
+    /// Gives the rest of its log.
+    fn end(mut self, signal: &str) -> String {
+        self.signal(signal);
+        self.signal("CONT");
+        let log = self.1.map(Result::unwrap).collect();
+        assert!(!self.0.wait().unwrap().success(), "{log}");
+        log
+    }
+}
+
+fn workplace(sandbox: &Sandbox) -> String {
+    sandbox.list(".").into_iter().find(|name| name.starts_with(".tb-prune-partial")).unwrap()
+}
+
+#[test]
+fn a_job_that_is_stopped_in_every_stage_gives_the_bytes_of_an_unbroken_one() {
+    let sandbox = Sandbox::new();
+    // f16 rounds weights differently from the device, which a resumed job must not notice.
+    sandbox.edit_tensors("tiny", |tensors| {
+        tensors.values_mut().for_each(|tensor| tensor.store(Dtype::F16, tensor.values()))
+    });
+    sandbox.shard();
+    let whole = sandbox.json(&format!("{LONG} --output whole"));
+    assert_eq!(whole["stages"][2]["kept"], true);
+    let mut job = Job::default();
+    (job.model, job.output, job.resume) = (Some(sandbox.path("tiny")), Some(sandbox.path("out")), true);
+    (job.samples, job.seq_len, job.effort) = (Some(16), Some(64), Some(Effort::Max));
+    (job.tuning.epochs, job.tuning.distill_tokens) = (Some(3), Some(16_000));
+    for (number, words) in [
+        "layers.1.self_attn.o_proj",
+        "layers.3.mlp.up_proj",
+        "block 0:",
+        "block 2:",
+        "distilling 16",
+        "distilled on 9216",
+    ]
+    .into_iter()
+    .enumerate()
+    {
+        let stopper = Stopper { words, log: Mutex::default() };
+        assert!(matches!(tb_prune_host::prune(&job, &stopper), Err(Error::Cancelled)), "{words}");
+        let log = stopper.log.into_inner().unwrap();
+        assert!(log.contains("add --resume") && !sandbox.path("out").exists(), "{log}");
+        assert_eq!(
+            [log.contains("writing text"), log.contains("layers.0.mlp"), log.contains("block 0:")],
+            [0, 0, 2].map(|step| step == number),
+            "{log}"
+        );
+    }
+    let [report, log] = sandbox.succeed(&format!("{LONG} --output out --resume -v --json"));
+    assert!(log.contains("resuming after 2 stages") && !log.contains("distilled on 5120"), "{log}");
+    let report: serde_json::Value = serde_json::from_str(&report).unwrap();
+    assert!(["layers", "stages", "fallbacks", "distilled_tokens"].iter().all(|key| report[key] == whole[key]));
+    for shard in ["a", "b"] {
+        assert!(
+            sandbox.read(&format!("out/{shard}.safetensors")) == sandbox.read(&format!("whole/{shard}.safetensors"))
+        );
+    }
+    assert_eq!(sandbox.list("."), ["out", "text.jsonl", "tiny", "whole"]);
+}
+
+#[test]
+fn a_job_that_is_killed_gives_them_too() {
+    let sandbox = Sandbox::new();
+    let job = "--model tiny --calibration text.jsonl --effort balanced --samples 32";
+    sandbox.succeed(&format!("{job} --output whole"));
+    Frozen::at(&sandbox, &format!("{job} --output out"), "block 0:").end("KILL");
+    assert!(sandbox.succeed(&format!("{job} --output out --resume"))[1].contains("resuming after 1 stages"));
+    assert!(sandbox.read("out/model.safetensors") == sandbox.read("whole/model.safetensors"));
+}
+
+#[test]
+fn unfinished_work_is_neither_shared_nor_lost_nor_mixed_with_another_job() {
+    let sandbox = Sandbox::new();
+    let job = "--model tiny --calibration text.jsonl --effort balanced --samples 32 --output out";
+    let first = Frozen::at(&sandbox, job, "layers.2.self_attn.q_proj");
+    for flag in ["", "--force", "--resume"] {
+        sandbox.fail(&format!("{job} {flag}"), 1, &["another job is writing"]);
+    }
+    assert!(first.end("INT").contains("cancelled"));
+    sandbox.fail(job, 1, &["--resume", "--force"]);
+    for (flags, word) in
+        [("--seed 1", "seed"), ("--sparsity 4:8", "sparsity"), ("--exclude *.0.*", "layers"), ("--epochs 2", "tuning")]
+    {
+        sandbox.fail(&format!("{job} --resume {flags}"), 1, &[&format!("another {word}")]);
+    }
+    let record = format!("{}/resume.json", workplace(&sandbox));
+    for (file, edit, word) in
+        [("text.jsonl", 30, "another text"), ("tiny/model.safetensors", 9000, "another model"), (&record, 0, "damaged")]
+    {
+        let whole = sandbox.read(file);
+        sandbox.write(file, [&whole[..edit], &[whole[edit] ^ 1], &whole[edit + 1..]].concat());
+        sandbox.fail(&format!("{job} --resume"), 1, &[word]);
+        sandbox.write(file, whole);
+    }
+    assert!(!sandbox.succeed(&format!("{job} --force"))[1].contains("resuming"));
+    assert_eq!(sandbox.list("."), ["out", "text.jsonl", "tiny"]);
+}
+
+/// A limit on the size of files fails a write as a full disk does. It lets the drafts through, but not the `.tbm`.
+#[test]
+fn a_job_that_ran_out_of_disk_goes_on_when_there_is_room() {
+    let sandbox = Sandbox::new();
+    let job = format!("{QUICK} --effort fast --format tb --tbm-only");
+    let script = format!("trap '' XFSZ; ulimit -f 1000; exec \"$0\" {job}");
+    let mut limited = Command::new("bash");
+    let failed =
+        limited.args(["-c", &script, env!("CARGO_BIN_EXE_tb-prune")]).current_dir(sandbox.path(".")).output().unwrap();
+    let log = String::from_utf8(failed.stderr).unwrap();
+    assert!(
+        failed.status.code() == Some(1) && log.contains("cannot write") && !sandbox.path("output.tb").exists(),
+        "{log}"
+    );
+    assert!(sandbox.succeed(&format!("{job} --resume"))[1].contains("resuming after 1 stages"));
+    sandbox.succeed(&format!("{job} --output whole"));
+    assert!(sandbox.read("output.tb/model.tbm") == sandbox.read("whole/model.tbm"));
+}
+
+#[test]
+fn a_job_of_version_1_is_taken_up() {
+    let sandbox = Sandbox::new();
+    let stored = std::path::Path::new(ROOT).join("tests/fixtures/resume-v1");
+    for file in ["resume.json", "text.u32", "distil.state", "draft-1/model.safetensors"] {
+        sandbox.write(&format!(".tb-prune-partial-8bb391102a99f3c9/{file}"), std::fs::read(stored.join(file)).unwrap());
+    }
+    // Both compute as the CPU that began it did.
+    let tier = if cfg!(target_arch = "aarch64") { "neon" } else { "avx2" };
+    let job = "--model tiny --include *.3.mlp.down_proj --samples 16 --seq-len 64 --effort max --distill-tokens 16000";
+    let [_, log] = sandbox.succeed(&format!("{job} --device cpu:{tier} --output out --resume -v"));
+    assert!(
+        log.contains("resuming after 2 stages") && !log.contains("distilled on 1024 ") && log.contains("after max"),
+        "{log}"
+    );
+    assert_eq!(sandbox.json("verify out")["layers"], 1);
+}
