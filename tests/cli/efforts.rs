@@ -126,8 +126,7 @@ fn activations_move_to_the_host_to_fit_and_no_byte_changes() {
     for flags in ["--samples 200 --effort balanced --epochs 1", "--samples 400 --effort fast"] {
         let job = format!("--model tiny --calibration text.jsonl --include *.1.* --force {flags}");
         let most = number(&sandbox.json(&format!("{job} --output all"))["peak_device_bytes"]);
-        let less =
-            number(&sandbox.json(&format!("{job} --output less --max-memory {}", most - 1.0))["peak_device_bytes"]);
+        let less = number(&sandbox.json(&format!("{job} --output less --max-memory 24MiB"))["peak_device_bytes"]);
         assert!(
             less < most && sandbox.read("all/model.safetensors") == sandbox.read("less/model.safetensors"),
             "{flags}"

@@ -171,7 +171,7 @@ fn a_job_that_ran_out_of_disk_goes_on_when_there_is_room() {
 fn a_job_of_version_1_is_taken_up() {
     let sandbox = Sandbox::new();
     let stored = std::path::Path::new(ROOT).join("tests/fixtures/resume-v1");
-    for file in ["resume.json", "text.u32", "distil.state", "draft-1/model.safetensors"] {
+    for file in ["resume.json", "text.u32", "distil.state", "draft-0/model.safetensors"] {
         sandbox.write(&format!(".tb-prune-partial-8bb391102a99f3c9/{file}"), std::fs::read(stored.join(file)).unwrap());
     }
     // Both compute as the CPU that began it did.
