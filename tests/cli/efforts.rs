@@ -121,10 +121,10 @@ fn a_collapse_is_loud_even_when_asked_to_be_quiet() {
 #[test]
 fn activations_move_to_the_host_to_fit_and_no_byte_changes() {
     let sandbox = Sandbox::new();
-    // More than a GPU's batch, and more than anything else that the job holds.
+    // Its activations are then more than all else that the job holds. A GPU's batches would need more text still.
     sandbox.write("text.jsonl", sandbox.read("text.jsonl").repeat(4));
     for flags in ["--samples 200 --effort balanced --epochs 1", "--samples 400 --effort fast"] {
-        let job = format!("--model tiny --calibration text.jsonl --include *.1.* --force {flags}");
+        let job = format!("--model tiny --calibration text.jsonl --include *.1.* --device cpu --force {flags}");
         let most = number(&sandbox.json(&format!("{job} --output all"))["peak_device_bytes"]);
         let less = number(&sandbox.json(&format!("{job} --output less --max-memory 24MiB"))["peak_device_bytes"]);
         assert!(

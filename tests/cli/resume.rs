@@ -177,10 +177,10 @@ fn a_job_of_version_1_is_taken_up() {
     // Both compute as the CPU that began it did.
     let tier = if cfg!(target_arch = "aarch64") { "neon" } else { "avx2" };
     let job = "--model tiny --include *.3.mlp.down_proj --samples 16 --seq-len 64 --effort max --distill-tokens 16000";
-    let [_, log] = sandbox.succeed(&format!("{job} --device cpu:{tier} --output out --resume -v"));
-    assert!(
-        log.contains("resuming after 2 stages") && !log.contains("distilled on 1024 ") && log.contains("after max"),
-        "{log}"
-    );
+    let [report, log] = sandbox.succeed(&format!("{job} --device cpu:{tier} --output out --resume -v --json"));
+    assert!(log.contains("resuming after 2 stages") && !log.contains("distilled on 5120 "), "{log}");
+    // Weights that were read back wrongly would be far from the dense model.
+    let report: serde_json::Value = serde_json::from_str(&report).unwrap();
+    assert!(report["distilled_tokens"] == 16_064 && number(&report["stages"][2]["kl_divergence"]) < 0.01, "{report}");
     assert_eq!(sandbox.json("verify out")["layers"], 1);
 }

@@ -7,6 +7,7 @@ mod amx;
 mod attention;
 mod attention_backward;
 mod dot;
+mod masks;
 mod matmul;
 mod packed;
 mod shared;
@@ -103,7 +104,7 @@ impl Processor for Cpu {
                 Op::FisherDiagonal(op) => shared::items(tier, op),
                 Op::FisherAccumulate(op) => shared::items(tier, op),
                 Op::EhapImportance(op) => shared::items(tier, op),
-                Op::NmMask24(op) => shared::items(tier, op),
+                Op::NmMask24(op) => masks::two_of_four(tier, op),
                 Op::NmMaskGeneric(op) => shared::items(tier, op),
                 Op::ApplyMask(op) => shared::items(tier, op),
                 Op::Convert(op) => shared::items(tier, op),

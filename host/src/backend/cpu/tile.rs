@@ -80,6 +80,21 @@ pub unsafe fn widen_row(matrix: &Matrix, index: u64, col: u64, out: &mut [f32]) 
     }
 }
 
+/// Rows between the one that is read and the one that is asked for.
+const AHEAD: u64 = 8;
+
+/// A tile's rows are too short, and too far apart, for the CPU to foresee them.
+#[inline(always)]
+#[cfg_attr(not(target_arch = "x86_64"), expect(unused_variables, reason = "only x86 has the hint in stable Rust"))]
+fn prefetch(matrix: &Matrix, index: u64) {
+    #[cfg(target_arch = "x86_64")]
+    for address in (matrix.at(index, 0)..matrix.at(index, matrix.cols)).step_by(64) {
+        use std::arch::x86_64::{_MM_HINT_T0, _mm_prefetch};
+        // SAFETY: a hint reads nothing, so its address may lie anywhere.
+        unsafe { _mm_prefetch::<_MM_HINT_T0>(std::ptr::without_provenance(address as usize)) };
+    }
+}
+
 /// Hands over a matrix of at most [`ROWS`] x [`ROWS`], or its transpose, in pieces: `put(row, col, values)`. No piece
 /// crosses a panel's edge.
 #[inline(always)]
@@ -89,6 +104,8 @@ pub unsafe fn unpack(tier: Tier, source: &Matrix, transpose: bool, mut put: impl
     for top in (0..rows).step_by(8) {
         let height = 8.min(rows - top);
         for (offset, line) in lines[..height].iter_mut().enumerate() {
+            prefetch(source, (top + offset) as u64 + AHEAD);
+
             // SAFETY: the caller's contract; the row exists.
             unsafe { widen_row(source, (top + offset) as u64, 0, &mut line[..cols]) };
         }
@@ -118,7 +135,19 @@ pub unsafe fn unpack(tier: Tier, source: &Matrix, transpose: bool, mut put: impl
 pub unsafe fn load_left(tier: Tier, tile: &mut Tile, source: &Matrix, transpose: bool) {
     // SAFETY: the same contract.
     unsafe {
-        unpack(tier, source, transpose, |row, col, values| tile[row][col..][..values.len()].copy_from_slice(values))
+        if transpose {
+            return unpack(
+                tier,
+                source,
+                true,
+                #[inline(always)]
+                |row, col, values| tile[row][col..][..values.len()].copy_from_slice(values),
+            );
+        }
+        for (index, line) in (0..source.rows).zip(tile) {
+            prefetch(source, index + AHEAD);
+            widen_row(source, index, 0, &mut line[..source.cols as usize]);
+        }
     }
 }
 
