@@ -21,10 +21,11 @@ pub fn plan(plan: &Plan) -> Vec<String> {
             .distill_tokens
             .map_or(format!(" for {} minutes", tuning.minutes), |tokens| format!(" on {} tokens", HumanCount(tokens)))
     });
+    let order = if plan.reorders_channels { ", in a new order of MLP channels" } else { "" };
     vec![
         format!("model    {}, {} parameters", plan.model, HumanCount(plan.parameters)),
         format!(
-            "prune    {} layers to {}, by {} with effort {}{distillation}",
+            "prune    {} layers to {}, by {} with effort {}{distillation}{order}",
             plan.layers_to_prune, plan.sparsity, plan.method, plan.effort
         ),
         format!("text     {text}"),

@@ -24,7 +24,8 @@ pub struct HfWriter<'a> {
 }
 
 impl<'a> HfWriter<'a> {
-    /// Starts the copy in an existing folder, or takes up one that was started there. Floats keep their types unless a precision is given.
+    /// Starts the copy in an existing folder, or takes up one that was started there. Floats keep their types unless a
+    /// precision is given.
     pub fn create(source: &'a Checkpoint, folder: &Path, precision: Option<Precision>) -> Result<Self> {
         let (mut files, mut missing) = (Vec::new(), HashMap::new());
         for (number, shard) in source.shards.iter().enumerate() {

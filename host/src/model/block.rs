@@ -50,7 +50,8 @@ impl Block {
             .try_for_each(|(name, matrix)| transfer.load(engine, model.checkpoint, name, *matrix))
     }
 
-    /// Like [`Self::load`] for one half, beside the work since the engine was last synchronized, which must not use that half.
+    /// Like [`Self::load`] for one half, beside the work since the engine was last synchronized, which must not use
+    /// that half.
     pub fn load_half_early(
         &self,
         engine: &Engine,

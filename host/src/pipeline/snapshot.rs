@@ -1,4 +1,5 @@
-//! Distillation's state on disk: a line of JSON, then each parameter's weights and optimizer state as the device has them.
+//! Distillation's state on disk: a line of JSON, then each parameter's weights and optimizer state as the device has
+//! them.
 
 use std::fs::File;
 use std::io::{BufRead, BufReader, Read, Write};

@@ -1,7 +1,7 @@
 //! From a layer's weights and their statistics to sparse weights. Nothing here knows of models.
 //!
-//! The layer solvers work in coordinates where the Gram matrix has a unit diagonal. There a few huge input channels cannot
-//! swamp the others, in f32 factors or in bf16 products.
+//! The layer solvers work in coordinates where the Gram matrix has a unit diagonal. There a few huge input channels
+//! cannot swamp the others, in f32 factors or in bf16 products.
 
 mod admm;
 pub mod coring;

@@ -3,7 +3,8 @@
 use super::packed::{Line, PackedB};
 use super::tile::{Extent, PANEL, ROWS, SIDE, STRIP, Tile};
 
-/// One step of a product: a left tile in bf16, with zeros up to a depth that 32 divides, and a corner of the right operand.
+/// One step of a product: a left tile in bf16, with zeros up to a depth that 32 divides, and a corner of the right
+/// operand.
 #[derive(Clone, Copy)]
 pub struct Operands<'a> {
     pub left: &'a [[u16; SIDE]; ROWS],

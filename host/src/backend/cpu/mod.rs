@@ -1,7 +1,7 @@
 //! The CPU: threads over outputs, and the widest vector instructions that it has.
 //!
-//! Work is split so that no sum crosses threads, so the result does not depend on their number. The tiers that compute in f32 all add in
-//! the same order too.
+//! Work is split so that no sum crosses threads, so the result does not depend on their number. The tiers that compute
+//! in f32 all add in the same order too.
 
 mod amx;
 mod attention;
@@ -26,7 +26,8 @@ use super::reference::Reference;
 use crate::device::{Op, product};
 use crate::types::{CpuTier, DType, Error, Matrix, Result};
 
-/// The CPU back end. Called from inside rayon's pool, it allocates only when a product's right operand is the largest yet.
+/// The CPU back end. Called from inside rayon's pool, it allocates only when a product's right operand is the largest
+/// yet.
 pub struct Cpu {
     tier: Tier,
     packed: Mutex<PackedB>,
