@@ -3,7 +3,7 @@
 use bytemuck::Pod;
 
 use super::view::is_gapless;
-use super::{Access, Arena, Device, DeviceInfo, Op, contracts};
+use super::{Access, Arena, Device, DeviceInfo, Op, View, contracts};
 use crate::types::{Error, Matrix, Result, human_bytes};
 
 /// A device with its arena.
@@ -108,8 +108,7 @@ impl Engine {
 
     /// The bytes of a gapless matrix, as a new vector.
     pub fn fetch<T: Pod>(&self, matrix: Matrix) -> Result<Vec<T>> {
-        let mut values =
-            vec![T::zeroed(); (matrix.rows * matrix.cols * matrix.dtype.bytes()) as usize / size_of::<T>()];
+        let mut values = vec![T::zeroed(); matrix.bytes() / size_of::<T>()];
         self.download(matrix, &mut values)?;
         Ok(values)
     }

@@ -20,6 +20,8 @@ pub trait View {
     /// The first rows. An absent matrix stays so.
     fn top(self, rows: u64) -> Matrix;
 
+    /// The bytes of its elements.
+    fn bytes(self) -> usize;
     /// As an operand of a [`product`]: transposed.
     fn transposed(self) -> Operand;
 }
@@ -47,6 +49,10 @@ impl View for Matrix {
 
     fn flat(self) -> Matrix {
         self.reused(self.dtype, 1, self.rows * self.cols)
+    }
+
+    fn bytes(self) -> usize {
+        (self.rows * self.cols * self.dtype.bytes()) as usize
     }
 
     fn transposed(self) -> Operand {

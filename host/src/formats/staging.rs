@@ -109,11 +109,12 @@ impl Staged {
     /// Removes all that is in it, the bookmark first.
     pub fn empty(&self) -> Result<()> {
         let remove_all = || {
-            for entry in [Ok(self.workplace.join(Self::BOOKMARK))]
-                .into_iter()
-                .chain(self.workplace.read_dir()?.map(|entry| Ok(entry?.path())))
-            {
-                entry.and_then(|path| if path.ends_with(LOCK) { Ok(()) } else { remove(&path) })?;
+            remove(&self.workplace.join(Self::BOOKMARK))?;
+            for entry in self.workplace.read_dir()? {
+                let path = entry?.path();
+                if !path.ends_with(LOCK) {
+                    remove(&path)?;
+                }
             }
             Ok(())
         };

@@ -136,7 +136,7 @@ impl Distiller {
         let seconds = || earlier + started.elapsed().as_secs_f64();
         let share_done =
             |tokens: u64| distill_tokens.map_or(seconds() / 60.0 / minutes, |all| tokens as f64 / all as f64);
-        let state_bytes: usize = self.parameters().iter().flat_map(|own| own.matrices()).map(snapshot::bytes_of).sum();
+        let state_bytes: usize = self.parameters().iter().flat_map(|own| own.matrices()).map(View::bytes).sum();
         let (interval, mut saved) =
             (SNAPSHOT_SECONDS.max(SNAPSHOT_SECONDS_FOR_A_GB * state_bytes as f64 / 1e9), earlier);
         loop {

@@ -65,18 +65,19 @@ impl Evaluator {
         }
     }
 
-    /// Scores the first of `models`, and compares it with a second; `stage` names that in the progress.
+    /// Scores the first of `models`, and compares it with a second.
     pub fn score(
         &self,
         engine: &Engine,
         models: &[&Model],
         windows: &Windows,
-        stage: &str,
+
         observer: &dyn Observer,
     ) -> Result<Evaluation> {
         let ((_, activations), (heads, loss)) = (self.body, &self.top);
         let Span { tokens, window } = windows.span();
-        let mut progress = Progress::start(observer, stage, tokens * (models.len() as u64 * models[0].spec.blocks + 1));
+        let mut progress =
+            Progress::start(observer, "scoring", tokens * (models.len() as u64 * models[0].spec.blocks + 1));
         // The windows' mean losses in the model and in the reference, and their divergences and agreements.
         let [mut own, mut theirs, mut compared]: [Vec<[f64; 2]>; 3] = Default::default();
         for round in windows.tokens.chunks(self.residuals[0].rows as usize) {

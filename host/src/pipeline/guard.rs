@@ -82,7 +82,7 @@ impl Guard {
     ) -> Result<bool> {
         let mut scores = Vec::new();
         for (evaluator, text) in self.evaluators.iter().zip([held_out, &openings(held_out, &dense.spec)]) {
-            scores.push(evaluator.score(engine, &[sparse, dense], text, "scoring", journal.observer)?);
+            scores.push(evaluator.score(engine, &[sparse, dense], text, journal.observer)?);
         }
         journal.lap("score");
         let finite = |figure: Option<f64>| figure.filter(|value| value.is_finite());

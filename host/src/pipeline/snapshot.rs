@@ -7,10 +7,10 @@ use std::path::Path;
 
 use serde::{Deserialize, Serialize};
 
-use crate::device::Engine;
+use crate::device::{Engine, View};
 use crate::formats::{cannot_write, replace_file};
 use crate::solvers::Parameter;
-use crate::types::{Error, Matrix, Result};
+use crate::types::{Error, Result};
 
 /// How far distillation has come.
 #[derive(Clone, Copy, Default, Serialize, Deserialize)]
@@ -32,17 +32,13 @@ struct Header {
     scales_and_steps: Vec<(f64, i32)>,
 }
 
-pub fn bytes_of(matrix: Matrix) -> usize {
-    (matrix.rows * matrix.cols * matrix.dtype.bytes()) as usize
-}
-
 pub fn save(engine: &Engine, path: &Path, position: Position, parameters: &[&mut Parameter]) -> Result<()> {
     let header = Header { position, scales_and_steps: parameters.iter().map(|own| (own.scale, own.steps)).collect() };
     replace_file(path, |file| {
         let mut bytes = serde_json::to_vec(&header).map_err(|error| Error::Internal(error.to_string()))?;
         file.write_all(&bytes).and_then(|()| file.write_all(b"\n")).map_err(cannot_write(path))?;
         parameters.iter().flat_map(|own| own.matrices()).try_for_each(|matrix| {
-            bytes.resize(bytes_of(matrix), 0);
+            bytes.resize(matrix.bytes(), 0);
             engine.download(matrix, &mut bytes)?;
             file.write_all(&bytes).map_err(cannot_write(path))
         })
@@ -62,7 +58,7 @@ pub fn restore(engine: &Engine, path: &Path, parameters: &mut [&mut Parameter]) 
     for (own, saved) in parameters.iter_mut().zip(header.scales_and_steps) {
         (own.scale, own.steps) = saved;
         for matrix in own.matrices() {
-            bytes.resize(bytes_of(matrix), 0);
+            bytes.resize(matrix.bytes(), 0);
             file.read_exact(&mut bytes).map_err(|error| damaged(&error))?;
             engine.upload(matrix, &bytes)?;
         }

@@ -111,9 +111,12 @@ impl Tuner {
             self.block.load(engine, self.transfer, dense, index)?;
             self.targets.update(engine, |batch| pass.forward(&self.block, batch))?;
             metrics.get(index as usize).map_or(Ok(()), |metric| engine.upload(self.metric, metric))?;
-            self.block.load(engine, self.transfer, sparse, index)?;
+            let is_finished = bench.recall(self.transfer, &self.block, sparse, index)?;
+            if !is_finished {
+                self.block.load(engine, self.transfer, sparse, index)?;
+            }
             let mut rng = seeds.fork();
-            if bench.recall(self.transfer, &self.block, sparse, index)? || trainee.is_empty() {
+            if is_finished || trainee.is_empty() {
                 progress.advance(self.epochs.into())?;
             } else {
                 let before = self.mean_error(engine, &pass, &held_out)?;
@@ -133,7 +136,7 @@ impl Tuner {
                     self.block.load(engine, self.transfer, sparse, index)?;
                 }
             }
-            if index >= bench.bookmark.blocks {
+            if !is_finished {
                 bench.finish_block(&self.block, sparse, index)?;
             }
             self.inputs.update(engine, |batch| pass.forward(&self.block, batch))?;

@@ -35,7 +35,7 @@ pub fn evaluate(job: &EvalJob, observer: &dyn Observer) -> Result<Evaluation> {
         let (mut engine, mut arena) = (devices::open(job.device, observer)?, Arena::default());
         let evaluator = Evaluator::new(&mut arena, engine.info(), &model.spec, windows.span(), reference.is_some());
         engine.reserve(&arena)?;
-        evaluator.score(&engine, &models, &windows, "scoring", observer)?.finite()
+        evaluator.score(&engine, &models, &windows, observer)?.finite()
     })
 }
 
