@@ -1,6 +1,6 @@
-"""Prints each speed figure beside its baseline. Needs PyTorch, safetensors and NumPy.
+"""Prints each speed figure beside its baseline. Needs PyTorch, safetensors, NumPy and 45 GB of disk.
 
-python benches/run.py TEXT.jsonl [products attention fast balanced 70b scaling]    on a GPU, with 30 GB of disk
+python benches/run.py TEXT.jsonl [products attention sparse decoding fast balanced 70b scaling]    on a GPU
 python benches/run.py TEXT.jsonl cpu --model FOLDER
 """
 
@@ -18,10 +18,11 @@ from functools import cache
 from pathlib import Path
 from typing import Any
 
+import cusparselt
 import pytorch_baselines
 import random_model
 
-GPU_PARTS = ["products", "attention", "fast", "balanced", "70b", "scaling"]
+GPU_PARTS = ["products", "attention", "sparse", "decoding", "fast", "balanced", "70b", "scaling"]
 
 
 @dataclass(frozen=True)
@@ -65,6 +66,21 @@ class Bench:
             for (name, own), theirs in zip(ours, pytorch_baselines.attention_microseconds(head_width), strict=True):
                 print(f"{name}, heads of {head_width}: {own} µs, PyTorch {theirs:.1f}: {theirs / float(own):.0%}")
 
+    def sparse(self) -> None:
+        for line in self.time_kernels("Linear").splitlines():
+            found = re.search(r"packed (\d{4,}) x (\d+) x (\d+) +([\d.]+)", line)
+            theirs = cusparselt.microseconds(*map(int, found.groups()[:3])) if found else 0
+            print(line + (f"; {theirs / float(found[4]):.0%} of cuSPARSELt ({theirs:.1f} µs)" if found else ""))
+
+    def decoding(self, model: Path) -> None:
+        found = json.loads(subprocess.check_output([self.program, "bench", model, "--json", "-q"]))
+        for rates in [found["prefill"], *found["decoding"]]:
+            case = f"batch {rates['batch']}" if "batch" in rates else f"prefill of {found['prefill_tokens']}"
+            print(f"{case}: {rates['dense']:.1f} tokens a second, sparse {rates['sparse']:.1f}: {rates['speed_up']:.2f}x")
+        for side in ("dense", "sparse"):
+            share = found[f"{side}_bytes"] * found["decoding"][0][side] / found["copy_bytes_per_second"]
+            print(f"{side}, batch 1: {share:.0%} of a copy's {found['copy_bytes_per_second'] / 1e9:.0f} GB/s", flush=True)
+
     def against_sparsegpt(self, model: Path, flags: str, device: str) -> None:
         report = self.prune(model, f"{flags} --device {device}")
         theirs = len(report["layers"]) / 7 * block_seconds(model, report["calibration_tokens"] // 2048, device)
@@ -93,6 +109,10 @@ def main() -> None:
                 print(bench.time_kernels("MatMul"))
             elif part == "attention":
                 bench.attention()
+            elif part == "sparse":
+                bench.sparse()
+            elif part == "decoding":
+                bench.decoding(bench.model("7b", arguments.blocks))
             elif part in ("fast", "balanced"):
                 bench.against_sparsegpt(bench.model("7b", arguments.blocks), f"--effort {part}", "cuda")
             elif part == "70b":

@@ -37,15 +37,15 @@ fn a_step_allocates_nothing() -> tb_prune_host::Result<()> {
     let (angles, activations) = (Angles::new(arena, spec, 256), Activations::new(arena, spec, 1024));
     let (residual, gram) =
         (arena.matrix(DType::F32, 1024, spec.width), arena.matrix(DType::F32, spec.width, spec.width));
-    rayon::scope(|_| {
+    rayon::scope(move |_| {
         let mut engine = Engine::new(Host::new(Cpu::new(Tier::best())));
         engine.reserve(arena)?;
         embedder.load(&engine, transfer, &model)?;
         block.load(&engine, transfer, &model, 0)?;
         let pass = Pass::new(&engine, spec, angles, activations)?;
         let step = || {
-            embedder.embed(&engine, &tokens, residual)?;
-            add_to_gram(&engine, gram, pass.input_of(&block, Site::AttentionOut, residual)?, true)?;
+            embedder.embed(&engine, &tokens, 256, residual)?;
+            add_to_gram(&engine, gram, pass.input_of(&block, Site::AttentionOut, residual)?.all, true)?;
             pass.forward(&block, residual)
         };
         // The pool's threads register themselves the first time that they look for work.

@@ -1,8 +1,8 @@
 //! What is timed, and how much work each case is.
 
-use tb_kernels::Nm;
 use tb_kernels::ops::*;
-use tb_prune_host::internals::DType::{Bf16, F32, U8, U32};
+use tb_kernels::{Activation, Nm};
+use tb_prune_host::internals::DType::{Bf16, F32, U8, U16, U32};
 use tb_prune_host::internals::{Arena, DType, Matrix, Op, View, product};
 
 pub const VOCABULARY: u64 = 32_000;
@@ -89,28 +89,86 @@ impl Cases {
         });
     }
 
+    /// Of a few tokens it is the weights' bytes, which are made too many for a cache; of more, the dense product's work.
+    fn linear(&mut self, is_packed: bool, [tokens, features, depth]: [u64; 3]) {
+        let work = match tokens {
+            ..=64 => Work::Bytes(features * depth * if is_packed { 9 } else { 16 } / 8),
+            _ => Work::Flops(2 * tokens * features * depth),
+        };
+        self.add(
+            format!("{} {tokens} x {features} x {depth}", if is_packed { "packed" } else { "dense" }),
+            work,
+            |a| Linear {
+                input: a.matrix(Bf16, tokens, depth),
+                weights: a.matrix(Bf16, features, if is_packed { depth / 2 } else { depth }),
+                indices: if is_packed {
+                    a.matrix(U16, features, (depth / 16).next_multiple_of(8)).cols_in(0..depth / 16)
+                } else {
+                    Matrix::ABSENT
+                },
+                out: a.matrix(Bf16, tokens, features),
+                accumulate: false,
+            },
+        );
+    }
+
+    fn convolution(&mut self, images: u64) {
+        let geometry =
+            Geometry { channels: 64, axes: [Axis { pixels: 56, taps: 3, stride: 1, dilation: 1, padding: [1; 2] }; 2] };
+        let (label, work) = (format!("{images} x 64 x 56 x 56, 3 x 3"), Work::Bytes(22 * images * 64 * 56 * 56));
+        let both = |a: &mut Arena| (a.matrix(F32, images, 64 * 56 * 56), a.matrix(Bf16, images * 56 * 56, 9 * 64));
+        self.add(label.clone(), work, |a| {
+            let (images, patches) = both(a);
+            Im2col { images, patches, geometry }
+        });
+        self.add(label, work, |a| {
+            let (images, patches) = both(a);
+            Col2im { patches, images, geometry }
+        });
+    }
+
     fn transformer(&mut self, tokens: u64, width: u64, inner: u64) {
         let (count, label) = (tokens * width, format!("{tokens} x {width}"));
         let stream = |a: &mut Arena, dtype| a.matrix(dtype, tokens, width);
-        self.add(label.clone(), Work::Bytes(6 * count), |a| Embed {
+        self.add(label.clone(), Work::Bytes(6 * count), |a| Mix {
             table: a.matrix(Bf16, VOCABULARY, width),
-            tokens: a.matrix(U32, tokens, 1),
+            picks: a.matrix(U32, tokens, 1),
+            weights: Matrix::ABSENT,
             out: stream(a, F32),
+            scale: 1.0,
+            accumulate: false,
         });
-        self.add(label.clone(), Work::Bytes(6 * count), |a| RmsNorm {
-            input: stream(a, F32),
-            gain: a.matrix(F32, 1, width),
+        for rows in [tokens, 1] {
+            self.add(format!("{rows} x {width}"), Work::Bytes(6 * rows * width), |a| {
+                let (input, gain, out) =
+                    (a.matrix(F32, rows, width), a.matrix(F32, 1, width), a.matrix(Bf16, rows, width));
+                let [bias, unit, scales] = [Matrix::ABSENT; 3];
+                Norm { input, gain, bias, out, unit, scales, epsilon: 1e-5, offset: 0.0, centers: false }
+            });
+        }
+        self.add(label.clone(), Work::Bytes(4 * count), |a| AddBias {
+            bias: a.matrix(F32, 1, width),
             out: stream(a, Bf16),
-            unit: Matrix::ABSENT,
-            scales: Matrix::ABSENT,
-            epsilon: 1e-5,
+        });
+        self.add(label.clone(), Work::Bytes(8 * count), |a| SoftCap {
+            logits: stream(a, F32),
+            gradient: Matrix::ABSENT,
+            cap: 30.0,
         });
         self.add(label, Work::Bytes(4 * count), |a| Rope {
             heads: stream(a, Bf16),
             angles: a.matrix(F32, 2048, 64),
+            positions: Matrix::ABSENT,
+            head_width: 64,
             inverse: false,
         });
-        for head_width in [64, 128] {
+        self.add(format!("1 x {width}"), Work::Bytes(4 * width), |a| {
+            let (source, cache) = (a.matrix(Bf16, 1, width), a.matrix(Bf16, VOCABULARY, width));
+            CacheStore { source, positions: a.matrix(U32, 1, 1), cache, capacity: VOCABULARY as u32 }
+        });
+        for (head_width, cap) in [(64, 0.0), (128, 0.0), (256, 50.0)] {
+            let (width, reach) = (width.next_multiple_of(head_width.into()), u32::MAX);
+            let (count, stream) = (tokens * width, |a: &mut Arena, dtype| a.matrix(dtype, tokens, width));
             self.add(format!("{tokens} x {width}, heads of {head_width}"), Work::Flops(2 * count * 2048), |a| {
                 let [queries, keys, values, out] = [(); 4].map(|()| stream(a, Bf16));
                 Attention {
@@ -122,6 +180,8 @@ impl Cases {
                     window: 2048,
                     head_width,
                     scale: 0.1,
+                    reach,
+                    cap,
                 }
             });
             self.add(format!("{tokens} x {width}, heads of {head_width}"), Work::Flops(5 * count * 2048), |a| {
@@ -143,22 +203,39 @@ impl Cases {
                     window,
                     head_width,
                     scale,
+                    reach,
+                    cap,
                 }
             });
-            let sequences = tokens / 128;
-            self.add(
-                format!("{sequences} x 512 x {width}, heads of {head_width}"),
-                Work::Bytes(4 * sequences * 512 * width),
-                |a| {
-                    let [[queries, out], [keys, values]] =
-                        [1, 512].map(|rows| [(); 2].map(|()| a.matrix(Bf16, sequences * rows, width)));
-                    AttentionDecode { queries, keys, values, out, capacity: 512, length: 512, head_width, scale: 0.1 }
-                },
-            );
+            for sequences in [tokens / 128, 1] {
+                self.add(
+                    format!("{sequences} x 512 x {width}, heads of {head_width}"),
+                    Work::Bytes(4 * sequences * 512 * width),
+                    |a| {
+                        let [[queries, out], [keys, values]] =
+                            [1, 512].map(|rows| [(); 2].map(|()| a.matrix(Bf16, sequences * rows, width)));
+                        // Nearly all random positions lie beyond the cache, and so stand for its last.
+                        let (positions, are_few) = (a.matrix(U32, sequences, 1), sequences == 1);
+                        AttentionDecode {
+                            queries,
+                            keys,
+                            values,
+                            positions,
+                            out,
+                            capacity: 512,
+                            head_width,
+                            scale: 0.1,
+                            reach,
+                            cap,
+                            are_few,
+                        }
+                    },
+                );
+            }
         }
         self.add(format!("{tokens} x {inner}"), Work::Bytes(6 * tokens * inner), |a| {
             let [gate, up, out] = [(); 3].map(|()| a.matrix(Bf16, tokens, inner));
-            SwiGlu { gate, up, out }
+            Activate { gate, up, out, function: Activation::Silu }
         });
         let slice = tokens / 4;
         self.add(format!("{slice} x {VOCABULARY}"), Work::Bytes(4 * slice * VOCABULARY), |a| CrossEntropy {
@@ -187,13 +264,15 @@ impl Cases {
         });
         self.add(label(), Work::Bytes(14 * count), |a| {
             let [unit, d_out, rounded, d_input] = [Bf16, Bf16, Bf16, F32].map(|dtype| stream(a, dtype));
-            RmsNormBackward {
+            NormBackward {
                 unit,
                 scales: a.matrix(F32, tokens, 1),
                 gain: a.matrix(F32, 1, width),
                 d_out,
                 d_input,
                 rounded,
+                offset: 0.0,
+                centers: false,
             }
         });
         self.add(label(), Work::Bytes(4 * count + count / 4), |a| ColumnDot {
@@ -207,7 +286,7 @@ impl Cases {
         });
         self.add(format!("{tokens} x {inner}"), Work::Bytes(10 * tokens * inner), |a| {
             let [gate, up, d_out, d_gate, d_up] = [(); 5].map(|()| a.matrix(Bf16, tokens, inner));
-            SwiGluBackward { gate, up, d_out, d_gate, d_up }
+            ActivateBackward { gate, up, d_out, d_gate, d_up, function: Activation::Silu }
         });
         let (n, pattern, label) = (width * inner, Nm::TWO_OF_FOUR, || format!("{width} x {inner}"));
         self.add(label(), Work::Bytes(14 * n + n / 4), |a| {
@@ -280,6 +359,11 @@ impl Cases {
             source: layer(a, F32),
             out: layer(a, Bf16),
             reverse: false,
+        });
+        self.add(label(), Work::Bytes(25 * count / 8), |a| Compress {
+            dense: layer(a, Bf16),
+            values: a.matrix(Bf16, rows, cols / 2),
+            indices: a.matrix(U16, rows, cols / 16),
         });
         // Random integers are token ids, so this many columns make them all valid.
         self.add(format!("{rows} x {VOCABULARY}"), Work::Bytes(8 * rows * VOCABULARY), |a| {
@@ -360,6 +444,17 @@ pub fn all(is_gpu: bool) -> Vec<Case> {
     cases.product("gram", [width, width, tokens]);
     cases.product("gram", [inner, inner, tokens]);
     cases.product("f32", [width, width, width]);
+    for few in [1, 8, 16, 32, 64] {
+        [false, true]
+            .into_iter()
+            .for_each(|is_packed| cases.linear(is_packed, [few, if is_gpu { 2 * inner } else { 49_152 }, width]));
+    }
+    for many in if is_gpu { vec![2048, tokens] } else { vec![tokens] } {
+        [[width, width], [3 * width, width], [2 * inner, width], [width, inner]]
+            .into_iter()
+            .for_each(|[features, depth]| cases.linear(true, [many, features, depth]));
+    }
+    cases.convolution(tokens / 256);
     cases.transformer(tokens, width, inner);
     cases.training(tokens, width, inner);
     cases.solver(width, inner);

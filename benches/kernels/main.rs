@@ -11,6 +11,7 @@ use std::time::{Duration, Instant};
 
 use baselines::Baselines;
 use cases::Work;
+use tb_kernels::ops::MatMul;
 use tb_prune_host::Result;
 use tb_prune_host::internals::cpu::{Cpu, Tier};
 use tb_prune_host::internals::{Arena, DType, Draw, Engine, Host, Matrix, Op, View, check};
@@ -60,7 +61,13 @@ fn measure(engine: &mut Engine, case: &cases::Case, baselines: Option<&Baselines
     let mut arena: Arena = case.arena.clone();
     let copied = if let Work::Bytes(bytes) = case.work { bytes / 2 } else { 0 };
     let [from, to] = [(); 2].map(|()| arena.matrix(DType::U8, 1, copied));
+    let dense = if let Op::Linear(op) = case.op {
+        Some(MatMul { b: arena.matrix(DType::Bf16, op.out.cols, op.input.cols), ..op.as_product() })
+    } else {
+        None
+    };
     engine.reserve(&arena)?;
+    dense.iter().for_each(|product| randomize(engine, product.b));
     { case.op }.for_each_matrix(|_, matrix, _| randomize(engine, *matrix));
     let engine = &*engine;
     let ours = || engine.run(case.op).expect("the kernel runs");
@@ -68,6 +75,10 @@ fn measure(engine: &mut Engine, case: &cases::Case, baselines: Option<&Baselines
         (Some(gpu), Op::MatMul(product), _) => {
             gpu.product(engine, product).map(|run| ("cuBLAS", run)).into_iter().collect()
         }
+        (Some(gpu), Op::Linear(_), Work::Flops(_)) => {
+            dense.and_then(|dense| gpu.product(engine, dense)).map(|run| ("dense cuBLAS", run)).into_iter().collect()
+        }
+        (None, Op::Linear(op), Work::Flops(_)) => cpu_baselines::products(op.as_product()),
         (Some(gpu), _, Work::Bytes(_)) => vec![("copy", gpu.copy(engine, from, to))],
         (None, Op::MatMul(product), _) => cpu_baselines::products(product),
         _ => Vec::new(),
@@ -116,6 +127,11 @@ fn randomize(engine: &Engine, matrix: Matrix) {
             DType::F32 => bytes.extend(value.to_le_bytes()),
             DType::F16 => bytes.extend(half::f16::from_f32(value).to_le_bytes()),
             DType::Bf16 => bytes.extend(half::bf16::from_f32(value).to_le_bytes()),
+            // Valid indices of packed weights.
+            DType::U16 => bytes.extend(
+                [(); 2]
+                    .map(|()| [0, 4].map(|shift| [4u8, 8, 9, 12, 13, 14][rng.usize(..6)] << shift).iter().sum::<u8>()),
+            ),
             integer => bytes.extend(&rng.u32(..cases::VOCABULARY as u32).to_le_bytes()[..integer.bytes() as usize]),
         }
     }

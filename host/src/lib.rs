@@ -40,12 +40,13 @@ mod run;
 
 pub use formats::TbFile;
 pub use pipeline::{
-    Evaluation, Fallback, Inspection, LayerReport, Problem, StageReport, Storage, TensorSummary, Verification,
+    DecodingSpeed, Evaluation, Fallback, Inspection, LayerReport, Problem, Rates, StageReport, Storage, TensorSummary,
+    Verification,
 };
 pub use report::Report;
 pub use run::{
-    Conversion, ConvertJob, DeviceCheck, Diagnosis, EvalJob, Job, convert, diagnose, evaluate, inspect, plan, prune,
-    verify,
+    BenchJob, Benchmark, Conversion, ConvertJob, DeviceCheck, Diagnosis, EvalJob, GenerateJob, Generation, Job, bench,
+    convert, diagnose, evaluate, generate, inspect, plan, prune, verify,
 };
 pub use tensors::{Accelerator, Coring, Ehap, Mask, Tensor};
 pub use types::{

@@ -107,19 +107,40 @@ impl RunningSoftmax {
     #[inline(always)]
     pub unsafe fn absorb<const PANELS: usize>(&mut self, scores: &mut Tile, sums: &mut [Tile; PANELS]) {
         for half in 0..2 {
-            let own_top = (0..16).fold(f32::NEG_INFINITY, |top, i| top.max(scores[i / 2][2 * half + i % 2]));
-            let top = self.tops[half].max(across_row(own_top, f32::max) * self.scale);
-            let shrink = fast_exp2(self.tops[half] - top);
-            self.tops[half] = top;
-            self.totals[half] *= shrink;
-            for i in 0..16 {
-                let score = &mut scores[i / 2][2 * half + i % 2];
-                *score = fast_exp2(fma(*score, self.scale, -top));
-                self.totals[half] += *score;
-            }
-            for i in 0..16 * PANELS {
-                sums[i / 16][i / 2 % 8][2 * half + i % 2] *= shrink;
-            }
+            shrink(sums, half, self.weigh(core::array::from_mut(scores), half));
         }
     }
+
+    /// The first step of that for one of the two rows, which gives the factor for its earlier sums.
+    #[inline(always)]
+    pub unsafe fn weigh<const TILES: usize>(&mut self, scores: &mut [Tile; TILES], half: usize) -> f32 {
+        let own_top = (0..16 * TILES).fold(f32::NEG_INFINITY, |top, i| top.max(*of_row(scores, half, i)));
+        let top = self.tops[half].max(across_row(own_top, f32::max) * self.scale);
+        let factor = fast_exp2(self.tops[half] - top);
+        self.tops[half] = top;
+        self.totals[half] *= factor;
+        for i in 0..16 * TILES {
+            let score = of_row(scores, half, i);
+            *score = fast_exp2(fma(*score, self.scale, -top));
+            self.totals[half] += *score;
+        }
+        factor
+    }
+}
+
+/// Multiplies one of a lane's two rows.
+#[inline(always)]
+pub fn shrink<const PANELS: usize>(sums: &mut [Tile; PANELS], half: usize, factor: f32) {
+    (0..16 * PANELS).for_each(|i| *of_row(sums, half, i) *= factor);
+}
+
+#[inline(always)]
+fn of_row<const TILES: usize>(tiles: &mut [Tile; TILES], half: usize, index: usize) -> &mut f32 {
+    &mut tiles[index / 16][index / 2 % 8][2 * half + index % 2]
+}
+
+/// A score with a soft cap, both before scaling.
+#[inline(always)]
+pub fn capped(score: f32, cap: f32) -> f32 {
+    cap * (1.0 - 2.0 * fast_reciprocal(fast_exp2(score * (2.0 * LOG2_E / cap)) + 1.0))
 }

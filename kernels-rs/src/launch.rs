@@ -25,6 +25,10 @@ pub trait Kernel: Entry {
     /// Each matrix among the arguments is allocated in full and has the shape and type that its field documents, no
     /// output overlaps another argument, and the launch has the shape that [`Entry`] gives.
     unsafe fn run(&self);
+
+    /// Hints for the cache, which Hopper may give while earlier kernels still run. So it must read no memory.
+    #[inline(always)]
+    unsafe fn prefetch(&self) {}
 }
 
 /// A kernel whose threads never cooperate, so that a plain loop over its items is the same computation.
@@ -80,6 +84,12 @@ macro_rules! entry {
         unsafe extern "ptx-kernel" fn $name(args: $args) {
             $crate::intrinsics::launch_bounds::<{ $threads }, { $resident }>();
 
+            #[cfg(target_feature = "sm_90a")]
+            {
+                $crate::intrinsics::hopper::admit_next_kernel();
+                $crate::Kernel::prefetch(&args);
+                $crate::intrinsics::hopper::await_last_kernel();
+            }
             $crate::Kernel::run(&args);
         }
     };

@@ -18,6 +18,7 @@ extern crate std;
 
 #[macro_use]
 mod launch;
+mod activation;
 mod flash;
 mod intrinsics;
 pub mod math;
@@ -25,12 +26,15 @@ mod matrix;
 pub mod ops;
 mod panel;
 mod reduce;
+#[cfg(target_feature = "sm_90a")]
+mod ring;
 mod select;
 #[cfg(not(target_arch = "nvptx64"))]
 pub mod simulator;
 mod tile_product;
 
+pub use activation::Activation;
 pub use launch::{Entry, Kernel, PerItem, PerRow};
 pub use matrix::{CHUNK, DType, Matrix};
-pub use reduce::{Alone, SLOTS, Team};
+pub use reduce::{Alone, Crew, SLOTS, Team};
 pub use select::{MAX_GROUP, Nm, highest_two, score_key};

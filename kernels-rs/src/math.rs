@@ -49,6 +49,27 @@ pub fn ln(x: f32) -> f32 {
     if x.is_finite() { result } else { x }
 }
 
+/// The hyperbolic tangent, within 2^-22.
+#[inline(always)]
+pub fn tanh(x: f32) -> f32 {
+    1.0 - 2.0 / (exp(2.0 * x) + 1.0)
+}
+
+/// The standard normal distribution function, within 2^-21 (Abramowitz and Stegun, 26.2.17).
+#[inline(always)]
+pub fn normal_below(x: f32) -> f32 {
+    let t = 1.0 / fma(0.231_641_9, x.abs(), 1.0);
+    let tail =
+        normal_density(x) * t * polynomial(t, [1.330_274_4, -1.821_255_9, 1.781_477_9, -0.356_563_78, 0.319_381_53]);
+    if x < 0.0 { tail } else { 1.0 - tail }
+}
+
+/// Its derivative.
+#[inline(always)]
+pub fn normal_density(x: f32) -> f32 {
+    0.398_942_3 * exp(-0.5 * x * x)
+}
+
 #[cfg(test)]
 mod tests {
     use super::*;
@@ -64,6 +85,16 @@ mod tests {
         }
         assert_eq!([exp(f32::NEG_INFINITY), exp(0.0), exp(f32::INFINITY)], [0.0, 1.0, f32::INFINITY]);
         assert!(exp(f32::NAN).is_nan());
+    }
+
+    #[test]
+    fn tanh_and_the_normal_distribution_are_within_their_bounds() {
+        let (mut integral, density) = (0.0, |x: f64| (-0.5 * x * x).exp() / core::f64::consts::TAU.sqrt());
+        for x in (-12_000..12_000).map(|step| f64::from(step) / 1024.0) {
+            assert!((f64::from(tanh(x as f32)) - x.tanh()).abs() < 0.5f64.powi(22), "tanh({x})");
+            assert!((f64::from(normal_below(x as f32)) - integral).abs() < 0.5f64.powi(21), "normal_below({x})");
+            integral += density(x + 0.5 / 1024.0) / 1024.0;
+        }
     }
 
     #[test]

@@ -24,13 +24,16 @@ pub(crate) unsafe fn own_row() -> u64 {
 pub type Slots<const K: usize> = [[f32; CHUNK]; K];
 
 /// The threads that work on one row together.
-pub trait Team {
+pub trait Crew {
     /// Whether this is the thread that stores a row's single results.
     unsafe fn leads() -> bool;
 
     /// Visits the first column of each of this thread's chunks.
     unsafe fn for_chunks(cols: u64, visit: impl FnMut(u64));
+}
 
+/// A crew that can also reduce its row.
+pub trait Team: Crew {
     /// Lets `absorb` add each chunk to its slots, and folds them with `join`. Every thread gets the result.
     unsafe fn fold<const K: usize>(
         cols: u64,
@@ -77,7 +80,7 @@ fn fold_lane<const K: usize>(slots: Slots<K>, join: &impl Fn([f32; K], [f32; K])
 /// A warp, whose lanes take the chunks in turn and meet by shuffles.
 pub(crate) struct Warp;
 
-impl Team for Warp {
+impl Crew for Warp {
     #[inline(always)]
     unsafe fn leads() -> bool {
         lane() == 0
@@ -91,7 +94,9 @@ impl Team for Warp {
             col += SLOTS as u64;
         }
     }
+}
 
+impl Team for Warp {
     #[inline(always)]
     unsafe fn fold<const K: usize>(
         cols: u64,
@@ -112,7 +117,7 @@ impl Team for Warp {
 /// One thread that plays all lanes: the CPU back end.
 pub struct Alone;
 
-impl Team for Alone {
+impl Crew for Alone {
     #[inline(always)]
     unsafe fn leads() -> bool {
         true
@@ -124,7 +129,9 @@ impl Team for Alone {
             visit(chunk * CHUNK as u64);
         }
     }
+}
 
+impl Team for Alone {
     #[inline(always)]
     unsafe fn fold<const K: usize>(
         cols: u64,

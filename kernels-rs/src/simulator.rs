@@ -16,7 +16,7 @@ use corosensei::{Coroutine, CoroutineResult, Yielder};
 use crate::Kernel;
 
 const LANES: usize = 32;
-const MOST_EXCHANGED_WORDS: usize = 6;
+const MOST_EXCHANGED_WORDS: usize = 9;
 const STACK_BYTES: usize = 256 << 10;
 
 #[derive(Clone, Copy, PartialEq)]

@@ -64,23 +64,22 @@ pub trait TileProduct {
 
 /// Two neighbouring results of one product are, once packed, the left operand of the next.
 #[inline(always)]
-fn packed(tile: &Tile, quarter: usize) -> [u32; 4] {
+pub fn packed(tile: &Tile, quarter: usize) -> [u32; 4] {
     let ([a, b, c, d], [e, f, g, h]) = (tile[2 * quarter], tile[2 * quarter + 1]);
     [pack_bf16(a, b), pack_bf16(c, d), pack_bf16(e, f), pack_bf16(g, h)]
 }
 
 pub struct ByWarp;
 
-impl TileProduct for ByWarp {
-    const IS_ASYNC: bool = false;
-
+impl ByWarp {
+    /// [`TileProduct::scores`], added to what the tiles hold.
     #[inline(always)]
-    unsafe fn scores<const PANELS: usize, const STRIPS: usize>(
+    pub unsafe fn add_scores<const PANELS: usize, const STRIPS: usize>(
+        scores: &mut [Tile; STRIPS],
         own: Panel,
         other: Panel,
         quarters: Range<usize>,
-    ) -> [Tile; STRIPS] {
-        let mut scores = [[[0.0; 4]; 8]; STRIPS];
+    ) {
         for (panel, depth) in (0..4 * PANELS as u32).map(|slice| (slice / 4, slice % 4 * 16)) {
             let left: [_; STRIPS] =
                 from_fn(|strip| own.skip((strip * PANELS) as u32 + panel).left::<false>(warp() % 4 * 16, depth));
@@ -92,6 +91,20 @@ impl TileProduct for ByWarp {
                 }
             }
         }
+    }
+}
+
+impl TileProduct for ByWarp {
+    const IS_ASYNC: bool = false;
+
+    #[inline(always)]
+    unsafe fn scores<const PANELS: usize, const STRIPS: usize>(
+        own: Panel,
+        other: Panel,
+        quarters: Range<usize>,
+    ) -> [Tile; STRIPS] {
+        let mut scores = [[[0.0; 4]; 8]; STRIPS];
+        Self::add_scores::<PANELS, STRIPS>(&mut scores, own, other, quarters);
         scores
     }
 

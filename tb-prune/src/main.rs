@@ -2,6 +2,7 @@
 
 mod arguments;
 mod render;
+mod stream;
 mod terminal;
 
 use std::io::Write;
@@ -9,6 +10,7 @@ use std::process::ExitCode;
 
 use arguments::{Arguments, Command};
 use serde::Serialize;
+use stream::Stream;
 use tb_prune_host::{self as host, Error, Result};
 use terminal::{Terminal, printable};
 
@@ -36,6 +38,15 @@ fn run(arguments: Arguments, terminal: &Terminal) -> Result<bool> {
         None => out.show(&host::prune(&arguments.prune.into(), terminal)?, render::report),
         Some(Command::Eval(eval)) => out.show(&host::evaluate(&eval.into(), terminal)?, render::evaluation),
         Some(Command::Convert(flags)) => out.show(&host::convert(&flags.into(), terminal)?, render::conversion),
+        Some(Command::Bench(flags)) => out.show(&host::bench(&flags.into(), terminal)?, render::benchmark),
+        Some(Command::Generate(flags)) if arguments.json => {
+            out.show(&host::generate(&flags.into(), terminal)?, |_| Vec::new())
+        }
+        Some(Command::Generate(flags)) => {
+            let stream = Stream::new(terminal);
+            let generation = host::generate(&flags.into(), &stream);
+            stream.finish(generation)
+        }
         Some(Command::Inspect { model }) => out.show(&host::inspect(&model, terminal)?, render::inspection),
         Some(Command::Verify { model, sparsity }) => {
             let verification = host::verify(&model, sparsity, terminal)?;

@@ -1,7 +1,9 @@
 //! Results as lines for people.
 
 use indicatif::{BinaryBytes, HumanCount};
-use tb_prune_host::{Conversion, Diagnosis, Effort, Evaluation, Inspection, Plan, Report, Verification};
+use tb_prune_host::{
+    Benchmark, Conversion, Diagnosis, Effort, Evaluation, Generation, Inspection, Plan, Rates, Report, Verification,
+};
 
 /// A dense model would otherwise fill the screen.
 const MOST_PROBLEMS: usize = 10;
@@ -74,6 +76,34 @@ pub fn evaluation(score: &Evaluation) -> Vec<String> {
         format!("Against the reference: KL divergence {divergence:.4}, top-1 agreement {:.1}%", 100.0 * agreement)
     });
     [own].into_iter().chain(compared).collect()
+}
+
+pub fn generation(done: &Generation) -> String {
+    let Generation { token_ids, tokens_per_second, sparse_layers, device, .. } = done;
+    format!(
+        "{} tokens, {tokens_per_second:.1} a second on {device}, with {sparse_layers} sparse layers",
+        token_ids.len()
+    )
+}
+
+pub fn benchmark(found: &Benchmark) -> Vec<String> {
+    let row = |name: String, rates: Rates| {
+        format!("{name:22}{:>10.1}{:>10.1}{:>9.2}x", rates.dense, rates.sparse, rates.speed_up)
+    };
+    let mut lines = vec![
+        found.device_name.clone(),
+        format!("{:22}{:>10}{:>10}{:>10}", "tokens a second", "dense", "sparse", "speed-up"),
+        row(format!("prefill of {}", found.prefill_tokens), found.prefill),
+    ];
+    lines.extend(found.decoding.iter().map(|speed| row(format!("decoding, batch {}", speed.batch), speed.rates)));
+    let (dense, sparse, copy) = (found.dense_bytes, found.sparse_bytes, found.copy_bytes_per_second);
+    lines.push(format!(
+        "Weights: {} dense, {} packed. A copy moves {:.0} GB/s.",
+        BinaryBytes(dense),
+        BinaryBytes(sparse),
+        copy / 1e9
+    ));
+    lines
 }
 
 pub fn conversion(done: &Conversion) -> Vec<String> {

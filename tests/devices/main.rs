@@ -1,9 +1,11 @@
 //! One test body on every back end. A test whose hardware is missing shows as ignored; with `TB_REQUIRE_GPU=1`, a
 //! missing GPU fails it instead.
 
+mod families;
 mod gradients;
 mod huge;
 mod parity;
+mod rig;
 mod sabotage;
 mod solvers;
 mod support;
@@ -55,6 +57,12 @@ struct Suite {
 }
 
 impl Suite {
+    fn add_ignored(&mut self, name: &str) {
+        let was_ignored = std::mem::replace(&mut self.is_ignored, true);
+        self.add(name, |_| panic!("this test lacks its data"));
+        self.is_ignored = was_ignored;
+    }
+
     fn add(&mut self, name: &str, body: impl FnOnce(&mut Engine) + Send + 'static) {
         let (target, suffix) = match self.target {
             Target::Cpu(tier) => (self.target, format!("cpu_{tier}")),
@@ -81,6 +89,7 @@ fn main() -> ExitCode {
         let mut suite = Suite { target, is_ignored, trials: Vec::new() };
         parity::add_to(&mut suite);
         if !matches!(target, Target::Model(_)) {
+            families::add_to(&mut suite);
             gradients::add_to(&mut suite);
             solvers::add_to(&mut suite);
         }

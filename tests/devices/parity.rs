@@ -33,7 +33,7 @@ pub fn holds(engine: &mut Engine, name: &str, cases: u32) -> Result<(), String> 
 pub fn add_to(suite: &mut Suite) {
     let is_modelled = matches!(suite.target, Target::Model(_));
     for &name in Op::NAMES.iter().filter(|&&name| !is_modelled || name == "MatMul") {
-        let is_heavy = name == "MatMul" || name.starts_with("Attention");
+        let is_heavy = name == "MatMul" || name == "Linear" || name.starts_with("Attention");
         let cases = match suite.target {
             Target::Simulated if is_heavy => 24,
             Target::Cuda(_) => 256,
@@ -53,8 +53,10 @@ pub fn add_to(suite: &mut Suite) {
             ("MatMul", [1700, 1500, 30], 12),
             // So few tiles that the depth is cut into slices.
             ("MatMul", [300, 270, 2500], 48),
-            ("Attention", [1100, 7, 1], 6),
-            ("AttentionBackward", [700, 7, 1], 6),
+            ("Linear", [2300, 2200, 70], 16),
+            ("Linear", [300, 500, 1400], 16),
+            ("Attention", [1100, 7, 1], 16),
+            ("AttentionBackward", [700, 7, 1], 10),
         ] {
             suite.add(&format!("large::{name}_{}", sizes[0]), move |engine| {
                 (0..seeds)

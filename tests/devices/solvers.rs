@@ -83,7 +83,7 @@ fn solve(
     gram.inspect(|gram| put(engine, sums, gram));
     let dense = random(2, (ROWS * WIDTH) as u64);
     put(engine, solver.dense, &dense);
-    let solution = solver.solve(engine, method, &Default::default(), sums).unwrap();
+    let solution = solver.solve(engine, method, &Default::default(), (sums, u64::MAX)).unwrap();
     let sparse = get(engine, solution.weights);
     let fits = |group: &[f32]| group.iter().filter(|&&weight| weight != 0.0).count() <= pattern.kept() as usize;
     assert!(
@@ -108,7 +108,8 @@ fn rank_as_published_at_any_pattern(engine: &mut Engine) {
                 change.chunks(WIDTH).flat_map(|row| inputs.chunks(WIDTH).map(move |token| square(row, token))).sum();
             let reported = f64::from(solution.errors.iter().sum::<f32>());
             assert!(
-                (reported / error - 1.0).abs() < 0.02 && solution.retry.is_none(),
+                (reported / error - 1.0).abs() < 0.02
+                    && solution.remarks.iter().all(|remark| !remark.contains("damping")),
                 "{method} {pattern}: {reported}, not {error}"
             );
             error
@@ -134,8 +135,8 @@ fn retry_with_more_damping(engine: &mut Engine) {
     let mut gram: Vec<f32> = (0..WIDTH * WIDTH).map(|at| f32::from(at % (WIDTH + 1) == 0)).collect();
     gram[101 * WIDTH + 100] = 5.0;
     for (method, column) in [(Method::Admm, 101), (Method::SparseGpt, 100)] {
-        let retry = solve(engine, method, Pattern::TWO_OF_FOUR, &[0.0; 2 * WIDTH], Some(&gram)).1.retry.unwrap();
-        assert_eq!((retry.column, retry.damping.round()), (column, 10.0), "{method}");
+        let remarks = solve(engine, method, Pattern::TWO_OF_FOUR, &[0.0; 2 * WIDTH], Some(&gram)).1.remarks;
+        assert!(remarks[0].ends_with(&format!("at column {column}; damping was raised to 10")), "{remarks:?}");
     }
 }
 

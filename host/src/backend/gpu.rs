@@ -12,11 +12,14 @@ pub(super) trait Launcher {
 
     unsafe fn launch<K: Kernel + 'static>(&self, kernel: &K) -> Result<()>;
 
-    /// Starts a bf16 product with instructions that only this card has, if it has any that suit.
-    unsafe fn launch_native_product(&self, _: &MatMul) -> Option<Result<()>> {
+    /// Starts an operation with instructions that only this card has, if it has any that suit.
+    unsafe fn launch_native(&self, _: &Op) -> Option<Result<()>> {
         None
     }
 }
+
+/// Up to so many tokens, the kernels that read weights straight into registers are the faster ones.
+const THIN_TOKENS: u64 = 32;
 
 /// Calls `$launch` with the one of a product's four kernels that suits its layouts.
 macro_rules! by_layout {
@@ -59,31 +62,65 @@ pub(super) unsafe fn execute(gpu: &impl Launcher, op: &Op) -> Result<()> {
                     gpu.launch(&MatMulF32::<1>(*op))
                 }
             }
-            Op::MatMul(op) => {
-                gpu.launch_native_product(op).unwrap_or_else(|| by_layout!(op, MatMulMma(*op), gpu.launch))
+            Op::MatMul(product) => {
+                gpu.launch_native(op).unwrap_or_else(|| by_layout!(product, MatMulMma(*product), gpu.launch))
             }
-            Op::Embed(op) => gpu.launch(op),
-            Op::RmsNorm(op) => gpu.launch(op),
+            Op::Linear(linear) => match (linear.indices.is_present(), linear.out.rows) {
+                (false, ..=8) => gpu.launch(&LinearThin::<false, 1>(*linear)),
+                (true, ..=8) => gpu.launch(&LinearThin::<true, 1>(*linear)),
+                (false, ..=THIN_TOKENS) => gpu.launch(&LinearThin::<false, 2>(*linear)),
+                (true, ..=THIN_TOKENS) => gpu.launch(&LinearThin::<true, 2>(*linear)),
+                (false, _) => execute(gpu, &linear.as_product().into()),
+                (true, _) => gpu.launch_native(op).unwrap_or_else(|| gpu.launch(&LinearMma(*linear))),
+            },
+            Op::Compress(op) => gpu.launch(op),
+            Op::AddBias(op) => gpu.launch(op),
+            Op::Mix(op) => gpu.launch(op),
+            Op::SoftCap(op) => gpu.launch(op),
+            Op::CacheStore(op) => gpu.launch(op),
+            Op::Im2col(op) => gpu.launch(op),
+            Op::Col2im(op) => gpu.launch(op),
+
+            Op::Norm(op)
+                if op.input.is_present()
+                    && op.input.dtype == DType::F32
+                    && (op.gain.cols >= 2048 || op.out.rows < 8) =>
+            {
+                gpu.launch(&NormByBlock(*op))
+            }
+            Op::Norm(op) => gpu.launch(op),
             Op::Rope(op) => gpu.launch(op),
-            Op::Attention(op) if op.head_width <= 64 => gpu.launch(&FlashAttention::<1, 2>(*op)),
-            Op::Attention(op) => gpu.launch(&FlashAttention::<2, 1>(*op)),
-            Op::SwiGlu(op) => gpu.launch(op),
+            Op::Attention(attention) => gpu.launch_native(op).unwrap_or_else(|| match attention.head_width {
+                _ if !attention.is_plain() => gpu.launch(&GeneralAttention(*attention)),
+                ..=64 => gpu.launch(&FlashAttention::<1, 2>(*attention)),
+                _ => gpu.launch(&FlashAttention::<2, 1>(*attention)),
+            }),
+            Op::Activate(op) => gpu.launch(op),
             Op::CrossEntropy(op) => gpu.launch(op),
             Op::Threshold(op) => gpu.launch(op),
             Op::BlockObs(op) => gpu.launch(op),
             Op::ColumnDot(op) => gpu.launch(op),
             Op::Sample(op) => gpu.launch(op),
             Op::EmbedBackward(op) => gpu.launch(op),
-            Op::RmsNormBackward(op) => gpu.launch(op),
-            Op::SwiGluBackward(op) => gpu.launch(op),
+            Op::NormBackward(op) => gpu.launch(op),
+            Op::ActivateBackward(op) => gpu.launch(op),
             Op::Divergence(op) => gpu.launch(op),
             Op::BlockError(op) => gpu.launch(op),
             Op::MaskStep(op) => gpu.launch(op),
             Op::Overlap(op) => gpu.launch(op),
             Op::GatherColumns(op) => gpu.launch(op),
             Op::OptimizerStep(op) => gpu.launch(op),
-            Op::AttentionDecode(op) if op.head_width <= 64 => gpu.launch(&FlashDecode::<1>(*op)),
-            Op::AttentionDecode(op) => gpu.launch(&FlashDecode::<2>(*op)),
+            Op::AttentionDecode(op) => match (op.goes_by_warps(), op.head_width) {
+                (true, ..=64) => gpu.launch(&FlashDecode::<1>(*op)),
+                (true, _) => gpu.launch(&FlashDecode::<2>(*op)),
+                (false, ..=128) => gpu.launch(&DecodeByBlock::<2>(*op)),
+                (false, _) => gpu.launch(&DecodeByBlock::<4>(*op)),
+            },
+            Op::AttentionBackward(op) if !op.forward().is_plain() => {
+                gpu.launch(&GeneralBackward::<0>(*op))?;
+                gpu.launch(&GeneralBackward::<1>(*op))?;
+                gpu.launch(&GeneralBackward::<2>(*op))
+            }
             Op::AttentionBackward(op) if op.head_width <= 64 => {
                 gpu.launch(&FlashBackward::<1, false>(*op)).and_then(|()| gpu.launch(&FlashBackward::<1, true>(*op)))
             }

@@ -7,6 +7,9 @@ use memmap2::MmapMut;
 use crate::device::{Device, DeviceInfo, Op};
 use crate::types::{Error, Result, human_bytes};
 
+/// The arithmetic of all processors that compute in f32.
+pub(super) const PLAIN: &str = "f32 fma";
+
 /// Code that computes operations on host memory.
 pub trait Processor {
     /// What it is, for people.
@@ -14,7 +17,7 @@ pub trait Processor {
 
     /// See [`DeviceInfo::arithmetic`].
     fn arithmetic(&self) -> &str {
-        "f32 fma"
+        PLAIN
     }
 
     /// Computes an operation.
@@ -40,6 +43,8 @@ impl<P: Processor> Host<P> {
             name: processor.name(),
             arithmetic: processor.arithmetic().into(),
             is_gpu: false,
+            // The tiers that multiply in bf16 are faster dense.
+            packs_from: if processor.arithmetic() == PLAIN { 0 } else { u64::MAX },
             free_bytes: available_bytes(),
         };
         Self { processor, info, arena: None }

@@ -4,7 +4,7 @@ use tb_kernels::ops::*;
 use tb_kernels::{MAX_GROUP, Nm};
 
 use super::Op;
-use crate::types::DType::{Bf16, F16, F32, U8, U32};
+use crate::types::DType::{Bf16, F16, F32, U8, U16, U32};
 use crate::types::{DType, Matrix};
 
 const FLOAT: &[DType] = &[F32, F16, Bf16];
@@ -85,25 +85,56 @@ pub fn holds(op: &Op) -> bool {
         }
         Op::MatMul(op) => matmul(op),
 
-        Op::Embed(op) => {
+        Op::Linear(op) => {
+            let (depth, features) = (op.input.cols, op.out.cols);
+            depth > 0
+                && depth.is_multiple_of(Linear::STEP)
+                && [op.input, op.weights, op.indices].iter().all(Matrix::has_aligned_rows)
+                && is(op.input, &[Bf16], (op.out.rows, depth))
+                && is(op.weights, &[Bf16], (features, if op.indices.is_present() { depth / 2 } else { depth }))
+                && absent_or(op.indices, &[U16], (features, depth / 16))
+                && is(op.out, if op.accumulate { &[F32] } else { &[F32, Bf16] }, shape(op.out))
+                && features.max(depth).max(op.out.rows) < 1 << 30
+        }
+        Op::Compress(op) => {
+            let (rows, words) = shape(op.indices);
+            is(op.dense, &[Bf16], (rows, 16 * words))
+                && is(op.values, &[Bf16], (rows, 8 * words))
+                && is(op.indices, &[U16], (rows, words))
+        }
+        Op::AddBias(op) => is(op.out, FLOAT, shape(op.out)) && is(op.bias, &[F32], (1, op.out.cols)),
+        Op::Mix(op) => {
             is(op.table, FLOAT, shape(op.table))
-                && is(op.tokens, &[U32], (op.out.rows, 1))
+                && is(op.picks, &[U32], (op.out.rows, op.picks.cols))
+                && absent_or(op.weights, &[F32], shape(op.picks))
                 && is(op.out, FLOAT, (op.out.rows, op.table.cols))
         }
-        Op::RmsNorm(op) => {
-            is(op.input, &[F32], shape(op.out))
-                && is(op.gain, &[F32], (1, op.out.cols))
-                && is(op.out, &[Bf16], shape(op.out))
+        Op::Norm(op) => {
+            cuts_into_runs(op.gain, op.out)
+                && absent_or(op.input, FLOAT, shape(op.out))
+                && absent_or(op.bias, &[F32], shape(op.gain))
+                && is(op.out, if op.input.is_present() { &[Bf16, F32] } else { &[Bf16] }, shape(op.out))
                 && absent_or(op.unit, &[Bf16], shape(op.out))
-                && absent_or(op.scales, &[F32], (op.out.rows, 1))
+                && absent_or(op.scales, &[F32], (op.out.rows, op.out.cols / op.gain.cols))
         }
         Op::Rope(op) => {
             is(op.heads, &[Bf16], shape(op.heads))
                 && is(op.angles, &[F32], (op.angles.rows.max(1), op.angles.cols.max(2) & !1))
-                && op.heads.cols.is_multiple_of(op.angles.cols)
+                && absent_or(op.positions, &[U32], (op.heads.rows, 1))
+                && op.angles.cols <= op.head_width.into()
+                && op.heads.cols.is_multiple_of(op.head_width.into())
         }
         Op::Attention(op) => attention(op),
-        Op::SwiGlu(op) => all(&[op.gate, op.up, op.out], &[Bf16], shape(op.out)),
+        Op::Activate(op) => all(&[op.gate, op.out], &[Bf16], shape(op.out)) && absent_or(op.up, &[Bf16], shape(op.out)),
+        Op::SoftCap(op) => are_logits(op.logits, op.gradient),
+        Op::CacheStore(op) => {
+            is(op.source, &[Bf16], shape(op.source))
+                && is(op.positions, &[U32], (op.source.rows, 1))
+                && is(op.cache, &[Bf16], (op.source.rows * u64::from(op.capacity), op.source.cols))
+        }
+        Op::Im2col(Im2col { images, patches, geometry }) | Op::Col2im(Col2im { images, patches, geometry }) => {
+            convolves(images, patches, geometry)
+        }
         Op::CrossEntropy(op) => {
             are_logits(op.logits, op.gradient)
                 && is(op.targets, &[U32], (op.logits.rows, 1))
@@ -111,7 +142,10 @@ pub fn holds(op: &Op) -> bool {
         }
         Op::AttentionDecode(op) => {
             heads_fit(op.queries, op.keys, op.head_width, op.scale)
-                && (1..=op.capacity).contains(&op.length)
+                && op.capacity > 0
+                && op.reach > 0
+                && op.cap >= 0.0
+                && is(op.positions, &[U32], (op.out.rows, 1))
                 && all(&[op.keys, op.values], &[Bf16], (op.out.rows * u64::from(op.capacity), op.keys.cols))
                 && all(&[op.queries, op.out], &[Bf16], shape(op.out))
         }
@@ -125,11 +159,12 @@ pub fn holds(op: &Op) -> bool {
                 && is(op.firsts, &[U32], (op.d_table.rows, 1))
                 && is(op.nexts, &[U32], (op.d_out.rows, 1))
         }
-        Op::RmsNormBackward(op) => {
-            all(&[op.unit, op.d_out, op.rounded], &[Bf16], shape(op.unit))
-                && is(op.d_input, &[F32], shape(op.unit))
-                && is(op.scales, &[F32], (op.unit.rows, 1))
-                && is(op.gain, &[F32], (1, op.unit.cols))
+        Op::NormBackward(op) => {
+            cuts_into_runs(op.gain, op.unit)
+                && all(&[op.unit, if op.d_out.is_present() { op.d_out } else { op.rounded }], &[Bf16], shape(op.unit))
+                && absent_or(op.rounded, &[Bf16], shape(op.unit))
+                && absent_or(op.d_input, &[F32], shape(op.unit))
+                && is(op.scales, &[F32], (op.unit.rows, op.unit.cols / op.gain.cols))
         }
         Op::AttentionBackward(op) => {
             attention(op.forward())
@@ -137,7 +172,10 @@ pub fn holds(op: &Op) -> bool {
                 && all(&[op.d_out, op.d_queries], &[Bf16], shape(op.queries))
                 && all(&[op.d_keys, op.d_values], &[Bf16], shape(op.keys))
         }
-        Op::SwiGluBackward(op) => all(&[op.gate, op.up, op.d_out, op.d_gate, op.d_up], &[Bf16], shape(op.gate)),
+        Op::ActivateBackward(op) => {
+            all(&[op.gate, op.d_out, op.d_gate], &[Bf16], shape(op.gate))
+                && (!(op.up.is_present() || op.d_up.is_present()) || all(&[op.up, op.d_up], &[Bf16], shape(op.gate)))
+        }
         Op::Divergence(op) => {
             are_logits(op.student, op.gradient)
                 && is(op.teacher, &[F32], shape(op.student))
@@ -228,8 +266,30 @@ fn heads_fit(queries: Matrix, keys: Matrix, head_width: u32, scale: f32) -> bool
 fn attention(op: Attention) -> bool {
     heads_fit(op.queries, op.keys, op.head_width, op.scale)
         && op.window > 0
+        && op.reach > 0
+        && op.cap >= 0.0
         && op.keys.rows.is_multiple_of(op.window.into())
         && all(&[op.keys, op.values], &[Bf16], shape(op.keys))
         && all(&[op.queries, op.out], &[Bf16], (op.keys.rows, op.queries.cols))
         && absent_or(op.log_totals, &[F32], (op.heads_in_all_windows(), op.window.into()))
+}
+
+fn cuts_into_runs(gain: Matrix, rows: Matrix) -> bool {
+    is(gain, &[F32], (1, gain.cols.max(1))) && rows.cols.is_multiple_of(gain.cols)
+}
+
+fn convolves(images: Matrix, patches: Matrix, Geometry { channels, axes }: Geometry) -> bool {
+    let is_sane = |axis: &Axis| {
+        [axis.pixels, axis.taps, axis.stride, axis.dilation].iter().all(|size| (1..1 << 15).contains(size))
+            && axis.padding.iter().all(|&zeros| zeros < 1 << 15)
+    };
+    let area = |side: fn(&Axis) -> u32| u64::from(side(&axes[0])) * u64::from(side(&axes[1]));
+    axes.iter().all(is_sane)
+        && is(images, FLOAT, (images.rows, u64::from(channels) * area(|axis| axis.pixels)))
+        && is(
+            patches,
+            FLOAT,
+            (images.rows.saturating_mul(area(Axis::places)), u64::from(channels) * area(|axis| axis.taps)),
+        )
+        && images.cols.max(patches.cols) < 1 << 32
 }

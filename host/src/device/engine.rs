@@ -1,5 +1,8 @@
 //! The safe face of a device: every call is checked here, once, for all back ends.
 
+use std::cell::RefCell;
+use std::sync::atomic::{AtomicU64, Ordering};
+
 use bytemuck::Pod;
 
 use super::view::is_gapless;
@@ -12,12 +15,35 @@ pub struct Engine {
     base: u64,
     capacity: u64,
     room: u64,
+    /// Tells its present arena from every other.
+    arena_number: u64,
+    /// While it records: the operations so far.
+    recorded: RefCell<Option<Vec<Op>>>,
+}
+
+/// Operations that were checked once, and can be started together any number of times.
+pub struct Recording {
+    number: u64,
+    arena_number: u64,
+    ops: Vec<Op>,
+}
+
+fn new_number() -> u64 {
+    static NEXT: AtomicU64 = AtomicU64::new(0);
+    NEXT.fetch_add(1, Ordering::Relaxed)
 }
 
 impl Engine {
     /// An engine that has no memory yet.
     pub fn new(device: impl Device + 'static) -> Self {
-        Self { room: device.info().free_bytes.unwrap_or(u64::MAX), device: Box::new(device), base: 0, capacity: 0 }
+        Self {
+            room: device.info().free_bytes.unwrap_or(u64::MAX),
+            device: Box::new(device),
+            base: 0,
+            capacity: 0,
+            arena_number: new_number(),
+            recorded: RefCell::default(),
+        }
     }
 
     /// What its device is.
@@ -49,7 +75,7 @@ impl Engine {
     pub fn reserve(&mut self, arena: &Arena) -> Result<()> {
         if arena.peak() > self.capacity {
             self.check_fits(arena)?;
-            self.capacity = 0;
+            (self.capacity, self.arena_number) = (0, new_number());
             self.base = self.device.reserve(arena.peak())?;
             self.capacity = arena.peak();
         }
@@ -78,11 +104,29 @@ impl Engine {
             }
             matrix.address = matrix.address.wrapping_add(self.base);
         });
-        match fault {
-            Some(fault) => Err(Error::Internal(format!("{fault}: {planned:?}"))),
+        match (fault, &mut *self.recorded.borrow_mut()) {
+            (Some(fault), _) => return Err(Error::Internal(format!("{fault}: {planned:?}"))),
+            (None, Some(ops)) => ops.push(placed),
             // SAFETY: the contract, the bounds and the overlaps were checked just above.
-            None => unsafe { self.device.execute(&placed) },
+            (None, None) => unsafe { self.device.execute(&placed) }?,
         }
+        Ok(())
+    }
+
+    /// Keeps the operations that `work` runs, instead of starting them. It must copy nothing.
+    pub fn record(&self, work: impl FnOnce() -> Result<()>) -> Result<Recording> {
+        self.recorded.replace(Some(Vec::new()));
+        let (outcome, ops) = (work(), self.recorded.take().unwrap_or_default());
+        outcome.map(|()| Recording { number: new_number(), arena_number: self.arena_number, ops })
+    }
+
+    /// Starts a recording's operations, on a GPU as one graph.
+    pub fn replay(&self, recording: &Recording) -> Result<()> {
+        if recording.arena_number != self.arena_number || self.recorded.borrow().is_some() {
+            return Err(Error::Internal("a recording is out of place".into()));
+        }
+        // SAFETY: each operation was checked against this arena.
+        unsafe { self.device.repeat(recording.number, &recording.ops) }
     }
 
     /// Fills a gapless matrix with the bytes of `values`.
@@ -119,7 +163,11 @@ impl Engine {
     }
 
     fn locate_copy(&self, matrix: &Matrix, bytes: usize) -> Result<u64> {
-        if self.contains(matrix) && is_gapless(matrix) && span(matrix) == Some(bytes as u64) {
+        if self.recorded.borrow().is_none()
+            && self.contains(matrix)
+            && is_gapless(matrix)
+            && span(matrix) == Some(bytes as u64)
+        {
             return Ok(self.base + matrix.address);
         }
         Err(Error::Internal(format!("a copy of {bytes} bytes does not fit {matrix:?}")))

@@ -10,7 +10,7 @@ mod op;
 mod view;
 
 pub use arena::Arena;
-pub use engine::Engine;
+pub use engine::{Engine, Recording};
 pub use op::{Access, Op};
 pub use view::{Operand, View, product};
 
@@ -27,6 +27,8 @@ pub struct DeviceInfo {
     pub arithmetic: String,
     /// Whether it is fast enough for the larger defaults.
     pub is_gpu: bool,
+    /// The narrowest model whose products of many tokens are faster with packed weights.
+    pub packs_from: u64,
     /// Memory that an arena could take, where that is known.
     pub free_bytes: Option<u64>,
 }
@@ -45,6 +47,16 @@ pub trait Device {
     ///
     /// The operation meets its contract, its matrices lie in the arena, and none that it writes overlaps another.
     unsafe fn execute(&self, op: &Op) -> Result<()>;
+
+    /// Computes operations that will come again under the same number, for as long as the arena lives.
+    ///
+    /// # Safety
+    ///
+    /// That of [`Self::execute`], for each.
+    unsafe fn repeat(&self, _number: u64, ops: &[Op]) -> Result<()> {
+        // SAFETY: the same contract.
+        ops.iter().try_for_each(|op| unsafe { self.execute(op) })
+    }
 
     /// Copies from the host.
     ///

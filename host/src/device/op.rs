@@ -74,20 +74,24 @@ operations! {
     RowDot(a, b => out);
     ColumnDot(a, b => out);
     MatMul(a, b => out);
-
-    Embed(table, tokens => out);
-    RmsNorm(input, gain => out, unit, scales);
-    Rope(angles => heads);
+    Linear(input, weights, indices => out);
+    Compress(dense => values, indices);
+    AddBias(bias => out);
+    Mix(table, picks, weights => out);
+    Norm(input, gain, bias => out, unit, scales);
+    Rope(angles, positions => heads);
     Attention(queries, keys, values => out, log_totals);
-    SwiGlu(gate, up => out);
+    Activate(gate, up => out);
+    SoftCap(=> logits, gradient);
     CrossEntropy(logits, targets => losses, gradient);
-    AttentionDecode(queries, keys, values => out);
+    CacheStore(source, positions => cache);
+    AttentionDecode(queries, keys, values, positions => out);
     Sample(logits, seeds => tokens);
 
     EmbedBackward(d_out, firsts, nexts => d_table);
-    RmsNormBackward(unit, scales, gain, d_out => d_input, rounded);
+    NormBackward(unit, scales, gain, d_out => d_input, rounded);
     AttentionBackward(queries, keys, values, out, log_totals, d_out => d_queries, d_keys, d_values, deltas);
-    SwiGluBackward(gate, up, d_out => d_gate, d_up);
+    ActivateBackward(gate, up, d_out => d_gate, d_up);
     Divergence(student, teacher => results, gradient);
     BlockError(target => output, rounded, losses);
     MaskStep(gradient => mask, weights, master, momentum, variance);
@@ -98,4 +102,6 @@ operations! {
     SparseGptSweep(factor => weights, errors, mask);
     AdmmProject(dense => state, step, mask);
     Overlap(scores => out);
+    Im2col(images => patches);
+    Col2im(patches => images);
 }

@@ -20,6 +20,8 @@ pub trait View {
     /// The first rows. An absent matrix stays so.
     fn top(self, rows: u64) -> Matrix;
 
+    /// Some rows. An absent matrix stays so.
+    fn rows_if_any(self, rows: Range<u64>) -> Matrix;
     /// The bytes of its elements.
     fn bytes(self) -> usize;
     /// As an operand of a [`product`]: transposed.
@@ -44,7 +46,11 @@ impl View for Matrix {
     }
 
     fn top(self, rows: u64) -> Matrix {
-        if self.is_present() { self.rows_in(0..rows) } else { self }
+        self.rows_if_any(0..rows)
+    }
+
+    fn rows_if_any(self, rows: Range<u64>) -> Matrix {
+        if self.is_present() { self.rows_in(rows) } else { self }
     }
 
     fn flat(self) -> Matrix {

@@ -1,72 +1,30 @@
-//! A model's tensors, mapped from one safetensors file, from shards, or from a `.tb` or `.tbm`.
+//! A model's tensors, mapped from one safetensors file, from shards, packed or not, or from a `.tb` or `.tbm`.
 
+use std::borrow::Cow;
 use std::collections::{BTreeMap, BTreeSet, HashMap};
-use std::fs::File;
-use std::ops::Range;
 use std::path::{Path, PathBuf};
 
-use memmap2::Mmap;
 use rayon::prelude::*;
-use safetensors::{Dtype, SafeTensorError, SafeTensors};
 use serde::Deserialize;
 use serde_json::{Map, Value};
 use xxhash_rust::xxh3::xxh3_64;
 
-use super::{BUNDLE, CONFIG, INDEX, SIDE_FILES, WEIGHTS, has_extension, read_json, tb, tbm};
-use crate::types::{DType, Error, Pattern, Precision, Result};
+use super::shard::{MOST_JSON_BYTES, PICKLE_REMEDY, Shard, map_file};
+use super::tensor::{Encoding, mark_transposed};
+use super::{BUNDLE, CONFIG, INDEX, SIDE_FILES, Tensor, WEIGHTS, has_extension, packed, tb, tbm, values};
+use crate::types::{Error, Pattern, Result};
 
-/// One stored tensor.
-#[derive(Clone, Debug)]
-pub struct Tensor {
-    /// Its name.
-    pub name: String,
-    /// Its element type as stored.
-    pub stored: Dtype,
-    /// Its dimensions.
-    pub shape: Vec<u64>,
-    /// The pattern that its file claims for it.
-    pub pattern: Option<Pattern>,
-    pub(super) shard: usize,
-    pub(super) range: Range<usize>,
-    /// The mask of that pattern, if it is stored.
-    pub(super) mask: Option<Range<usize>>,
-}
+const MOST_TENSORS: usize = 500_000;
 
-impl Tensor {
-    /// Its type, if devices compute with it.
-    pub fn dtype(&self) -> Option<DType> {
-        match self.stored {
-            Dtype::F32 => Some(DType::F32),
-            Dtype::F16 => Some(DType::F16),
-            Dtype::BF16 => Some(DType::Bf16),
-            _ => None,
-        }
+/// A config or an index.
+fn read_json<T: serde::de::DeserializeOwned>(path: &Path) -> Result<T> {
+    if path.metadata().is_ok_and(|about| about.len() > MOST_JSON_BYTES) {
+        return Err(Error::Model(format!(
+            "{} is over 32 MiB, so it is not what its name says; fetch it again",
+            path.display()
+        )));
     }
-
-    /// Its type, if it is a float that can be converted.
-    pub fn precision(&self) -> Option<Precision> {
-        [Precision::F32, Precision::F16, Precision::Bf16, Precision::F64]
-            .into_iter()
-            .find(|precision| precision.stored() == self.stored)
-    }
-
-    /// The number of its values.
-    pub fn count(&self) -> u64 {
-        self.shape.iter().product()
-    }
-
-    /// The length of its last dimension, along which groups run.
-    pub fn width(&self) -> u64 {
-        self.shape.last().copied().unwrap_or(1)
-    }
-}
-
-pub(super) struct Shard {
-    /// In a copy.
-    pub name: String,
-    pub path: PathBuf,
-    pub map: Mmap,
-    pub metadata: BTreeMap<String, String>,
+    super::read_json(path)
 }
 
 /// A model's files, checked for length and mapped.
@@ -139,29 +97,14 @@ impl Checkpoint {
         if checkpoint.tensors.is_empty() {
             return Err(Error::Model(format!("{} holds no tensors", path.display())));
         }
+        mark_transposed(&mut checkpoint.tensors);
         Ok(checkpoint)
     }
 
     fn add_shard(&mut self, path: &Path, name: String) -> Result<()> {
-        let map = map_file(path)?;
-        let (length, header) = SafeTensors::read_metadata(&map).map_err(|error| explain(path, &map, &error))?;
-        let header_bytes = size_of::<u64>() + length;
-        let mut entries: Vec<_> = header.tensors().into_iter().collect();
-        entries.sort_by(|a, b| (a.1.data_offsets, &a.0).cmp(&(b.1.data_offsets, &b.0)));
-        for (name, info) in entries {
-            let tensor = Tensor {
-                name,
-                stored: info.dtype,
-                shape: info.shape.iter().map(|&length| length as u64).collect(),
-                pattern: None,
-                shard: self.shards.len(),
-                range: header_bytes + info.data_offsets.0..header_bytes + info.data_offsets.1,
-                mask: None,
-            };
-            self.add_tensor(path, tensor)?;
-        }
-        let metadata = header.metadata().iter().flatten().map(|(key, value)| (key.clone(), value.clone())).collect();
-        self.shards.push(Shard { name, path: path.into(), map, metadata });
+        let (mut shard, tensors) = Shard::open(path, name, self.shards.len())?;
+        packed::read(&mut shard, tensors)?.into_iter().try_for_each(|tensor| self.add_tensor(path, tensor))?;
+        self.shards.push(shard);
         Ok(())
     }
 
@@ -192,6 +135,12 @@ impl Checkpoint {
         if self.by_name.insert(tensor.name.clone(), self.tensors.len()).is_some() {
             return Err(Error::Model(format!("{} holds a second {}; keep one of them", path.display(), tensor.name)));
         }
+        if self.tensors.len() == MOST_TENSORS {
+            return Err(Error::Model(format!(
+                "{} brings the model over {MOST_TENSORS} tensors; is it a model?",
+                path.display()
+            )));
+        }
         self.tensors.push(tensor);
         Ok(())
     }
@@ -199,6 +148,30 @@ impl Checkpoint {
     /// Whether it was read from a `.tb` or a `.tbm`.
     pub fn is_tensorbit(&self) -> bool {
         self.shards.iter().any(|shard| has_extension(&shard.path, "tb") || has_extension(&shard.path, "tbm"))
+    }
+
+    /// Whether it has packed tensors.
+    pub fn is_packed(&self) -> bool {
+        self.tensors.iter().any(|tensor| matches!(tensor.encoding, Encoding::Packed(_)))
+    }
+
+    /// Fails if its weights are quantized, which would make their sizes mean nothing.
+    pub fn refuse_quantized(&self) -> Result<()> {
+        let key = ["quantization_config", "quantization"]
+            .into_iter()
+            .find(|&key| self.config.as_ref().and_then(|config| config.get(key)).is_some_and(|value| !value.is_null()));
+        let is_scale = |name: &&str| {
+            [".qweight", ".weight_scale", ".weight_scale_inv", ".weight_packed", ".absmax", ".SCB"]
+                .iter()
+                .any(|end| name.ends_with(end))
+        };
+        match key.or_else(|| self.tensors.iter().map(|tensor| tensor.name.as_str()).find(is_scale)) {
+            Some(sign) => Err(Error::Model(format!(
+                "{sign} marks {} as quantized; prune its 16-bit original, then quantize",
+                self.folder.display()
+            ))),
+            None => Ok(()),
+        }
     }
 
     /// Every file that it is read from, or that a copy of it takes along.
@@ -235,9 +208,30 @@ impl Checkpoint {
             .ok_or_else(|| Error::Model(format!("the model in {folder} has no tensor {name}; is a shard missing?")))
     }
 
-    /// The bytes of one of its tensors.
-    pub fn bytes(&self, tensor: &Tensor) -> &[u8] {
+    /// The values of one of its tensors, zeros included, in rows of its [width](Tensor::width).
+    pub fn bytes(&self, tensor: &Tensor) -> Cow<'_, [u8]> {
+        let (map, own) = (&self.shards[tensor.shard].map, self.as_stored(tensor));
+        match (&tensor.encoding, tensor.pattern) {
+            (Encoding::Packed(indices), Some(pattern)) => {
+                packed::Layout::of(tensor, pattern).unpack(own, &map[indices.clone()]).into()
+            }
+            (Encoding::Plain, _) if tensor.is_transposed => tensor.turned(own, true).into(),
+            _ => own.into(),
+        }
+    }
+
+    /// The same in any order, and perhaps without zeros.
+    pub fn as_stored(&self, tensor: &Tensor) -> &[u8] {
         &self.shards[tensor.shard].map[tensor.range.clone()]
+    }
+
+    /// Whether a tensor's zeros have a pattern.
+    pub fn has_pattern(&self, tensor: &Tensor, pattern: Pattern) -> bool {
+        let fits = || {
+            values::first_overfull_group(tensor.stored, &self.bytes(tensor), pattern.kept(), pattern.group()).is_none()
+        };
+        let is_packed_so = matches!(tensor.encoding, Encoding::Packed(_)) && tensor.pattern == Some(pattern);
+        is_packed_so || (tensor.precision().is_some() && pattern.divides(tensor.width()) && fits())
     }
 
     /// The mask that is stored with one of its tensors.
@@ -246,21 +240,10 @@ impl Checkpoint {
     }
 }
 
-fn map_file(path: &Path) -> Result<Mmap> {
-    let fail = |cause: &dyn std::fmt::Display| {
-        Error::Model(format!("cannot read {}: {cause}; is the model whole?", path.display()))
-    };
-    if !path.metadata().map_err(|error| fail(&error))?.is_file() {
-        return Err(fail(&"it is not a file"));
-    }
-    // SAFETY: nothing here writes to an input. That no other program does is a documented limit.
-    File::open(path).and_then(|file| unsafe { Mmap::map(&file) }).map_err(|error| fail(&error))
-}
-
-const PICKLE_REMEDY: &str = "load it in transformers and call save_pretrained, which writes safetensors";
-
 fn find_weights(folder: &Path) -> Result<PathBuf> {
-    if let Some(usual) = [WEIGHTS, INDEX, BUNDLE].map(|name| folder.join(name)).into_iter().find(|path| path.exists()) {
+    if let Some(usual) =
+        [WEIGHTS, INDEX, packed::INDEX, BUNDLE].map(|name| folder.join(name)).into_iter().find(|path| path.exists())
+    {
         return Ok(usual);
     }
     let files: Vec<PathBuf> = folder.read_dir().into_iter().flatten().flatten().map(|entry| entry.path()).collect();
@@ -276,18 +259,4 @@ fn find_weights(folder: &Path) -> Result<PathBuf> {
         _ => format!("holds shards but no {INDEX}; fetch that file too"),
     };
     Err(Error::Model(format!("{} {why}", folder.display())))
-}
-
-fn explain(path: &Path, bytes: &[u8], error: &SafeTensorError) -> Error {
-    use SafeTensorError::{HeaderTooSmall, InvalidHeaderLength, MetadataIncompleteBuffer};
-    let why = match error {
-        _ if bytes.starts_with(b"version https://git-lfs") => "is a Git LFS pointer; run `git lfs pull`".into(),
-        _ if bytes.starts_with(b"PK\x03\x04") => format!("is a pickle checkpoint; {PICKLE_REMEDY}"),
-        _ if bytes.starts_with(b"GGUF") => "is a GGUF file; use the model's safetensors release".into(),
-        HeaderTooSmall | InvalidHeaderLength | MetadataIncompleteBuffer => {
-            format!("is truncated or damaged: its {} bytes are not what its header says; fetch it again", bytes.len())
-        }
-        _ => format!("is not a valid safetensors file ({error}); fetch it again"),
-    };
-    Error::Model(format!("{} {why}", path.display()))
 }

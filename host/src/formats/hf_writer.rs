@@ -7,8 +7,9 @@ use std::io::Write;
 use std::ops::Range;
 use std::path::{Path, PathBuf};
 
-use serde_json::{Map, Value, json};
+use serde_json::{Map, Value};
 
+use super::shard::{Shard, lay_out};
 use super::write_behind::{Task, WriteBehind};
 use super::{CONFIG, Checkpoint, INDEX, SIDE_FILES, Tensor, cannot_write, read_json, values};
 use crate::types::{Error, Precision, Result};
@@ -16,7 +17,6 @@ use crate::types::{Error, Precision, Result};
 /// A copy of a checkpoint in the making.
 pub struct HfWriter<'a> {
     source: &'a Checkpoint,
-    folder: PathBuf,
     precision: Option<Precision>,
     shards: WriteBehind,
     /// Where each tensor that is still to be written goes in its shard.
@@ -29,59 +29,47 @@ impl<'a> HfWriter<'a> {
     pub fn create(source: &'a Checkpoint, folder: &Path, precision: Option<Precision>) -> Result<Self> {
         let (mut files, mut missing) = (Vec::new(), HashMap::new());
         for (number, shard) in source.shards.iter().enumerate() {
-            let stored = |tensor: &Tensor| {
-                precision.filter(|_| tensor.precision().is_some()).map_or(tensor.stored, Precision::stored)
-            };
-            let mut tensors: Vec<&Tensor> = source.tensors().iter().filter(|tensor| tensor.shard == number).collect();
-            // The widest types first, so that every tensor is aligned.
-            tensors.sort_by_key(|tensor| std::cmp::Reverse(stored(tensor).bitsize()));
-            let (mut header, mut places, mut end) = (Map::new(), Vec::new(), 0);
-            header.extend((!shard.metadata.is_empty()).then(|| ("__metadata__".into(), json!(shard.metadata))));
-            for tensor in tensors {
-                let place = end..end + tensor.count() * stored(tensor).bitsize() as u64 / 8;
-                end = place.end;
-                header.insert(
-                    tensor.name.clone(),
-                    json!({"dtype": stored(tensor), "shape": tensor.shape, "data_offsets": [place.start, end]}),
-                );
-                places.push((tensor.name.as_str(), place));
-            }
-            let mut header = Value::Object(header).to_string().into_bytes();
-            header.resize(header.len().next_multiple_of(8), b' ');
-            let (path, start) = (folder.join(&shard.name), 8 + header.len() as u64);
+            let tensors: Vec<&Tensor> = source.tensors().iter().filter(|tensor| tensor.shard == number).collect();
+            let parts: Vec<_> = tensors
+                .iter()
+                .map(|tensor| (tensor.name.clone(), tensor.stored_as(precision), tensor.shape.clone()))
+                .collect();
+            let ((header, places), path) = (lay_out(&shard.metadata, &parts), folder.join(&shard.name));
             let mut file =
                 File::options().write(true).create(true).truncate(false).open(&path).map_err(cannot_write(&path))?;
-            file.set_len(start + end).map_err(cannot_write(&path))?;
-            file.write_all(&[&(start - 8).to_le_bytes(), &header[..]].concat()).map_err(cannot_write(&path))?;
+            file.set_len(places.iter().map(|place| place.end).fold(header.len() as u64, u64::max))
+                .map_err(cannot_write(&path))?;
+            file.write_all(&header).map_err(cannot_write(&path))?;
             files.push((path, file));
-            missing.extend(places.into_iter().map(|(name, place)| (name, start + place.start..start + place.end)));
+            missing.extend(tensors.into_iter().map(|tensor| tensor.name.as_str()).zip(places));
         }
-        if let Some(index) = &source.index {
-            let mut index: Map<String, Value> = read_json(index)?;
-            if let Some(Value::Object(metadata)) = index.get_mut("metadata") {
-                metadata.insert(
-                    "total_size".into(),
-                    missing.values().map(|place| place.end - place.start).sum::<u64>().into(),
-                );
-            }
-            write_json(&folder.join(INDEX), index)?;
-        }
-        let writer = Self { source, folder: folder.into(), precision, shards: WriteBehind::new(files), missing };
-        writer.write_side_files().map(|()| writer)
+        let total_bytes = missing.values().map(|place| place.end - place.start).sum();
+        write_index(source, &folder.join(INDEX), total_bytes, |shard| shard.name.clone())?;
+        write_side_files(source, folder, precision)?;
+        Ok(Self { source, precision, shards: WriteBehind::new(files), missing })
     }
 
-    /// Gives a tensor of the source new bytes, in the type that it has there. `fill` gets a buffer of any length.
+    /// Gives a tensor of the source new rows, in the type that it has there: all of them, or those of its next expert.
+    /// `fill` gets a buffer of any length.
     pub fn write(&mut self, tensor: &Tensor, fill: impl FnOnce(&mut Vec<u8>) -> Result<()>) -> Result<()> {
         let mut bytes = self.shards.buffer();
         fill(&mut bytes)?;
-        if let Some((from, to)) = tensor.precision().zip(self.precision).filter(|(from, to)| from != to) {
-            bytes = convert(tensor, from, &bytes, to)?.into_owned();
+        if tensor.is_transposed {
+            bytes = tensor.turned(&bytes, false);
+        }
+        if let Cow::Owned(converted) = convert(tensor, &bytes, self.precision)? {
+            bytes = converted;
         }
         let place =
-            self.missing.remove(tensor.name.as_str()).filter(|place| place.end - place.start == bytes.len() as u64);
+            self.missing.get_mut(tensor.name.as_str()).filter(|place| place.end - place.start >= bytes.len() as u64);
         let place = place
             .ok_or_else(|| Error::Internal(format!("no place is left for {} bytes of {tensor:?}", bytes.len())))?;
-        self.shards.push(Task::Write(tensor.shard, place.start, bytes))
+        let start = place.start;
+        place.start += bytes.len() as u64;
+        if place.is_empty() {
+            self.skip(&tensor.name);
+        }
+        self.shards.push(Task::Write(tensor.shard, start, bytes))
     }
 
     /// Copies a tensor as it is, unless it has been written.
@@ -91,7 +79,7 @@ impl<'a> HfWriter<'a> {
         }
         let unchanged = self.source.bytes(tensor);
         self.write(tensor, |bytes| {
-            unchanged.clone_into(bytes);
+            (*unchanged).clone_into(bytes);
             Ok(())
         })
     }
@@ -111,24 +99,42 @@ impl<'a> HfWriter<'a> {
         self.source.tensors().iter().try_for_each(|tensor| self.keep(tensor))?;
         self.shards.written().map(|()| self.shards)
     }
+}
 
-    fn write_side_files(&self) -> Result<()> {
-        copy_side_files(self.source, &self.folder)?;
-        let Some(original) = &self.source.config else { return Ok(()) };
-        let mut config = original.clone();
-        // Serving stacks refuse a model that has this key.
-        config.shift_remove("sparsity_config");
-        let tensors = self.source.tensors();
-        // A `.tbm` is usually wider than the config that came with it says.
-        let stored = tensors.iter().find_map(Tensor::precision).filter(|_| self.source.is_tensorbit());
-        for key in ["dtype", "torch_dtype"] {
-            if let Some((value, precision)) = config.get_mut(key).zip(self.precision.or(stored)) {
-                *value = precision.to_string().replace('f', "float").into();
-            }
-        }
-        let path = self.folder.join(CONFIG);
-        if config == *original && path.exists() { Ok(()) } else { write_json(&path, config) }
+/// A copy of the source's index, if it has one, for files with these names.
+pub(super) fn write_index(
+    source: &Checkpoint,
+    path: &Path,
+    total_bytes: u64,
+    file_name: impl Fn(&Shard) -> String,
+) -> Result<()> {
+    let Some(original) = &source.index else { return Ok(()) };
+    let mut index: Map<String, Value> = read_json(original)?;
+    if let Some(Value::Object(metadata)) = index.get_mut("metadata") {
+        metadata.insert("total_size".into(), total_bytes.into());
     }
+    for (name, file) in index.get_mut("weight_map").and_then(Value::as_object_mut).into_iter().flatten() {
+        *file = file_name(&source.shards[source.require(name)?.shard]).into();
+    }
+    write_json(path, index)
+}
+
+pub(super) fn write_side_files(source: &Checkpoint, folder: &Path, precision: Option<Precision>) -> Result<()> {
+    copy_side_files(source, folder)?;
+    let Some(original) = &source.config else { return Ok(()) };
+    let mut config = original.clone();
+    // Serving stacks refuse a model that has this key.
+    config.shift_remove("sparsity_config");
+    let tensors = source.tensors();
+    // A `.tbm` is usually wider than the config that came with it says.
+    let stored = tensors.iter().find_map(Tensor::precision).filter(|_| source.is_tensorbit());
+    for key in ["dtype", "torch_dtype"] {
+        if let Some((value, precision)) = config.get_mut(key).zip(precision.or(stored)) {
+            *value = precision.to_string().replace('f', "float").into();
+        }
+    }
+    let path = folder.join(CONFIG);
+    if config == *original && path.exists() { Ok(()) } else { write_json(&path, config) }
 }
 
 fn write_json(path: &Path, object: Map<String, Value>) -> Result<()> {
@@ -136,7 +142,8 @@ fn write_json(path: &Path, object: Map<String, Value>) -> Result<()> {
 }
 
 /// Refuses a value that the new precision is too narrow for.
-pub(super) fn convert<'b>(tensor: &Tensor, from: Precision, bytes: &'b [u8], to: Precision) -> Result<Cow<'b, [u8]>> {
+pub(super) fn convert<'b>(tensor: &Tensor, bytes: &'b [u8], precision: Option<Precision>) -> Result<Cow<'b, [u8]>> {
+    let Some((from, to)) = tensor.precision().zip(precision) else { return Ok(bytes.into()) };
     let converted = values::convert(from, bytes, to);
     if from != to && values::first_non_finite(to.stored(), &converted) != values::first_non_finite(from.stored(), bytes)
     {

@@ -88,7 +88,7 @@ impl Entry {
             offset + part.start..offset + part.end
         });
         let (stored, mask) = (self.precision.stored(), pattern.map(|_| moved(&self.mask)));
-        Tensor { name, stored, shape, pattern, shard: 0, range: moved(&self.weights), mask }
+        Tensor { pattern, mask, ..Tensor::plain(name, stored, shape, 0, moved(&self.weights)) }
     }
 }
 

@@ -70,7 +70,10 @@ impl TbWriter<'_> {
             let alignment = self.precision.bytes().max(4) as u64;
             bundle.append(&vec![0; (bundle.length.next_multiple_of(alignment) - bundle.length) as usize])?;
             let rows = tensor.shape.first().copied().unwrap_or(1);
-            let shape = vec![rows, tensor.shape.iter().skip(1).product()];
+            let shape = match tensor.is_transposed {
+                true => vec![tensor.count() / tensor.width().max(1), tensor.width()],
+                false => vec![rows, tensor.shape.iter().skip(1).product()],
+            };
             index.tensors.push(Listing {
                 name: tensor.name.clone(),
                 offset: bundle.length,
@@ -81,6 +84,7 @@ impl TbWriter<'_> {
                 dtype: tbm::dtype_name(self.precision),
                 num_weights: tensor.count(),
                 num_mask_bytes: stored.mask.len() as u64,
+                transposed: tensor.is_transposed,
                 pattern: pattern_of(tensor).filter(|_| is_relabelled),
             });
             bundle.append_entry(self.precision, &stored)?;
@@ -100,13 +104,17 @@ impl TbWriter<'_> {
     }
 
     fn store(&self, tensor: &Tensor, pattern: Option<Pattern>) -> Result<Option<Stored<'_>>> {
-        let Some(precision) = tensor.precision() else { return Ok(None) };
+        if tensor.precision().is_none() {
+            return Ok(None);
+        }
         let bytes = self.source.bytes(tensor);
         let own_mask = self.source.mask(tensor).filter(|_| tensor.pattern == pattern).map(Cow::from);
         let mask =
-            own_mask.or_else(|| Some(values::mask_of(tensor.stored, bytes, pattern?)?.into())).unwrap_or_default();
+            own_mask.or_else(|| Some(values::mask_of(tensor.stored, &bytes, pattern?)?.into())).unwrap_or_default();
         let label = pattern.map_or([0, 0], |pattern| [pattern.kept(), pattern.group()]);
-        Ok(Some(Stored { weights: hf_writer::convert(tensor, precision, bytes, self.precision)?, label, mask }))
+        let converted = (tensor.precision() != Some(self.precision))
+            .then(|| hf_writer::convert(tensor, &bytes, Some(self.precision)).map(Cow::into_owned));
+        Ok(Some(Stored { weights: converted.transpose()?.map_or(bytes, Cow::from), label, mask }))
     }
 }
 

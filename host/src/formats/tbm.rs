@@ -5,6 +5,7 @@ use std::collections::BTreeSet;
 use serde::{Deserialize, Serialize};
 use serde_json::{Map, Value, json};
 
+use super::tensor::Encoding;
 use super::{Checkpoint, Tensor, tb};
 use crate::types::{IndexOverrides, Pattern, Precision};
 
@@ -36,6 +37,9 @@ pub struct Listing {
     /// Ours: the pattern of the zeros in an entry that is labelled 4:4.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub pattern: Option<Pattern>,
+    /// Ours: whether `shape` and the weights are the transpose of the tensor's.
+    #[serde(default, skip_serializing_if = "std::ops::Not::not")]
+    pub transposed: bool,
 }
 
 pub fn dtype_name(precision: Precision) -> String {
@@ -159,7 +163,9 @@ pub fn parse(bytes: &[u8]) -> Result<(Vec<Tensor>, Option<Map<String, Value>>), 
             return Err(fault("its shape or pattern disagrees with its header"));
         }
         let tensor = entry.to_tensor(listing.name.clone(), shape, offset);
-        tensors.push(Tensor { pattern: tensor.pattern.or(listing.pattern), ..tensor });
+        let is_transposed = listing.transposed && tensor.shape.len() >= 2;
+        let encoding = if is_transposed { Encoding::Rows } else { Encoding::Plain };
+        tensors.push(Tensor { pattern: tensor.pattern.or(listing.pattern), is_transposed, encoding, ..tensor });
         free_from = offset + entry.end();
     }
     let config = config_of(&index, &tensors);

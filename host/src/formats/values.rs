@@ -67,6 +67,18 @@ pub fn typical_size(precision: Precision, bytes: &[u8]) -> f64 {
     sample.iter().map(|value| value.abs()).sum::<f64>() / sample.len().max(1) as f64
 }
 
+/// Replaces each infinity of stored f16 values with the largest number of its sign, and gives their count.
+pub fn saturate_f16(bytes: &mut [u8]) -> usize {
+    let infinite = bytes.as_chunks_mut().0.iter_mut().filter(|pair| u16::from_le_bytes(**pair) & 0x7fff == 0x7c00);
+    infinite.map(|pair| *pair = (u16::from_le_bytes(*pair) - 1).to_le_bytes()).count()
+}
+
+/// Whether two tensors of floats differ in nothing but the signs of their zeros.
+pub fn are_equal(precision: Precision, a: &[u8], b: &[u8]) -> bool {
+    let runs = a.par_chunks(RUN * precision.bytes()).zip(b.par_chunks(RUN * precision.bytes()));
+    a.len() == b.len() && runs.all(|(a, b)| a == b || decode::<f64>(precision, a) == decode::<f64>(precision, b))
+}
+
 /// The bits of a float without its sign.
 trait Magnitude: Copy + Sync {
     type Bits: Copy + Ord + Default + Sync;

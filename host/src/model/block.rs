@@ -1,18 +1,30 @@
-//! One transformer block. Weights and activations are bf16; the residual stream and all sums are f32.
+//! The weights of one transformer block. Matrices are bf16, and vectors f32.
 
-use tb_kernels::ops::{Attention, RmsNorm, Rope, SwiGlu, Update};
+use std::cell::Cell;
 
-use super::{Angles, Model, Site, Spec, Transfer};
-use crate::device::{Arena, Engine, View, product};
+use tb_kernels::ops::{Compress, Linear};
+
+use super::{Model, NormWeights, Site, Spec, Transfer};
+use crate::device::{Arena, DeviceInfo, Engine, View};
 use crate::types::{DType, Matrix, Result};
 
-/// A block's weights on the device.
-#[derive(Clone, Copy)]
+/// A place on the device for a block's weights, which remembers what it was last given.
+#[derive(Clone)]
 pub struct Block {
-    /// For each half, f32.
-    pub gains: [Matrix; 2],
     /// For each site.
     pub weights: [Matrix; 4],
+    /// Optional: one row for each site.
+    pub biases: [Matrix; 4],
+    /// Before each half, after each half, and of the heads' queries and keys.
+    pub(super) norms: [[NormWeights; 2]; 3],
+    /// Optional: experts x width.
+    pub(super) router: Matrix,
+    /// For each site that has room for them: its kept weights and their indices.
+    packed: [Option<[Matrix; 2]>; 4],
+    /// Whether those sites are packed whatever they hold, because their dense weights do not stay.
+    pub(super) always_packs: bool,
+    is_packed: Cell<[bool; 4]>,
+    number: Cell<u64>,
 }
 
 impl Block {
@@ -23,202 +35,144 @@ impl Block {
 
     /// Plans a value of another type for each weight.
     pub fn of_type(arena: &mut Arena, spec: &Spec, dtype: DType) -> Self {
+        let weights = Site::ALL.map(|site| spec.shape(site)).map(|(rows, cols)| arena.matrix(dtype, rows, cols));
+        Self::around(arena, spec, weights)
+    }
+
+    /// Plans all but the sites' weights.
+    pub(super) fn around(arena: &mut Arena, spec: &Spec, weights: [Matrix; 4]) -> Self {
+        let norms = [
+            (true, spec.width),
+            (spec.family.post_norms.is_some(), spec.width),
+            (spec.family.head_norms.is_some(), spec.head_width),
+        ];
         Self {
-            gains: [(); 2].map(|()| arena.matrix(DType::F32, 1, spec.width)),
-            weights: Site::ALL.map(|site| spec.shape(site)).map(|(rows, cols)| arena.matrix(dtype, rows, cols)),
+            weights,
+            biases: Site::ALL.map(|site| arena.optional(spec.biases[site as usize], DType::F32, 1, spec.shape(site).0)),
+            norms: norms.map(|(is_there, width)| [(); 2].map(|()| NormWeights::new(arena, spec, is_there, width))),
+            router: arena.optional(spec.is_mixture(), weights[0].dtype, spec.experts_in(Site::MlpIn), spec.width),
+            packed: [None; 4],
+            always_packs: false,
+            is_packed: Cell::default(),
+            number: Cell::default(),
         }
     }
 
-    /// Each of its tensors, by the name that it has in the block with this number: the layers, then the gains.
+    /// Whether the sparse products take a site's shape.
+    pub fn can_pack(spec: &Spec, site: Site) -> bool {
+        spec.shape(site).1.is_multiple_of(Linear::STEP)
+    }
+
+    /// Adds room to pack some sites. Whenever such a site is 2:4, forward passes then use the sparse products.
+    pub fn packing(mut self, arena: &mut Arena, spec: &Spec, is_wanted: impl Fn(Site) -> bool) -> Self {
+        self.packed = Site::ALL.map(|site| {
+            let (rows, cols) = spec.shape(site);
+            (is_wanted(site) && Self::can_pack(spec, site)).then(|| {
+                let indices = arena.matrix(DType::U16, rows, (cols / 16).next_multiple_of(8)).cols_in(0..cols / 16);
+                [arena.matrix(DType::Bf16, rows, cols / 2), indices]
+            })
+        });
+        self
+    }
+
+    /// Each of its tensors, by the name that it has in the block with this number: the layers, then the norms, the
+    /// biases and the router.
     pub fn tensors(&self, spec: &Spec, index: u64) -> Vec<(String, Matrix)> {
-        let of_site = |site: Site| {
+        let layers = Site::ALL.into_iter().flat_map(|site| {
             spec.layers(index, site)
                 .into_iter()
                 .map(move |layer| (layer.name, self.weights[site as usize].rows_in(layer.rows)))
-        };
-        Site::ALL
-            .into_iter()
-            .flat_map(of_site)
-            .chain([0, 1].map(|half| (spec.gain_name(index, half), self.gains[half])))
-            .collect()
+        });
+        layers.chain((0..2).flat_map(|half| self.small_tensors(spec, index, half))).collect()
+    }
+
+    fn small_tensors(&self, spec: &Spec, index: u64, half: usize) -> Vec<(String, Matrix)> {
+        let (family, mut all) = (spec.family, Vec::new());
+        let places = [(0, half), (1, half)].into_iter().chain([(2, 0), (2, 1)].into_iter().filter(|_| half == 0));
+        for (kind, which) in places {
+            if let Some(names) = [Some(family.norms), family.post_norms, family.head_norms][kind] {
+                all.extend(self.norms[kind][which].tensors(spec.name_in(index, &format!("{}.weight", names[which]))));
+            }
+        }
+        for &site in &Site::ALL[2 * half..][..2] {
+            all.extend(
+                spec.bias_layers(index, site)
+                    .into_iter()
+                    .map(|bias| (bias.name, self.biases[site as usize].cols_in(bias.rows))),
+            );
+        }
+        let router = spec.experts.filter(|_| half == 1);
+        all.extend(
+            router.map(|experts| (spec.name_in(index, &format!("{}.gate.weight", experts.module)), self.router)),
+        );
+        all
     }
 
     /// Makes it the model's block with this number.
     pub fn load(&self, engine: &Engine, transfer: Transfer, model: &Model, index: u64) -> Result<()> {
-        self.tensors(&model.spec, index)
-            .iter()
-            .try_for_each(|(name, matrix)| transfer.load(engine, model.checkpoint, name, *matrix))
+        (0..2).try_for_each(|half| self.load_half(engine, transfer, model, (index, half), false))
     }
 
-    /// Like [`Self::load`] for one half, beside the work since the engine was last synchronized, which must not use
-    /// that half.
-    pub fn load_half_early(
+    /// Likewise for one half. If it `is_early`, that goes on beside the work since the engine was last synchronized,
+    /// which must not use that half.
+    pub fn load_half(
         &self,
         engine: &Engine,
         transfer: Transfer,
         model: &Model,
-        index: u64,
-        half: usize,
+        (index, half): (u64, usize),
+        is_early: bool,
     ) -> Result<()> {
-        for site in Site::ALL.into_iter().filter(|site| site.half() == half) {
+        for &site in &Site::ALL[2 * half..][..2] {
             for layer in model.spec.layers(index, site) {
                 let (tensor, out) =
                     (model.checkpoint.require(&layer.name)?, self.weights[site as usize].rows_in(layer.rows));
-                match tensor.dtype() == Some(out.dtype) {
-                    true => engine.upload_early(out, model.checkpoint.bytes(tensor))?,
+                match is_early && tensor.dtype() == Some(out.dtype) {
+                    true => engine.upload_early(out, &model.checkpoint.bytes(tensor))?,
                     false => transfer.load(engine, model.checkpoint, &layer.name, out)?,
                 }
             }
+            self.set_sparse(
+                engine,
+                site,
+                self.packed[site as usize].is_some() && (self.always_packs || model.is_two_of_four(index, site)),
+            )?;
         }
-        transfer.load(engine, model.checkpoint, &model.spec.gain_name(index, half), self.gains[half])
-    }
-}
-
-/// What a block computes on the way, for one batch of tokens.
-#[derive(Clone, Copy)]
-pub struct Activations {
-    /// The input of each site.
-    pub inputs: [Matrix; 4],
-    /// The output of the first site of each half.
-    pub(super) projected: [Matrix; 2],
-    /// What only a backward pass needs, of each norm and of the attention.
-    pub(super) units: [Matrix; 2],
-    pub(super) scales: [Matrix; 2],
-    pub(super) log_totals: Matrix,
-}
-
-impl Activations {
-    /// Plans for batches of up to so many tokens.
-    pub fn new(arena: &mut Arena, spec: &Spec, tokens: u64) -> Self {
-        Self {
-            inputs: Site::ALL.map(|site| arena.matrix(DType::Bf16, tokens, spec.shape(site).1)),
-            projected: [Site::AttentionIn, Site::MlpIn]
-                .map(|site| arena.matrix(DType::Bf16, tokens, spec.shape(site).0)),
-            units: [Matrix::ABSENT; 2],
-            scales: [Matrix::ABSENT; 2],
-            log_totals: Matrix::ABSENT,
+        // Only attention depends on it.
+        if half == 0 {
+            self.number.set(index);
         }
+        transfer.load_all(engine, model.checkpoint, &self.small_tensors(&model.spec, index, half))
     }
 
-    /// Like [`Self::new`], with all that a backward pass needs.
-    pub fn for_backward(arena: &mut Arena, spec: &Spec, tokens: u64, window: u64) -> Self {
-        Self {
-            units: [(); 2].map(|()| arena.matrix(DType::Bf16, tokens, spec.width)),
-            scales: [(); 2].map(|()| arena.matrix(DType::F32, tokens, 1)),
-            log_totals: arena.matrix(DType::F32, tokens / window * spec.heads, window),
-            ..Self::new(arena, spec, tokens)
-        }
+    /// Must follow any change to a site's weights, and says whether they are now 2:4.
+    pub fn set_sparse(&self, engine: &Engine, site: Site, is_two_of_four: bool) -> Result<()> {
+        let (room, mut is_packed) = (self.packed[site as usize].filter(|_| is_two_of_four), self.is_packed.get());
+        is_packed[site as usize] = room.is_some();
+        self.is_packed.set(is_packed);
+        room.map_or(Ok(()), |[values, indices]| {
+            engine.run(Compress { dense: self.weights[site as usize], values, indices })
+        })
     }
 
-    /// Cuts a residual stream into batches.
-    pub fn batches(&self, residual: Matrix) -> impl Iterator<Item = Matrix> + use<> {
-        let batch = self.inputs[0].rows;
-        (0..residual.rows).step_by(batch as usize).map(move |top| residual.rows_in(top..residual.rows.min(top + batch)))
-    }
-}
-
-/// Runs blocks on batches of whole windows.
-#[derive(Clone, Copy)]
-pub struct Pass<'a> {
-    pub(super) engine: &'a Engine,
-    pub(super) spec: &'a Spec,
-    pub(super) angles: Angles,
-    pub(super) activations: Activations,
-}
-
-impl<'a> Pass<'a> {
-    /// Prepares the angles.
-    pub fn new(engine: &'a Engine, spec: &'a Spec, angles: Angles, activations: Activations) -> Result<Self> {
-        angles.load(engine, spec)?;
-        Ok(Self { engine, spec, angles, activations })
+    /// Adds room to pack all sites, if that makes products of many tokens faster on a device.
+    pub fn packing_if_it_pays(self, arena: &mut Arena, spec: &Spec, device: &DeviceInfo) -> Self {
+        self.packing(arena, spec, |_| spec.width >= device.packs_from)
     }
 
-    /// The same pass, with its activations elsewhere.
-    pub fn with(&self, activations: Activations) -> Self {
-        Self { activations, ..*self }
+    /// Like [`Self::set_sparse`], after a change to all sites that kept their patterns.
+    pub fn repack(&self, engine: &Engine) -> Result<()> {
+        Site::ALL.into_iter().try_for_each(|site| self.set_sparse(engine, site, self.is_packed.get()[site as usize]))
     }
 
-    /// Takes a batch of the residual stream through a block, in place.
-    pub fn forward(&self, block: &Block, residual: Matrix) -> Result<()> {
-        self.close_half(block, Site::AttentionOut, residual)?;
-        self.close_half(block, Site::MlpOut, residual)
+    /// A site's weights for a forward pass, with their indices if they are packed.
+    pub(super) fn operands(&self, site: Site) -> [Matrix; 2] {
+        self.packed[site as usize]
+            .filter(|_| self.is_packed.get()[site as usize])
+            .unwrap_or([self.weights[site as usize], Matrix::ABSENT])
     }
 
-    /// Takes a batch through the half that ends at `site`, in place.
-    pub fn close_half(&self, block: &Block, site: Site, residual: Matrix) -> Result<()> {
-        self.add_output(block, site, self.input_of(block, site, residual)?, residual)
-    }
-
-    /// Computes a site's input, from the residual stream as it is before that site's half.
-    pub fn input_of(&self, block: &Block, site: Site, residual: Matrix) -> Result<Matrix> {
-        let normed = self.normalize(block, site.half(), residual)?;
-        if !site.closes_half() {
-            return Ok(normed);
-        }
-        let (projected, mixed) =
-            (self.project(block, site.half(), normed)?, self.activations.inputs[site as usize].top(normed.rows));
-        if site == Site::AttentionOut {
-            self.engine.run(self.rope(projected))?;
-            self.engine.run(self.attention(projected, mixed))?;
-        } else {
-            let [gate, up] = self.split_mlp(projected);
-            self.engine.run(SwiGlu { gate, up, out: mixed })?;
-        }
-        Ok(mixed)
-    }
-
-    pub(super) fn normalize(&self, block: &Block, half: usize, input: Matrix) -> Result<Matrix> {
-        let Activations { inputs, units, scales, .. } = self.activations;
-        let [out, unit, scales] = [inputs[2 * half], units[half], scales[half]].map(|all| all.top(input.rows));
-        self.engine.run(RmsNorm {
-            input,
-            gain: block.gains[half],
-            out,
-            unit,
-            scales,
-            epsilon: self.spec.norm_epsilon,
-        })?;
-        Ok(out)
-    }
-
-    pub(super) fn project(&self, block: &Block, half: usize, normed: Matrix) -> Result<Matrix> {
-        let projected = self.activations.projected[half].top(normed.rows);
-        self.engine.run(product(projected, Update::Assign, normed, block.weights[2 * half].transposed()))?;
-        Ok(projected)
-    }
-
-    /// Ends a half, given its last site's input.
-    pub fn add_output(&self, block: &Block, site: Site, input: Matrix, residual: Matrix) -> Result<()> {
-        self.engine.run(product(residual, Update::Add, input, block.weights[site as usize].transposed()))
-    }
-
-    pub(super) fn rope(&self, projected: Matrix) -> Rope {
-        let (queries, keys) = self.spec.attention_widths();
-        Rope { heads: projected.cols_in(0..queries + keys), angles: self.angles.0, inverse: false }
-    }
-
-    pub(super) fn attention(&self, projected: Matrix, out: Matrix) -> Attention {
-        let [queries, keys, values] = self.split_attention(projected);
-        let (window, head_width) = (self.angles.window() as u32, self.spec.head_width as u32);
-        let log_totals = self.activations.log_totals.top(out.rows / self.angles.window() * self.spec.heads);
-        Attention {
-            queries,
-            keys,
-            values,
-            out,
-            log_totals,
-            window,
-            head_width,
-            scale: (head_width as f32).sqrt().recip(),
-        }
-    }
-
-    pub(super) fn split_attention(&self, projected: Matrix) -> [Matrix; 3] {
-        let (queries, keys) = self.spec.attention_widths();
-        [0..queries, queries..queries + keys, queries + keys..projected.cols].map(|cols| projected.cols_in(cols))
-    }
-
-    pub(super) fn split_mlp(&self, projected: Matrix) -> [Matrix; 2] {
-        [0..self.spec.mlp_width, self.spec.mlp_width..projected.cols].map(|cols| projected.cols_in(cols))
+    pub(super) fn number(&self) -> u64 {
+        self.number.get()
     }
 }

@@ -1,103 +1,137 @@
-//! Writing text: many sequences at once, a token at a time, over a cache of keys and values.
+//! Continuing sequences a token at a time, over a cache of keys and values.
 
-use tb_kernels::ops::{Attention, AttentionDecode, Convert, Embed, Rope, Sample};
-
-use super::{Activations, Angles, Block, Head, Network, Pass, Site, Spec};
-use crate::device::{Arena, Engine, View};
+use super::attention::Memory;
+use super::norm::Trace;
+use super::{Activations, Angles, Head, Network, Pass, Spec};
+use crate::device::{Arena, Engine, Recording, View};
 use crate::types::{DType, Matrix, Result};
 
 /// Room to continue a batch of sequences.
 pub struct Decoder {
     angles: Angles,
     activations: Activations,
-    /// For each block, a row for each position of each sequence: its keys, then its values.
+    /// For each block, a row for each position of each sequence.
     caches: Vec<Matrix>,
     residual: Matrix,
     logits: Matrix,
-    /// A row for each position.
-    tokens: Matrix,
-    seeds: Matrix,
+    /// The sequences' newest tokens, and then their positions.
+    news: Matrix,
+    is_urgent: bool,
+}
+
+/// A decoder at work on so many sequences.
+pub struct Decoding<'a> {
+    decoder: &'a Decoder,
+    network: &'a Network,
+    pass: Pass<'a>,
+    sequences: u64,
+    /// A step, unless it needs the host on the way, as a router does.
+    recording: Option<Recording>,
 }
 
 impl Decoder {
-    /// A token that is still to be drawn.
-    pub const OPEN: u32 = Sample::OPEN;
-
-    /// Plans for up to so many sequences of this length.
+    /// Plans for up to so many sequences of this length. A sequence's bits do not depend on the others.
     pub fn new(arena: &mut Arena, spec: &Spec, sequences: u64, length: u64) -> Self {
+        Self { is_urgent: false, ..Self::for_prompts(arena, spec, [sequences, length], 1) }
+    }
+
+    /// Plans for speed instead, and for prompts of up to so many tokens that are read at once.
+    pub fn for_prompts(arena: &mut Arena, spec: &Spec, [sequences, length]: [u64; 2], prompt: u64) -> Self {
         Self {
             angles: Angles::new(arena, spec, length),
-            activations: Activations::new(arena, spec, sequences),
+            activations: Activations::new(arena, spec, sequences.max(prompt)),
             caches: (0..spec.blocks)
                 .map(|_| arena.matrix(DType::Bf16, sequences * length, 2 * spec.attention_widths().1))
                 .collect(),
-            residual: arena.matrix(DType::F32, sequences, spec.width),
+            residual: arena.matrix(DType::F32, sequences.max(prompt), spec.width),
             logits: Head::plan_logits(arena, spec, DType::F32, sequences),
-            tokens: arena.matrix(DType::U32, length, sequences),
-            seeds: arena.matrix(DType::U32, sequences, 1),
+            news: arena.matrix(DType::U32, 2 * sequences, 1),
+            is_urgent: true,
         }
     }
 
     /// The most sequences.
-    pub fn batch(&self) -> usize {
-        self.seeds.rows as usize
+    pub fn batch(&self) -> u64 {
+        self.logits.rows
     }
 
-    /// Draws every [`Self::OPEN`] token of some sequences, none of which opens with one, and calls `stepped` after
-    /// each position. A sequence depends only on its own prompt and seed.
-    pub fn fill(
-        &self,
-        engine: &Engine,
-        (spec, network): (&Spec, &Network),
-        sequences: &mut [Vec<u32>],
-        seeds: &[u32],
-        mut stepped: impl FnMut() -> Result<()>,
-    ) -> Result<()> {
-        let (count, length) = (sequences.len() as u64, self.tokens.rows);
-        let (tokens, residual, logits) =
-            (self.tokens.reused(DType::U32, length, count), self.residual.top(count), self.logits.top(count));
-        let by_position: Vec<u32> =
-            (0..length as usize).flat_map(|position| sequences.iter().map(move |ids| ids[position])).collect();
-        engine.upload(tokens, &by_position)?;
-        engine.upload(self.seeds.top(count), seeds)?;
-        let pass = Pass::new(engine, spec, self.angles, self.activations)?;
-        let at = |position: u64| tokens.rows_in(position..position + 1).reused(DType::U32, count, 1);
-        for position in 1..length {
-            engine.run(Embed { table: network.embedder.table, tokens: at(position - 1), out: residual })?;
-            for (block, cache) in network.blocks.iter().zip(&self.caches) {
-                self.step(&pass, block, cache.top(count * length), residual, position - 1)?;
-            }
-            let normed = self.activations.inputs[0].top(count);
-            engine.run(network.head.norm(residual, normed))?;
-            network.head.logits(engine, normed, logits)?;
-            engine.run(Sample {
-                logits,
-                seeds: self.seeds.top(count),
-                tokens: at(position),
-                position: position as u32,
-            })?;
-            stepped()?;
-        }
-        for (index, token) in engine.fetch(tokens)?.into_iter().enumerate() {
-            sequences[index % count as usize][index / count as usize] = token;
-        }
-        Ok(())
+    /// Their length.
+    pub fn length(&self) -> u64 {
+        self.angles.window()
     }
 
-    fn step(&self, pass: &Pass, block: &Block, cache: Matrix, residual: Matrix, position: u64) -> Result<()> {
-        let (engine, count, capacity) = (pass.engine, residual.rows, self.tokens.rows);
-        let projected = pass.project(block, 0, pass.normalize(block, 0, residual)?)?;
-        engine.run(Rope { angles: self.angles.0.rows_in(position..position + 1), ..pass.rope(projected) })?;
-        let Attention { queries, out, head_width, scale, .. } =
-            pass.attention(projected, self.activations.inputs[1].top(count));
-        let slots = cache
-            .reused(DType::Bf16, count, capacity * cache.cols)
-            .cols_in(position * cache.cols..(position + 1) * cache.cols);
-        engine.run(Convert { source: projected.cols_in(queries.cols..projected.cols), out: slots, reverse: false })?;
-        let [keys, values] = [0, 1].map(|half| cache.cols_in(half * cache.cols / 2..(half + 1) * cache.cols / 2));
-        let (capacity, length) = (capacity as u32, position as u32 + 1);
-        engine.run(AttentionDecode { queries, keys, values, out, capacity, length, head_width, scale })?;
-        pass.add_output(block, Site::AttentionOut, out, residual)?;
-        pass.close_half(block, Site::MlpOut, residual)
+    /// Starts on so many sequences.
+    pub fn start<'a>(
+        &'a self,
+        engine: &'a Engine,
+        (spec, network): (&'a Spec, &'a Network),
+        sequences: u64,
+    ) -> Result<Decoding<'a>> {
+        let pass = Pass { is_urgent: self.is_urgent, ..Pass::new(engine, spec, self.angles, self.activations)? };
+        let mut decoding = Decoding { decoder: self, network, pass, sequences, recording: None };
+        decoding.recording = (!spec.is_mixture()).then(|| engine.record(|| decoding.run_step())).transpose()?;
+        Ok(decoding)
+    }
+}
+
+impl Decoding<'_> {
+    /// For each sequence, those that follow its newest token.
+    pub fn logits(&self) -> Matrix {
+        self.decoder.logits.top(self.sequences)
+    }
+
+    /// The places of the next step's tokens, and of their positions.
+    pub(super) fn news(&self) -> [Matrix; 2] {
+        [0, 1].map(|half| self.decoder.news.rows_in(half * self.sequences..(half + 1) * self.sequences))
+    }
+
+    /// Reads the start of one sequence at once. The network's embedder must take that many tokens.
+    pub fn read_prompt(&self, sequence: u64, prompt: &[u32]) -> Result<()> {
+        let (count, top) = (prompt.len() as u64, sequence * self.decoder.length());
+        let residual = self.decoder.residual.top(count);
+        self.network.embedder.embed(self.pass.engine, prompt, count, residual)?;
+        for (block, cache) in self.network.blocks.iter().zip(&self.decoder.caches) {
+            let (angles, memory) = (self.pass.angles.first(count), Memory::Fill(cache.rows_in(top..top + count)));
+            Pass { angles, memory, ..self.pass }.forward(block, residual)?;
+        }
+        self.predict(residual.rows_in(count - 1..count), self.logits().rows_in(sequence..sequence + 1))
+    }
+
+    /// Adds a token to each sequence, at one position.
+    pub fn append(&self, tokens: &[u32], position: u64) -> Result<()> {
+        let news = [tokens, &vec![position as u32; tokens.len()]].concat();
+        self.pass.engine.upload(self.decoder.news.top(2 * self.sequences), &news)?;
+        self.step()
+    }
+
+    /// The same, with what is in [`Self::news`].
+    pub(super) fn step(&self) -> Result<()> {
+        self.recording.as_ref().map_or_else(|| self.run_step(), |recording| self.pass.engine.replay(recording))
+    }
+
+    /// Replaces `rows` with the logits. Each row is as long as their stride.
+    pub fn fetch_logits(&self, rows: &mut Vec<f32>) -> Result<()> {
+        let whole = Matrix { cols: self.logits().stride, ..self.logits() };
+        rows.resize(whole.bytes() / size_of::<f32>(), 0.0);
+        self.pass.engine.download(whole, rows)
+    }
+
+    fn run_step(&self) -> Result<()> {
+        let (residual, [_, positions]) = (self.decoder.residual.top(self.sequences), self.news());
+        self.network.embedder.look_up(self.pass.engine, self.news(), residual)?;
+        for (block, cache) in self.network.blocks.iter().zip(&self.decoder.caches) {
+            let memory = Memory::Step { cache: cache.top(self.sequences * self.decoder.length()), positions };
+            Pass { memory, ..self.pass }.forward(block, residual)?;
+        }
+        self.predict(residual, self.logits())
+    }
+
+    fn predict(&self, residual: Matrix, logits: Matrix) -> Result<()> {
+        let (Pass { engine, spec, activations, .. }, head) = (self.pass, &self.network.head);
+        let normed = activations.inputs[0].top(residual.rows);
+        engine.run(head.norm.forward(spec, residual, normed, Trace::NONE))?;
+        let (linear, cap) = head.logits(spec, normed, logits);
+        self.pass.multiply(linear)?;
+        cap.map_or(Ok(()), |cap| engine.run(cap))
     }
 }

@@ -1,28 +1,41 @@
 //! A decoder-only language model over the device. Nothing here knows of pruning.
 
+mod activations;
+mod attention;
 mod backward;
 mod block;
 mod config;
 mod decode;
 mod ends;
+mod family;
+mod fields;
 mod loss;
+mod mixture;
 mod network;
+mod norm;
+mod pass;
 mod rope;
+mod sampler;
 mod spec;
 mod transfer;
 
+pub use activations::{Activations, Inputs};
 pub use backward::Gradients;
-pub use block::{Activations, Block, Pass};
-pub use decode::Decoder;
+pub use block::Block;
+pub use decode::{Decoder, Decoding};
 pub use ends::{Embedder, Head};
-pub use loss::{Loss, LossGradients, Target};
+pub use loss::{Judgement, Loss, LossGradients, Outcome, Target};
 pub use network::{Network, Tape};
+pub use norm::NormWeights;
+pub use pass::Pass;
 pub use rope::Angles;
+pub use sampler::Sampler;
 pub use spec::{Layer, Site, Spec};
 pub use transfer::Transfer;
 
+use crate::device::Arena;
 use crate::formats::{Checkpoint, Tokenizer};
-use crate::types::{Error, Result};
+use crate::types::{Error, Matrix, Pattern, Result};
 
 /// A checkpoint that has every tensor its config calls for.
 pub struct Model<'a> {
@@ -35,34 +48,54 @@ pub struct Model<'a> {
 impl<'a> Model<'a> {
     /// Refuses a model that cannot be run exactly as its config describes it.
     pub fn new(checkpoint: &'a Checkpoint) -> Result<Self> {
-        let folder = checkpoint.folder.display();
-        let config = checkpoint.config.as_ref();
-        let config =
-            config.ok_or_else(|| Error::Model(format!("{folder} has no config.json; name the model's own folder")))?;
-        let spec = config::parse(config, |name| checkpoint.get(name).is_some())
-            .map_err(|why| Error::Model(format!("{folder}/config.json: {why}")))?;
-        for (name, shape) in spec.tensors() {
+        let (folder, spec, arena) = (checkpoint.folder.display(), Self::spec_of(checkpoint)?, &mut Arena::default());
+        let check = |(name, place): (String, Matrix)| {
             let tensor = checkpoint.require(&name)?;
-            if tensor.shape != shape {
-                let found = &tensor.shape;
+            if (tensor.count(), tensor.width()) != (place.rows * place.cols, place.cols) {
+                let (found, wanted) = (&tensor.shape, [place.rows, place.cols]);
                 return Err(Error::Model(format!(
-                    "{name} is {found:?}, but {folder}/config.json makes it {shape:?}; is that this model's config?"
+                    "{name} is {found:?}, but {folder}/config.json makes it {wanted:?}; is that this model's config?"
                 )));
             }
-            transfer::dtype_of(tensor)?;
-        }
-        let surplus = spec.gain_name(spec.blocks, 0);
-        if checkpoint.get(&surplus).is_some() {
+            transfer::dtype_of(tensor).map(drop)
+        };
+        let block = Block::new(arena, &spec);
+        (0..spec.blocks).flat_map(|index| block.tensors(&spec, index)).try_for_each(check)?;
+        [Embedder::new(arena, &spec, 0).tensors(&spec), Head::new(arena, &spec).tensors(&spec)]
+            .into_iter()
+            .flatten()
+            .try_for_each(check)?;
+        if let Some((surplus, _)) =
+            block.tensors(&spec, spec.blocks).iter().find(|(name, _)| checkpoint.get(name).is_some())
+        {
             return Err(Error::Model(format!(
-                "{surplus} is beyond num_hidden_layers in {folder}/config.json; is that this model's config?"
+                "{surplus} is beyond the blocks that {folder}/config.json counts; is that this model's config?"
             )));
         }
         Ok(Self { checkpoint, spec })
     }
 
+    /// What a checkpoint's config describes, whether or not the tensors fit it.
+    pub fn spec_of(checkpoint: &Checkpoint) -> Result<Spec> {
+        let (folder, config) = (checkpoint.folder.display(), checkpoint.config.as_ref());
+        checkpoint.refuse_quantized()?;
+        let config =
+            config.ok_or_else(|| Error::Model(format!("{folder} has no config.json; name the model's own folder")))?;
+        config::parse(config, checkpoint).map_err(|why| Error::Model(format!("{folder}/config.json: {why}")))
+    }
+
+    /// Whether all the layers of a site have the pattern of the sparse products.
+    pub fn is_two_of_four(&self, block: u64, site: Site) -> bool {
+        self.spec.layers(block, site).iter().all(|layer| {
+            self.checkpoint
+                .get(&layer.name)
+                .is_some_and(|tensor| self.checkpoint.has_pattern(tensor, Pattern::TWO_OF_FOUR))
+        })
+    }
+
     /// Whether a config names a family of models that can be run.
     pub fn knows_family(config: &serde_json::Map<String, serde_json::Value>) -> bool {
-        config.get("model_type").is_some_and(|family| family == config::FAMILY)
+        family::FAMILIES.iter().any(|family| config.get("model_type").is_some_and(|name| name == family.model_type))
     }
 
     /// The same architecture, with the tensors of a copy that this library wrote.

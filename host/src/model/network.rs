@@ -20,16 +20,53 @@ pub struct Network {
 impl Network {
     /// Plans one, which takes up to so many tokens at once.
     pub fn new(arena: &mut Arena, spec: &Spec, tokens: u64) -> Self {
-        let (head, blocks) = (Head::new(arena, spec), (0..spec.blocks).map(|_| Block::new(arena, spec)).collect());
+        let blocks = (0..spec.blocks).map(|_| Block::new(arena, spec)).collect();
+        Self::around(arena, spec, blocks, tokens)
+    }
+
+    /// Plans one for forward passes alone, which holds some sites only packed. Any that is not 2:4 is pruned by
+    /// magnitude as it is loaded.
+    pub fn packed(arena: &mut Arena, spec: &Spec, tokens: u64, is_packed: impl Fn(u64, Site) -> bool) -> Self {
+        let choices: Vec<_> = (0..spec.blocks)
+            .map(|index| Site::ALL.map(|site| Block::can_pack(spec, site) && is_packed(index, site)))
+            .collect();
+        let count = |site: Site| spec.shape(site).0 * spec.shape(site).1;
+        let largest =
+            Site::ALL.into_iter().filter(|&site| choices.iter().any(|own| own[site as usize])).map(count).max();
+        // Each passes through here on its way.
+        let passage = arena.matrix(DType::Bf16, 1, largest.unwrap_or(0));
+        let block = |own: &[bool; 4]| {
+            let weights = Site::ALL.map(|site| match (own[site as usize], spec.shape(site)) {
+                (true, (rows, cols)) => passage.reused(DType::Bf16, rows, cols),
+                (false, (rows, cols)) => arena.matrix(DType::Bf16, rows, cols),
+            });
+            let mut block = Block::around(arena, spec, weights).packing(arena, spec, |site| own[site as usize]);
+            block.always_packs = true;
+            block
+        };
+        let blocks = choices.iter().map(block).collect();
+        Self::around(arena, spec, blocks, tokens)
+    }
+
+    fn around(arena: &mut Arena, spec: &Spec, blocks: Vec<Block>, tokens: u64) -> Self {
+        let head = Head::new(arena, spec);
         let table = if spec.is_tied() { head.weights } else { arena.like(head.weights, DType::Bf16) };
-        Self { embedder: Embedder::with_table(arena, table, tokens), blocks, head }
+        Self { embedder: Embedder::with_table(arena, spec, table, tokens), blocks, head }
+    }
+
+    /// The bytes of weights that one token is multiplied with, if it goes to every expert.
+    pub fn weight_bytes(&self) -> u64 {
+        let operands = self.blocks.iter().flat_map(|block| Site::ALL.map(|site| block.operands(site))).flatten();
+        operands.chain([self.head.weights]).map(|matrix| matrix.bytes() as u64).sum()
     }
 
     /// Makes it this model.
     pub fn load(&self, engine: &Engine, transfer: Transfer, model: &Model) -> Result<()> {
-        if !model.spec.is_tied() {
-            self.embedder.load(engine, transfer, model)?;
-        }
+        transfer.load_all(
+            engine,
+            model.checkpoint,
+            &self.embedder.tensors(&model.spec)[usize::from(model.spec.is_tied())..],
+        )?;
         (0..).zip(&self.blocks).try_for_each(|(index, block)| block.load(engine, transfer, model, index))?;
         self.head.load(engine, transfer, model)
     }
@@ -81,8 +118,7 @@ impl Tape {
         for (index, block) in blocks.iter().enumerate().skip(lowest).rev() {
             let pass = self.pass_of(pass, index);
             if let Some(input) = self.inputs.get(index) {
-                pass.close_half(block, Site::AttentionOut, input.top(tokens))?;
-                pass.input_of(block, Site::MlpOut, input.top(tokens))?;
+                pass.recompute(block, input.top(tokens))?;
             }
             pass.backward(block, gradients, tokens)?;
             visit(index)?;

@@ -26,7 +26,29 @@ impl Transfer {
     /// Fills a gapless matrix with a tensor's values.
     pub fn load(&self, engine: &Engine, checkpoint: &Checkpoint, name: &str, out: Matrix) -> Result<()> {
         let tensor = checkpoint.require(name)?;
-        self.upload(engine, checkpoint.bytes(tensor), dtype_of(tensor)?, out)
+        self.upload(engine, &checkpoint.bytes(tensor), dtype_of(tensor)?, out)
+    }
+
+    pub(super) fn load_all(
+        &self,
+        engine: &Engine,
+        checkpoint: &Checkpoint,
+        tensors: &[(String, Matrix)],
+    ) -> Result<()> {
+        tensors.iter().try_for_each(|(name, matrix)| self.load(engine, checkpoint, name, *matrix))
+    }
+
+    /// Likewise with a tensor's rows from `first` on.
+    pub fn load_rows(
+        &self,
+        engine: &Engine,
+        checkpoint: &Checkpoint,
+        (tensor, first): (&Tensor, u64),
+        out: Matrix,
+    ) -> Result<()> {
+        let (dtype, bytes) = (dtype_of(tensor)?, checkpoint.bytes(tensor));
+        let [start, end] = [first, first + out.rows].map(|row| (row * out.cols * dtype.bytes()) as usize);
+        self.upload(engine, &bytes[start..end], dtype, out)
     }
 
     /// Fills a gapless matrix with values stored as `dtype`.

@@ -1,13 +1,14 @@
 //! A random, valid case of each operation.
 
 use tb_kernels::ops::*;
-use tb_kernels::{Nm, score_key};
+use tb_kernels::{Activation, Nm, score_key};
 
 use super::builder::{Builder, Values};
 use super::image::encode;
-use super::{Case, Draw, oracle, places};
+use super::shapes::{attention, attention_backward, convolution, linear, matmul};
+use super::{Case, Draw, oracle};
 use crate::device::Op;
-use crate::types::DType::{Bf16, F32, U8, U32};
+use crate::types::DType::{Bf16, F32, U8, U16, U32};
 use crate::types::Matrix;
 
 pub fn build(name: &str, Draw { seed, sizes: [rows, cols, depth] }: Draw) -> Option<Case> {
@@ -95,40 +96,79 @@ pub fn build(name: &str, Draw { seed, sizes: [rows, cols, depth] }: Draw) -> Opt
         }
         "MatMul" => matmul(b, rows, cols, depth).into(),
 
-        "Embed" => {
-            Embed { table: b.any_input(depth, cols), tokens: b.tokens(rows, depth), out: b.any_output(rows, cols) }
-                .into()
+        "Linear" => linear(b, rows, cols, depth).into(),
+        "Compress" => {
+            let (dense, values) = (b.input(Bf16, rows, cols / 16 * 16), b.output(Bf16, rows, cols / 16 * 8));
+            Compress { dense, values, indices: b.output(U16, rows, cols / 16) }.into()
         }
-        "RmsNorm" => {
-            let (input, gain) = (b.input(F32, few, long), b.input(F32, 1, long));
-            let (unit, scales) = (b.maybe(|b| b.output(Bf16, few, long)), b.maybe(|b| b.output(F32, few, 1)));
-            RmsNorm { input, gain, unit, scales, out: b.output(Bf16, few, long), epsilon: b.pick(&[1e-5, 0.0]) }.into()
+        "AddBias" => AddBias { bias: b.input(F32, 1, cols), out: b.any_input(rows, cols) }.into(),
+        "Mix" => {
+            let picks = b.matrix(U32, rows, few % 4, |b, _| b.rng.u32(..=depth as u32));
+            let (weights, accumulate) = (b.maybe(|b| b.input(F32, rows, picks.cols)), b.rng.bool());
+            let out = if accumulate { b.any_input(rows, cols) } else { b.any_output(rows, cols) };
+            Mix { table: b.any_input(depth, cols), picks, weights, out, scale: b.scalar(), accumulate }.into()
+        }
+        "Norm" => {
+            let (runs, width) = (b.pick(&[1, 1, 3]), long.max(1));
+            let (dtype, all) = (b.pick(&[F32, F32, Bf16]), runs * width);
+            let (input, gain, bias) =
+                (b.maybe(|b| b.input(dtype, few, all)), b.input(F32, 1, width), b.maybe(|b| b.input(F32, 1, width)));
+            let (unit, scales) = (b.maybe(|b| b.output(Bf16, few, all)), b.maybe(|b| b.output(F32, few, runs)));
+            let out = match (input.is_present(), b.rng.bool()) {
+                (false, _) => b.input(Bf16, few, all),
+                (true, true) => b.input(F32, few, all),
+                (true, false) => b.output(Bf16, few, all),
+            };
+            let (epsilon, offset, centers) = (b.pick(&[1e-5, 0.0]), b.pick(&[0.0, 1.0]), b.rng.bool());
+            Norm { input, gain, bias, out, unit, scales, epsilon, offset, centers }.into()
         }
         "Rope" => {
-            let (width, heads) = (2 * (1 + cols % 64), b.rng.u64(..4));
-            Rope {
-                heads: b.input(Bf16, rows, heads * width),
-                angles: b.input(F32, 1 + depth, width),
-                inverse: b.rng.bool(),
-            }
-            .into()
+            let (turning, count) = (2 * (1 + cols % 64), b.rng.u64(..4));
+            let width = turning + b.pick(&[0, 0, 8, 3]);
+            let (heads, angles) = (b.input(Bf16, rows, count * width), b.input(F32, 1 + depth, turning));
+            let positions = b.maybe(|b| b.tokens(rows, depth + 9));
+            Rope { heads, angles, positions, head_width: width as u32, inverse: b.rng.bool() }.into()
+        }
+        "SoftCap" => SoftCap {
+            logits: b.input(F32, few, long),
+            gradient: b.maybe(|b| b.input(Bf16, few, long)),
+            cap: b.pick(&[0.7, 30.0]),
+        }
+        .into(),
+        "CacheStore" => {
+            let (source, positions, cache) =
+                (b.input(Bf16, few, cols), b.tokens(few, depth % 9), b.input(Bf16, few * (depth % 9), cols));
+            CacheStore { source, positions, cache, capacity: depth as u32 % 9 }.into()
+        }
+        "Im2col" => {
+            let (geometry, [images, patches]) = convolution(b, rows, cols, depth);
+            Im2col { images: b.any_input(images.0, images.1), patches: b.any_output(patches.0, patches.1), geometry }
+                .into()
+        }
+        "Col2im" => {
+            let (geometry, [images, patches]) = convolution(b, rows, cols, depth);
+            Col2im { patches: b.any_input(patches.0, patches.1), images: b.any_output(images.0, images.1), geometry }
+                .into()
         }
         "Attention" => attention(b, rows, cols, depth).into(),
-        "SwiGlu" => {
-            SwiGlu { gate: b.input(Bf16, rows, cols), up: b.input(Bf16, rows, cols), out: b.output(Bf16, rows, cols) }
-                .into()
+        "Activate" => {
+            let (gate, up) = (b.input(Bf16, rows, cols), b.maybe(|b| b.input(Bf16, rows, cols)));
+            Activate { gate, up, out: b.output(Bf16, rows, cols), function: b.pick(&Activation::ALL) }.into()
         }
         "CrossEntropy" => {
             let (logits, gradient) = (b.input(F32, few, long), b.maybe(|b| b.output(Bf16, few, long)));
             CrossEntropy { logits, targets: b.tokens(few, long), losses: b.output(F32, few, 1), gradient }.into()
         }
         "AttentionDecode" => {
-            let Attention { head_width, scale, keys, .. } = attention(b, 0, cols, 0);
+            let Attention { head_width, scale, keys, cap, .. } = attention(b, 0, cols, 0);
             let (sequences, length, width) = (depth % 4, rows as u32 + 1, keys.cols * b.pick(&[1, 3, 19]));
             let capacity = length + b.rng.u32(..3);
             let [keys, values] = [(); 2].map(|()| b.input(Bf16, sequences * u64::from(capacity), keys.cols));
             let (queries, out) = (b.input(Bf16, sequences, width), b.output(Bf16, sequences, width));
-            AttentionDecode { queries, keys, values, out, capacity, length, head_width, scale }.into()
+            let positions = b.matrix(U32, sequences, 1, |b, _| b.pick(&[length - 1, length - 1, length / 2, capacity]));
+            let (reach, are_few) = (b.pick(&[u32::MAX, u32::MAX, 1 + length / 3]), b.rng.bool());
+            AttentionDecode { queries, keys, values, positions, out, capacity, head_width, scale, reach, cap, are_few }
+                .into()
         }
         "Sample" => {
             let tokens = b.matrix(U32, few, 1, |b, _| b.pick(&[Sample::OPEN, Sample::OPEN, 5]));
@@ -140,16 +180,35 @@ pub fn build(name: &str, Draw { seed, sizes: [rows, cols, depth] }: Draw) -> Opt
             let (firsts, nexts) = (b.tokens(depth, rows), b.tokens(rows, rows));
             EmbedBackward { d_out: b.input(F32, rows, cols), firsts, nexts, d_table: b.input(F32, depth, cols) }.into()
         }
-        "RmsNormBackward" => {
-            let ([unit, d_out], d_input) = ([(); 2].map(|()| b.input(Bf16, few, long)), b.input(F32, few, long));
-            let (scales, gain) = (b.input(F32, few, 1), b.input(F32, 1, long));
-            RmsNormBackward { unit, scales, gain, d_out, d_input, rounded: b.output(Bf16, few, long) }.into()
+        "NormBackward" => {
+            let (runs, width) = (b.pick(&[1, 1, 3]), long.max(1));
+            let (unit, d_out) = (b.input(Bf16, few, runs * width), b.maybe(|b| b.input(Bf16, few, runs * width)));
+            let (scales, gain, d_input) =
+                (b.input(F32, few, runs), b.input(F32, 1, width), b.maybe(|b| b.input(F32, few, unit.cols)));
+            let rounded = if d_out.is_present() {
+                b.maybe(|b| b.output(Bf16, few, unit.cols))
+            } else {
+                b.input(Bf16, few, unit.cols)
+            };
+            NormBackward {
+                unit,
+                scales,
+                gain,
+                d_out,
+                d_input,
+                rounded,
+                offset: b.pick(&[0.0, 1.0]),
+                centers: b.rng.bool(),
+            }
+            .into()
         }
         "AttentionBackward" => attention_backward(b, rows, cols, depth).into(),
-        "SwiGluBackward" => {
-            let [gate, up, d_out] = [(); 3].map(|()| b.input(Bf16, rows, cols));
-            SwiGluBackward { gate, up, d_out, d_gate: b.output(Bf16, rows, cols), d_up: b.output(Bf16, rows, cols) }
-                .into()
+        "ActivateBackward" => {
+            let ([gate, d_out], up) =
+                ([(); 2].map(|()| b.input(Bf16, rows, cols)), b.maybe(|b| b.input(Bf16, rows, cols)));
+            let (d_gate, d_up) =
+                (b.output(Bf16, rows, cols), if up.is_present() { b.output(Bf16, rows, cols) } else { up });
+            ActivateBackward { gate, up, d_out, d_gate, d_up, function: b.pick(&Activation::ALL) }.into()
         }
         "Divergence" => {
             let [student, teacher] = [(); 2].map(|()| b.input(F32, few, long));
@@ -264,84 +323,11 @@ pub fn build(name: &str, Draw { seed, sizes: [rows, cols, depth] }: Draw) -> Opt
         Op::MatMul(op) if op.a.dtype == Bf16 => {
             vec![("out", oracle::matmul(&image, op, values == Values::SmallIntegers))]
         }
+        Op::Linear(op) => vec![("out", oracle::linear(&image, op, values == Values::SmallIntegers))],
         Op::Attention(op) => oracle::attention(&image, op),
         Op::AttentionDecode(op) => oracle::attention_decode(&image, op),
         Op::AttentionBackward(op) => oracle::attention_backward(&image, op),
         _ => Vec::new(),
     };
     Some(Case { image, op, tolerated })
-}
-
-fn matmul(b: &mut Builder, rows: u64, cols: u64, depth: u64) -> MatMul {
-    use Update::*;
-    let negating = b.pick(&[AssignNegated, Subtract]);
-    let kinds = [(Bf16, Bf16, Assign), (Bf16, F32, Assign), (Bf16, F32, Add), (F32, F32, negating)];
-    let plain = b.pick(&[Assign, Add]);
-    // The reference is too slow for large f32 products.
-    let (operands, result, update) = match rows * cols * depth {
-        ..100_000_000 => b.pick(&[kinds[0], kinds[0], kinds[1], kinds[2], kinds[2], kinds[3], (F32, F32, plain)]),
-        _ => b.pick(&kinds[..3]),
-    };
-    if operands == Bf16 {
-        b.tame_values();
-    }
-    // Whole 16-byte pieces reach Hopper's copy engine.
-    let cols = if b.aligned && b.rng.u32(..4) > 0 { cols.next_multiple_of(8) } else { cols };
-    let lower_only = b.rng.u32(..4) == 0;
-    let rows = if lower_only { cols } else { rows };
-    let mut operand = |outer| match b.rng.bool() {
-        true => (b.input(operands, depth, outer), true),
-        false => (b.input(operands, outer, depth), false),
-    };
-    let ((left, a_depth_major), (right, b_depth_major)) = (operand(rows), operand(cols));
-    let out = if update.accumulates() { b.input(result, rows, cols) } else { b.output(result, rows, cols) };
-    MatMul { a: left, b: right, out, a_depth_major, b_depth_major, update, lower_only }
-}
-
-fn attention(b: &mut Builder, rows: u64, cols: u64, depth: u64) -> Attention {
-    b.tame_values();
-    let (window, width) = (rows.max(1), b.pick(&[64, 128, 8 * (1 + cols % 16), 1 + cols % 128]));
-    let tokens = rows * (1 + depth % 2);
-    let key_width = width * b.rng.u64(1..=2);
-    let query_width = key_width * b.rng.u64(1..=2);
-    Attention {
-        queries: b.input(Bf16, tokens, query_width),
-        keys: b.input(Bf16, tokens, key_width),
-        values: b.input(Bf16, tokens, key_width),
-        out: b.output(Bf16, tokens, query_width),
-        log_totals: b.maybe(|b| b.output(F32, tokens / window * query_width / width, window)),
-        window: window as u32,
-        head_width: width as u32,
-        scale: b.pick(&[1.0, 4.0]) / (width as f32).sqrt(),
-    }
-}
-
-/// Its forward pass is the oracle's, so that the weights are a real softmax.
-fn attention_backward(b: &mut Builder, rows: u64, cols: u64, depth: u64) -> AttentionBackward {
-    let mut forward = attention(b, rows, cols, depth);
-    let [log_totals, deltas] = [(); 2].map(|()| b.output(F32, forward.heads_in_all_windows(), forward.window.into()));
-    forward.log_totals = log_totals;
-    let Attention { queries, keys, values, out, window, head_width, scale, .. } = forward;
-    for (matrix, (_, intervals)) in [out, log_totals].into_iter().zip(oracle::attention(&b.image, forward)) {
-        for (place, (low, high)) in places(matrix).zip(intervals) {
-            b.image.set_word(matrix, place, encode(matrix.dtype, low.midpoint(high)));
-        }
-    }
-    let d_out = b.input(Bf16, out.rows, out.cols);
-    let [d_queries, d_keys, d_values] = [queries, keys, values].map(|input| b.output(Bf16, input.rows, input.cols));
-    AttentionBackward {
-        queries,
-        keys,
-        values,
-        out,
-        log_totals,
-        d_out,
-        d_queries,
-        d_keys,
-        d_values,
-        deltas,
-        window,
-        head_width,
-        scale,
-    }
 }

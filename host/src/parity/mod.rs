@@ -7,6 +7,7 @@ mod builder;
 mod cases;
 mod image;
 mod oracle;
+mod shapes;
 
 use image::Image;
 

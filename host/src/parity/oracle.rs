@@ -3,7 +3,7 @@
 use std::f64::consts::{LN_2, LOG2_E};
 
 use rayon::prelude::*;
-use tb_kernels::ops::{Attention, AttentionBackward, AttentionDecode, MatMul};
+use tb_kernels::ops::{Attention, AttentionBackward, AttentionDecode, Linear, MatMul};
 
 use super::image::{Image, decode, encode};
 use super::{Intervals, Tolerances, places};
@@ -35,7 +35,22 @@ fn dot<'a>(a: impl IntoIterator<Item = &'a f64>, b: impl IntoIterator<Item = &'a
 /// Products of bf16 values are exact in f32, so a sum of depth k in any order errs by k + 2 steps of `Σ |a b|` at
 /// most, and not at all on small integers.
 pub fn matmul(image: &Image, op: MatMul, small_integers: bool) -> Intervals {
-    let (a, b) = (rows(image, op.a, op.a_depth_major), rows(image, op.b, op.b_depth_major));
+    product(image, op, &rows(image, op.b, op.b_depth_major), small_integers)
+}
+
+pub fn linear(image: &Image, op: Linear, small_integers: bool) -> Intervals {
+    let mut weights = rows(image, op.weights, false);
+    for (feature, row) in (0..op.indices.rows).zip(&mut weights) {
+        for (kept, weight) in (0..).zip(std::mem::replace(row, vec![0.0; op.input.cols as usize])) {
+            let member = image.word(op.indices, (feature, kept / 8)) >> (kept % 8 * 2) & 3;
+            row[kept as usize / 2 * 4 + member as usize] = weight;
+        }
+    }
+    product(image, op.as_product(), &weights, small_integers)
+}
+
+fn product(image: &Image, op: MatMul, b: &[Vec<f64>], small_integers: bool) -> Intervals {
+    let a = rows(image, op.a, op.a_depth_major);
     let share = if small_integers { 0.0 } else { (op.depth() + 2) as f64 * F32_STEP };
     let element = |index: usize| {
         let (row, col) = (index / b.len(), index % b.len());
@@ -77,6 +92,18 @@ impl Sums {
     }
 }
 
+/// A score, and the size that its error is a share of. A cap is no steeper than 1, and its `tanh` errs by four steps,
+/// which that share of half the cap covers.
+fn score(query: &[f64], key: &[f64], [scale, cap]: [f32; 2]) -> [f64; 2] {
+    let ((sum, size), scale, cap) = (dot(query, key), f64::from(scale), f64::from(cap));
+    [if cap == 0.0 { sum * scale } else { cap * (sum * scale / cap).tanh() }, size * scale + cap / 2.0]
+}
+
+/// The first key that a query sees.
+fn earliest(row: u64, reach: u32) -> usize {
+    (row + 1).saturating_sub(reach.into()) as usize
+}
+
 /// Adds one query's output, and gives the base-2 logarithm of its total.
 ///
 /// A score errs by `width + 8` steps of `scale Σ |q k|`, the eight for scaling it and subtracting the largest. That
@@ -86,12 +113,11 @@ fn attend(
     query: &[f64],
     keys: &[Vec<f64>],
     values: &[Vec<f64>],
-    scale: f32,
+    scoring: [f32; 2],
     out: &mut Sums,
     place: (u64, u64),
 ) -> Bounded {
-    let scores: Vec<_> =
-        keys.iter().map(|key| dot(query, key)).map(|(sum, size)| [sum, size].map(|x| x * f64::from(scale))).collect();
+    let scores: Vec<_> = keys.iter().map(|key| score(query, key, scoring)).collect();
     let [top, largest_size] = [0, 1].map(|part| scores.iter().map(|score| score[part]).fold(f64::MIN, f64::max));
     let total: f64 = scores.iter().map(|[score, _]| (score - top).exp()).sum();
     let share = (2.0 * (query.len() + 8) as f64 * largest_size + 2.0 * (keys.len() + 8) as f64) * F32_STEP;
@@ -117,7 +143,9 @@ pub fn attention(image: &Image, op: Attention) -> Tolerances {
         let part = |matrix: Matrix, left| rows(image, matrix.window(top, left, window, width), false);
         let (keys, values) = (part(op.keys, shared), part(op.values, shared));
         for (row, query) in (0..).zip(part(op.queries, own)) {
-            let log_total = attend(&query, &keys[..=row as usize], &values, op.scale, &mut out, (top + row, own));
+            let seen = earliest(row, op.reach)..=row as usize;
+            let log_total =
+                attend(&query, &keys[seen.clone()], &values[seen], [op.scale, op.cap], &mut out, (top + row, own));
             if op.log_totals.is_present() {
                 log_totals.add((head, row), log_total, &[1.0]);
             }
@@ -129,10 +157,13 @@ pub fn attention(image: &Image, op: Attention) -> Tolerances {
 pub fn attention_decode(image: &Image, op: AttentionDecode) -> Tolerances {
     let (width, mut out) = (u64::from(op.head_width), Sums::of(op.out));
     for_heads(op.queries, op.keys, [1, width], |_, sequence, [own, shared]| {
-        let cached = |matrix: Matrix| matrix.window(sequence * u64::from(op.capacity), shared, op.length.into(), width);
+        let last = u64::from(image.word(op.positions, (sequence, 0)).min(op.capacity - 1));
+        let first = earliest(last, op.reach) as u64;
+        let cached =
+            |matrix: Matrix| matrix.window(sequence * u64::from(op.capacity) + first, shared, last + 1 - first, width);
         let [query, keys, values] = [op.queries.window(sequence, own, 1, width), cached(op.keys), cached(op.values)]
             .map(|part| rows(image, part, false));
-        attend(&query[0], &keys, &values, op.scale, &mut out, (sequence, own));
+        attend(&query[0], &keys, &values, [op.scale, op.cap], &mut out, (sequence, own));
     });
     vec![("out", out.intervals())]
 }
@@ -155,12 +186,18 @@ pub fn attention_backward(image: &Image, op: AttentionBackward) -> Tolerances {
             let ((delta, delta_size), log_total) =
                 (dot(d_out, out), f64::from(image.value(op.log_totals, (head, row))) * LN_2);
             deltas.add((head, row), Bounded { sum: delta, bound: dot_share * delta_size }, &[1.0]);
-            for (col, (key, value)) in (0..=row).zip(keys.iter().zip(&values)) {
-                let ((score, score_size), (pull, pull_size)) = (dot(query, key), dot(d_out, value));
-                let weight = (score * scale - log_total).exp();
-                let share = 1.01 * (dot_share * (score_size * scale + log_total.abs()) + sum_share);
-                let slack = share * (pull - delta).abs() + 1.01 * dot_share * (pull_size + delta_size);
-                let slope = Bounded { sum: weight * (pull - delta) * scale, bound: weight * slack * scale };
+            for (col, (key, value)) in (0..=row).zip(keys.iter().zip(&values)).skip(earliest(row, op.reach)) {
+                let ([score, score_size], (pull, pull_size)) =
+                    (score(query, key, [op.scale, op.cap]), dot(d_out, value));
+                let weight = (score - log_total).exp();
+                let share = 1.01 * (dot_share * (score_size + log_total.abs()) + sum_share);
+                // The cap's slope errs by twice what the score does, over the cap.
+                let (steepness, its_error) = match f64::from(op.cap) {
+                    0.0 => (1.0, 0.0),
+                    cap => (1.0 - (score / cap).powi(2), 2.02 * dot_share * score_size / cap),
+                };
+                let slack = (share + its_error) * (pull - delta).abs() + 1.01 * dot_share * (pull_size + delta_size);
+                let slope = Bounded { sum: weight * (pull - delta) * scale * steepness, bound: weight * slack * scale };
                 d_queries.add((top + row, own), slope, key);
                 d_keys.add((top + col, shared), slope, query);
                 d_values.add((top + col, shared), Bounded { sum: weight, bound: share * weight }, d_out);

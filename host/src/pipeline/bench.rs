@@ -4,9 +4,9 @@ use tb_kernels::ops::Convert;
 
 use super::{Bookmark, Journal, Selection};
 use crate::device::Engine;
-use crate::formats::{Checkpoint, HfWriter, Tensor};
+use crate::formats::{Checkpoint, HfWriter, Tensor, values};
 use crate::model::{Block, Model, Transfer};
-use crate::types::{Matrix, Result};
+use crate::types::{DType, Matrix, Result};
 
 pub struct Bench<'a, 'b> {
     pub engine: &'a Engine,
@@ -19,19 +19,40 @@ pub struct Bench<'a, 'b> {
 }
 
 impl Bench<'_, '_> {
+    /// Writes a tensor's new rows, as [`HfWriter::write`] does. A value beyond f16's range becomes the nearest inside.
+    pub fn write(&mut self, tensor: &Tensor, fill: impl FnOnce(&mut Vec<u8>) -> Result<()>) -> Result<()> {
+        self.write_and(tensor, fill, |_| Ok(()))
+    }
+
+    fn write_and(
+        &mut self,
+        tensor: &Tensor,
+        fill: impl FnOnce(&mut Vec<u8>) -> Result<()>,
+        look: impl FnOnce(&[u8]) -> Result<()>,
+    ) -> Result<()> {
+        self.writer.write(tensor, |bytes| {
+            fill(bytes)?;
+            if tensor.dtype() == Some(DType::F16) && values::first_non_finite(tensor.stored, bytes).is_some() {
+                let count = values::saturate_f16(bytes);
+                self.journal.fall_back(
+                    &tensor.name,
+                    format!("{count} of its new values were too large for f16, and were cut to ±65504"),
+                );
+            }
+            look(bytes)
+        })
+    }
+
     /// Writes a tensor's new values, and leaves in `place` what loading them from the draft would. A job that is resumed
     /// then computes what an unbroken one does.
-    pub fn store(&mut self, transfer: Transfer, tensor: &Tensor, source: Matrix, place: Matrix) -> Result<()> {
-        let engine = self.engine;
-        self.writer.write(tensor, |bytes| match tensor.dtype().filter(|&stored| stored != place.dtype) {
-            Some(stored) => transfer
-                .download(engine, source, tensor, bytes)
-                .and_then(|()| transfer.upload(engine, bytes, stored, place)),
-            None if source.address == place.address => transfer.download(engine, place, tensor, bytes),
-            None => engine
-                .run(Convert { source, out: place, reverse: false })
-                .and_then(|()| transfer.download(engine, place, tensor, bytes)),
-        })
+    pub fn store(&mut self, transfer: Transfer, tensor: &Tensor, mut source: Matrix, place: Matrix) -> Result<()> {
+        let (engine, other_type) = (self.engine, tensor.dtype().filter(|&stored| stored != place.dtype));
+        if other_type.is_none() && source.address != place.address {
+            engine.run(Convert { source, out: place, reverse: false })?;
+            source = place;
+        }
+        let reload = |bytes: &[u8]| other_type.map_or(Ok(()), |stored| transfer.upload(engine, bytes, stored, place));
+        self.write_and(tensor, |bytes| transfer.download(engine, source, tensor, bytes), reload)
     }
 
     /// If an earlier job finished the block with this number, loads its result.

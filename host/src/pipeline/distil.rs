@@ -70,7 +70,8 @@ impl Distiller {
                     Trainee::of_block(arena, &descent, (spec, index), [block, &gradients.block], selection)
                 })
                 .collect();
-            let last_gain = Trainee::of_dense(arena, &descent, Spec::FINAL_GAIN, student.head.gain, loss.d_gain);
+            let last_gain =
+                Trainee::of_dense(arena, &descent, &spec.final_gain(), student.head.norm.gain, loss.d_norm.gain);
             Self {
                 settings: *settings,
                 transfer: Transfer::new(arena),
@@ -163,7 +164,7 @@ impl Distiller {
                 }
                 self.step(
                     engine,
-                    &pass,
+                    (spec, &pass),
                     ids,
                     Stride { progress: share.midpoint(share_done(tokens)), peak_rate: rate_for(spec, RATE) },
                 )?;
@@ -194,21 +195,16 @@ impl Distiller {
         }
     }
 
-    fn step(&mut self, engine: &Engine, pass: &Pass, ids: &[u32], stride: Stride) -> Result<()> {
+    fn step(&mut self, engine: &Engine, (spec, pass): (&Spec, &Pass), ids: &[u32], stride: Stride) -> Result<()> {
         let tokens = ids.len() as u64;
         let [own, taught] = self.residuals.map(|residual| residual.top(tokens));
-        self.teacher.embedder.embed(engine, ids, taught)?;
+        self.teacher.embedder.embed(engine, ids, self.round.window, taught)?;
         self.teacher.blocks.iter().try_for_each(|block| pass.forward(block, taught))?;
-        self.student.embedder.embed(engine, ids, own)?;
+        self.student.embedder.embed(engine, ids, self.round.window, own)?;
         self.tape.forward(pass, &self.student.blocks, own)?;
         let places = LossGradients { below: &self.gradients, weights: Matrix::ABSENT };
-        self.loss.compute(
-            engine,
-            &self.student.head,
-            own,
-            Target::Teacher(&self.teacher.head, taught),
-            Some(places),
-        )?;
+        let target = Target { teacher: Some((spec, &self.teacher.head, taught)), next_tokens: None };
+        self.loss.compute(engine, (spec, &self.student.head, own), target, Some(places))?;
         self.tape.backward(pass, &self.student.blocks, (&self.gradients, tokens), 0, |index| {
             self.blocks[index].step(engine, &self.descent, stride)
         })?;

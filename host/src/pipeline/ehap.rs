@@ -100,10 +100,10 @@ impl GradientPruner {
             .flat_map(|sums| sums.fisher.weights)
             .try_for_each(|out| engine.run(Fill { out, value: 0.0 }))?;
         for (number, ids) in (0..).zip(windows.iter()) {
-            network.embedder.embed(engine, ids, residual)?;
+            network.embedder.embed(engine, ids, windows.length, residual)?;
             tape.forward(&pass, &network.blocks, residual)?;
             let places = LossGradients { below: gradients, weights: Matrix::ABSENT };
-            loss.compute(engine, &network.head, residual, Target::NextTokens(ids, windows.length), Some(places))?;
+            loss.compute(engine, (spec, &network.head, residual), Target::text(ids, windows.length), Some(places))?;
             let [share, decay] = goal.ehap.average_weights(number).map(|weight| weight as f32);
             tape.backward(&pass, &network.blocks, (gradients, residual.rows), lowest, |index| {
                 let Some(sums) = self.sums.get(index - lowest) else { return Ok(()) };
@@ -152,7 +152,7 @@ impl GradientPruner {
                 )?;
                 engine.synchronize()?;
                 bench.journal.lap("solve");
-                bench.writer.write(tensor, |bytes| self.transfer.download(engine, weights, tensor, bytes))?;
+                bench.write(tensor, |bytes| self.transfer.download(engine, weights, tensor, bytes))?;
                 bench.journal.lap("write");
                 bench.journal.pruned(tensor, Method::Ehap, None);
             }

@@ -58,7 +58,9 @@ impl Evaluator {
             angles: Angles::new(arena, spec, span.window),
             residuals: models.clone().map(|_| arena.matrix(DType::F32, round, spec.width)).collect(),
             embedder: arena.phase(|arena| Embedder::new(arena, spec, round)),
-            body: arena.phase(|arena| (Block::new(arena, spec), Activations::new(arena, spec, batch))),
+            body: arena.phase(|arena| {
+                (Block::new(arena, spec).packing_if_it_pays(arena, spec, device), Activations::new(arena, spec, batch))
+            }),
             top: arena.phase(|arena| {
                 (models.map(|_| Head::new(arena, spec)).collect(), Loss::new(arena, spec, batch, has_reference, false))
             }),
@@ -74,12 +76,12 @@ impl Evaluator {
 
         observer: &dyn Observer,
     ) -> Result<Evaluation> {
-        let ((_, activations), (heads, loss)) = (self.body, &self.top);
+        let ((_, activations), (heads, loss)) = (&self.body, &self.top);
         let Span { tokens, window } = windows.span();
         let mut progress =
             Progress::start(observer, "scoring", tokens * (models.len() as u64 * models[0].spec.blocks + 1));
-        // The windows' mean losses in the model and in the reference, and their divergences and agreements.
-        let [mut own, mut theirs, mut compared]: [Vec<[f64; 2]>; 3] = Default::default();
+        // For each window, the means of both losses, of the divergence and of the agreement.
+        let mut means: Vec<[f64; 4]> = Vec::new();
         for round in windows.tokens.chunks(self.residuals[0].rows as usize) {
             let residuals: Vec<Matrix> =
                 self.residuals.iter().map(|residual| residual.top(round.len() as u64)).collect();
@@ -89,41 +91,42 @@ impl Evaluator {
                 .try_for_each(|(model, &residual)| self.run_blocks(engine, model, round, residual, &mut progress))?;
             models.iter().zip(heads).try_for_each(|(model, head)| head.load(engine, self.transfer, model))?;
             let mut references = residuals.get(1).map(|&residual| activations.batches(residual));
-            for (batch, ids) in activations.batches(residuals[0]).zip(round.chunks(activations.inputs[0].rows as usize))
-            {
-                // A window's last token predicts nothing.
-                let means = |head, residual, target| {
-                    loss.compute(engine, head, residual, target, None)?;
-                    let mean = |results: &[[f32; 2]], part: usize| {
-                        results[..results.len() - 1].iter().map(|result| f64::from(result[part])).sum::<f64>()
-                            / (window - 1) as f64
+            for (batch, ids) in activations.batches(residuals[0]).zip(round.chunks(activations.tokens() as usize)) {
+                let teacher = references
+                    .as_mut()
+                    .and_then(Iterator::next)
+                    .map(|reference| (&models[1].spec, &heads[1], reference));
+                loss.compute(
+                    engine,
+                    (&models[0].spec, &heads[0], batch),
+                    Target { teacher, ..Target::text(ids, window) },
+                    None,
+                )?;
+                means.extend(loss.fetch(engine, batch.rows)?.chunks(window as usize).map(|tokens| {
+                    // A window's last token predicts nothing.
+                    let figures = || {
+                        tokens[..tokens.len() - 1]
+                            .iter()
+                            .map(|token| [token.losses[0], token.losses[1], token.divergence, token.agreement])
                     };
-                    let results = loss.fetch(engine, batch.rows)?;
-                    Ok::<Vec<_>, Error>(
-                        results.chunks(window as usize).map(|results| [0, 1].map(|part| mean(results, part))).collect(),
-                    )
-                };
-                own.extend(means(&heads[0], batch, Target::NextTokens(ids, window))?);
-                if let Some(reference) = references.as_mut().and_then(Iterator::next) {
-                    theirs.extend(means(&heads[1], reference, Target::NextTokens(ids, window))?);
-                    compared.extend(means(&heads[0], batch, Target::Teacher(&heads[1], reference))?);
-                }
+                    [0, 1, 2, 3]
+                        .map(|part| figures().map(|all| f64::from(all[part])).sum::<f64>() / (window - 1) as f64)
+                }));
                 progress.advance(batch.rows)?;
             }
         }
-        let mean = |all: &[[f64; 2]], part: usize| {
-            (!all.is_empty()).then(|| all.iter().map(|means| means[part]).sum::<f64>() / all.len() as f64)
-        };
+        let mean = |part: usize| means.iter().map(|all| all[part]).sum::<f64>() / means.len() as f64;
+        let compared = |part: usize| (models.len() > 1).then(|| mean(part));
         Ok(Evaluation {
-            perplexity: mean(&own, 0).map_or(f64::NAN, f64::exp),
+            perplexity: mean(0).exp(),
             tokens,
             windows: tokens / window,
             seq_len: window,
             device: engine.info().id.clone(),
-            kl_divergence: mean(&compared, 0),
-            top1_agreement: mean(&compared, 1),
-            reference_perplexity: mean(&theirs, 0).map(f64::exp),
-            window_divergences: compared.iter().map(|[divergence, _]| *divergence).collect(),
+            kl_divergence: compared(2),
+            top1_agreement: compared(3),
+            reference_perplexity: compared(1).map(f64::exp),
+            window_divergences: means.iter().map(|all| all[2]).collect(),
         })
     }
 
@@ -135,14 +138,14 @@ impl Evaluator {
         residual: Matrix,
         progress: &mut Progress,
     ) -> Result<()> {
-        let (block, activations) = self.body;
+        let &(ref block, activations) = &self.body;
         let pass = Pass::new(engine, &model.spec, self.angles, activations)?;
         self.embedder.load(engine, self.transfer, model)?;
-        self.embedder.embed(engine, tokens, residual)?;
+        self.embedder.embed(engine, tokens, self.angles.window(), residual)?;
         for index in 0..model.spec.blocks {
             block.load(engine, self.transfer, model, index)?;
             for batch in activations.batches(residual) {
-                pass.forward(&block, batch)?;
+                pass.forward(block, batch)?;
                 progress.advance(batch.rows)?;
             }
         }

@@ -3,7 +3,7 @@
 use std::path::Path;
 
 use super::Journal;
-use crate::formats::{Checkpoint, HfWriter, TbWriter, Tensor, values};
+use crate::formats::{Checkpoint, HfWriter, TbWriter, Tensor, packed, values};
 use crate::types::{Error, Format, IndexOverrides, Pattern, Precision, Result};
 
 /// How a result is stored, beside its format.
@@ -30,6 +30,13 @@ impl Storage {
     ) -> Result<()> {
         match format {
             Format::Hf => HfWriter::create(source, folder, self.dtype)?.finish()?.flushed()?,
+            Format::Packed if packed::write(source, folder, self.dtype, &pattern_of)? == 0 => {
+                journal.fall_back(
+                    "format",
+                    "no layer is N:M with enough zeros to repay its indices, so the result is no smaller",
+                );
+            }
+            Format::Packed => {}
             Format::Tb => {
                 let precision = self.dtype.unwrap_or(Precision::F32);
                 let writer = TbWriter { source, precision, overrides: &self.index, tensor_files: !self.tbm_only };
@@ -37,13 +44,14 @@ impl Storage {
             }
         }
         let written = Checkpoint::open(folder)?;
-        for tensor in source.tensors().iter().filter(|tensor| format == Format::Hf || tensor.precision().is_some()) {
+        for tensor in source.tensors().iter().filter(|tensor| format != Format::Tb || tensor.precision().is_some()) {
             let (copy, bytes) = (written.require(&tensor.name)?, source.bytes(tensor));
-            let wanted = tensor
-                .precision()
-                .zip(copy.precision())
-                .map_or(bytes.into(), |(from, to)| values::convert(from, bytes, to));
-            if copy.shape != tensor.shape || *wanted != *written.bytes(copy) {
+            let (wanted, found) = (tensor.precision().zip(copy.precision()), written.bytes(copy));
+            let is_same = wanted.map_or_else(
+                || bytes == found,
+                |(from, to)| values::are_equal(to, &values::convert(from, &bytes, to), &found),
+            );
+            if copy.shape != tensor.shape || !is_same {
                 return Err(Error::Output(format!(
                     "{} does not read back as it was written; check the disk",
                     tensor.name

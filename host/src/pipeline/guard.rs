@@ -12,7 +12,7 @@ use serde::{Deserialize, Serialize};
 use super::{Evaluator, Journal, Span, Windows};
 use crate::device::{Arena, DeviceInfo, Engine};
 use crate::model::{Model, Spec};
-use crate::types::{Effort, Error, Level, Result};
+use crate::types::{Effort, Level, Result};
 
 const OPENING_TOKENS: u64 = 64;
 /// A perplexity so many times the dense one is a collapse.
@@ -88,9 +88,9 @@ impl Guard {
         let finite = |figure: Option<f64>| figure.filter(|value| value.is_finite());
         journal.found.dense_perplexity = finite(scores[0].reference_perplexity);
         if journal.found.dense_perplexity.is_none() {
-            return Err(Error::Numerical(
-                "the dense model's output overflows on this text; check it with `tb-prune eval`".into(),
-            ));
+            let message = "the dense model's output overflows on this text, so nothing is scored and no repair is kept";
+            journal.fall_back(&format!("effort {effort}"), message);
+            return Ok(effort == Effort::Fast);
         }
         let [kl_divergence, opening_kl_divergence] = [0, 1].map(|text| finite(scores.get(text)?.kl_divergence));
         let broken_share = broken_share(scores.iter().map(|score| &score.window_divergences[..]));

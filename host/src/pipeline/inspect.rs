@@ -2,7 +2,7 @@
 
 use serde::Serialize;
 
-use crate::formats::{Checkpoint, Tensor, values};
+use crate::formats::{Checkpoint, Tensor, packed, values};
 use crate::types::Pattern;
 
 /// One tensor of a checkpoint.
@@ -41,7 +41,7 @@ pub struct Inspection {
 
 pub fn inspect(checkpoint: &Checkpoint) -> Inspection {
     let tensors: Vec<_> =
-        checkpoint.tensors().iter().map(|tensor| summarize(tensor, checkpoint.bytes(tensor))).collect();
+        checkpoint.tensors().iter().map(|tensor| summarize(tensor, &checkpoint.bytes(tensor))).collect();
     Inspection {
         parameters: checkpoint.tensors().iter().map(Tensor::count).sum(),
         stored_bytes: tensors.iter().map(|tensor| tensor.stored_bytes).sum(),
@@ -53,12 +53,8 @@ pub fn inspect(checkpoint: &Checkpoint) -> Inspection {
 fn summarize(tensor: &Tensor, bytes: &[u8]) -> TensorSummary {
     let zeros = values::zeros(tensor.stored, bytes).map(|zeros| zeros as f64 / tensor.count().max(1) as f64);
     let pattern = tensor.pattern.or_else(|| find_pattern(tensor, bytes, zeros?));
-    let stored_bytes = bytes.len() as u64;
-    let packed = |pattern: Pattern| {
-        let kept = tensor.count() / u64::from(pattern.group()) * u64::from(pattern.kept());
-        let bits = tensor.stored.bitsize() as u64 + u64::from(pattern.group().next_power_of_two().ilog2());
-        (kept * bits).div_ceil(8).min(stored_bytes)
-    };
+    let stored_bytes = tensor.stored_bytes();
+    let packed = |pattern| packed::Layout::of(tensor, pattern).bytes().unwrap_or(stored_bytes);
     let (name, dtype, shape) = (tensor.name.clone(), format!("{:?}", tensor.stored), tensor.shape.clone());
     TensorSummary {
         name,
@@ -73,7 +69,7 @@ fn summarize(tensor: &Tensor, bytes: &[u8]) -> TensorSummary {
 
 /// The pattern of a tensor's zeros, if they have one.
 pub fn pattern_in(checkpoint: &Checkpoint, tensor: &Tensor) -> Option<Pattern> {
-    summarize(tensor, checkpoint.bytes(tensor)).pattern
+    summarize(tensor, &checkpoint.bytes(tensor)).pattern
 }
 
 /// The pattern with the smallest groups that accounts for nearly all zeros.

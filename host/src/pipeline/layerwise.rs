@@ -4,11 +4,12 @@ use std::sync::mpsc::Receiver;
 
 use tb_kernels::ops::Convert;
 
+use super::site::SiteWork;
 use super::stream::Stream;
 use super::{Bench, Span, Windows};
 use crate::device::{Arena, Engine, View};
-use crate::model::{Activations, Angles, Block, Embedder, Model, Pass, Site, Transfer};
-use crate::solvers::{ChannelSorter, LayerSolver, Retry, add_to_gram};
+use crate::model::{Activations, Angles, Block, Embedder, Inputs, Model, Pass, Site, Transfer};
+use crate::solvers::{ChannelSorter, LayerSolver, add_to_gram};
 use crate::types::{CoringSettings, DType, Error, Matrix, Method, Pattern, Progress, Result};
 
 /// The most memory to spend on saving a pass.
@@ -19,10 +20,12 @@ pub struct Layerwise<'a> {
     model: &'a Model<'a>,
     method: Method,
     coring: CoringSettings,
+    pattern: Pattern,
     transfer: Transfer,
     angles: Angles,
     residual: Stream,
     block: Block,
+    /// For each site, those of its experts one below another.
     grams: [Matrix; 4],
     embedder: Embedder,
     activations: Activations,
@@ -57,23 +60,30 @@ impl<'a> Layerwise<'a> {
             let (transfer, angles) = (Transfer::new(arena), Angles::new(arena, spec, span.window));
             let residual = Stream::new(arena, [span.tokens, batch, spec.width], is_on_host);
             let embedder = arena.phase(|arena| Embedder::new(arena, spec, batch));
-            let (block, order) = (Block::new(arena, spec), arena.matrix(DType::U32, 1, spec.mlp_width));
-            let widths = Site::ALL.map(|site| spec.shape(site).1);
-            let widest = widths.into_iter().fold(0, u64::max);
-            let keeps =
-                goes_site_by_site(method) && !is_on_host && span.tokens.saturating_mul(2 * widest) <= KEPT_BYTES;
+            let block = Block::new(arena, spec);
+            let block = if pattern == Pattern::TWO_OF_FOUR {
+                block.packing_if_it_pays(arena, spec, engine.info())
+            } else {
+                block
+            };
+            let order = arena.matrix(DType::U32, 1, spec.mlp_width);
+            let shapes = Site::ALL.map(|site| (spec.experts_in(site) * spec.shape(site).1, spec.shape(site).1));
+            let widest = shapes.iter().fold(0, |widest, shape| shape.1.max(widest));
+            let is_simple = goes_site_by_site(method) && !spec.is_parallel && !spec.is_mixture();
+            let keeps = is_simple && !is_on_host && span.tokens.saturating_mul(2 * widest) <= KEPT_BYTES;
             let kept = arena.optional(keeps, DType::Bf16, span.tokens, widest);
             let grams = if goes_site_by_site(method) {
-                let shared = arena.matrix(DType::F32, widest, widest);
-                widths.map(|width| shared.reused(DType::F32, width, width))
+                let shared =
+                    arena.matrix(DType::F32, 1, shapes.iter().fold(0, |most, (rows, cols)| most.max(rows * cols)));
+                shapes.map(|(rows, cols)| shared.reused(DType::F32, rows, cols))
             } else {
-                widths.map(|width| arena.matrix(DType::F32, width, width))
+                shapes.map(|(rows, cols)| arena.matrix(DType::F32, rows, cols))
             };
             let (activations, trial, sorter) = arena.phase(|arena| {
                 let sorter = reorders.then(|| ChannelSorter::new(arena, pattern, spec.shape(Site::MlpOut), batch));
                 (Activations::new(arena, spec, batch), arena.matrix(DType::F32, batch, spec.width), sorter)
             });
-            let solvers = Site::ALL.map(|site| spec.shape(site)).map(|shape| {
+            let solvers = Site::ALL.map(|site| spec.expert_shape(site)).map(|shape| {
                 pattern
                     .divides(shape.1)
                     .then(|| arena.phase(|arena| LayerSolver::new(arena, engine.info(), pattern, shape)))
@@ -82,6 +92,7 @@ impl<'a> Layerwise<'a> {
                 model,
                 method,
                 coring,
+                pattern,
                 transfer,
                 angles,
                 residual,
@@ -103,7 +114,7 @@ impl<'a> Layerwise<'a> {
         let mut progress = Progress::start(bench.journal.observer, "pruning", spec.blocks * Site::ALL.len() as u64);
         let pass = Pass::new(engine, spec, self.angles, self.activations)?;
         self.embedder.load(engine, self.transfer, self.model)?;
-        self.residual.embed(engine, &self.embedder, &windows.tokens)?;
+        self.residual.embed(engine, &self.embedder, &windows.tokens, windows.length)?;
         let mut is_half_loaded = false;
         for index in 0..spec.blocks {
             if bench.recall(self.transfer, &self.block, self.model, index)? {
@@ -111,7 +122,7 @@ impl<'a> Layerwise<'a> {
                 progress.advance(Site::ALL.len() as u64)?;
                 continue;
             }
-            if !std::mem::replace(&mut is_half_loaded, goes_site_by_site(self.method)) {
+            if !std::mem::replace(&mut is_half_loaded, self.loads_early()) {
                 self.block.load(engine, self.transfer, self.model, index)?;
                 bench.journal.lap("load");
             }
@@ -121,33 +132,36 @@ impl<'a> Layerwise<'a> {
         Ok(())
     }
 
+    /// Whether each half's weights arrive while the other half works.
+    fn loads_early(&self) -> bool {
+        goes_site_by_site(self.method) && !self.model.spec.is_parallel
+    }
+
     fn prune_block(&self, bench: &mut Bench, pass: &Pass, index: u64, progress: &mut Progress) -> Result<()> {
-        let (engine, selection, spec) = (bench.engine, bench.selection, &self.model.spec);
+        let (engine, spec) = (bench.engine, &self.model.spec);
+        let mut counts = Site::ALL.map(|site| vec![0; spec.experts_in(site) as usize]);
         if !goes_site_by_site(self.method) {
-            self.gather_whole_block(engine, pass)?;
+            self.gather_whole_block(engine, pass, &mut counts)?;
         }
+        let works = Site::ALL
+            .map(|site| SiteWork::new(bench, self.model, (&self.block, self.transfer), (index, site), self.pattern));
         // The MLP's output is the same in any order of its inner channels, but all its layers must then be written.
-        let mut mlp = [Site::MlpIn, Site::MlpOut].into_iter().flat_map(|site| spec.layers(index, site));
-        let sorter = self.sorter.filter(|_| mlp.all(|layer| selection.contains(&layer.name)));
-        for site in Site::ALL {
-            let is_wanted = spec.layers(index, site).iter().any(|layer| selection.contains(&layer.name));
-            if let Some(solver) = self.solvers[site as usize].filter(|_| is_wanted) {
+        let sorter = self.sorter.filter(|_| works[2..].iter().all(SiteWork::changes_all));
+        for ((site, work), counts) in Site::ALL.into_iter().zip(&works).zip(&mut counts) {
+            let solver = self.solvers[site as usize].filter(|_| work.changes_any());
+            if let Some(solver) = solver {
                 let search = sorter.filter(|_| site == Site::MlpIn).map(|sorter| {
                     let inputs =
                         pass.input_of(&self.block, Site::MlpOut, self.residual.bring(engine, 0..self.trial.rows)?)?;
-                    sorter.sort(engine, self.block.weights[Site::MlpOut as usize], inputs)
+                    sorter.sort(engine, self.block.weights[Site::MlpOut as usize], inputs.all)
                 });
                 let search = search.transpose()?;
                 if goes_site_by_site(self.method) {
-                    self.gather_site(engine, pass, site)?;
+                    self.gather_site(engine, pass, site, counts)?;
                 }
                 engine.synchronize()?;
                 bench.journal.lap("calibrate");
-                self.load_site(engine, &solver, index, site)?;
-                if site == Site::MlpOut && sorter.is_some() {
-                    solver.reorder_columns(engine, self.order)?;
-                }
-                self.solve(bench, &solver, index, site, search)?;
+                self.solve(bench, &solver, (work, site), counts, sorter.is_some(), search)?;
             }
             if site == Site::MlpOut {
                 bench.finish_block(&self.block, self.model, index)?;
@@ -155,14 +169,14 @@ impl<'a> Layerwise<'a> {
             let next = index + site.half() as u64;
             if site.closes_half() && next < spec.blocks {
                 engine.synchronize()?;
-                let mut kept = self.kept_batches(site).filter(|_| is_wanted);
+                let mut kept = self.kept_batches(site).filter(|_| solver.is_some());
                 self.residual.update(engine, |batch| match kept.next() {
-                    Some(inputs) => pass.add_output(&self.block, site, inputs, batch),
+                    Some(inputs) => pass.add_output(&self.block, site, &inputs.into(), batch),
                     None => pass.close_half(&self.block, site, batch),
                 })?;
                 // The other half's weights are idle meanwhile, so those that are needed next take their place.
-                if goes_site_by_site(self.method) {
-                    self.block.load_half_early(engine, self.transfer, self.model, next, 1 - site.half())?;
+                if self.loads_early() {
+                    self.block.load_half(engine, self.transfer, self.model, (next, 1 - site.half()), true)?;
                 }
                 engine.synchronize()?;
                 bench.journal.lap("calibrate");
@@ -179,76 +193,67 @@ impl<'a> Layerwise<'a> {
         kept.into_iter().flat_map(|kept| self.activations.batches(kept))
     }
 
-    fn gather_site(&self, engine: &Engine, pass: &Pass, site: Site) -> Result<()> {
+    fn gram(&self, site: Site, expert: u64) -> Matrix {
+        let all = self.grams[site as usize];
+        all.rows_in(expert * all.cols..(expert + 1) * all.cols)
+    }
+
+    /// Adds a batch to the statistics of a site's experts, and counts their tokens.
+    fn absorb(&self, engine: &Engine, site: Site, inputs: &Inputs, counts: &mut [u64]) -> Result<()> {
+        for (expert, (share, count)) in
+            (0..).zip(inputs.shares().zip(counts)).filter(|(_, (share, _))| !share.is_empty())
+        {
+            add_to_gram(engine, self.gram(site, expert), inputs.all.rows_in(share.clone()), *count == 0)?;
+            *count += share.end - share.start;
+        }
+        Ok(())
+    }
+
+    fn gather_site(&self, engine: &Engine, pass: &Pass, site: Site, counts: &mut [u64]) -> Result<()> {
         let mut kept = self.kept_batches(site);
-        self.residual.read(engine, |batch, is_first| {
-            let source = pass.input_of(&self.block, site, batch)?;
-            add_to_gram(engine, self.grams[site as usize], source, is_first)?;
-            kept.next().map_or(Ok(()), |out| engine.run(Convert { source, out, reverse: false }))
+        self.residual.read(engine, |batch| {
+            let inputs = pass.input_of(&self.block, site, batch)?;
+            self.absorb(engine, site, &inputs, counts)?;
+            kept.next().map_or(Ok(()), |out| engine.run(Convert { source: inputs.all, out, reverse: false }))
         })
     }
 
-    fn gather_whole_block(&self, engine: &Engine, pass: &Pass) -> Result<()> {
-        self.residual.read(engine, |source, is_first| {
+    fn gather_whole_block(&self, engine: &Engine, pass: &Pass, counts: &mut [Vec<u64>; 4]) -> Result<()> {
+        self.residual.read(engine, |source| {
             let trial = self.trial.top(source.rows);
             engine.run(Convert { source, out: trial, reverse: false })?;
-            pass.close_half(&self.block, Site::AttentionOut, trial)?;
-            pass.input_of(&self.block, Site::MlpOut, trial)?;
-            let mut sites = self.grams.iter().zip(self.activations.inputs);
-            sites.try_for_each(|(&gram, inputs)| add_to_gram(engine, gram, inputs.top(source.rows), is_first))
+            let mut sites = Site::ALL.into_iter().zip(pass.all_inputs(&self.block, trial)?).zip(&mut *counts);
+            sites.try_for_each(|((site, inputs), counts)| self.absorb(engine, site, &inputs, counts))
         })
     }
 
-    /// Gives the solver a site's weights with all the digits that the checkpoint has.
-    fn load_site(&self, engine: &Engine, solver: &LayerSolver, index: u64, site: Site) -> Result<()> {
-        let checkpoint = self.model.checkpoint;
-        self.model.spec.layers(index, site).into_iter().try_for_each(|layer| {
-            let [source, out] =
-                [self.block.weights[site as usize], solver.dense].map(|all| all.rows_in(layer.rows.clone()));
-            match checkpoint.require(&layer.name)?.dtype() == Some(source.dtype) {
-                true => engine.run(Convert { source, out, reverse: false }),
-                false => self.transfer.load(engine, checkpoint, &layer.name, out),
-            }
-        })
-    }
-
-    /// Solves a site's layers together, and puts the chosen ones into the block and the output, with their rows in the
-    /// order that a search has found meanwhile.
+    /// Solves each expert of a site. If the MLP `is_reordered`, its first site gets the order that a search has found
+    /// meanwhile.
     fn solve(
         &self,
         bench: &mut Bench,
         solver: &LayerSolver,
-        index: u64,
-        site: Site,
-        search: Option<Receiver<Vec<u32>>>,
+        (work, site): (&SiteWork, Site),
+        counts: &[u64],
+        is_reordered: bool,
+        mut search: Option<Receiver<Vec<u32>>>,
     ) -> Result<()> {
-        let (engine, selection, layers) = (bench.engine, bench.selection, self.model.spec.layers(index, site));
-        let mut solution = solver.solve(engine, self.method, &self.coring, self.grams[site as usize]).map_err(
-            |error| match error {
-                Error::Numerical(why) => Error::Numerical(format!("{}: {why}", layers[0].name)),
-                other => other,
-            },
-        )?;
-        if let Some(search) = search {
-            engine.upload(self.order, &search.recv().map_err(|error| Error::Internal(error.to_string()))?)?;
-            solution.weights = solver.reordered_solution(engine, self.order)?;
-        }
-        bench.journal.lap("solve");
-        for layer in layers.into_iter().filter(|layer| selection.contains(&layer.name)) {
-            let tensor = self.model.checkpoint.require(&layer.name)?;
-            let [source, place] =
-                [solution.weights, self.block.weights[site as usize]].map(|all| all.rows_in(layer.rows.clone()));
-            bench.store(self.transfer, tensor, source, place)?;
-            if let Some(Retry { column, damping }) = solution.retry {
-                let message =
-                    format!("its Hessian would not factor at column {column}; damping was raised to {damping}");
-                bench.journal.fall_back(&layer.name, message);
+        let (engine, mut sums) = (bench.engine, [0.0; 2]);
+        for (expert, &count) in (0..).zip(counts) {
+            work.load(engine, expert, solver.dense)?;
+            if site == Site::MlpOut && is_reordered {
+                solver.reorder_columns(engine, self.order)?;
             }
-            let sum = |rows: &[f32]| layer.rows.clone().map(|row| f64::from(rows[row as usize])).sum::<f64>();
-            let error = sum(&solution.errors) / sum(&solution.outputs);
-            bench.journal.pruned(tensor, self.method, error.is_finite().then_some(error.max(0.0)));
+            let mut solution = solver.solve(engine, self.method, &self.coring, (self.gram(site, expert), count))?;
+            if let Some(search) = search.take() {
+                engine.upload(self.order, &search.recv().map_err(|error| Error::Internal(error.to_string()))?)?;
+                work.reorder_biases(bench, self.order, solver.dense)?;
+                solution.weights = solver.reordered_solution(engine, self.order)?;
+            }
+            bench.journal.lap("solve");
+            work.store(bench, expert, &solution, &mut sums)?;
+            bench.journal.lap("write");
         }
-        bench.journal.lap("write");
-        Ok(())
+        self.block.set_sparse(engine, site, self.pattern == Pattern::TWO_OF_FOUR && work.ends_sparse())
     }
 }

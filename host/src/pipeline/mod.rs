@@ -2,6 +2,7 @@
 
 mod bench;
 mod bookmark;
+mod continuation;
 mod distil;
 mod ehap;
 mod evaluate;
@@ -13,9 +14,11 @@ mod layerwise;
 mod own_text;
 mod selection;
 mod sensitivity;
+mod site;
 mod snapshot;
 mod stream;
 mod tensorwise;
+mod timing;
 mod trainee;
 mod tune;
 mod verify;
@@ -23,6 +26,7 @@ mod windows;
 
 pub use bench::Bench;
 pub use bookmark::Bookmark;
+pub use continuation::{Continuer, Sampling};
 pub use distil::Distiller;
 pub use ehap::GradientPruner;
 pub use evaluate::{Evaluation, Evaluator};
@@ -34,6 +38,7 @@ pub use layerwise::Layerwise;
 pub use own_text::{Author, Scribe};
 pub use selection::{Selection, is_block_linear};
 pub use tensorwise::Tensorwise;
+pub use timing::{DecodingSpeed, Race, Rates};
 pub use tune::Tuner;
 pub use verify::{Problem, Verification, require_finite, verify};
 pub use windows::{Budget, Span, Windows};

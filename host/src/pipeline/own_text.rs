@@ -8,7 +8,7 @@ use xxhash_rust::xxh3::xxh3_64_with_seed;
 use super::{Journal, Span, Windows};
 use crate::device::{Arena, Engine};
 use crate::formats::{Tokenizer, chat_opening};
-use crate::model::{Decoder, Model, Network, Spec};
+use crate::model::{Model, Network, Sampler, Spec};
 use crate::types::{Error, Progress, Result};
 
 /// Longer documents cost more cache for each token, and have fewer subjects.
@@ -20,7 +20,7 @@ const CACHE_BYTES: u64 = 32 << 30;
 
 /// The memory to write documents in.
 pub struct Scribe {
-    decoder: Decoder,
+    sampler: Sampler,
     length: u64,
 }
 
@@ -32,7 +32,7 @@ impl Scribe {
         let batches = (documents.div_ceil(MOST_SEQUENCES)..=documents).map(|rounds| documents.div_ceil(rounds));
         let room = room.min(arena.peak().saturating_add(CACHE_BYTES));
         Self {
-            decoder: arena.first_fit(room, batches, |arena, batch| Decoder::new(arena, spec, batch, length)),
+            sampler: arena.first_fit(room, batches, |arena, batch| Sampler::new(arena, spec, batch, length)),
             length,
         }
     }
@@ -94,12 +94,12 @@ impl Author {
         let (needed, mut ready, mut loops) = (span.tokens.div_ceil(scribe.length) as usize, Vec::new(), 0);
         while ready.len() < needed {
             let (count, begun) = (
-                (with_spares((needed - ready.len()) as u64) as usize).min(scribe.decoder.batch()),
+                (with_spares((needed - ready.len()) as u64) as usize).min(scribe.sampler.batch()),
                 ready.len() + loops,
             );
             let (mut documents, seeds): (Vec<_>, Vec<_>) =
                 (begun..begun + count).map(|number| self.begin(number, scribe.length as usize, &mut prompts)).unzip();
-            scribe.decoder.fill(engine, model, &mut documents, &seeds, || progress.advance(count as u64))?;
+            scribe.sampler.fill(engine, model, &mut documents, &seeds, || progress.advance(count as u64))?;
             for (number, document) in (begun..).zip(documents) {
                 // A model that does little but loop must still come to an end.
                 if is_loop(&document) && loops < 8 + number * 3 / 4 { loops += 1 } else { ready.push(document) }
@@ -128,7 +128,7 @@ impl Author {
         let mut word = || self.words[prompts.usize(..self.words.len())];
         let mut document: Vec<u32> =
             opening.iter().take(length.div_ceil(2)).map(|token| token.unwrap_or_else(&mut word)).collect();
-        document.resize(length, Decoder::OPEN);
+        document.resize(length, Sampler::OPEN);
         (document, prompts.u32(..))
     }
 

@@ -1,29 +1,28 @@
 //! Which tensors are pruned.
 
+use std::collections::HashSet;
+
 use globset::{Glob, GlobMatcher};
 
 use super::Journal;
 use crate::formats::{Checkpoint, Tensor};
 use crate::types::{Error, Result, Sparsity};
 
-fn is_weight_matrix(tensor: &Tensor) -> bool {
-    tensor.shape.len() == 2 && tensor.count() > 0 && tensor.precision().is_some()
-}
-
-/// Whether a tensor is the weight of a linear layer, other than a router, in a numbered block.
+/// Whether a tensor is the weight of a linear layer, other than a router, in a numbered block of a language model.
 pub fn is_block_linear(tensor: &Tensor) -> bool {
     let words: Vec<&str> = tensor.name.split('.').collect();
     let in_block =
         words.windows(2).any(|pair| ["layers", "h", "blocks"].contains(&pair[0]) && pair[1].parse::<u32>().is_ok());
-    let is_linear =
-        matches!(words[..], [.., layer, "weight"] if !["gate", "router"].contains(&layer) && !layer.contains("norm"));
-    is_weight_matrix(tensor) && in_block && is_linear
+    let is_linear = matches!(words[..], [.., layer, "weight"] if !layer.ends_with("gate") && layer != "router" && !layer.contains("norm"));
+    let sees_images = words.iter().any(|word| word.starts_with("vision_") || *word == "visual");
+    tensor.is_weight_matrix() && in_block && (is_linear || tensor.is_stack_of_experts()) && !sees_images
 }
 
 /// The tensors to prune, and the blocks' linear layers that stay dense.
 pub struct Selection<'a> {
     pub chosen: Vec<&'a Tensor>,
     pub left_dense: Vec<String>,
+    names: HashSet<&'a str>,
 }
 
 impl<'a> Selection<'a> {
@@ -34,14 +33,31 @@ impl<'a> Selection<'a> {
         [include, exclude]: [&[String]; 2],
         journal: &mut Journal,
     ) -> Result<Self> {
+        checkpoint.refuse_quantized()?;
         let (include, exclude) =
             (Globs::new("--include", include, checkpoint)?, Globs::new("--exclude", exclude, checkpoint)?);
-        let mut selection = Self { chosen: Vec::new(), left_dense: Vec::new() };
-        for tensor in checkpoint.tensors().iter().filter(|tensor| is_weight_matrix(tensor)) {
-            let included = if include.0.is_empty() { is_block_linear(tensor) } else { include.matches(tensor) };
-            let wanted = included && !exclude.matches(tensor);
+        let mut selection = Self { chosen: Vec::new(), left_dense: Vec::new(), names: HashSet::new() };
+        for tensor in checkpoint.tensors().iter().filter(|tensor| tensor.is_weight_matrix()) {
+            // A tied table that is stored twice must stay the same in both places.
+            let is_table = |other: &&Tensor| {
+                !is_block_linear(other)
+                    && other.shape == tensor.shape
+                    && checkpoint.as_stored(other) == checkpoint.as_stored(tensor)
+            };
+            let copies = || checkpoint.tensors().iter().filter(is_table).chain([tensor]);
+            let matches = |globs: &Globs| {
+                !globs.0.is_empty()
+                    && if is_block_linear(tensor) {
+                        globs.matches(tensor)
+                    } else {
+                        copies().any(|copy| globs.matches(copy))
+                    }
+            };
+            let wanted =
+                if include.0.is_empty() { is_block_linear(tensor) } else { matches(&include) } && !matches(&exclude);
             if wanted && sparsity.fits(tensor.width()) {
                 selection.chosen.push(tensor);
+                selection.names.insert(&tensor.name);
                 continue;
             }
             if wanted {
@@ -61,7 +77,7 @@ impl<'a> Selection<'a> {
     }
 
     pub fn contains(&self, name: &str) -> bool {
-        self.chosen.iter().any(|tensor| tensor.name == name)
+        self.names.contains(name)
     }
 }
 
@@ -72,7 +88,7 @@ impl Globs {
     fn new(flag: &str, texts: &[String], checkpoint: &Checkpoint) -> Result<Self> {
         let compile = |text: &String| {
             let glob = Glob::new(text).map_err(|error| Error::Usage(format!("{flag}: {error}")))?.compile_matcher();
-            if checkpoint.tensors().iter().any(|tensor| is_weight_matrix(tensor) && names(&glob, tensor)) {
+            if checkpoint.tensors().iter().any(|tensor| tensor.is_weight_matrix() && names(&glob, tensor)) {
                 return Ok(glob);
             }
             Err(Error::Usage(format!(

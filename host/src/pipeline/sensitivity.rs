@@ -61,21 +61,27 @@ impl Sensitivity {
         windows: &Windows,
         progress: &mut Progress,
     ) -> Result<Vec<Vec<u16>>> {
-        let ((block, activations, [lower, whole]), (head, loss), gradients) = (self.body, self.top, &self.gradients);
+        let (&(ref block, activations, [lower, whole]), (head, loss), gradients) =
+            (&self.body, self.top, &self.gradients);
         let (pass, blocks) = (Pass::new(engine, &model.spec, self.angles, activations)?, model.spec.blocks as usize);
         let copy = |source, out| engine.run(Convert { source, out, reverse: false });
         self.embedder.load(engine, self.transfer, model)?;
-        self.embedder.embed(engine, &windows.tokens[..self.streams[0].rows as usize], self.streams[0])?;
+        self.embedder.embed(
+            engine,
+            &windows.tokens[..self.streams[0].rows as usize],
+            windows.length,
+            self.streams[0],
+        )?;
         for (index, pair) in (0..).zip(self.streams.windows(2)) {
             block.load(engine, self.transfer, model, index)?;
             copy(pair[0], pair[1])?;
-            activations.batches(pair[1]).try_for_each(|batch| pass.forward(&block, batch))?;
+            activations.batches(pair[1]).try_for_each(|batch| pass.forward(block, batch))?;
             progress.advance(0)?;
         }
         head.load(engine, self.transfer, model)?;
         for (batch, ids) in activations.batches(self.streams[blocks]).zip(windows.iter()) {
             let places = LossGradients { below: gradients, weights: Matrix::ABSENT };
-            loss.compute(engine, &head, batch, Target::NextTokens(ids, windows.length), Some(places))?;
+            loss.compute(engine, (&model.spec, &head, batch), Target::text(ids, windows.length), Some(places))?;
             copy(gradients.residual, batch)?;
         }
         let mut grams = vec![Vec::new(); blocks];
@@ -86,8 +92,8 @@ impl Sensitivity {
                 copy(slope, gradients.residual)?;
                 copy(slope, gradients.rounded)?;
                 add_to_gram(engine, lower, gradients.rounded, number == 0)?;
-                pass.forward(&block, input)?;
-                pass.backward(&block, gradients, input.rows)?;
+                pass.forward(block, input)?;
+                pass.backward(block, gradients, input.rows)?;
                 copy(gradients.residual, input)?;
             }
             engine.run(Correlation { lower, scales: Matrix::ABSENT, out: whole, diagonal: 0.0 })?;

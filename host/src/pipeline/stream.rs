@@ -46,12 +46,12 @@ impl Stream {
     }
 
     /// Starts it, with an embedder that takes a batch.
-    pub fn embed(&self, engine: &Engine, embedder: &Embedder, ids: &[u32]) -> Result<()> {
+    pub fn embed(&self, engine: &Engine, embedder: &Embedder, ids: &[u32], window: u64) -> Result<()> {
         if self.is_on_host() {
             self.on_host.replace(vec![0.0; self.values(&(0..self.tokens)).end]);
         }
         let mut batches = ids.chunks(self.batch as usize);
-        self.update(engine, |batch| embedder.embed(engine, batches.next().unwrap_or_default(), batch))
+        self.update(engine, |batch| embedder.embed(engine, batches.next().unwrap_or_default(), window, batch))
     }
 
     /// Frees the host's memory.
@@ -59,9 +59,9 @@ impl Stream {
         self.on_host.take();
     }
 
-    /// Shows each batch, and whether it is the first.
-    pub fn read(&self, engine: &Engine, mut look: impl FnMut(Matrix, bool) -> Result<()>) -> Result<()> {
-        self.batches().try_for_each(|rows| look(self.bring(engine, rows.clone())?, rows.start == 0))
+    /// Shows each batch.
+    pub fn read(&self, engine: &Engine, mut look: impl FnMut(Matrix) -> Result<()>) -> Result<()> {
+        self.batches().try_for_each(|rows| look(self.bring(engine, rows)?))
     }
 
     /// Lets each batch be changed in place.

@@ -58,9 +58,8 @@ impl<'a> Tensorwise<'a> {
 
         for tensor in tensors {
             let tensor = source.require(&tensor.name)?;
-            bench
-                .writer
-                .write(tensor, |pruned| self.prune(bench.engine, tensor, source.bytes(tensor), goal, pruned))?;
+            let engine = bench.engine;
+            bench.write(tensor, |pruned| self.prune(engine, tensor, &source.bytes(tensor), goal, pruned))?;
             bench.journal.lap("solve");
             bench.journal.pruned(tensor, if self.fishers.is_some() { Method::Ehap } else { Method::Magnitude }, None);
             progress.advance(tensor.count())?;
@@ -87,9 +86,9 @@ impl<'a> Tensorwise<'a> {
             (Some(dtype), &Way::Whole { transfer, solver, fisher }) => {
                 let (weights, mut curvature) = (self.weights.cols_in(0..tensor.count()), Curvature::UNKNOWN);
                 transfer.upload(engine, dense, dtype, weights)?;
-                if let Some((precision, bytes)) = given {
+                if let Some((precision, bytes)) = &given {
                     curvature.fisher = fisher.cols_in(0..tensor.count());
-                    engine.upload(curvature.fisher, &values::decode::<f32>(precision, bytes))?;
+                    engine.upload(curvature.fisher, &values::decode::<f32>(*precision, bytes))?;
                 }
                 solver.prune(engine, weights, curvature, goal)?;
                 transfer.download(engine, weights, tensor, pruned)
@@ -99,7 +98,7 @@ impl<'a> Tensorwise<'a> {
                 let precision = crate::types::Precision::F64;
                 let (mut weights, mut fisher) = (
                     values::decode::<f64>(precision, dense),
-                    given.map(|(precision, bytes)| values::decode(precision, bytes)),
+                    given.map(|(precision, bytes)| values::decode(precision, &bytes)),
                 );
                 plain::prune(&mut weights, fisher.as_deref_mut(), &[], goal);
                 *pruned = values::encode(precision, &weights);
@@ -118,10 +117,10 @@ fn check_fisher(fishers: &Checkpoint, tensor: &Tensor) -> Result<()> {
     let Some((own, precision)) = fishers.get(&tensor.name).and_then(|own| Some((own, own.precision()?))) else {
         return fault(&format!("has no floats named {}", tensor.name));
     };
-    if own.shape != tensor.shape && own.shape != [tensor.count()] {
+    if (own.shape != tensor.shape && own.shape != [tensor.count()]) || own.is_transposed != tensor.is_transposed {
         return fault(&format!("has {:?} for {}, which is {:?}", own.shape, tensor.name, tensor.shape));
     }
-    match values::decode::<f32>(precision, fishers.bytes(own)).iter().all(|value| (0.0..=f32::MAX).contains(value)) {
+    match values::decode::<f32>(precision, &fishers.bytes(own)).iter().all(|value| (0.0..=f32::MAX).contains(value)) {
         true => Ok(()),
         false => fault(&format!("has a negative or non-finite value for {}", tensor.name)),
     }

@@ -1,4 +1,4 @@
-//! The tensors that tuning or distillation trains: the pruned layers of a block, and its gains.
+//! The tensors that tuning or distillation trains: the pruned layers of a block, and its norms and biases.
 
 use super::{Bench, Selection};
 use crate::device::{Arena, Engine};
@@ -43,7 +43,7 @@ impl Trainee {
         let trained =
             tensors.into_iter().zip(gradients.tensors(spec, index)).filter_map(|((name, weights), (_, gradient))| {
                 let is_sparse = selection.contains(&name);
-                (is_sparse || (has_pruned_layer && !spec.has_layer(&name)))
+                (is_sparse || (has_pruned_layer && weights.rows == 1))
                     .then(|| (name, descent.parameter(arena, weights, gradient, is_sparse)))
             });
         Self(trained.collect())
@@ -68,7 +68,7 @@ impl Trainee {
             let tensor = model.checkpoint.require(name)?;
             let typical = tensor
                 .precision()
-                .map_or(0.0, |precision| values::typical_size(precision, model.checkpoint.bytes(tensor)));
+                .map_or(0.0, |precision| values::typical_size(precision, &model.checkpoint.bytes(tensor)));
             descent.start(engine, parameter, typical)
         })
     }

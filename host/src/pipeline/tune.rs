@@ -59,7 +59,10 @@ impl Tuner {
             let [inputs, targets] = [(); 2].map(|()| Stream::new(arena, [all.tokens, batch, spec.width], is_on_host));
             let transfer = Transfer::new(arena);
             let embedder = arena.phase(|arena| Embedder::new(arena, spec, batch));
-            let (block, gradients) = (Block::new(arena, spec), Gradients::new(arena, spec, step));
+            let (block, gradients) = (
+                Block::new(arena, spec).packing_if_it_pays(arena, spec, engine.info()),
+                Gradients::new(arena, spec, step),
+            );
             let descent = plan_descent(arena, spec, settings, pattern, true);
             Self {
                 epochs: settings.epochs.unwrap_or(Self::usual_epochs(spec)),
@@ -103,7 +106,7 @@ impl Tuner {
         let tokens = [&calibration.tokens[..], &held_out.tokens].concat();
         for (model, residual) in [(dense, &self.targets), (sparse, &self.inputs)] {
             self.embedder.load(engine, self.transfer, model)?;
-            residual.embed(engine, &self.embedder, &tokens)?;
+            residual.embed(engine, &self.embedder, &tokens, calibration.length)?;
         }
         let trained = calibration.iter().len() as u64;
         let held_out: Vec<u64> = (trained..tokens.len() as u64 / calibration.length).collect();
@@ -130,6 +133,7 @@ impl Tuner {
                 bench.journal.lap("tune");
                 if after < before {
                     trainee.write(bench, self.transfer, sparse)?;
+                    self.block.repack(engine)?;
                 } else {
                     let message = "its tuning was dropped, because it did not lower the held-out error";
                     bench.journal.fall_back(&format!("block {index}"), message);
@@ -163,6 +167,7 @@ impl Tuner {
                 pass.backward(&self.block, &self.gradients, self.compare(engine, pass, windows)?)?;
                 let done = (f64::from(epoch) + (step as f64 + 0.5) / steps) / f64::from(self.epochs);
                 trainee.step(engine, &self.descent, Stride { progress: done, peak_rate })?;
+                self.block.repack(engine)?;
                 progress.advance(0)?;
             }
             progress.advance(1)?;
@@ -176,7 +181,7 @@ impl Tuner {
 
     /// Takes some windows through the block, and leaves their plain errors and the loss's gradient. Gives their tokens.
     fn compare(&self, engine: &Engine, pass: &Pass, windows: &[u64]) -> Result<u64> {
-        let (length, Gradients { residual, rounded, .. }) = (self.angles.window(), self.gradients);
+        let (length, &Gradients { residual, rounded, .. }) = (self.angles.window(), &self.gradients);
         let rows = |window: u64| window * length..(window + 1) * length;
         for (slot, &number) in (0..).zip(windows) {
             self.inputs.copy(engine, rows(number), residual.rows_in(rows(slot)))?;

@@ -34,32 +34,37 @@ pub struct Verification {
 }
 
 fn place(tensor: &Tensor, index: u64) -> String {
-    format!("row {}, column {}", index / tensor.width(), index % tensor.width())
+    let (output, input) = (index / tensor.width(), index % tensor.width());
+    let (row, column) = if tensor.is_transposed { (input, output) } else { (output, input) };
+    format!("row {row}, column {column}")
 }
 
 fn non_finite(checkpoint: &Checkpoint, tensor: &Tensor) -> Option<String> {
-    let index = values::first_non_finite(tensor.stored, checkpoint.bytes(tensor))?;
+    // GPT-NeoX stores the score of a hidden token under this name. It is no weight, and in f16 it is -∞.
+    values::first_non_finite(tensor.stored, checkpoint.as_stored(tensor))
+        .filter(|_| !tensor.name.ends_with(".masked_bias"))?;
+    let index = values::first_non_finite(tensor.stored, &checkpoint.bytes(tensor))?;
     Some(format!("holds NaN or infinity at {}", place(tensor, index)))
 }
 
 fn off_pattern(checkpoint: &Checkpoint, tensor: &Tensor, sparsity: Sparsity) -> Option<String> {
     let Some(pattern) = sparsity.pattern() else {
         let (zeros, wanted) =
-            (values::zeros(tensor.stored, checkpoint.bytes(tensor))?, tensor.count() - sparsity.kept(tensor.count()));
+            (values::zeros(tensor.stored, &checkpoint.bytes(tensor))?, tensor.count() - sparsity.kept(tensor.count()));
         return (zeros < wanted).then(|| format!("has {zeros} zeros, but sparsity {sparsity} needs {wanted}"));
     };
     let (kept, group) = (pattern.kept(), pattern.group());
     if !pattern.divides(tensor.width()) {
         return Some(format!("is {} wide, which {group} does not divide", tensor.width()));
     }
-    let index = values::first_overfull_group(tensor.stored, checkpoint.bytes(tensor), kept, group)?;
+    let index = values::first_overfull_group(tensor.stored, &checkpoint.bytes(tensor), kept, group)?;
     Some(format!("is not {pattern}: the group at {} has more than {kept} non-zeros", place(tensor, index)))
 }
 
 fn off_mask(checkpoint: &Checkpoint, tensor: &Tensor) -> Option<String> {
     let index = values::first_unmasked(
         tensor.stored,
-        checkpoint.bytes(tensor),
+        &checkpoint.bytes(tensor),
         checkpoint.mask(tensor)?,
         tensor.pattern?.group(),
     )?;

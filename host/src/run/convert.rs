@@ -24,12 +24,16 @@ pub struct Conversion {
 pub fn convert(job: &ConvertJob, observer: &dyn Observer) -> Result<Conversion> {
     let mut journal = Journal::new(observer);
     let source = Checkpoint::open(&Source::find(&job.input, observer)?.path)?;
-    let is_one_file = has_extension(&job.output, "tbm") && job.format != Some(Format::Hf);
-    let format = job.format.unwrap_or(if source.is_tensorbit() && !is_one_file { Format::Hf } else { Format::Tb });
+    let is_one_file = has_extension(&job.output, "tbm") && job.format.is_none_or(|format| format == Format::Tb);
+    let format = job.format.unwrap_or(if (source.is_tensorbit() || source.is_packed()) && !is_one_file {
+        Format::Hf
+    } else {
+        Format::Tb
+    });
     let mut staged = Destination::check(&job.output, job.force, &source.files())?.stage()?;
     let folder = staged.new_folder()?;
     let pattern_of =
-        |tensor: &Tensor| tensor.pattern.or_else(|| (tensor.shape.len() == 2).then(|| pattern_in(&source, tensor))?);
+        |tensor: &Tensor| tensor.pattern.or_else(|| tensor.is_weight_matrix().then(|| pattern_in(&source, tensor))?);
     Storage { tbm_only: job.storage.tbm_only || is_one_file, ..job.storage.clone() }.export(
         format,
         &source,

@@ -19,7 +19,7 @@ pub fn run(job: &Job, count: u64, observer: &dyn Observer, only_plan: bool) -> R
             matches!(method, Method::Ehap | Method::Magnitude) && job.effort <= Some(Effort::Fast),
             "the mock tensor has no model to run; use --method ehap or magnitude",
         ),
-        (job.format != Some(Format::Hf), "the mock tensor is one .tb file; leave out --format"),
+        (job.format.is_none_or(|format| format == Format::Tb), "the mock tensor is one .tb file; leave out --format"),
     ])?;
     if !(1..=MOST_WEIGHTS).contains(&count) || !job.sparsity.fits(count) {
         return Err(Error::Model(format!(

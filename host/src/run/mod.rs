@@ -1,10 +1,12 @@
 //! From a request to its result. This is the only place that picks a back end.
 
+mod bench;
 mod convert;
 mod devices;
 mod doctor;
 mod drafts;
 mod examine;
+mod generate;
 mod job;
 mod mock;
 mod output;
@@ -13,9 +15,11 @@ mod recipe;
 mod stages;
 mod text;
 
+pub use bench::{BenchJob, Benchmark, bench};
 pub use convert::{Conversion, convert};
 pub use doctor::{DeviceCheck, Diagnosis, diagnose};
 pub use examine::{evaluate, inspect, verify};
+pub use generate::{GenerateJob, Generation, generate};
 pub use job::{ConvertJob, EvalJob, Job};
 pub use prune::{plan, prune};
 

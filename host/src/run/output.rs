@@ -15,7 +15,9 @@ pub const TB_OUTPUT: &str = "output.tb";
 pub fn choose(job: &Job, format: Format, source: &Source, checkpoint: &Checkpoint) -> Result<(PathBuf, Destination)> {
     let usual = || match format {
         Format::Tb => TB_OUTPUT.into(),
-        Format::Hf => format!("{}-{}", source.stem, job.sparsity.to_string().replace(':', "of")).into(),
+        Format::Hf | Format::Packed => {
+            format!("{}-{}", source.stem, job.sparsity.to_string().replace(':', "of")).into()
+        }
     };
     let path = job.output.clone().unwrap_or_else(usual);
     let inputs: Vec<_> = checkpoint
@@ -25,7 +27,9 @@ pub fn choose(job: &Job, format: Format, source: &Source, checkpoint: &Checkpoin
         .collect();
     let is_ours = match format {
         Format::Tb => is_earlier_tb(&path),
-        Format::Hf => source.is_built_in() && earlier_report(&path).is_some_and(|report| report.plan.model == BUILT_IN),
+        Format::Hf | Format::Packed => {
+            source.is_built_in() && earlier_report(&path).is_some_and(|report| report.plan.model == BUILT_IN)
+        }
     };
     let destination = Destination::check(&path, job.force || is_ours, &inputs)?;
     Ok((path, destination))
@@ -44,7 +48,8 @@ pub fn is_earlier_tb(path: &Path) -> bool {
 /// The report of a folder that holds our own earlier result, and nothing that someone has added.
 fn earlier_report(folder: &Path) -> Option<Report> {
     let is_ours = |file: PathBuf| {
-        let mut names = [Report::FILE, BUNDLE, "model.safetensors"].into_iter().chain(SIDE_FILES);
+        let mut names =
+            [Report::FILE, BUNDLE, "model.safetensors", "model.packed.safetensors"].into_iter().chain(SIDE_FILES);
         file.is_file() && (has_extension(&file, "tb") || names.any(|name| file.ends_with(name)))
     };
     folder

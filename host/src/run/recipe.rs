@@ -98,8 +98,10 @@ impl<'a> Recipe<'a> {
         let asks_for_a_run = job.effort > Some(Effort::Fast)
             || job.method.is_some_and(|method| !matches!(method, Method::Ehap | Method::Magnitude));
         // A folder that has a config is expected to run, so a fault in it is an error and not a reason to do less.
-        let may_do_without =
-            is_lone_file(source) || (method == Method::Ehap || !needs_text(method)) && !Model::is_described(checkpoint);
+        let is_unknown = method == Method::Magnitude && Model::spec_of(checkpoint).is_err();
+        let may_do_without = is_lone_file(source)
+            || is_unknown
+            || (method == Method::Ehap || !needs_text(method)) && !Model::is_described(checkpoint);
         let model = match model {
             Err(error) if asks_for_a_run || !may_do_without => return Err(error),
             Err(error) => {
@@ -126,7 +128,8 @@ impl<'a> Recipe<'a> {
         )])?;
         // A method that is named is the published one.
         let is_free = method == Method::Admm && job.method.is_none() && !job.keep_order;
-        let reorders = is_free && model.as_ref().is_some_and(|model| job.sparsity.fits(model.spec.mlp_width));
+        let reorders = is_free
+            && model.as_ref().is_some_and(|model| job.sparsity.fits(model.spec.mlp_width) && !model.spec.is_mixture());
         Ok(Self { method, effort, format: format(job, source), goal, model, reorders, calibrates: needs_text(method) })
     }
 }

@@ -1,5 +1,7 @@
 //! The chain of stages. Each writes a whole draft of the model, which is verified and scored before the next starts.
 
+use std::collections::HashSet;
+
 use super::Job;
 use super::drafts::{Draft, Workshop};
 use super::recipe::Recipe;
@@ -37,9 +39,10 @@ impl<'a> Stages<'a> {
         let (device, room, goal, pattern) =
             (engine.info(), engine.room(), &recipe.goal, job.sparsity.pattern().unwrap_or_default());
         let model_if = |is_wanted: bool| recipe.model.as_ref().filter(|_| is_wanted);
-        let is_calibrated =
-            |tensor: &Tensor| model_if(recipe.calibrates).is_some_and(|model| model.spec.has_layer(&tensor.name));
-        let rest: Vec<_> = selection.chosen.iter().copied().filter(|tensor| !is_calibrated(tensor)).collect();
+        let calibrated: HashSet<String> =
+            model_if(recipe.calibrates).into_iter().flat_map(|model| model.spec.layer_names()).collect();
+        let rest: Vec<_> =
+            selection.chosen.iter().copied().filter(|tensor| !calibrated.contains(&tensor.name)).collect();
         Ok(Self {
             recipe,
             seed: job.seed,

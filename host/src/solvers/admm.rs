@@ -13,10 +13,10 @@ const ROUNDS: u32 = 40;
 /// Rounds over which the mask tightens.
 const RAMP: u32 = 25;
 
-pub fn solve(solver: &LayerSolver, engine: &Engine, gram: Matrix) -> Result<Option<Retry>> {
+pub fn solve(solver: &LayerSolver, engine: &Engine, gram: Matrix, damping: f32) -> Result<Option<Retry>> {
     let LayerSolver { norms, quick_cholesky: cholesky, state, spare: dense, step, .. } = *solver;
     norms.measure(engine, gram, 0.0)?;
-    let retry = LayerSolver::factor(engine, &cholesky, |damping| {
+    let retry = LayerSolver::factor(engine, &cholesky, damping, |damping| {
         engine.run(Correlation { lower: gram, scales: norms.backward, out: cholesky.matrix, diagonal: 2.0 + damping })
     })?;
     cholesky.invert(engine)?;

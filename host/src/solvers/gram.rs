@@ -25,8 +25,8 @@ impl Norms {
         Self { forward: arena.matrix(DType::F32, 1, width), backward: arena.matrix(DType::F32, 1, width) }
     }
 
-    /// Takes them from a Gram matrix, with this share of its mean diagonal added.
-    pub fn measure(&self, engine: &Engine, gram: Matrix, added_share: f32) -> Result<()> {
+    /// Takes them from a Gram matrix, with this share of its mean diagonal added. Gives the number that are 0.
+    pub fn measure(&self, engine: &Engine, gram: Matrix, added_share: f32) -> Result<usize> {
         let column = self.forward.reused(DType::F32, gram.rows, 1);
         engine.run(Convert {
             source: Matrix { cols: 1, stride: gram.stride + 1, ..gram },
@@ -36,15 +36,14 @@ impl Norms {
         let squares: Vec<f32> = engine.fetch(column)?;
         let mean = squares.iter().copied().map(f64::from).sum::<f64>() / squares.len() as f64;
         if !mean.is_finite() {
-            return Err(Error::Numerical(
-                "its inputs overflow on this text; check the model with `tb-prune eval`".into(),
-            ));
+            return Err(Error::Numerical("its inputs overflow on this text".into()));
         }
         let floor = if mean > 1e-20 { mean * 1e-12 } else { 1.0 };
         let norm = |square: f32| (f64::from(square) + f64::from(added_share) * mean).max(floor).sqrt();
         // As in SparseGPT, the weights of a dead channel count as zero, and so are the first to go.
         let forward = squares.iter().map(|&square| if square == 0.0 && mean > 0.0 { 0.0 } else { norm(square) as f32 });
         engine.upload(self.forward, &forward.collect::<Vec<_>>())?;
-        engine.upload(self.backward, &squares.iter().map(|&square| norm(square).recip() as f32).collect::<Vec<_>>())
+        engine.upload(self.backward, &squares.iter().map(|&square| norm(square).recip() as f32).collect::<Vec<_>>())?;
+        Ok(squares.iter().filter(|&&square| square == 0.0).count())
     }
 }

@@ -1,6 +1,6 @@
 //! One solve: the workspace that the methods share, the retries of a factorization, and the error that remains.
 
-use tb_kernels::ops::{Convert, Correlation, Embed, GatherColumns, RowDot, ScaleColumns, Update};
+use tb_kernels::ops::{Convert, Correlation, GatherColumns, Mix, RowDot, ScaleColumns, Update};
 
 use super::gram::Norms;
 use super::{Selector, admm, coring, plain, sparsegpt};
@@ -15,7 +15,7 @@ const MOST_RETRIES: i32 = 6;
 
 /// A factorization that needed more damping than usual.
 #[derive(Clone, Copy, Debug, PartialEq)]
-pub struct Retry {
+pub(super) struct Retry {
     /// Where the first attempt failed.
     pub column: u32,
     /// What sufficed.
@@ -30,8 +30,10 @@ pub struct Solution {
     pub errors: Vec<f32>,
     /// For each row, its squared dense output.
     pub outputs: Vec<f32>,
-    /// Set if the usual damping failed.
-    pub retry: Option<Retry>,
+    /// What found it.
+    pub method: Method,
+    /// All that did not go as usual.
+    pub remarks: Vec<String>,
 }
 
 /// Room to prune the stacked rows of layers that share an input.
@@ -83,16 +85,60 @@ impl LayerSolver {
     pub fn reordered_solution(&self, engine: &Engine, order: Matrix) -> Result<Matrix> {
         for top in (0..self.dense.rows).step_by(order.cols as usize) {
             let [table, out] = [self.spare, self.state].map(|all| all.rows_in(top..top + order.cols));
-            engine.run(Embed { table, tokens: order.reused(DType::U32, order.cols, 1), out })?;
+            engine.run(Mix {
+                table,
+                picks: order.reused(DType::U32, order.cols, 1),
+                weights: Matrix::ABSENT,
+                out,
+                scale: 1.0,
+                accumulate: false,
+            })?;
         }
         Ok(self.state)
     }
 
-    /// Prunes the weights in [`Self::dense`], given the lower triangle of their inputs' Gram matrix.
-    pub fn solve(&self, engine: &Engine, method: Method, coring: &CoringSettings, gram: Matrix) -> Result<Solution> {
+    /// Prunes the weights in [`Self::dense`], given the lower triangle of the Gram matrix of so many inputs. If that
+    /// matrix is of no use, it goes by magnitude.
+    pub fn solve(
+        &self,
+        engine: &Engine,
+        method: Method,
+        coring: &CoringSettings,
+        (gram, tokens): (Matrix, u64),
+    ) -> Result<Solution> {
+        let why = match (tokens > 0).then(|| self.solve_by(engine, method, coring, (gram, tokens))) {
+            None => "it saw no token".into(),
+            Some(Err(Error::Numerical(why))) => why,
+            Some(Ok(solution)) if !solution.errors.iter().all(|error| error.is_finite()) => {
+                "its outputs overflow".into()
+            }
+            Some(outcome) => return outcome,
+        };
+        engine.run(Convert { source: self.dense, out: self.spare, reverse: false })?;
+        self.selector.keep_largest(engine, self.spare, self.dense)?;
+        let (unknown, remarks) =
+            (vec![f32::NAN; self.dense.rows as usize], vec![format!("pruned by magnitude, because {why}")]);
+        Ok(Solution {
+            weights: self.spare,
+            errors: unknown.clone(),
+            outputs: unknown,
+            method: Method::Magnitude,
+            remarks,
+        })
+    }
+
+    fn solve_by(
+        &self,
+        engine: &Engine,
+        method: Method,
+        coring: &CoringSettings,
+        (gram, tokens): (Matrix, u64),
+    ) -> Result<Solution> {
+        // With fewer tokens than inputs, many weights fit them equally well. Damping prefers those near the dense ones.
+        let damping = if tokens < gram.rows { (0.1 * gram.rows as f32 / tokens as f32).min(1.0) } else { DAMPING };
         let retry = match method {
-            Method::Admm => admm::solve(self, engine, gram)?,
-            Method::SparseGpt => sparsegpt::solve(self, engine, gram)?,
+            Method::Admm => admm::solve(self, engine, gram, damping)?,
+            Method::SparseGpt => sparsegpt::solve(self, engine, gram, damping)?,
             Method::Wanda => {
                 self.norms.measure(engine, gram, 0.0)?;
                 self.enter_coordinates(engine, Matrix::ABSENT, self.state)?;
@@ -106,7 +152,7 @@ impl LayerSolver {
             }
             Method::Magnitude | Method::Ehap => return Err(Error::Internal(format!("{method} takes no Gram matrix"))),
         };
-        self.norms.measure(engine, gram, 0.0)?;
+        let dead = self.norms.measure(engine, gram, 0.0)?;
         engine.run(Correlation {
             lower: gram,
             scales: self.norms.backward,
@@ -115,7 +161,20 @@ impl LayerSolver {
         })?;
         let (errors, outputs) =
             (self.squared_outputs(engine, self.spare)?, self.squared_outputs(engine, Matrix::ABSENT)?);
-        Ok(Solution { weights: self.spare, errors, outputs, retry })
+        let remedy = if method == Method::Wanda {
+            "its scores are noisy".into()
+        } else {
+            format!("damping was raised to {damping:.2}")
+        };
+        let remarks = [
+            (tokens < gram.rows)
+                .then(|| format!("it saw only {tokens} tokens for its {} inputs, so {remedy}", gram.rows)),
+            (dead > 0).then(|| format!("{dead} of its inputs are always 0 on this text, so their weights went first")),
+            retry.map(|Retry { column, damping }| {
+                format!("its Hessian would not factor at column {column}; damping was raised to {damping}")
+            }),
+        ];
+        Ok(Solution { weights: self.spare, errors, outputs, method, remarks: remarks.into_iter().flatten().collect() })
     }
 
     /// Wanda's scores, then CORING with the Gram matrix as its Hessian.
@@ -161,16 +220,17 @@ impl LayerSolver {
     pub(super) fn factor(
         engine: &Engine,
         cholesky: &Cholesky,
+        least_damping: f32,
         lay_out: impl Fn(f32) -> Result<()>,
     ) -> Result<Option<Retry>> {
         let mut first_failure = None;
-        for damping in (0..=MOST_RETRIES).map(|retries| DAMPING * 10f32.powi(retries)) {
+        for damping in (0..=MOST_RETRIES).map(|retries| least_damping * 10f32.powi(retries)) {
             lay_out(damping)?;
             match cholesky.factor(engine)? {
                 None => return Ok(first_failure.map(|column| Retry { column, damping })),
                 failure => first_failure = first_failure.or(failure),
             }
         }
-        Err(Error::Numerical("its Hessian will not factor with any damping; try other text, or --method wanda".into()))
+        Err(Error::Numerical("its Hessian will not factor with any damping".into()))
     }
 }

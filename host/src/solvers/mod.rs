@@ -18,7 +18,7 @@ mod sparsegpt;
 pub use cut::Cut;
 pub use descent::{Descent, Parameter, Stride};
 pub use gram::add_to_gram;
-pub use layer::{LayerSolver, Retry, Solution};
+pub use layer::{LayerSolver, Solution};
 pub use order::ChannelSorter;
 pub use scored::{Curvature, Goal, ScoreSolver};
 pub use select::Selector;

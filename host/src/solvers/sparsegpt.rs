@@ -6,11 +6,11 @@ use super::layer::{LayerSolver, Retry};
 use crate::device::{Engine, View, product};
 use crate::types::{Matrix, Result};
 
-pub fn solve(solver: &LayerSolver, engine: &Engine, gram: Matrix) -> Result<Option<Retry>> {
+pub fn solve(solver: &LayerSolver, engine: &Engine, gram: Matrix, damping: f32) -> Result<Option<Retry>> {
     let LayerSolver { norms, cholesky, state, spare, .. } = *solver;
     // The sweep needs the upper factor of the inverse. Factoring the Hessian back to front gives it in one step.
     let reverse = || engine.run(Convert { source: cholesky.inverse_factor, out: cholesky.matrix, reverse: true });
-    let retry = LayerSolver::factor(engine, &cholesky, |damping| {
+    let retry = LayerSolver::factor(engine, &cholesky, damping, |damping| {
         norms.measure(engine, gram, damping)?;
         engine.run(Correlation { lower: gram, scales: norms.backward, out: cholesky.inverse_factor, diagonal: 1.0 })?;
         reverse()

@@ -91,6 +91,8 @@ choice! {
     Format, "format" {
         /// An ordinary Hugging Face folder.
         Hf = "hf",
+        /// The same without the zeros, for this program to run.
+        Packed = "packed",
         /// tensorbit's folder: a `.tb` file for each tensor, and all of them in `model.tbm`.
         Tb = "tb" | "tbm",
     }

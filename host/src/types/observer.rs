@@ -18,6 +18,8 @@ pub enum Event<'a> {
         /// Steps in all.
         total: u64,
     },
+    /// The next piece of a text that is being generated.
+    Text(&'a str),
     /// A line for the log.
     Message(Level, &'a str),
 }

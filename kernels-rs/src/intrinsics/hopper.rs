@@ -1,6 +1,8 @@
-//! Instructions of sm_90a: clusters, transaction barriers, the tensor copy engine and warpgroup products.
+//! Instructions of sm_90a: clusters, transaction barriers, the tensor copy engine and dependent launches.
 
 use core::arch::asm;
+
+pub use super::wgmma::*;
 
 /// The generic address of a kernel's argument struct, in place, as the copy engine needs its tensor maps.
 ///
@@ -55,6 +57,11 @@ impl Barrier {
             "mbarrier.arrive.expect_tx.shared::cta.b64 _, [{}], {};",
             in(reg32) self.0, in(reg32) bytes, options(nostack)
         );
+    }
+
+    #[inline(always)]
+    pub unsafe fn arrive(self) {
+        asm!("mbarrier.arrive.shared::cta.b64 _, [{}];", in(reg32) self.0, options(nostack));
     }
 
     /// Arrives at this barrier's twin in the cluster's block `rank`.
@@ -138,99 +145,59 @@ pub unsafe fn store_shared_pair(address: u32, a: f32, b: f32) {
     asm!("st.shared.v2.f32 [{}], {{{}, {}}};", in(reg32) address, in(reg32) a, in(reg32) b, options(nostack));
 }
 
-/// Opens a batch of warpgroup products.
+/// Like [`store_matrices`], with each of the four transposed.
 #[inline(always)]
-pub unsafe fn wgmma_fence() {
-    asm!("wgmma.fence.sync.aligned;", options(nostack));
-}
-
-#[inline(always)]
-pub unsafe fn wgmma_commit() {
-    asm!("wgmma.commit_group.sync.aligned;", options(nostack));
-}
-
-/// Waits for all but the newest `PENDING` batches.
-#[inline(always)]
-pub unsafe fn wgmma_wait<const PENDING: u32>() {
-    asm!("wgmma.wait_group.sync.aligned {};", const PENDING, options(nostack));
-}
-
-/// Keeps the compiler from moving uses of `sums` above a wait: it cannot know that they are written late.
-#[inline(always)]
-pub unsafe fn pin<const N: usize>(sums: &mut [f32; N]) {
-    for sum in sums {
-        asm!("/* {} */", inout(reg32) * sum, options(nostack));
-    }
-}
-
-/// Starts a 64 x 16 by 16 x 256 product of two matrices in shared memory, given by their descriptors.
-#[inline(always)]
-pub unsafe fn wgmma_64x256<const A_TRANSPOSED: bool, const B_TRANSPOSED: bool>(
-    sums: &mut [f32; 128],
-    a: u64,
-    b: u64,
-    accumulate: bool,
-) {
-    macro_rules! issue {
-        ($($index:literal)*) => {
-            asm!(
-                "{{ .reg .pred p; setp.ne.u32 p, {accumulate}, 0;",
-                "wgmma.mma_async.sync.aligned.m64n256k16.f32.bf16.bf16",
-                concat!("{{{0}", $(", {", $index, "}",)* "}}, {a}, {b}, p, 1, 1, {turn_a}, {turn_b}; }}"),
-                inout(reg32) sums[0], $(inout(reg32) sums[$index],)*
-                a = in(reg64) a, b = in(reg64) b, accumulate = in(reg32) u32::from(accumulate),
-                turn_a = const A_TRANSPOSED as u32, turn_b = const B_TRANSPOSED as u32, options(nostack)
-            )
-        };
-    }
-    issue!(
-        1 2 3 4 5 6 7 8 9 10 11 12 13 14 15 16 17 18 19 20 21 22 23 24 25 26 27 28 29 30 31 32 33 34 35 36 37 38 39
-        40 41 42 43 44 45 46 47 48 49 50 51 52 53 54 55 56 57 58 59 60 61 62 63 64 65 66 67 68 69 70 71 72 73 74 75
-        76 77 78 79 80 81 82 83 84 85 86 87 88 89 90 91 92 93 94 95 96 97 98 99 100 101 102 103 104 105 106 107 108
-        109 110 111 112 113 114 115 116 117 118 119 120 121 122 123 124 125 126 127
+pub unsafe fn store_transposed(row_address: u32, [a, b, c, d]: [u32; 4]) {
+    asm!(
+        "stmatrix.sync.aligned.m8n8.x4.trans.shared.b16 [{}], {{{}, {}, {}, {}}};",
+        in(reg32) row_address, in(reg32) a, in(reg32) b, in(reg32) c, in(reg32) d, options(nostack)
     );
 }
 
-/// [`pin`] for a tile.
 #[inline(always)]
-pub unsafe fn pin_tile(tile: &mut [[f32; 4]; 8]) {
-    tile.iter_mut().for_each(|four| pin(four));
+pub unsafe fn load_shared_16(address: u32) -> u32 {
+    let value;
+    asm!("ld.shared.u16 {}, [{}];", out(reg32) value, in(reg32) address, options(nostack));
+    value
 }
 
-/// Likewise for an operand.
+/// Waits at one of the block's numbered barriers, which so many threads pass. Number 0 is `sync_block`'s.
 #[inline(always)]
-pub unsafe fn pin_words([a, b, c, d]: &mut [u32; 4]) {
-    asm!("/* {} {} {} {} */", inout(reg32) * a, inout(reg32) * b, inout(reg32) * c, inout(reg32) * d, options(nostack));
+pub unsafe fn sync_named<const THREADS: u32>(number: u32) {
+    asm!("bar.sync {}, {};", in(reg32) number, const THREADS, options(nostack));
 }
 
-/// A 64 x 64 product into `$tile`, whose registers are `$use`d, with the rest of the instruction and its operands.
-macro_rules! wgmma_64x64 {
-    ($use:ident $tile:ident, $($rest:tt)*) => {
-        wgmma_64x64!(@ $use $tile, [1 2 3 4 5 6 7 8 9 10 11 12 13 14 15 16 17 18 19 20 21 22 23 24 25 26 27 28 29 30 31], $($rest)*)
-    };
-    (@ $use:ident $tile:ident, [$($index:literal)*], $text:literal, $($operands:tt)*) => {
-        asm!(
-            concat!("wgmma.mma_async.sync.aligned.m64n64k16.f32.bf16.bf16 {{{0}", $(", {", $index, "}",)* "}}, ", $text),
-            $use(reg32) $tile[0][0], $($use(reg32) $tile[$index / 4][$index % 4],)* $($operands)*, options(nostack)
-        )
-    };
+/// Counts there without waiting.
+#[inline(always)]
+pub unsafe fn arrive_named<const THREADS: u32>(number: u32) {
+    asm!("bar.arrive {}, {};", in(reg32) number, const THREADS, options(nostack));
 }
 
-/// Starts a 64 x 16 by 16 x 64 product of two matrices in shared memory, both with their depth along the rows.
+/// Lowers each of a warpgroup's threads to so many registers, for another to take.
 #[inline(always)]
-pub unsafe fn wgmma_64x64(tile: &mut [[f32; 4]; 8], a: u64, b: u64, accumulate: bool) {
-    if accumulate {
-        wgmma_64x64!(inout tile, "{a}, {b}, 1, 1, 1, 0, 0;", a = in(reg64) a, b = in(reg64) b);
-    } else {
-        wgmma_64x64!(lateout tile, "{a}, {b}, 0, 1, 1, 0, 0;", a = in(reg64) a, b = in(reg64) b);
-    }
+pub unsafe fn give_registers<const LEFT: u32>() {
+    asm!("setmaxnreg.dec.sync.aligned.u32 {};", const LEFT, options(nostack));
 }
 
-/// Starts adding the same, with `a` as `mma` takes it and a depth-major `b`.
 #[inline(always)]
-pub unsafe fn wgmma_64x64_from_registers(tile: &mut [[f32; 4]; 8], [p, q, r, s]: [u32; 4], b: u64) {
-    wgmma_64x64!(
-        inout tile, "{{{p}, {q}, {r}, {s}}}, {b}, 1, 1, 1, 1;",
-        p = in(reg32) p, q = in(reg32) q, r = in(reg32) r, s = in(reg32) s, b = in(reg64) b
-    );
+pub unsafe fn take_registers<const TOTAL: u32>() {
+    asm!("setmaxnreg.inc.sync.aligned.u32 {};", const TOTAL, options(nostack));
+}
+
+/// Lets the next kernel start, if it was launched to overlap this one.
+#[inline(always)]
+pub unsafe fn admit_next_kernel() {
+    asm!("griddepcontrol.launch_dependents;", options(nostack));
+}
+
+/// Waits until the kernel before this one has finished, and its stores can be seen.
+#[inline(always)]
+pub unsafe fn await_last_kernel() {
+    asm!("griddepcontrol.wait;", options(nostack));
+}
+
+/// Starts bringing whole 16-byte pieces into L2.
+#[inline(always)]
+pub unsafe fn prefetch(address: u64, bytes: u32) {
+    asm!("cp.async.bulk.prefetch.L2.global [{}], {};", in(reg64) address, in(reg32) bytes, options(nostack));
 }

@@ -139,4 +139,32 @@ pub unsafe fn mma(sum: &mut [f32; 4], a: [u32; 4], b: [u32; 2]) {
     }
 }
 
-pub use self::{block_index as fresh_block_index, thread_index as fresh_thread_index};
+pub unsafe fn mma_sparse<const PAIR: u32>(sum: &mut [f32; 4], a: [u32; 4], b: [u32; 4], indices: u32) {
+    let lanes = exchange([a[0], a[1], a[2], a[3], b[0], b[1], b[2], b[3], indices]);
+    let value = |word: u32, half: usize| f32::from_bits(word >> (half * 16) << 16);
+    let lane = super::lane() as usize;
+    for (index, sum) in sum.iter_mut().enumerate() {
+        let (row, col) = (lane / 4 + index / 2 * 8, lane % 4 * 2 + index % 2);
+        for group in 0..8 {
+            let places =
+                lanes[row % 8 * 4 + 2 * PAIR as usize + group / 4][8] as usize >> (row / 8 * 16 + group % 4 * 4);
+            assert!(places & 3 < places >> 2 & 3, "a GPU's result is undefined for these indices");
+            for kept in 0..2 {
+                let k = 4 * group + (places >> (2 * kept) & 3);
+                let weight = value(lanes[row % 8 * 4 + group % 4][row / 8 + group / 4 * 2], kept);
+                *sum = fma(weight, value(lanes[col * 4 + k % 8 / 2][4 + k / 8], k % 2), *sum);
+            }
+        }
+    }
+}
+
+pub unsafe fn load_64(address: u64) -> [u32; 2] {
+    assert!(address.is_multiple_of(8), "a GPU faults on this misaligned load");
+    [load_32(address), load_32(address + 4)]
+}
+
+pub fn fast_reciprocal(x: f32) -> f32 {
+    x.recip()
+}
+
+pub use self::{block_index as fresh_block_index, load_128 as stream_128, thread_index as fresh_thread_index};

@@ -6,6 +6,8 @@ pub mod hopper;
 mod host;
 #[cfg(target_arch = "nvptx64")]
 mod ptx;
+#[cfg(target_feature = "sm_90a")]
+mod wgmma;
 
 #[cfg(not(target_arch = "nvptx64"))]
 pub use host::*;

@@ -99,6 +99,24 @@ pub unsafe fn load_128(address: u64) -> [u32; 4] {
     [a, b, c, d]
 }
 
+/// [`load_128`] of what is read only once: it leaves L1 to the rest.
+#[inline(always)]
+pub unsafe fn stream_128(address: u64) -> [u32; 4] {
+    let (a, b, c, d);
+    asm!(
+        "ld.global.L1::no_allocate.L2::128B.v4.u32 {{{}, {}, {}, {}}}, [{}];",
+        out(reg32) a, out(reg32) b, out(reg32) c, out(reg32) d, in(reg64) address, options(nostack)
+    );
+    [a, b, c, d]
+}
+
+#[inline(always)]
+pub unsafe fn load_64(address: u64) -> [u32; 2] {
+    let (a, b);
+    asm!("ld.global.v2.u32 {{{}, {}}}, [{}];", out(reg32) a, out(reg32) b, in(reg64) address, options(nostack));
+    [a, b]
+}
+
 #[inline(always)]
 pub unsafe fn store_128(address: u64, [a, b, c, d]: [u32; 4]) {
     asm!(
@@ -203,6 +221,22 @@ pub unsafe fn mma(sum: &mut [f32; 4], a: [u32; 4], b: [u32; 2]) {
     );
 }
 
+/// Adds a 16 x 32 by 32 x 8 product, with the kept half of a 2:4 `a`.
+///
+/// Of each four lanes, the two of `PAIR` give the indices: the first those of depths 0 to 15 and the second the rest,
+/// each with its row's in the low half and those of eight rows further down in the high half.
+#[inline(always)]
+pub unsafe fn mma_sparse<const PAIR: u32>(sum: &mut [f32; 4], a: [u32; 4], b: [u32; 4], indices: u32) {
+    asm!(
+        "mma.sp.sync.aligned.m16n8k32.row.col.f32.bf16.bf16.f32 {{{0}, {1}, {2}, {3}}},",
+        "{{{4}, {5}, {6}, {7}}}, {{{8}, {9}, {10}, {11}}}, {{{0}, {1}, {2}, {3}}}, {12}, {13};",
+        inout(reg32) sum[0], inout(reg32) sum[1], inout(reg32) sum[2], inout(reg32) sum[3],
+        in(reg32) a[0], in(reg32) a[1], in(reg32) a[2], in(reg32) a[3],
+        in(reg32) b[0], in(reg32) b[1], in(reg32) b[2], in(reg32) b[3], in(reg32) indices, const PAIR,
+        options(nomem, nostack)
+    );
+}
+
 macro_rules! pure_instruction {
     ($(#[$doc:meta])* $name:ident($($input:ident: $type:ty),*) -> $output:ty = $ptx:literal) => {
         $(#[$doc])*
@@ -225,6 +259,11 @@ pure_instruction!(
 pure_instruction!(
     /// 2^x to 2 ulp, by the special function unit. Not for kernels that promise equal bits.
     fast_exp2(x: f32) -> f32 = "ex2.approx.ftz.f32 {}, {};"
+);
+
+pure_instruction!(
+    /// Likewise, to 1 ulp.
+    fast_reciprocal(x: f32) -> f32 = "rcp.approx.ftz.f32 {}, {};"
 );
 
 /// Opaque to the compiler, which would turn a choice among an array's elements into an index into local memory.

@@ -25,11 +25,21 @@ pub struct Attention {
     pub head_width: u32,
     /// Multiplies each score; positive.
     pub scale: f32,
+    /// The most tokens that a query sees, itself included; positive.
+    pub reach: u32,
+    /// Unless it is 0, a scaled score `s` becomes `cap * tanh(s / cap)`.
+    pub cap: f32,
 }
 
 impl Attention {
     /// The widest head.
-    pub const MAX_HEAD_WIDTH: u32 = 128;
+    pub const MAX_HEAD_WIDTH: u32 = 256;
+
+    /// Whether it needs nothing that the fastest kernels lack.
+    #[inline(always)]
+    pub fn is_plain(&self) -> bool {
+        self.head_width <= 128 && self.reach >= self.window && self.cap == 0.0
+    }
 
     /// Query heads in all windows.
     #[inline(always)]
@@ -53,7 +63,7 @@ impl Attention {
     }
 }
 
-/// [`Attention`] with a running softmax, so that scores never leave registers, for heads up to
+/// A plain [`Attention`] with a running softmax, so that scores never leave registers, for heads up to
 /// `64 PANELS` wide.
 ///
 /// A block takes 128 queries of one head, and each of its warps a strip of 16 from `STRIPS` runs of 64.

@@ -11,7 +11,7 @@ use crate::{Entry, Kernel, panel};
 /// The gradients of [`Attention`], whose arguments and outputs it takes.
 ///
 /// With `p = 2^(score log2 e - log_total)`, `delta = d_out · out` and `ds = p (d_out · value - delta) scale`, a query
-/// gets `Σ ds key`, a key `Σ ds query` and a value `Σ p d_out`.
+/// gets `Σ ds key`, a key `Σ ds query` and a value `Σ p d_out`. With a cap, `ds` also has the factor `1 - (score / cap)²`.
 #[repr(C)]
 #[derive(Clone, Copy, Debug)]
 #[expect(missing_docs, reason = "each is the forward pass's, or has the shape and type of what it is the gradient of")]
@@ -30,14 +30,16 @@ pub struct AttentionBackward {
     pub window: u32,
     pub head_width: u32,
     pub scale: f32,
+    pub reach: u32,
+    pub cap: f32,
 }
 
 impl AttentionBackward {
     /// The operation that it is the backward pass of.
     #[inline(always)]
     pub fn forward(&self) -> Attention {
-        let Self { queries, keys, values, out, log_totals, window, head_width, scale, .. } = *self;
-        Attention { queries, keys, values, out, log_totals, window, head_width, scale }
+        let Self { queries, keys, values, out, log_totals, window, head_width, scale, reach, cap, .. } = *self;
+        Attention { queries, keys, values, out, log_totals, window, head_width, scale, reach, cap }
     }
 
     /// The gradients of the four matrices that [`Attention::head`] gives.
@@ -60,7 +62,7 @@ impl AttentionBackward {
     }
 }
 
-/// One half of [`AttentionBackward`]: first the queries' gradients and the deltas, then `FOR_KEYS` the others.
+/// One half of a plain [`AttentionBackward`]: first the queries' gradients and the deltas, then `FOR_KEYS` the others.
 ///
 /// Both halves compute the scores again. That costs two products in seven, and spares the atomics that would make the
 /// sums' order vary. A block owns 64 queries or keys, and the other side passes by through two stages.
@@ -275,6 +277,6 @@ impl<const PANELS: usize, const FOR_KEYS: bool> FlashBackward<PANELS, FOR_KEYS> 
 
 /// Past the window it is 0. The padding's queries and gradients are 0 too, so they add nothing.
 #[inline(always)]
-unsafe fn statistic(source: &Matrix, head: u32, query: u32) -> f32 {
+pub(super) unsafe fn statistic(source: &Matrix, head: u32, query: u32) -> f32 {
     if u64::from(query) < source.cols { source.known(DType::F32).get(head.into(), query.into()) } else { 0.0 }
 }

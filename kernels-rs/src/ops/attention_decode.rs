@@ -14,16 +14,24 @@ pub struct AttentionDecode {
     pub keys: Matrix,
     /// The shape of `keys`, bf16.
     pub values: Matrix,
+    /// sequences x 1, u32: the place of each one's new token, which is in the cache already.
+    pub positions: Matrix,
     /// Output: the shape of `queries`, bf16.
     pub out: Matrix,
     /// Rows of the cache for each sequence.
     pub capacity: u32,
-    /// Those of them that are filled, at least 1.
-    pub length: u32,
+
     /// At most [`Attention::MAX_HEAD_WIDTH`](super::Attention::MAX_HEAD_WIDTH).
     pub head_width: u32,
     /// Multiplies each score; positive.
     pub scale: f32,
+    /// As for [`Attention`](super::Attention).
+    pub reach: u32,
+    /// Likewise.
+    pub cap: f32,
+    /// Asks for the kernel that is quickest for a few sequences. The caller chooses, so that a sequence's bits never
+    /// depend on the size of its batch.
+    pub are_few: bool,
 }
 
 impl AttentionDecode {
@@ -36,9 +44,15 @@ impl AttentionDecode {
         self.queries.rows * self.key_heads() * self.sharing().div_ceil(Self::GROUP)
     }
 
-    /// The queries, keys, values and outputs of one of [`Self::groups`], with a row for each query.
+    /// Whether [`FlashDecode`] suits it.
     #[inline(always)]
-    pub fn group(&self, index: u64) -> [Matrix; 4] {
+    pub fn goes_by_warps(&self) -> bool {
+        !self.are_few && self.head_width <= 128 && self.cap == 0.0
+    }
+
+    /// The queries of one of [`Self::groups`], a row each, the keys and values that they see, and their outputs.
+    #[inline(always)]
+    pub unsafe fn group(&self, index: u64) -> [Matrix; 4] {
         let (width, sharing, key_heads) = (u64::from(self.head_width), self.sharing(), self.key_heads().max(1));
         let parts = sharing.div_ceil(Self::GROUP).max(1);
         let (sequence, key_head, first) =
@@ -47,14 +61,10 @@ impl AttentionDecode {
             let heads = matrix.known(DType::Bf16).window(sequence, (key_head * sharing + first) * width, 0, width);
             Matrix { rows: (sharing - first).min(Self::GROUP), stride: width, ..heads }
         };
-        let cached = |matrix: Matrix| {
-            matrix.known(DType::Bf16).window(
-                sequence * u64::from(self.capacity),
-                key_head * width,
-                self.length.into(),
-                width,
-            )
-        };
+        let end = self.positions.known(DType::U32).bits(sequence, 0).min(self.capacity - 1) + 1;
+        let (top, seen) =
+            (sequence * u64::from(self.capacity) + u64::from(end.saturating_sub(self.reach)), end.min(self.reach));
+        let cached = |matrix: Matrix| matrix.known(DType::Bf16).window(top, key_head * width, seen.into(), width);
         [own(self.queries), cached(self.keys), cached(self.values), own(self.out)]
     }
 
@@ -64,7 +74,7 @@ impl AttentionDecode {
     }
 
     #[inline(always)]
-    fn sharing(&self) -> u64 {
+    pub(super) fn sharing(&self) -> u64 {
         self.queries.cols / self.keys.cols.max(1)
     }
 }
@@ -87,7 +97,7 @@ where
     #[inline(always)]
     unsafe fn run(&self) {
         let [queries, keys, values, out] = self.0.group(block_index().into());
-        let steps = self.0.length.div_ceil(panel::SIDE);
+        let steps = (keys.rows as u32).div_ceil(panel::SIDE);
         fill::<PANELS>(WARP, 4, &queries, 0);
         let (mut softmax, mut sums) = (RunningSoftmax::new(self.0.scale), [[[[0.0; 4]; 8]; PANELS]]);
         for ahead in 0..steps + 1 {
@@ -103,7 +113,7 @@ where
             if ahead > 0 {
                 let stage = 2 - ahead % 2 * 2;
                 let mut scores = ByWarp::scores::<PANELS, 1>(run::<PANELS>(4), run::<PANELS>(stage), WHOLE);
-                hide_columns_from(&mut scores[0], self.0.length - (ahead - 1) * panel::SIDE);
+                hide_columns_from(&mut scores[0], keys.rows as u32 - (ahead - 1) * panel::SIDE);
                 softmax.absorb(&mut scores[0], &mut sums[0]);
                 ByWarp::add_values(&mut sums, &scores, run::<PANELS>(stage + 1), WHOLE);
             }

@@ -22,10 +22,15 @@ use crate::Entry;
 use crate::matrix::{DType, Matrix};
 use crate::panel;
 
-/// The driver's description of a matrix for the copy engine, with 128-byte swizzling.
+/// The driver's description of a matrix for the copy engine, with 128-byte swizzling unless it holds indices.
 #[repr(C, align(16))]
 #[derive(Clone, Copy, Debug)]
 pub struct TensorMap(pub [u64; 16]);
+
+impl TensorMap {
+    /// From one in an array to the next.
+    pub const BYTES: u64 = size_of::<Self>() as u64;
+}
 
 /// What the kernel needs of a [`MatMul`].
 #[repr(C)]
@@ -151,34 +156,12 @@ mod device {
     use crate::intrinsics::*;
     use crate::panel::{Panel, swizzle};
 
-    const MAP_BYTES: u64 = size_of::<TensorMap>() as u64;
+    /// The consumers of both blocks read each stage, because either block's copies write to both.
+    type Turn = crate::ring::Turn<STAGES, BARRIERS_AT>;
 
-    /// One use of a stage of the ring, by the count of uses so far.
-    #[derive(Clone, Copy)]
-    struct Turn(u32);
-
-    impl Turn {
-        #[inline(always)]
-        unsafe fn panels(self) -> Panel {
-            Panel(shared_base() + self.0 % STAGES * STAGE_BYTES)
-        }
-
-        /// Passed when the stage's bytes have landed.
-        #[inline(always)]
-        unsafe fn full(self) -> Barrier {
-            Barrier(shared_base() + BARRIERS_AT + self.0 % STAGES * 8)
-        }
-
-        /// Passed when the consumers of both blocks have read the stage: either block's copies write to both.
-        #[inline(always)]
-        unsafe fn empty(self) -> Barrier {
-            Barrier(self.full().0 + STAGES * 8)
-        }
-
-        #[inline(always)]
-        fn parity(self) -> u32 {
-            self.0 / STAGES % 2
-        }
+    #[inline(always)]
+    unsafe fn panels(turn: Turn) -> Panel {
+        Panel(shared_base() + turn.stage() * STAGE_BYTES)
     }
 
     #[inline(always)]
@@ -186,18 +169,15 @@ mod device {
         launch_bounds::<THREADS, 1>();
         cluster_size::<CLUSTER>();
         if thread_index() == 0 {
-            for stage in 0..STAGES {
-                Turn(stage).full().init(1);
-                Turn(stage).empty().init(CLUSTER * CONSUMER_WARPS);
-            }
+            Turn::init(CLUSTER * CONSUMER_WARPS);
         }
         sync_cluster();
 
         let warp = uniform_warp();
         if warp < CONSUMER_WARPS {
-            consume::<A_DEPTH_MAJOR, B_DEPTH_MAJOR>(plan, maps + 2 * MAP_BYTES, warp);
+            consume::<A_DEPTH_MAJOR, B_DEPTH_MAJOR>(plan, maps + 2 * TensorMap::BYTES, warp);
         } else if lane() == 0 {
-            produce::<A_DEPTH_MAJOR, B_DEPTH_MAJOR>(plan, maps, maps + MAP_BYTES);
+            produce::<A_DEPTH_MAJOR, B_DEPTH_MAJOR>(plan, maps, maps + TensorMap::BYTES);
         }
         // A block's barriers must outlive its partner's last arrival.
         sync_cluster();
@@ -216,23 +196,22 @@ mod device {
 
     #[inline(always)]
     unsafe fn produce<const A_DEPTH_MAJOR: bool, const B_DEPTH_MAJOR: bool>(plan: &WgmmaPlan, a: u64, b: u64) {
-        let mut turn = Turn(0);
+        let mut turn = Turn::at(0);
         for_own_tiles(plan, |top, left, slice| {
             for step in slice * plan.steps..(slice + 1) * plan.steps {
                 let corner = |depth_major: bool, first: u32, panel: u32| {
                     let (outer, depth) = (first + panel * panel::SIDE, step * panel::SIDE);
                     if depth_major { (outer, depth) } else { (depth, outer) }
                 };
-                turn.empty().wait(turn.parity() ^ 1);
-                turn.full().arrive_expecting(STAGE_BYTES);
+                let landed = turn.claim(STAGE_BYTES);
                 for half in 0..2 {
-                    load_box(turn.panels().skip(half).0, a, corner(A_DEPTH_MAJOR, top, half), turn.full());
+                    load_box(panels(turn).skip(half).0, a, corner(A_DEPTH_MAJOR, top, half), landed);
                     let quarter = block_index() % CLUSTER * 2 + half;
                     load_box_for_pair(
-                        turn.panels().skip(2 + quarter).0,
+                        panels(turn).skip(2 + quarter).0,
                         b,
                         corner(B_DEPTH_MAJOR, left, quarter),
-                        turn.full(),
+                        landed,
                     );
                 }
                 turn.0 += 1;
@@ -247,28 +226,28 @@ mod device {
                 turn.empty().arrive_in(lane());
             }
         };
-        let mut turn = Turn(0);
+        let mut turn = Turn::at(0);
         let mut sums = const { [0.0; 128] };
         for_own_tiles(plan, |top, left, slice| {
             for step in 0..plan.steps {
-                turn.full().wait(turn.parity());
+                turn.receive();
                 wgmma_fence();
                 for part in 0..4 {
-                    let a = turn.panels().skip(warp / 4).descriptor::<A_DEPTH_MAJOR>(part);
-                    let b = turn.panels().skip(2).descriptor::<B_DEPTH_MAJOR>(part);
+                    let a = panels(turn).skip(warp / 4).descriptor::<A_DEPTH_MAJOR>(part);
+                    let b = panels(turn).skip(2).descriptor::<B_DEPTH_MAJOR>(part);
                     wgmma_64x256::<A_DEPTH_MAJOR, B_DEPTH_MAJOR>(&mut sums, a, b, part > 0 || step > 0);
                 }
                 wgmma_commit();
                 // One batch stays in flight, so the tensor cores never wait for this thread.
                 wgmma_wait::<1>();
                 if step > 0 {
-                    release(Turn(turn.0 - 1));
+                    release(turn.previous());
                 }
                 turn.0 += 1;
             }
             wgmma_wait::<0>();
             pin(&mut sums);
-            release(Turn(turn.0 - 1));
+            release(turn.previous());
             write_rows(plan, &sums, out, warp, (left, slice * plan.pitch + top + warp * OUT_BOX_ROWS));
         });
         wait_boxes_read::<0>();

@@ -2,17 +2,21 @@ use crate::PerItem;
 use crate::intrinsics::fma;
 use crate::matrix::{CHUNK, DType, Matrix, chunk_of};
 
-/// Rotary position embedding, in place. Row `r` is at position `r mod window`.
+/// Rotary position embedding of the start of each head, in place.
 ///
-/// With `x` from a head's first half and `y` half a head further on, `x = fma(x, cos, -(y * sin))` and
+/// With `x` from the first half of that part and `y` from the second, `x = fma(x, cos, -(y * sin))` and
 /// `y = fma(y, cos, x * sin)`.
 #[repr(C)]
 #[derive(Clone, Copy, Debug)]
 pub struct Rope {
     /// Updated: tokens x (heads x head width), bf16.
     pub heads: Matrix,
-    /// window x head width, f32: the cosines of a position, then its sines.
+    /// window x the width that turns, f32: the cosines of a position, then its sines.
     pub angles: Matrix,
+    /// Optional: tokens x 1, u32. Without it, a row's number is its position. Both count modulo the window.
+    pub positions: Matrix,
+    /// At least the width that turns.
+    pub head_width: u32,
     /// Whether to negate the sines, which is the backward pass.
     pub inverse: bool,
 }
@@ -22,15 +26,17 @@ per_item_entry!(rope: Rope);
 impl PerItem for Rope {
     #[inline(always)]
     fn extent(&self) -> (u64, u64) {
-        (self.heads.rows, self.heads.cols / self.angles.cols.max(1) * self.chunks_in_half())
+        (self.heads.rows, self.heads.cols / u64::from(self.head_width).max(1) * self.chunks_in_half())
     }
 
     #[inline(always)]
     unsafe fn item(&self, row: u64, index: u64) {
         let (half, chunks) = (self.angles.cols / 2, self.chunks_in_half().max(1));
         let (head, col) = (index / chunks, index % chunks * CHUNK as u64);
-        let position = row % self.angles.rows.max(1);
-        let heads = |which| self.heads.known(DType::Bf16).window(row, (2 * head + which) * half, 1, half);
+        let position =
+            if self.positions.is_present() { self.positions.known(DType::U32).bits(row, 0).into() } else { row };
+        let (position, start) = (position % self.angles.rows.max(1), head * u64::from(self.head_width));
+        let heads = |which| self.heads.known(DType::Bf16).window(row, start + which * half, 1, half);
         let angles = |which| self.angles.known(DType::F32).window(position, which * half, 1, half).load(0, col);
         let (x, y, cos, sin) = (heads(0).load(0, col), heads(1).load(0, col), angles(0), angles(1));
         let sin = chunk_of(|i| if self.inverse { -sin[i] } else { sin[i] });

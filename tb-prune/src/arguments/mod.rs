@@ -1,5 +1,6 @@
 //! The flags, and their help.
 
+mod inference;
 mod prune;
 mod storage;
 
@@ -93,6 +94,10 @@ pub enum Command {
         /// A folder, a .safetensors file, a shard index or a hub name
         model: PathBuf,
     },
+    /// Continue a prompt, with sparse kernels for 2:4 layers
+    Generate(inference::Generate),
+    /// Time a model with dense and with packed weights on this machine
+    Bench(inference::Bench),
     /// Store a model in another format
     Convert(Convert),
     /// Show the driver, GPUs and CPU, and test every kernel on them

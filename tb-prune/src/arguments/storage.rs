@@ -6,7 +6,7 @@ use tb_prune_host::{Format, Precision, Storage};
 #[derive(Args)]
 #[command(next_help_heading = "Storage")]
 pub struct StorageFlags {
-    /// hf or tb [default: tb for a .safetensors file, else hf; for convert, the other one]
+    /// hf, packed or tb [default: tb for a .safetensors file, else hf; for convert, tb from hf and else hf]
     #[arg(long)]
     pub format: Option<Format>,
     /// f32, f16, bf16 or f64 [default: as it is for hf, f32 for tb]

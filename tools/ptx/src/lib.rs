@@ -18,9 +18,8 @@ pub type Result<T> = std::result::Result<T, Box<dyn Error>>;
 /// The two builds: one for every card from Ampere on, and one with Hopper's own instructions.
 pub const ARCHITECTURES: [&str; 2] = ["sm_80", "sm_90a"];
 
-const COMPILER_FLAGS: [&str; 5] = [
+const COMPILER_FLAGS: [&str; 4] = [
     "-Ccodegen-units=1",
-    "-Ctarget-feature=+ptx80",
     // An array stays in registers only if every loop over it is unrolled, and nothing is linked, so every call must
     // be inlined.
     "-Cllvm-args=-unroll-threshold=100000",
@@ -63,6 +62,8 @@ impl Kernels {
         let output = scratch.join(format!("{architecture}.s"));
         let mut command = toolchain::cargo_for_gpu("rustc", &self.root, scratch)?;
         command.args(COMPILER_FLAGS).arg(format!("--emit=asm={}", output.display()));
+        // The oldest version that has each build's instructions, because a later one needs a later driver.
+        command.arg(if architecture == "sm_80" { "-Ctarget-feature=+ptx80" } else { "-Ctarget-feature=+ptx82" });
         run(command.arg(format!("-Ctarget-cpu={architecture}")))?;
         Ok(header + &finish::finish(&fs::read_to_string(output)?)?)
     }

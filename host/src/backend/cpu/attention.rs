@@ -1,9 +1,10 @@
 //! Causal attention with a running softmax. A task takes one tile of a head's queries.
 
 use std::f32::consts::LOG2_E;
+use std::ops::Range;
 
 use tb_kernels::Matrix;
-use tb_kernels::math::{exp, ln};
+use tb_kernels::math::{exp, ln, tanh};
 use tb_kernels::ops::{Attention, AttentionDecode};
 
 use super::Tier;
@@ -38,7 +39,8 @@ unsafe fn attend(tier: Tier, op: &Attention, head: u64, first_query: u64, scratc
     // SAFETY: every part lies inside its matrix, and only this task touches its rows of `out`.
     unsafe {
         tile::load_left(tier, own_queries, &part(queries, first_query), false);
-        for first_key in (0..=first_query).step_by(SIDE) {
+        let earliest = earliest_keys(first_query, op.reach);
+        for first_key in (earliest..=first_query).step_by(SIDE) {
             let count = part(keys, first_key).rows as usize;
             tile::load_right(tier, right, &part(keys, first_key), true);
             tile::multiply(
@@ -49,9 +51,11 @@ unsafe fn attend(tier: Tier, op: &Attention, head: u64, first_query: u64, scratc
                 Extent { rows, cols: count, depth: width, accumulate: false },
             );
             for row in 0..rows {
-                let (seen, future) = scores[row].split_at_mut(if first_key == first_query { row + 1 } else { count });
-                softmaxes[row].absorb(seen, op.scale, &mut sums[row][..width]);
-                future.fill(0.0);
+                let seen = seen_keys(first_query + row as u64, op.reach, first_key, count);
+                if !seen.is_empty() {
+                    softmaxes[row].absorb(&mut scores[row][seen.clone()], [op.scale, op.cap], &mut sums[row][..width]);
+                }
+                clear_outside(&mut scores[row][..count], seen);
             }
             tile::load_right(tier, right, &part(values, first_key), false);
             tile::multiply(
@@ -59,7 +63,7 @@ unsafe fn attend(tier: Tier, op: &Attention, head: u64, first_query: u64, scratc
                 sums,
                 scores,
                 right,
-                Extent { rows, cols: width, depth: count, accumulate: first_key > 0 },
+                Extent { rows, cols: width, depth: count, accumulate: first_key > earliest },
             );
         }
         for (query, (softmax, sums)) in (first_query..).zip(softmaxes.iter().zip(&sums[..rows])) {
@@ -78,7 +82,7 @@ pub unsafe fn decode(tier: Tier, op: &AttentionDecode) {
     const WIDEST: usize = Attention::MAX_HEAD_WIDTH as usize;
     tier.for_each(
         op.groups(),
-        u64::from(op.length * op.head_width),
+        u64::from(op.capacity) * u64::from(op.head_width),
         #[inline(always)]
         // SAFETY: the caller's contract; tasks have different queries.
         |group| unsafe {
@@ -94,7 +98,7 @@ pub unsafe fn decode(tier: Tier, op: &AttentionDecode) {
                         widen_row(&keys, key, 0, &mut line[..width]);
                         *score = dot(&query[..padded], &line[..padded]);
                     }
-                    softmax.absorb(scores, op.scale, &mut sums[..width]);
+                    softmax.absorb(scores, [op.scale, op.cap], &mut sums[..width]);
                     for (key, weight) in (first..).zip(scores.iter()) {
                         widen_row(&values, key, 0, &mut line[..width]);
                         sums[..padded].iter_mut().zip(line).for_each(|(sum, value)| *sum = weight.mul_add(value, *sum));
@@ -110,6 +114,41 @@ pub unsafe fn decode(tier: Tier, op: &AttentionDecode) {
 #[inline(always)]
 pub fn part(head: Matrix, first: u64) -> Matrix {
     head.window(first, 0, (head.rows - first).min(SIDE as u64), head.cols)
+}
+
+/// The first token of the earliest tile of keys that a tile of queries reaches.
+#[inline(always)]
+pub fn earliest_keys(first_query: u64, reach: u32) -> u64 {
+    (first_query + 1).saturating_sub(reach.into()) / SIDE as u64 * SIDE as u64
+}
+
+/// Which of `count` keys from `first` on a query sees.
+#[inline(always)]
+pub fn seen_keys(query: u64, reach: u32, first: u64, count: usize) -> Range<usize> {
+    within((query + 1).saturating_sub(reach.into())..query + 1, first, count)
+}
+
+/// Which of `count` tokens from `first` on lie in a range.
+#[inline(always)]
+pub fn within(tokens: Range<u64>, first: u64, count: usize) -> Range<usize> {
+    let place = |token: u64| (token.saturating_sub(first) as usize).min(count);
+    place(tokens.start)..place(tokens.end)
+}
+
+#[inline(always)]
+pub fn clear_outside(values: &mut [f32], kept: Range<usize>) {
+    values[..kept.start].fill(0.0);
+    values[kept.end..].fill(0.0);
+}
+
+/// Unless the cap is 0. Both are before scaling.
+#[inline(always)]
+pub fn apply_cap(scores: &mut [f32], cap: f32) {
+    if cap != 0.0 {
+        for score in scores {
+            *score = cap * tanh(*score / cap);
+        }
+    }
 }
 
 /// `exp`, with a floor that keeps slow subnormals out of the next product.
@@ -150,7 +189,8 @@ impl RunningSoftmax {
 
     /// Turns scores into weights, and shrinks the earlier sums to the same scale.
     #[inline(always)]
-    fn absorb(&mut self, scores: &mut [f32], scale: f32, sums: &mut [f32]) {
+    fn absorb(&mut self, scores: &mut [f32], [scale, cap]: [f32; 2], sums: &mut [f32]) {
+        apply_cap(scores, cap / scale);
         let top = self.top.max(scale * reduce(scores, f32::NEG_INFINITY, |a, b| if b > a { b } else { a }));
         let shrink = exp(self.top - top);
         for score in scores.iter_mut() {

@@ -5,7 +5,7 @@ use std::f32::consts::LN_2;
 use tb_kernels::ops::AttentionBackward;
 
 use super::Tier;
-use super::attention::{part, weight};
+use super::attention::{apply_cap, clear_outside, earliest_keys, part, seen_keys, weight, within};
 use super::tile::{self, Extent, SIDE, Scratch, narrow};
 use crate::backend::host::{row, row_mut};
 
@@ -60,9 +60,14 @@ unsafe fn gather(
                 op.deltas.set(heads.start, query, d_out.iter().zip(&out[..width]).map(|(a, b)| a * b).sum());
             }
         }
-        let mut accumulate = false;
+        let (mut accumulate, reach, share) =
+            (false, u64::from(op.reach), if op.cap == 0.0 { 0.0 } else { op.scale / op.cap });
+        let others = match for_keys {
+            true => first..(first + rows as u64 - 1 + reach).min(op.window.into()),
+            false => earliest_keys(first, op.reach)..first + 1,
+        };
         for head in heads.clone() {
-            for other_first in if for_keys { first..op.window.into() } else { 0..first + 1 }.step_by(SIDE) {
+            for other_first in others.clone().step_by(SIDE) {
                 let other = side(head, !for_keys).map(|matrix| part(matrix, other_first));
                 let count = other[0].rows as usize;
                 for (sums, own, other) in
@@ -82,6 +87,7 @@ unsafe fn gather(
                     .map(|all| row::<f32>(&all.window(head, first_query, 1, queries as u64), 0));
                 for index in 0..rows {
                     let (weights, slopes) = (&mut weights[index][..count], &mut slopes[index][..count]);
+                    apply_cap(weights, op.cap / op.scale);
                     let statistics = if for_keys {
                         [log_totals, deltas]
                     } else {
@@ -90,14 +96,17 @@ unsafe fn gather(
                     for (((p, slope), log_total), delta) in
                         weights.iter_mut().zip(slopes.iter_mut()).zip(statistics[0]).zip(statistics[1])
                     {
+                        let steepness = (-*p * share).mul_add(*p * share, 1.0);
                         *p = weight(p.mul_add(op.scale, -log_total * LN_2));
-                        *slope = *p * (*slope - delta) * op.scale;
+                        *slope = *p * (*slope - delta) * op.scale * steepness;
                     }
-                    if other_first == first {
-                        let hidden = if for_keys { 0..index } else { index + 1..count };
-                        weights[hidden.clone()].fill(0.0);
-                        slopes[hidden].fill(0.0);
-                    }
+                    let token = first + index as u64;
+                    let seen = match for_keys {
+                        true => within(token..token + reach, other_first, count),
+                        false => seen_keys(token, op.reach, other_first, count),
+                    };
+                    clear_outside(weights, seen.clone());
+                    clear_outside(slopes, seen);
                 }
                 let products = [(&mut *scoring_sums, &*slopes, other[0]), (&mut *value_sums, &*weights, other[1])];
                 for (sums, left, other) in products.into_iter().take(1 + usize::from(for_keys)) {

@@ -1,14 +1,20 @@
-//! Matrix products. A task computes one tile of the output through all of its depth.
+//! Matrix products. A task computes a few tiles side by side through all of their depth, and they share each
+//! left tile.
 
 use std::sync::atomic::{AtomicBool, Ordering};
 
 use tb_kernels::ops::MatMul;
 
 use super::dot::{self, Operands};
-use super::tile::{self, Extent, ROWS, SIDE, Scratch, Tile, narrow};
+use super::tile::{self, Extent, ROWS, SIDE, Scratch, Tile};
 use super::{PackedB, Tier, amx};
-use crate::backend::host::{row, row_mut};
+use crate::backend::host::row;
 use crate::types::{CpuTier, DType, Error, Matrix, Result};
+
+/// Rows of a task: its left tile then stays in L2 while the sums and the right operand pass by.
+const HEIGHT: u64 = 192;
+/// The most tiles of a task.
+const TILES: u64 = 5;
 
 /// A bf16 product takes its `b` from `packed`.
 ///
@@ -16,18 +22,22 @@ use crate::types::{CpuTier, DType, Error, Matrix, Result};
 ///
 /// That of [`Device::execute`](crate::device::Device::execute).
 pub unsafe fn run(tier: Tier, op: &MatMul, packed: &PackedB) -> Result<()> {
-    let (across, is_sound) = (op.out.cols.div_ceil(SIDE as u64), AtomicBool::new(true));
+    let (down, tiles, is_sound) =
+        (op.out.rows.div_ceil(HEIGHT), op.out.cols.div_ceil(SIDE as u64), AtomicBool::new(true));
+    // As wide as leaves each thread a few tasks.
+    let across = tiles
+        .div_ceil(TILES)
+        .max((3 * rayon::current_num_threads() as u64).div_ceil(down.max(1)).min(op.out.cols.div_ceil(64)));
+    let width = op.out.cols.div_ceil(across.max(1)).next_multiple_of(64);
     tier.for_each(
-        op.out.rows.div_ceil(ROWS as u64) * across,
+        down * across,
         u64::MAX,
         #[inline(always)]
         |task| {
-            let (top, left) = (task / across * ROWS as u64, task % across * SIDE as u64);
-            let bottom = op.out.rows.min(top + ROWS as u64);
-            let right = op.out.cols.min(left + SIDE as u64);
-            // Rows above the tile's first column hold nothing of the lower triangle.
-            let top = if op.lower_only { top.max(left) } else { top };
-            if top < bottom {
+            let (top, left) = (task / across * HEIGHT, task % across * width);
+            let bottom = op.out.rows.min(top + HEIGHT);
+            let right = (left + width).min(if op.lower_only { bottom } else { op.out.cols });
+            if left < right {
                 tile::with_scratch(
                     #[inline(always)]
                     |scratch| {
@@ -53,12 +63,18 @@ unsafe fn compute_tile(
     [top, left, rows, cols]: [u64; 4],
     scratch: &mut Scratch,
 ) -> bool {
-    let Scratch { tiles: [sums, a, ..], right: b, narrow: narrow_a } = scratch;
-    let (out, mut is_sound) = (op.out.window(top, left, rows, cols), true);
-    let mut extent = Extent { rows: rows as usize, cols: cols as usize, depth: 0, accumulate: op.update.accumulates() };
-    // SAFETY: every window lies inside its matrix, and only this task touches `out`.
+    let Scratch { tiles: [a, all_sums @ ..], right: b, narrow: narrow_a } = scratch;
+    let (is_bf16, mut is_sound) = (op.a.dtype == DType::Bf16, true);
+    let takes_pairs = is_bf16 && matches!(tier.name(), CpuTier::Amx | CpuTier::Avx512Bf16);
+    let tiles = || {
+        (left..left + cols)
+            .step_by(SIDE)
+            .map(|col| (col, op.out.window(top, col, rows, (left + cols - col).min(SIDE as u64))))
+    };
+    let mut extent = Extent { rows: rows as usize, cols: 0, depth: 0, accumulate: op.update.accumulates() };
+    // SAFETY: every window lies inside its matrix, and only this task touches its part of the output.
     unsafe {
-        if extent.accumulate {
+        for ((_, out), sums) in tiles().zip(&mut *all_sums).filter(|_| extent.accumulate) {
             tile::load_left(tier, sums, &out, false);
         }
         for first in (0..op.depth().max(1)).step_by(SIDE) {
@@ -70,39 +86,36 @@ unsafe fn compute_tile(
                     operand.window(outer, first, count, depth)
                 }
             };
-            let (own, is_bf16) = (slice(op.a, op.a_depth_major, top, rows), op.a.dtype == DType::Bf16);
+            let own = slice(op.a, op.a_depth_major, top, rows);
             extent.depth = depth as usize;
-            if is_bf16 && matches!(tier.name(), CpuTier::Amx | CpuTier::Avx512Bf16) {
-                load_narrow(tier, narrow_a, &own, op.a_depth_major, extent);
-                let operands = Operands {
-                    left: narrow_a,
-                    right: packed,
-                    first_depth: first as usize,
-                    first_col: left as usize,
-                    extent,
-                };
-                is_sound &= multiply_pairs(tier, sums, operands, own.address ^ out.address << 20);
-            } else {
-                tile::load_left(tier, a, &own, op.a_depth_major);
-                match is_bf16 {
-                    true => packed.widen([first as usize, left as usize], [extent.depth, extent.cols], b),
-                    false => tile::load_right(tier, b, &slice(op.b, op.b_depth_major, left, cols), !op.b_depth_major),
+            match takes_pairs {
+                true => load_narrow(tier, narrow_a, &own, op.a_depth_major, extent),
+                false => tile::load_left(tier, a, &own, op.a_depth_major),
+            }
+            if op.update.negates() {
+                a[..extent.rows].as_flattened_mut().iter_mut().for_each(|value| *value = -*value);
+            }
+            for ((col, out), sums) in tiles().zip(&mut *all_sums) {
+                let (first_depth, first_col, extent) =
+                    (first as usize, col as usize, Extent { cols: out.cols as usize, ..extent });
+                if takes_pairs {
+                    let operands = Operands { left: narrow_a, right: packed, first_depth, first_col, extent };
+                    is_sound &= multiply_pairs(tier, sums, operands, own.address ^ out.address << 20);
+                } else if is_bf16 {
+                    // Each panel is widened just before its use, and so is in L1.
+                    for col in (0..extent.cols).step_by(tile::kernel_width(tier)) {
+                        packed.widen([first_depth, first_col + col], [extent.depth, tile::kernel_width(tier)], b);
+                        tile::multiply_columns(tier, (sums, col), a, b, extent);
+                    }
+                } else {
+                    tile::load_right(tier, b, &slice(op.b, op.b_depth_major, col, out.cols), !op.b_depth_major);
+                    tile::multiply(tier, sums, a, b, extent);
                 }
-                if op.update.negates() {
-                    a[..extent.rows].as_flattened_mut().iter_mut().for_each(|value| *value = -*value);
-                }
-                tile::multiply(tier, sums, a, b, extent);
             }
             extent.accumulate = true;
         }
-        for (index, sums) in (0..rows).zip(sums) {
-            if out.dtype == DType::Bf16 {
-                for (out, &sum) in row_mut(&out, index).iter_mut().zip(&*sums) {
-                    *out = narrow(sum);
-                }
-            } else {
-                row_mut(&out, index).copy_from_slice(&sums[..extent.cols]);
-            }
+        for ((_, out), sums) in tiles().zip(&*all_sums) {
+            (0..rows).zip(sums).for_each(|(index, sums)| tile::store_row(&out, index, sums));
         }
     }
     is_sound

@@ -7,6 +7,7 @@ mod amx;
 mod attention;
 mod attention_backward;
 mod dot;
+mod linear;
 mod masks;
 mod matmul;
 mod packed;
@@ -14,8 +15,9 @@ mod shared;
 mod solvers;
 mod tier;
 mod tile;
+mod vector;
 
-use std::sync::Mutex;
+use std::sync::{Mutex, PoisonError};
 
 pub use packed::PackedB;
 use tb_kernels::ops::Update;
@@ -26,18 +28,20 @@ use super::reference::Reference;
 use crate::device::{Op, product};
 use crate::types::{CpuTier, DType, Error, Matrix, Result};
 
-/// The CPU back end. Called from inside rayon's pool, it allocates only when a product's right operand is the largest
+/// The CPU back end. Called from inside rayon's pool, it allocates only when a product's operand is the largest
 /// yet.
 pub struct Cpu {
     tier: Tier,
     packed: Mutex<PackedB>,
+    /// The input of a product of few tokens.
+    spread: Mutex<Vec<f32>>,
 }
 
 impl Cpu {
     /// A back end that uses one tier's instructions.
     pub fn new(tier: Tier) -> Self {
         rayon::broadcast(|_| tile::with_scratch(|_| ()));
-        Self { tier, packed: Mutex::default() }
+        Self { tier, packed: Mutex::default(), spread: Mutex::default() }
     }
 
     /// The same, once the tier has multiplied small integers as integer arithmetic does.
@@ -93,7 +97,7 @@ impl Processor for Cpu {
         match self.tier.name() {
             CpuTier::Amx => "amx",
             CpuTier::Avx512Bf16 => "avx512-bf16",
-            _ => "f32 fma",
+            _ => super::host::PLAIN,
         }
     }
 
@@ -114,24 +118,36 @@ impl Processor for Cpu {
                 Op::ScaleColumns(op) => shared::items(tier, op),
                 Op::RowDot(op) => shared::rows(tier, op),
                 Op::MatMul(op) => {
-                    let mut packed = self.packed.lock().unwrap_or_else(std::sync::PoisonError::into_inner);
+                    let mut packed = self.packed.lock().unwrap_or_else(PoisonError::into_inner);
                     if op.b.dtype == DType::Bf16 {
                         packed.pack(&op.b, op.b_depth_major);
                     }
                     matmul::run(tier, op, &packed)?;
                 }
-                Op::Embed(op) => shared::items(tier, op),
-                Op::RmsNorm(op) => shared::rows(tier, op),
+                Op::Linear(op) if op.out.rows <= linear::FEW_TOKENS => {
+                    linear::of_few_tokens(tier, op, &mut self.spread.lock().unwrap_or_else(PoisonError::into_inner))
+                }
+                Op::Linear(op) if op.indices.is_present() => linear::of_packed_weights(tier, op),
+                Op::Linear(op) => self.execute(&op.as_product().into())?,
+                Op::Compress(op) => shared::items(tier, op),
+                Op::AddBias(op) => shared::items(tier, op),
+                Op::Mix(op) => shared::items(tier, op),
+                Op::SoftCap(op) => shared::items(tier, op),
+                Op::CacheStore(op) => shared::items(tier, op),
+                Op::Im2col(op) => shared::items(tier, op),
+                Op::Col2im(op) => shared::items(tier, op),
+
+                Op::Norm(op) => shared::rows(tier, op),
                 Op::Rope(op) => shared::items(tier, op),
                 Op::Attention(op) => attention::run(tier, op),
-                Op::SwiGlu(op) => shared::items(tier, op),
+                Op::Activate(op) => shared::items(tier, op),
                 Op::CrossEntropy(op) => shared::rows(tier, op),
                 Op::Threshold(op) => shared::items(tier, op),
                 Op::ColumnDot(op) => shared::items(tier, op),
                 Op::Sample(op) => shared::rows(tier, op),
                 Op::EmbedBackward(op) => shared::items(tier, op),
-                Op::RmsNormBackward(op) => shared::rows(tier, op),
-                Op::SwiGluBackward(op) => shared::items(tier, op),
+                Op::NormBackward(op) => shared::rows(tier, op),
+                Op::ActivateBackward(op) => shared::items(tier, op),
                 Op::Divergence(op) => shared::rows(tier, op),
                 Op::BlockError(op) => shared::rows(tier, op),
                 Op::MaskStep(op) => shared::items(tier, op),

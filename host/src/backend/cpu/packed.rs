@@ -3,10 +3,13 @@
 //! Columns are cut into panels of 16. A panel has a line of 64 bytes for each pair of depths, in which a column's two
 //! values are neighbours. The depth is filled up with zeros to a multiple of 32, and the columns to one of 64.
 
+use std::array::from_fn;
+
 use bytemuck::{Pod, Zeroable};
 use rayon::prelude::*;
 
 use super::tile::{PANEL, Panels};
+use super::vector::prefetch;
 use crate::backend::host::row;
 use crate::types::Matrix;
 
@@ -103,22 +106,31 @@ impl PackedB {
         let length = self.lines_in_panel().max(1);
         // SAFETY: the caller's contract.
         let line_of = |index: usize| if index < rows { unsafe { row::<u16>(source, index as u64) } } else { &[] };
-        self.lines.par_chunks_mut(length).enumerate().for_each(|(panel, lines)| {
+        // Four panels at a time take whole cache lines from the rows of a depth-major source.
+        self.lines.par_chunks_mut(4 * length).enumerate().for_each(|(four, lines)| {
             lines.fill(Line::zeroed());
             if is_depth_major {
-                for (pair, Line(line)) in lines.iter_mut().enumerate() {
-                    for half in 0..2 {
-                        let values = line_of(2 * pair + half).get(panel * PANEL..).unwrap_or_default();
-                        line.iter_mut().zip(values).for_each(|(both, &value)| both[half] = value);
+                for pair in 0..rows.div_ceil(2) {
+                    let [even, odd] = [0, 1].map(|half| {
+                        prefetch(source.at((2 * pair + half + 16) as u64, 64 * four as u64) as usize);
+                        prefetch(source.at((2 * pair + half + 16) as u64, 64 * four as u64 + 32) as usize);
+                        let values = line_of(2 * pair + half).get(64 * four..).unwrap_or_default();
+                        values
+                            .first_chunk::<64>()
+                            .copied()
+                            .unwrap_or_else(|| from_fn(|col| values.get(col).copied().unwrap_or(0)))
+                    });
+                    for panel in 0..4 {
+                        lines[panel * length + pair].0 =
+                            from_fn(|col| [even[panel * PANEL + col], odd[panel * PANEL + col]]);
                     }
                 }
                 return;
             }
-            for col in 0..PANEL {
-                let (pairs, odd) = line_of(panel * PANEL + col).as_chunks();
-                let last = odd.iter().map(|&value| [value, 0]);
-                lines.iter_mut().zip(pairs).for_each(|(line, &pair)| line.0[col] = pair);
-                last.for_each(|pair| lines[pairs.len()].0[col] = pair);
+            for col in 0..4 * PANEL {
+                let ((pairs, odd), lines) = (line_of(64 * four + col).as_chunks(), &mut lines[col / PANEL * length..]);
+                lines.iter_mut().zip(pairs).for_each(|(line, &pair)| line.0[col % PANEL] = pair);
+                odd.iter().for_each(|&value| lines[pairs.len()].0[col % PANEL] = [value, 0]);
             }
         });
     }

@@ -9,13 +9,14 @@ use half::f16;
 
 use super::Tier;
 use super::tier::Instructions;
-use crate::backend::host::row;
+use super::vector::{Vector, prefetch};
+use crate::backend::host::{row, row_mut};
 use crate::types::{DType, Matrix};
 
 /// Rows of a left or a result tile.
 pub const ROWS: usize = 48 * STRIP;
 /// Columns of any tile, and the depth of a right one.
-pub const SIDE: usize = 12 * PANEL;
+pub const SIDE: usize = 16 * PANEL;
 /// Rows that the register kernel computes at once.
 pub const STRIP: usize = 6;
 /// One cache line.
@@ -80,19 +81,29 @@ pub unsafe fn widen_row(matrix: &Matrix, index: u64, col: u64, out: &mut [f32]) 
     }
 }
 
+/// The inverse of [`widen_row`], for a whole row of f32 or bf16.
+///
+/// # Safety
+///
+/// That of [`row_mut`].
+#[inline(always)]
+pub unsafe fn store_row(out: &Matrix, index: u64, values: &[f32]) {
+    // SAFETY: the same contract, and each type has the size of the elements.
+    unsafe {
+        match out.dtype {
+            DType::Bf16 => row_mut(out, index).iter_mut().zip(values).for_each(|(out, &value)| *out = narrow(value)),
+            _ => row_mut(out, index).copy_from_slice(&values[..out.cols as usize]),
+        }
+    }
+}
+
 /// Rows between the one that is read and the one that is asked for.
 const AHEAD: u64 = 8;
 
 /// A tile's rows are too short, and too far apart, for the CPU to foresee them.
 #[inline(always)]
-#[cfg_attr(not(target_arch = "x86_64"), expect(unused_variables, reason = "only x86 has the hint in stable Rust"))]
-fn prefetch(matrix: &Matrix, index: u64) {
-    #[cfg(target_arch = "x86_64")]
-    for address in (matrix.at(index, 0)..matrix.at(index, matrix.cols)).step_by(64) {
-        use std::arch::x86_64::{_MM_HINT_T0, _mm_prefetch};
-        // SAFETY: a hint reads nothing, so its address may lie anywhere.
-        unsafe { _mm_prefetch::<_MM_HINT_T0>(std::ptr::without_provenance(address as usize)) };
-    }
+fn prefetch_row(matrix: &Matrix, index: u64) {
+    (matrix.at(index, 0)..matrix.at(index, matrix.cols)).step_by(64).for_each(|address| prefetch(address as usize));
 }
 
 /// Hands over a matrix of at most [`ROWS`] x [`ROWS`], or its transpose, in pieces: `put(row, col, values)`. No piece
@@ -104,7 +115,7 @@ pub unsafe fn unpack(tier: Tier, source: &Matrix, transpose: bool, mut put: impl
     for top in (0..rows).step_by(8) {
         let height = 8.min(rows - top);
         for (offset, line) in lines[..height].iter_mut().enumerate() {
-            prefetch(source, (top + offset) as u64 + AHEAD);
+            prefetch_row(source, (top + offset) as u64 + AHEAD);
 
             // SAFETY: the caller's contract; the row exists.
             unsafe { widen_row(source, (top + offset) as u64, 0, &mut line[..cols]) };
@@ -145,7 +156,7 @@ pub unsafe fn load_left(tier: Tier, tile: &mut Tile, source: &Matrix, transpose:
             );
         }
         for (index, line) in (0..source.rows).zip(tile) {
-            prefetch(source, index + AHEAD);
+            prefetch_row(source, index + AHEAD);
             widen_row(source, index, 0, &mut line[..source.cols as usize]);
         }
     }
@@ -204,57 +215,94 @@ pub struct Extent {
     pub accumulate: bool,
 }
 
+/// Columns that the register kernel computes at once.
+#[inline(always)]
+pub fn kernel_width(tier: Tier) -> usize {
+    match tier.instructions() {
+        #[cfg(target_arch = "x86_64")]
+        Instructions::Avx512 => 4 * PANEL,
+        _ => PANEL,
+    }
+}
+
 /// `sums = fma(left, right, sums)` over rising depth. What lies outside `extent` is unspecified afterwards.
 #[inline(always)]
 pub fn multiply(tier: Tier, sums: &mut Tile, left: &Tile, right: &Panels, extent: Extent) {
-    /// The register kernel: `STRIP` rows by `$vectors` vectors.
-    macro_rules! multiply_with {
-        ($vectors:literal x $lanes:literal: $load:expr, $store:expr, $splat:expr, $fma:expr) => {
-            for col in (0..extent.cols).step_by($vectors * $lanes) {
-                let panels = &right[col / PANEL..][..$vectors * $lanes / PANEL];
-                let strips = sums.as_chunks_mut::<STRIP>().0.iter_mut().zip(left.as_chunks::<STRIP>().0);
-                for (sums, left) in strips.take(extent.rows.div_ceil(STRIP)) {
-                    let mut registers = [[$splat(0.0); $vectors]; STRIP];
-                    if extent.accumulate {
-                        for (i, j) in (0..STRIP * $vectors).map(|index| (index / $vectors, index % $vectors)) {
-                            registers[i][j] = $load(sums[i][col..][j * $lanes..][..$lanes].as_ptr());
-                        }
-                    }
-                    for depth in 0..extent.depth.min(SIDE) {
-                        for i in 0..STRIP {
-                            let factor = $splat(left[i][depth]);
-                            for j in 0..$vectors {
-                                let vector = &panels[j * $lanes / PANEL][depth][j * $lanes % PANEL..];
-                                registers[i][j] = $fma(factor, $load(vector.as_ptr()), registers[i][j]);
-                            }
-                        }
-                    }
-                    for (i, j) in (0..STRIP * $vectors).map(|index| (index / $vectors, index % $vectors)) {
-                        $store(sums[i][col..][j * $lanes..][..$lanes].as_mut_ptr(), registers[i][j]);
-                    }
-                }
-            }
-        };
+    for col in (0..extent.cols).step_by(kernel_width(tier)) {
+        multiply_columns(tier, (sums, col), left, &right[col / PANEL..], extent);
     }
-    #[cfg(target_arch = "x86_64")]
-    use std::arch::x86_64::*;
-    // SAFETY: a `Tier` exists only if the CPU has its instructions, and each pointer is to a slice of one vector.
+}
+
+/// The same for [`kernel_width`] columns, whose panels are the first of `right`.
+#[inline(always)]
+pub fn multiply_columns(
+    tier: Tier,
+    sums: (&mut Tile, usize),
+    left: &Tile,
+    right: &[[[f32; PANEL]; SIDE]],
+    extent: Extent,
+) {
+    // SAFETY: a `Tier` exists only if the CPU has its instructions.
     unsafe {
         match tier.instructions() {
             #[cfg(target_arch = "x86_64")]
-            Instructions::Avx512 => {
-                multiply_with!(4 x 16: _mm512_loadu_ps, _mm512_storeu_ps, _mm512_set1_ps, _mm512_fmadd_ps)
-            }
+            Instructions::Avx512 => in_registers::<std::arch::x86_64::__m512, 4>(sums, left, right, extent),
             #[cfg(target_arch = "x86_64")]
-            Instructions::Avx2 => {
-                multiply_with!(2 x 8: _mm256_loadu_ps, _mm256_storeu_ps, _mm256_set1_ps, _mm256_fmadd_ps)
-            }
+            Instructions::Avx2 => in_registers::<std::arch::x86_64::__m256, 2>(sums, left, right, extent),
             #[cfg(target_arch = "aarch64")]
-            Instructions::Neon => {
-                use std::arch::aarch64::*;
-                multiply_with!(4 x 4: vld1q_f32, vst1q_f32, vdupq_n_f32, |a, b, sum| vfmaq_f32(sum, a, b))
+            Instructions::Neon => in_registers::<std::arch::aarch64::float32x4_t, 4>(sums, left, right, extent),
+            Instructions::Scalar => in_registers::<f32, 16>(sums, left, right, extent),
+        }
+    }
+}
+
+/// The register kernel: [`STRIP`] rows by so many vectors.
+#[inline(always)]
+#[expect(clippy::needless_range_loop, reason = "an index also places a register in its tile")]
+unsafe fn in_registers<V: Vector, const VECTORS: usize>(
+    (sums, col): (&mut Tile, usize),
+    left: &Tile,
+    right: &[[[f32; PANEL]; SIDE]],
+    extent: Extent,
+) {
+    let (width, in_panel) = (VECTORS * V::LANES, PANEL / V::LANES);
+    let (right, places) =
+        (&right[..width / PANEL], || (0..STRIP * VECTORS).map(|index| (index / VECTORS, index % VECTORS)));
+    let strips = sums.as_chunks_mut::<STRIP>().0.iter_mut().zip(left.as_chunks::<STRIP>().0);
+    for (sums, left) in strips.take(extent.rows.div_ceil(STRIP)) {
+        sums.iter().for_each(|row| prefetch(row[col..].as_ptr().addr() + size_of_val(sums)));
+        // SAFETY: the caller's CPU.
+        unsafe {
+            let mut registers = [[V::splat(0.0); VECTORS]; STRIP];
+            if extent.accumulate {
+                for (i, j) in places() {
+                    registers[i][j] = V::load(&sums[i][col..][..width], j);
+                }
             }
-            Instructions::Scalar => multiply_with!(16 x 1: std::ptr::read, std::ptr::write, f32::from, f32::mul_add),
+            macro_rules! step {
+                ($depth:expr) => {
+                    for i in 0..STRIP {
+                        let factor = V::splat(left[i][$depth]);
+                        for j in 0..VECTORS {
+                            let vector = V::load(&right[j / in_panel][$depth], j % in_panel);
+                            registers[i][j] = registers[i][j].add_product(factor, vector);
+                        }
+                    }
+                };
+            }
+            let depth = extent.depth.min(SIDE);
+            for four in 0..depth / 4 {
+                step!(4 * four);
+                step!(4 * four + 1);
+                step!(4 * four + 2);
+                step!(4 * four + 3);
+            }
+            for rest in depth / 4 * 4..depth {
+                step!(rest);
+            }
+            for (i, j) in places() {
+                registers[i][j].store(&mut sums[i][col..][..width], j);
+            }
         }
     }
 }

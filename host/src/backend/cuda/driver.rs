@@ -1,10 +1,12 @@
 //! Stands in for `libcuda` at link time and finds the real one at run time, so that the program starts without it.
 
 use std::ffi::{c_char, c_int, c_uint, c_void};
+use std::ptr::null_mut;
 use std::sync::OnceLock;
 
 use cust::error::{CudaError, CudaResult};
-use cust::sys::CUresult;
+use cust::stream::Stream;
+use cust::sys::{CUfunction, CUgraph, CUgraphExec, CUresult};
 use libloading::Library;
 use tb_kernels::ops::TensorMap;
 
@@ -91,13 +93,60 @@ forward! {
     cuEventDestroy_v2(event: Pointer);
     cuMemcpyHtoDAsync_v2(destination: u64, source: Pointer, bytes: usize, stream: Pointer);
     cuMemcpyDtoHAsync_v2(destination: Pointer, source: u64, bytes: usize, stream: Pointer);
-    cuLaunchKernel(
-        function: Pointer, grid_x: c_uint, grid_y: c_uint, grid_z: c_uint, block_x: c_uint, block_y: c_uint,
-        block_z: c_uint, shared_bytes: c_uint, stream: Pointer, arguments: Pointer, extra: Pointer
-    );
+    cuStreamBeginCapture_v2(stream: Pointer, mode: c_uint);
+    cuStreamEndCapture(stream: Pointer, graph: Pointer);
+    cuGraphLaunch(graph: Pointer, stream: Pointer);
+    cuGraphDestroy(graph: Pointer);
+    cuGraphExecDestroy(graph: Pointer);
+    cuGraphInstantiateWithFlags(executable: Pointer, graph: Pointer, flags: u64);
+    cuLaunchKernelEx(config: Pointer, function: Pointer, arguments: Pointer, extra: Pointer);
 }
 
-/// Describes a bf16 or f32 matrix to Hopper's copy engine, in boxes of `box_rows` by 128 bytes.
+/// # Safety
+///
+/// The graph is alive.
+pub unsafe fn instantiate(graph: CUgraph) -> CudaResult<CUgraphExec> {
+    let mut executable: CUgraphExec = null_mut();
+    // SAFETY: the caller's graph, and a pointer to a live handle.
+    check(unsafe { cuGraphInstantiateWithFlags((&raw mut executable).cast(), graph.cast(), 0) }).map(|()| executable)
+}
+
+/// Launches so many blocks, threads and bytes of shared memory.
+///
+/// # Safety
+///
+/// The arguments are those that the function takes, and meet its contract.
+pub unsafe fn launch(
+    function: CUfunction,
+    [blocks, threads, shared_bytes]: [u32; 3],
+    stream: &Stream,
+    arguments: &mut [Pointer],
+    may_overlap: bool,
+) -> CudaResult<()> {
+    /// `CUlaunchConfig`, which is newer than cust's bindings.
+    #[repr(C)]
+    struct Config {
+        shape: [c_uint; 7],
+        stream: Pointer,
+        attributes: *const [u64; 9],
+        count: c_uint,
+    }
+    const PROGRAMMATIC_STREAM_SERIALIZATION: [u64; 9] = [6, 1, 0, 0, 0, 0, 0, 0, 0];
+
+    let mut config = Config {
+        shape: [blocks, 1, 1, threads, 1, 1, shared_bytes],
+        stream: stream.as_inner().cast(),
+        attributes: &PROGRAMMATIC_STREAM_SERIALIZATION,
+        count: may_overlap.into(),
+    };
+    // SAFETY: the caller's contract, and the layout is that of the driver's header.
+    check(unsafe {
+        cuLaunchKernelEx((&raw mut config).cast(), function.cast(), arguments.as_mut_ptr().cast(), null_mut())
+    })
+}
+
+/// Describes a bf16 or f32 matrix to Hopper's copy engine, in boxes of `box_rows` by 128 bytes; or a u16 one
+/// of indices, by 16 bytes.
 pub fn tensor_map(matrix: &Matrix, box_rows: u32) -> CudaResult<TensorMap> {
     #[repr(align(64))]
     struct Aligned(TensorMap);
@@ -120,6 +169,7 @@ pub fn tensor_map(matrix: &Matrix, box_rows: u32) -> CudaResult<TensorMap> {
     const FLOAT32: c_uint = 7;
     const BFLOAT16: c_uint = 9;
     const NOT_INTERLEAVED: c_uint = 0;
+    const NO_SWIZZLE: c_uint = 0;
     const SWIZZLE_128: c_uint = 3;
     const L2_PROMOTION_256: c_uint = 3;
     const PAD_WITH_ZEROS: c_uint = 0;
@@ -127,6 +177,7 @@ pub fn tensor_map(matrix: &Matrix, box_rows: u32) -> CudaResult<TensorMap> {
 
     // SAFETY: the signature is the one in the driver's header.
     let encode = ENCODE.get_or_init(|| unsafe { find("cuTensorMapEncodeTiled") }).ok_or(CudaError::NotSupported)?;
+    let (box_bytes, swizzle) = if matrix.dtype == DType::U16 { (16, NO_SWIZZLE) } else { (128, SWIZZLE_128) };
     let mut map = Aligned(TensorMap([0; 16]));
     // SAFETY: every pointer is to a live value of the length that rank 2 needs.
     check(status(Some(unsafe {
@@ -137,10 +188,10 @@ pub fn tensor_map(matrix: &Matrix, box_rows: u32) -> CudaResult<TensorMap> {
             matrix.address,
             &[matrix.cols, matrix.rows],
             &(matrix.stride * matrix.dtype.bytes()),
-            &[128 / matrix.dtype.bytes() as u32, box_rows],
+            &[box_bytes / matrix.dtype.bytes() as u32, box_rows],
             &[1, 1],
             NOT_INTERLEAVED,
-            SWIZZLE_128,
+            swizzle,
             L2_PROMOTION_256,
             PAD_WITH_ZEROS,
         )

@@ -1,6 +1,7 @@
 //! An NVIDIA GPU, through the driver alone.
 
 mod driver;
+mod graphs;
 mod kernels;
 mod relay;
 
@@ -14,10 +15,11 @@ use cust::event::{Event, EventFlags};
 use cust::memory::{DeviceBuffer, mem_get_info};
 use cust::stream::{Stream, StreamFlags, StreamWaitEventFlags};
 use cust::{CudaFlags, sys};
+use graphs::Graphs;
 pub use kernels::Build;
 use kernels::Kernels;
 use relay::Relay;
-use tb_kernels::ops::{MatMul, MatMulWgmma, WgmmaPlan};
+use tb_kernels::ops::{AttentionPlan, AttentionWgmma, LinearWgmma, MatMul, MatMulWgmma, WgmmaPlan};
 use tb_kernels::{Entry, Kernel};
 
 use super::gpu::{self, Launcher, by_layout};
@@ -26,6 +28,8 @@ use crate::types::{Error, Result, human_bytes};
 
 /// The oldest driver, as CUDA versions count, that assembles our PTX.
 const OLDEST_DRIVER: i32 = 12_000;
+/// The oldest that has the sparse `wgmma` of the Hopper build, and lets the kernels of a graph overlap.
+const HOPPER_DRIVER: i32 = 12_030;
 /// Left to the driver, which loads kernels after the arena has been allocated.
 const DRIVER_BYTES: u64 = 256 << 20;
 
@@ -33,6 +37,10 @@ const DRIVER_BYTES: u64 = 256 << 20;
 pub struct Cuda {
     info: DeviceInfo,
     multiprocessors: u32,
+    /// Before the kernels and the arena, which they refer to.
+    graphs: Graphs,
+    /// Whether a graph's kernels may start before their predecessors end.
+    overlaps: bool,
     kernels: Kernels,
     arena: Option<DeviceBuffer<u8>>,
 
@@ -90,7 +98,9 @@ impl Cuda {
         let name = card.name().doing("describing itself")?;
         let capability =
             (attribute(DeviceAttribute::ComputeCapabilityMajor)?, attribute(DeviceAttribute::ComputeCapabilityMinor)?);
-        let suits = |build: &Build| build.runs_on(capability);
+        let suits = |build: &Build| {
+            build.runs_on(capability) && (*build == Build::Sm80 || driver_version() >= Some(HOPPER_DRIVER))
+        };
         let Some(build) =
             build.map_or([Build::Sm90a, Build::Sm80].into_iter().find(suits), |build| Some(build).filter(suits))
         else {
@@ -109,9 +119,12 @@ impl Cuda {
                 name: format!("{name}, {build} kernels"),
                 arithmetic: format!("{name}, {build}"),
                 is_gpu: true,
+                packs_from: if build == Build::Sm90a { 2048 } else { u64::MAX },
                 free_bytes,
             },
             multiprocessors: attribute(DeviceAttribute::MultiprocessorCount)? as u32,
+            graphs: Graphs::default(),
+            overlaps: build == Build::Sm90a,
             kernels: Kernels::new(build),
             arena: None,
             scratch,
@@ -127,6 +140,14 @@ impl Cuda {
     ///
     /// That of [`Kernel::run`].
     unsafe fn launch_entry<E: Entry>(&self, arguments: &E) -> Result<()> {
+        // SAFETY: the same contract.
+        unsafe { self.start(arguments, false) }
+    }
+
+    /// # Safety
+    ///
+    /// That of [`Kernel::run`]. A kernel that `may_overlap` the last one waits for it before it touches memory.
+    unsafe fn start<E: Entry>(&self, arguments: &E, may_overlap: bool) -> Result<()> {
         let blocks = match i32::try_from(arguments.blocks()) {
             Ok(0) => return Ok(()),
             Ok(blocks) => blocks as u32,
@@ -134,24 +155,23 @@ impl Cuda {
         };
         let function = self.kernels.function::<E>()?;
         let mut pointers = [std::ptr::from_ref(arguments).cast_mut().cast::<c_void>()];
-        let (stream, none) = (self.stream.as_inner(), std::ptr::null_mut());
+        let shape = [blocks, E::THREADS, E::SHARED_BYTES];
         // SAFETY: the entry takes this one struct, which the driver copies; the rest is the caller's contract.
-        let status = unsafe {
-            sys::cuLaunchKernel(
-                function,
-                blocks,
-                1,
-                1,
-                E::THREADS,
-                1,
-                1,
-                E::SHARED_BYTES,
-                stream,
-                pointers.as_mut_ptr(),
-                none,
-            )
-        };
-        driver::check(status).doing(E::NAME)
+        unsafe { driver::launch(function, shape, &self.stream, &mut pointers, may_overlap) }.doing(E::NAME)
+    }
+
+    /// # Safety
+    ///
+    /// That of [`Kernel::run`], for a product that [`WgmmaPlan`] supports.
+    unsafe fn launch_product(&self, product: &MatMul) -> Result<()> {
+        let scratch = self.scratch.as_device_ptr().as_raw();
+        let (plan, sum) =
+            WgmmaPlan::new(product, self.multiprocessors, scratch, driver::tensor_map).doing("planning a product")?;
+        // SAFETY: the same contract, and both were planned from this product and this scratch memory.
+        unsafe {
+            by_layout!(product, MatMulWgmma(plan), self.launch_entry)?;
+            sum.map_or(Ok(()), |sum| self.launch_entry(&sum))
+        }
     }
 }
 
@@ -168,19 +188,27 @@ impl Launcher for Cuda {
     }
 
     unsafe fn launch<K: Kernel>(&self, kernel: &K) -> Result<()> {
-        // SAFETY: the same contract.
-        unsafe { self.launch_entry(kernel) }
+        // SAFETY: the same contract, and every `Kernel` of the Hopper build waits for its predecessor.
+        unsafe { self.start(kernel, self.overlaps && self.graphs.is_capturing()) }
     }
 
-    unsafe fn launch_native_product(&self, product: &MatMul) -> Option<Result<()>> {
-        (self.kernels.build() == Build::Sm90a && WgmmaPlan::supports(product)).then(|| {
-            let scratch = self.scratch.as_device_ptr().as_raw();
-            let (plan, sum) = WgmmaPlan::new(product, self.multiprocessors, scratch, driver::tensor_map)
-                .doing("planning a product")?;
-            // SAFETY: the same contract, and both were planned from this product and this scratch memory.
-            unsafe {
-                by_layout!(product, MatMulWgmma(plan), self.launch_entry)?;
-                sum.map_or(Ok(()), |sum| self.launch_entry(&sum))
+    unsafe fn launch_native(&self, op: &Op) -> Option<Result<()>> {
+        let (count, describe) = (self.multiprocessors, driver::tensor_map);
+        // SAFETY: the same contract, and each kernel is planned from an operation that it supports.
+        Some(unsafe {
+            match op {
+                _ if self.kernels.build() != Build::Sm90a => return None,
+                Op::MatMul(op) if WgmmaPlan::supports(op) => self.launch_product(op),
+                Op::Linear(op) if LinearWgmma::supports(op) => LinearWgmma::new(op, count, describe)
+                    .doing("planning a product")
+                    .and_then(|plan| self.launch_entry(&plan)),
+                Op::Attention(op) if AttentionPlan::supports(op) => AttentionPlan::new(op, count, describe)
+                    .doing("planning attention")
+                    .and_then(|plan| match op.head_width {
+                        64 => self.launch_entry(&AttentionWgmma::<1>(plan)),
+                        _ => self.launch_entry(&AttentionWgmma::<2>(plan)),
+                    }),
+                _ => return None,
             }
         })
     }
@@ -193,7 +221,7 @@ impl Device for Cuda {
 
     fn reserve(&mut self, bytes: u64) -> Result<u64> {
         self.synchronize()?;
-        self.arena = None;
+        (self.graphs, self.arena) = (Graphs::default(), None);
         // SAFETY: any bytes are a valid `u8`, and the host never reads device memory directly.
         let arena = unsafe { DeviceBuffer::uninitialized(bytes as usize) };
         Ok(self.arena.insert(arena.doing(&format!("allocating {}", human_bytes(bytes)))?).as_device_ptr().as_raw())
@@ -202,6 +230,11 @@ impl Device for Cuda {
     unsafe fn execute(&self, op: &Op) -> Result<()> {
         // SAFETY: the same contract.
         unsafe { gpu::execute(self, op) }
+    }
+
+    unsafe fn repeat(&self, number: u64, ops: &[Op]) -> Result<()> {
+        // SAFETY: the same contract.
+        self.graphs.launch(number, &self.stream, || ops.iter().try_for_each(|op| unsafe { self.execute(op) }))
     }
 
     unsafe fn upload(&self, address: u64, bytes: &[u8]) -> Result<()> {

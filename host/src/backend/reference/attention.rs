@@ -1,6 +1,7 @@
 //! Attention, one query at a time. The parity harness judges every device, this one too, against f64.
 
 use std::f32::consts::LOG2_E;
+use std::ops::Range;
 
 use tb_kernels::ops::*;
 
@@ -11,9 +12,17 @@ fn dot((a, a_row): (Matrix, u64), (b, b_row): (Matrix, u64)) -> f32 {
     (0..a.cols).map(|col| a.value(a_row, col) * b.value(b_row, col)).sum()
 }
 
-/// Attends from one query to the first `seen` keys, and gives its logarithm of the total.
-fn attend([queries, keys, values, out]: [Matrix; 4], row: u64, seen: u64, scale: f32) -> f32 {
-    let scores: Vec<f32> = (0..seen).map(|key| dot((queries, row), (keys, key)) * scale).collect();
+fn score(dot: f32, [scale, cap]: [f32; 2]) -> f32 {
+    if cap == 0.0 { dot * scale } else { cap * (dot * scale / cap).tanh() }
+}
+
+fn seen(row: u64, reach: u32) -> Range<u64> {
+    (row + 1).saturating_sub(reach.into())..row + 1
+}
+
+/// Attends from one query to some keys, and gives its logarithm of the total.
+fn attend([queries, keys, values, out]: [Matrix; 4], row: u64, seen: Range<u64>, scoring: [f32; 2]) -> f32 {
+    let scores: Vec<f32> = seen.clone().map(|key| score(dot((queries, row), (keys, key)), scoring)).collect();
     let top = scores.iter().copied().fold(f32::NEG_INFINITY, f32::max);
     let weights: Vec<f32> = scores.iter().map(|score| (score - top).exp()).collect();
     let total: f32 = weights.iter().sum();
@@ -21,7 +30,7 @@ fn attend([queries, keys, values, out]: [Matrix; 4], row: u64, seen: u64, scale:
         out.put(
             row,
             col,
-            (0..).zip(&weights).map(|(key, weight)| weight * values.value(key, col)).sum::<f32>() / total,
+            seen.clone().zip(&weights).map(|(key, weight)| weight * values.value(key, col)).sum::<f32>() / total,
         );
     }
     (top + total.ln()) * LOG2_E
@@ -30,7 +39,7 @@ fn attend([queries, keys, values, out]: [Matrix; 4], row: u64, seen: u64, scale:
 pub fn forward(op: Attention) {
     for head in 0..op.heads_in_all_windows() {
         for row in 0..op.window.into() {
-            let log_total = attend(op.head(head), row, row + 1, op.scale);
+            let log_total = attend(op.head(head), row, seen(row, op.reach), [op.scale, op.cap]);
             if op.log_totals.is_present() {
                 op.log_totals.put(head, row, log_total);
             }
@@ -39,8 +48,9 @@ pub fn forward(op: Attention) {
 }
 
 pub fn decode(op: AttentionDecode) {
-    for group in (0..op.groups()).map(|index| op.group(index)) {
-        (0..group[0].rows).for_each(|row| _ = attend(group, row, op.length.into(), op.scale));
+    // SAFETY: the engine checked the positions' matrix.
+    for group in (0..op.groups()).map(|index| unsafe { op.group(index) }) {
+        (0..group[0].rows).for_each(|row| _ = attend(group, row, 0..group[1].rows, [op.scale, op.cap]));
     }
 }
 
@@ -54,10 +64,11 @@ pub fn backward(op: AttentionBackward) {
             for row in 0..window {
                 let delta = dot((gradients[3], row), (out, row));
                 op.deltas.put(head, row, delta);
-                for key in 0..=row {
-                    let weight =
-                        (dot((queries, row), (keys, key)) * op.scale * LOG2_E - op.log_totals.value(head, row)).exp2();
-                    let slope = weight * (dot((gradients[3], row), (values, key)) - delta) * op.scale;
+                for key in seen(row, op.reach) {
+                    let score = score(dot((queries, row), (keys, key)), [op.scale, op.cap]);
+                    let weight = (score * LOG2_E - op.log_totals.value(head, row)).exp2();
+                    let steepness = if op.cap == 0.0 { 1.0 } else { 1.0 - (score / op.cap).powi(2) };
+                    let slope = weight * (dot((gradients[3], row), (values, key)) - delta) * op.scale * steepness;
                     for col in 0..width {
                         sums[0][(row * width + col) as usize] += slope * keys.value(key, col);
                         sums[1][(key * width + col) as usize] += slope * queries.value(row, col);

@@ -94,3 +94,18 @@ pub fn overlap(Overlap { scores, out }: Overlap) {
         (0..scores.rows).fold(0.0, |sum, row| sum + smaller(row))
     });
 }
+
+pub fn compress(Compress { dense, values, indices }: Compress) {
+    for (row, word) in (0..indices.rows).flat_map(|row| (0..indices.cols).map(move |word| (row, word))) {
+        let size = |col: u64| dense.word(row, col) & 0x7fff;
+        let is_kept = |&col: &u64| {
+            highest(Nm::TWO_OF_FOUR, |a, b| size(col / 4 * 4 + a).cmp(&size(col / 4 * 4 + b))) >> (col % 4) & 1 == 1
+        };
+        let mut bits = 0;
+        for (slot, col) in (0..).zip((16 * word..16 * word + 16).filter(is_kept)) {
+            values.put_word(row, 8 * word + slot, dense.word(row, col));
+            bits |= (col as u32 % 4) << (2 * slot);
+        }
+        indices.put_word(row, word, bits);
+    }
+}

@@ -57,3 +57,15 @@ pub fn split(Split { source, high, low, negate }: Split) {
     high.put_all(x);
     low.put_all(|row, col| x(row, col) - high.value(row, col));
 }
+
+pub fn linear(Linear { input, weights, indices, out, accumulate }: Linear) {
+    out.put_all(|token, feature| {
+        let depth = |kept: u64| match indices.is_present() {
+            true => kept / 2 * 4 + u64::from(indices.word(feature, kept / 8) >> (kept % 8 * 2) & 3),
+            false => kept,
+        };
+        let start = if accumulate { out.value(token, feature) } else { 0.0 };
+        (0..weights.cols)
+            .fold(start, |sum, kept| weights.value(feature, kept).mul_add(input.value(token, depth(kept)), sum))
+    });
+}

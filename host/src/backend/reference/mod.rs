@@ -1,7 +1,8 @@
 //! Plain scalar code that defines the arithmetic. It is written from the kernels' documentation and shares nothing
-//! with them but `exp`, `ln` and the sampler's noise, so that one mistake cannot pass twice.
+//! with them but the elementary functions and the sampler's noise, so that one mistake cannot pass twice.
 
 mod attention;
+mod convolution;
 mod elements;
 mod masks;
 mod matrices;
@@ -39,8 +40,16 @@ impl Processor for Reference {
             Op::ScaleColumns(op) => matrices::scale_columns(op),
             Op::RowDot(op) => matrices::row_dot(op),
             Op::MatMul(op) => matrices::matmul(op),
-            Op::Embed(op) => transformer::embed(op),
-            Op::RmsNorm(op) => transformer::rms_norm(op),
+            Op::Linear(op) => matrices::linear(op),
+            Op::Compress(op) => masks::compress(op),
+            Op::AddBias(op) => transformer::add_bias(op),
+            Op::Mix(op) => transformer::mix(op),
+            Op::SoftCap(op) => transformer::soft_cap(op),
+            Op::CacheStore(op) => transformer::cache_store(op),
+            Op::Im2col(op) => convolution::im2col(op),
+            Op::Col2im(op) => convolution::col2im(op),
+
+            Op::Norm(op) => transformer::norm(op),
             Op::Rope(op) => transformer::rope(op),
             Op::Attention(op) => attention::forward(op),
             Op::AttentionDecode(op) => attention::decode(op),
@@ -51,15 +60,15 @@ impl Processor for Reference {
             Op::BlockObs(op) => (0..op.count()).for_each(|block| unsafe { prune_one_block(&op, block) }),
             Op::ColumnDot(op) => matrices::column_dot(op),
             Op::EmbedBackward(op) => training::embed_backward(op),
-            Op::RmsNormBackward(op) => training::rms_norm_backward(op),
-            Op::SwiGluBackward(op) => training::swiglu_backward(op),
+            Op::NormBackward(op) => training::norm_backward(op),
+            Op::ActivateBackward(op) => training::activate_backward(op),
             Op::Divergence(op) => training::divergence(op),
             Op::BlockError(op) => training::block_error(op),
             Op::MaskStep(op) => training::mask_step(op),
             Op::Overlap(op) => masks::overlap(op),
             Op::GatherColumns(op) => matrices::gather_columns(op),
             Op::OptimizerStep(op) => training::optimizer_step(op),
-            Op::SwiGlu(op) => transformer::swiglu(op),
+            Op::Activate(op) => transformer::activate(op),
             Op::CrossEntropy(op) => transformer::cross_entropy(op),
             Op::Correlation(op) => solvers::correlation(op),
             Op::CholeskyTile(op) => solvers::cholesky_tile(op),

@@ -1,10 +1,12 @@
 //! Backward passes, losses and the optimizer.
 
-use tb_kernels::math::{exp, ln};
+use tb_kernels::Activation;
+use tb_kernels::math::{exp, ln, normal_below, normal_density};
 use tb_kernels::ops::*;
 
 use super::elements::{Elements, largest, slot_sum};
 use super::masks::{by_score, highest};
+use super::transformer::activation;
 
 pub fn embed_backward(EmbedBackward { d_out, firsts, nexts, d_table }: EmbedBackward) {
     d_table.put_all(|token, col| {
@@ -14,24 +16,35 @@ pub fn embed_backward(EmbedBackward { d_out, firsts, nexts, d_table }: EmbedBack
     });
 }
 
-pub fn rms_norm_backward(RmsNormBackward { unit, scales, gain, d_out, d_input, rounded }: RmsNormBackward) {
-    for row in 0..unit.rows {
-        let y = |col| d_out.value(row, col) * gain.value(0, col);
-        let mean = slot_sum(unit.cols, |sum, col| y(col).mul_add(unit.value(row, col), sum)) / unit.cols as f32;
-        for col in 0..unit.cols {
-            let across = (-unit.value(row, col)).mul_add(mean, y(col));
-            d_input.put(row, col, scales.value(row, 0).mul_add(across, d_input.value(row, col)));
+pub fn norm_backward(NormBackward { unit, scales, gain, d_out, d_input, rounded, offset, centers }: NormBackward) {
+    let (d_out, width) = (if d_out.is_present() { d_out } else { rounded }, gain.cols);
+    for (row, run) in (0..scales.rows).flat_map(|row| (0..scales.cols).map(move |run| (row, run))) {
+        let (left, x) = (run * width, |col| unit.value(row, run * width + col));
+        let y = |col| d_out.value(row, left + col) * (gain.value(0, col) + offset);
+        let along = slot_sum(width, |sum, col| y(col).mul_add(x(col), sum)) / width as f32;
+        let mean = if centers { slot_sum(width, |sum, col| sum + y(col)) / width as f32 } else { 0.0 };
+        for col in 0..width {
+            let old = if d_input.is_present() { d_input.value(row, left + col) } else { 0.0 };
+            let result = scales.value(row, run).mul_add((-x(col)).mul_add(along, y(col) - mean), old);
+            [d_input, rounded].iter().filter(|out| out.is_present()).for_each(|out| out.put(row, left + col, result));
         }
     }
-    rounded.put_all(|row, col| d_input.value(row, col));
 }
 
-pub fn swiglu_backward(SwiGluBackward { gate, up, d_out, d_gate, d_up }: SwiGluBackward) {
-    let sigmoid = |row, col| 1.0 / (1.0 + exp(-gate.value(row, col)));
-    d_up.put_all(|row, col| d_out.value(row, col) * (gate.value(row, col) * sigmoid(row, col)));
+pub fn activate_backward(ActivateBackward { gate, up, d_out, d_gate, d_up, function }: ActivateBackward) {
+    d_up.put_all(|row, col| d_out.value(row, col) * activation(function, gate.value(row, col)));
     d_gate.put_all(|row, col| {
-        let slope = sigmoid(row, col) * gate.value(row, col).mul_add(1.0 - sigmoid(row, col), 1.0);
-        (d_out.value(row, col) * up.value(row, col)) * slope
+        let (x, [a, b], sigmoid) = (gate.value(row, col), Activation::CUBIC, |x: f32| 1.0 / (1.0 + exp(-x)));
+        let slope = match function {
+            Activation::Silu => sigmoid(x) * x.mul_add(1.0 - sigmoid(x), 1.0),
+            Activation::GeluTanh => {
+                let s = sigmoid(x * b.mul_add(x * x, a));
+                s * (x * (3.0 * b).mul_add(x * x, a)).mul_add(1.0 - s, 1.0)
+            }
+            Activation::Gelu => x.mul_add(normal_density(x), normal_below(x)),
+            Activation::Relu => f32::from(x > 0.0),
+        };
+        (d_out.value(row, col) * if up.is_present() { up.value(row, col) } else { 1.0 }) * slope
     });
 }
 

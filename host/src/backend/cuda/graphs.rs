@@ -1,0 +1,64 @@
+//! Launches that come again, as one CUDA graph.
+
+use std::cell::{Cell, RefCell};
+use std::ptr::null_mut;
+
+use cust::stream::Stream;
+use cust::sys::{self, CUgraphExec, CUstreamCaptureMode};
+
+use super::Explain;
+use super::driver::{check, instantiate};
+use crate::types::Result;
+
+/// The graph of the last recording that was repeated.
+#[derive(Default)]
+pub struct Graphs {
+    last: RefCell<Option<(u64, Option<Graph>)>>,
+    is_capturing: Cell<bool>,
+}
+
+struct Graph(CUgraphExec);
+
+impl Drop for Graph {
+    fn drop(&mut self) {
+        // SAFETY: the handle is this one's own, and the driver lets a launch that is under way finish.
+        unsafe { sys::cuGraphExecDestroy(self.0) };
+    }
+}
+
+impl Graphs {
+    pub fn is_capturing(&self) -> bool {
+        self.is_capturing.get()
+    }
+
+    /// The first time, the kernels are launched one by one, which also loads them.
+    pub fn launch(&self, number: u64, stream: &Stream, launch_each: impl Fn() -> Result<()>) -> Result<()> {
+        let mut last = self.last.borrow_mut();
+        let Some((_, known)) = last.as_mut().filter(|(known, _)| *known == number) else {
+            *last = Some((number, None));
+            return launch_each();
+        };
+        let graph = match known {
+            Some(graph) => graph,
+            None => known.insert(self.capture(stream, launch_each)?),
+        };
+        // SAFETY: the graph holds the caller's launches.
+        check(unsafe { sys::cuGraphLaunch(graph.0, stream.as_inner()) }).doing("starting a graph")
+    }
+
+    fn capture(&self, stream: &Stream, launch_each: impl Fn() -> Result<()>) -> Result<Graph> {
+        const DOING: &str = "making a graph";
+        let (mode, mut graph) = (CUstreamCaptureMode::CU_STREAM_CAPTURE_MODE_THREAD_LOCAL, null_mut());
+        // SAFETY: the capture ends on every path, and its graph is destroyed once, after its last use.
+        unsafe {
+            check(sys::cuStreamBeginCapture_v2(stream.as_inner(), mode)).doing(DOING)?;
+            self.is_capturing.set(true);
+            let launched = launch_each();
+            self.is_capturing.set(false);
+            check(sys::cuStreamEndCapture(stream.as_inner(), &mut graph)).doing(DOING)?;
+            let executable = launched.and_then(|()| instantiate(graph).map(Graph).doing(DOING));
+            sys::cuGraphDestroy(graph);
+            executable
+        }
+    }
+}

@@ -1,0 +1,149 @@
+//! One stored tensor, and the order of its values.
+
+use std::ops::Range;
+
+use rayon::prelude::*;
+use safetensors::Dtype;
+
+use crate::types::{DType, Pattern, Precision};
+
+/// One stored tensor.
+#[derive(Clone, Debug)]
+pub struct Tensor {
+    /// Its name.
+    pub name: String,
+    /// Its element type as stored.
+    pub stored: Dtype,
+    /// Its dimensions.
+    pub shape: Vec<u64>,
+    /// The pattern that its file claims for it.
+    pub pattern: Option<Pattern>,
+    /// Whether its last two dimensions are inputs by outputs, as in GPT-2. Its values are handed over turned back.
+    pub is_transposed: bool,
+    pub(super) encoding: Encoding,
+    pub(super) shard: usize,
+    pub(super) range: Range<usize>,
+    /// The mask of that pattern, if it is stored.
+    pub(super) mask: Option<Range<usize>>,
+}
+
+/// How a tensor's values lie in its file.
+#[derive(Clone, Debug, PartialEq)]
+pub(super) enum Encoding {
+    /// In the order of its shape.
+    Plain,
+    /// In rows along its inputs, whatever its shape.
+    Rows,
+    /// Likewise, but only the kept ones, whose indices are here.
+    Packed(Range<usize>),
+}
+
+impl Tensor {
+    pub(super) fn plain(name: String, stored: Dtype, shape: Vec<u64>, shard: usize, range: Range<usize>) -> Self {
+        Self {
+            name,
+            stored,
+            shape,
+            pattern: None,
+            is_transposed: false,
+            encoding: Encoding::Plain,
+            shard,
+            range,
+            mask: None,
+        }
+    }
+
+    /// Its type, if devices compute with it.
+    pub fn dtype(&self) -> Option<DType> {
+        match self.stored {
+            Dtype::F32 => Some(DType::F32),
+            Dtype::F16 => Some(DType::F16),
+            Dtype::BF16 => Some(DType::Bf16),
+            _ => None,
+        }
+    }
+
+    /// Its type, if it is a float that can be converted.
+    pub fn precision(&self) -> Option<Precision> {
+        [Precision::F32, Precision::F16, Precision::Bf16, Precision::F64]
+            .into_iter()
+            .find(|precision| precision.stored() == self.stored)
+    }
+
+    /// Its type in a copy whose floats get this precision, if one is given.
+    pub(super) fn stored_as(&self, precision: Option<Precision>) -> Dtype {
+        precision.filter(|_| self.precision().is_some()).map_or(self.stored, Precision::stored)
+    }
+
+    /// The number of its values.
+    pub fn count(&self) -> u64 {
+        self.shape.iter().product()
+    }
+
+    /// The length of its rows, along which groups run: the inputs of a layer.
+    pub fn width(&self) -> u64 {
+        self.shape.iter().rev().nth(self.is_transposed.into()).copied().unwrap_or(1)
+    }
+
+    /// Whether it holds one layer of every expert of a block.
+    pub fn is_stack_of_experts(&self) -> bool {
+        self.shape.len() == 3
+            && ["experts.gate_up_proj", "experts.down_proj"].iter().any(|end| self.name.ends_with(end))
+    }
+
+    /// Whether it holds the weights of linear layers, by its type and shape.
+    pub fn is_weight_matrix(&self) -> bool {
+        (self.shape.len() == 2 || self.is_stack_of_experts()) && self.count() > 0 && self.precision().is_some()
+    }
+
+    /// Its bytes in its file, with any indices.
+    pub fn stored_bytes(&self) -> u64 {
+        (self.range.len() + if let Encoding::Packed(indices) = &self.encoding { indices.len() } else { 0 }) as u64
+    }
+
+    /// The values of a transposed tensor, from the order of its shape into rows or back.
+    pub(super) fn turned(&self, bytes: &[u8], into_rows: bool) -> Vec<u8> {
+        let [inputs, outputs] = self.shape.last_chunk().map_or([1; 2], |sides| sides.map(|side| side as usize));
+        transposed(bytes, if into_rows { [inputs, outputs] } else { [outputs, inputs] }, self.stored.bitsize() / 8)
+    }
+}
+
+/// Finds the layers that are stored with their inputs along the columns, by shapes that no other layout has.
+pub(super) fn mark_transposed(tensors: &mut [Tensor]) {
+    let shape_of =
+        |end: &str| tensors.iter().find(|tensor| tensor.name.ends_with(end)).map_or(&[][..], |tensor| &tensor.shape);
+    let is_gpt2 =
+        matches!(shape_of("attn.c_attn.weight"), &[inputs, outputs] if inputs.checked_mul(3) == Some(outputs));
+    let stacks = (shape_of("experts.gate_up_proj"), shape_of("experts.down_proj"));
+    let stacks_turn = matches!(stacks, (&[_, _, both], &[_, inner, _]) if inner.checked_mul(2) == Some(both));
+    for tensor in tensors.iter_mut() {
+        let is_conv1d = tensor.shape.len() == 2
+            && ["c_attn.weight", "c_proj.weight", "c_fc.weight"].iter().any(|end| tensor.name.ends_with(end));
+        if tensor.precision().is_some() && ((is_gpt2 && is_conv1d) || (stacks_turn && tensor.is_stack_of_experts())) {
+            tensor.is_transposed = true;
+        }
+    }
+}
+
+/// Transposes each of some matrices of so many rows and columns, whose elements have `size` bytes.
+fn transposed(bytes: &[u8], [rows, cols]: [usize; 2], size: usize) -> Vec<u8> {
+    /// Columns that are read together, so that each cache line of the source is fetched once.
+    const BAND: usize = 32;
+    fn turn<const SIZE: usize>(source: &[u8], out: &mut [u8], [rows, cols]: [usize; 2]) {
+        out.as_chunks_mut::<SIZE>().0.par_chunks_mut(BAND * rows).enumerate().for_each(|(band, out)| {
+            for (row, values) in source.as_chunks().0.chunks(cols).enumerate() {
+                out.chunks_mut(rows).zip(&values[band * BAND..]).for_each(|(line, &value)| line[row] = value);
+            }
+        });
+    }
+    let (mut turned, one) = (vec![0; bytes.len()], (rows * cols * size).max(1));
+    let turn = if size == 2 {
+        turn::<2>
+    } else if size == 4 {
+        turn::<4>
+    } else {
+        turn::<8>
+    };
+    bytes.chunks(one).zip(turned.chunks_mut(one)).for_each(|(source, out)| turn(source, out, [rows, cols]));
+    turned
+}

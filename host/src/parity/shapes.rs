@@ -1,0 +1,116 @@
+//! The cases whose sizes depend on each other: products, attention and convolutions.
+
+use tb_kernels::ops::*;
+
+use super::builder::Builder;
+use super::image::encode;
+use super::{oracle, places};
+use crate::types::DType::{Bf16, F32, U16};
+use crate::types::Matrix;
+
+pub fn matmul(b: &mut Builder, rows: u64, cols: u64, depth: u64) -> MatMul {
+    use Update::*;
+    let negating = b.pick(&[AssignNegated, Subtract]);
+    let kinds = [(Bf16, Bf16, Assign), (Bf16, F32, Assign), (Bf16, F32, Add), (F32, F32, negating)];
+    let plain = b.pick(&[Assign, Add]);
+    // The reference is too slow for large f32 products.
+    let (operands, result, update) = match rows * cols * depth {
+        ..100_000_000 => b.pick(&[kinds[0], kinds[0], kinds[1], kinds[2], kinds[2], kinds[3], (F32, F32, plain)]),
+        _ => b.pick(&kinds[..3]),
+    };
+    if operands == Bf16 {
+        b.tame_values();
+    }
+    // Whole 16-byte pieces reach Hopper's copy engine.
+    let cols = if b.aligned && b.rng.u32(..4) > 0 { cols.next_multiple_of(8) } else { cols };
+    let lower_only = b.rng.u32(..4) == 0;
+    let rows = if lower_only { cols } else { rows };
+    let mut operand = |outer| match b.rng.bool() {
+        true => (b.input(operands, depth, outer), true),
+        false => (b.input(operands, outer, depth), false),
+    };
+    let ((left, a_depth_major), (right, b_depth_major)) = (operand(rows), operand(cols));
+    let out = if update.accumulates() { b.input(result, rows, cols) } else { b.output(result, rows, cols) };
+    MatMul { a: left, b: right, out, a_depth_major, b_depth_major, update, lower_only }
+}
+
+pub fn attention(b: &mut Builder, rows: u64, cols: u64, depth: u64) -> Attention {
+    b.tame_values();
+    let (window, is_plain) = (rows.max(1), b.rng.u32(..3) > 0);
+    let width = b.pick(&[64, 128, 8 * (1 + cols % 16), 1 + cols % 128]) * if is_plain { 1 } else { b.pick(&[1, 2]) };
+    let short = b.rng.u32(1..=window as u32);
+    let tokens = rows * (1 + depth % 2);
+    let key_width = width * b.rng.u64(1..=2);
+    let query_width = key_width * b.rng.u64(1..=2);
+    Attention {
+        queries: b.input(Bf16, tokens, query_width),
+        keys: b.input(Bf16, tokens, key_width),
+        values: b.input(Bf16, tokens, key_width),
+        out: b.output(Bf16, tokens, query_width),
+        log_totals: b.maybe(|b| b.output(F32, tokens / window * query_width / width, window)),
+        window: window as u32,
+        head_width: width as u32,
+        scale: b.pick(&[1.0, 4.0]) / (width as f32).sqrt(),
+        reach: if is_plain { u32::MAX } else { b.pick(&[short, short, u32::MAX]) },
+        cap: if is_plain { 0.0 } else { b.pick(&[0.0, 2.0, 50.0]) },
+    }
+}
+
+/// Its forward pass is the oracle's, so that the weights are a real softmax.
+pub fn attention_backward(b: &mut Builder, rows: u64, cols: u64, depth: u64) -> AttentionBackward {
+    let mut forward = attention(b, rows, cols, depth);
+    let [log_totals, deltas] = [(); 2].map(|()| b.output(F32, forward.heads_in_all_windows(), forward.window.into()));
+    forward.log_totals = log_totals;
+    let Attention { queries, keys, values, out, window, head_width, scale, reach, cap, .. } = forward;
+    for (matrix, (_, intervals)) in [out, log_totals].into_iter().zip(oracle::attention(&b.image, forward)) {
+        for (place, (low, high)) in places(matrix).zip(intervals) {
+            b.image.set_word(matrix, place, encode(matrix.dtype, low.midpoint(high)));
+        }
+    }
+    let d_out = b.input(Bf16, out.rows, out.cols);
+    let [d_queries, d_keys, d_values] = [queries, keys, values].map(|input| b.output(Bf16, input.rows, input.cols));
+    AttentionBackward {
+        queries,
+        keys,
+        values,
+        out,
+        log_totals,
+        d_out,
+        d_queries,
+        d_keys,
+        d_values,
+        deltas,
+        window,
+        head_width,
+        scale,
+        reach,
+        cap,
+    }
+}
+
+pub fn linear(b: &mut Builder, rows: u64, features: u64, depth: u64) -> Linear {
+    b.tame_values();
+    let (tokens, depth) = (b.pick(&[rows, rows, rows % 9, rows % 40]), (1 + depth / 16) * Linear::STEP);
+    let features = if b.aligned && b.rng.u32(..4) > 0 { features.next_multiple_of(8) } else { features };
+    let (dtype, accumulate) = b.pick(&[(Bf16, false), (F32, false), (F32, true)]);
+    let out = if accumulate { b.input(dtype, tokens, features) } else { b.output(dtype, tokens, features) };
+    b.aligned = true;
+    let word = |b: &mut Builder, _| (0..4).map(|group| b.pick(&[4, 8, 9, 12, 13, 14]) << (4 * group)).sum();
+    let indices = if b.rng.u32(..4) > 0 { b.matrix(U16, features, depth / 16, word) } else { Matrix::ABSENT };
+    let weights = b.input(Bf16, features, if indices.is_present() { depth / 2 } else { depth });
+    Linear { input: b.input(Bf16, tokens, depth), weights, indices, out, accumulate }
+}
+
+/// With the shapes of its images and of its patches.
+pub fn convolution(b: &mut Builder, rows: u64, cols: u64, depth: u64) -> (Geometry, [(u64, u64); 2]) {
+    let axes = [rows, cols].map(|size| Axis {
+        pixels: 1 + size as u32 % 12,
+        taps: b.rng.u32(1..5),
+        stride: b.rng.u32(1..4),
+        dilation: b.rng.u32(1..3),
+        padding: [b.rng.u32(..3), b.rng.u32(..3)],
+    });
+    let (count, channels, [down, across]) = (b.pick(&[0, 1, 2, 3, 3]), depth as u32 % 11, axes);
+    let patches = (count * u64::from(down.places() * across.places()), (channels * down.taps * across.taps).into());
+    (Geometry { channels, axes }, [(count, (channels * down.pixels * across.pixels).into()), patches])
+}

@@ -1,0 +1,58 @@
+//! The functions in the middle of an MLP.
+
+use crate::intrinsics::fma;
+use crate::math::{exp, normal_below, normal_density};
+use crate::matrix::{CHUNK, chunk_of};
+
+/// A function `f`, and its slope `f'`.
+#[repr(u32)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Activation {
+    /// `x / (1 + exp(-x))`. With `s = 1 / (1 + exp(-x))`, the slope is `s * fma(x, 1 - s, 1)`.
+    Silu,
+    /// The same with `x * fma(B, x * x, A)` in the exponent, for the two of [`Self::CUBIC`]. The slope is
+    /// `s * fma(x * fma(3 B, x * x, A), 1 - s, 1)`.
+    GeluTanh,
+    /// `x * normal_below(x)`. The slope is `fma(x, normal_density(x), normal_below(x))`.
+    Gelu,
+    /// 0 where `x < 0`, else `x`. The slope is 1 where `x > 0`, else 0.
+    Relu,
+}
+
+const A: f32 = 1.595_769_1;
+const B: f32 = 0.044_715 * A;
+
+impl Activation {
+    /// All of them.
+    pub const ALL: [Self; 4] = [Self::Silu, Self::GeluTanh, Self::Gelu, Self::Relu];
+    /// `A`, which is `2 sqrt(2 / π)`, and `B`.
+    pub const CUBIC: [f32; 2] = [A, B];
+
+    #[inline(always)]
+    pub(crate) fn values(self, x: [f32; CHUNK]) -> [f32; CHUNK] {
+        match self {
+            Self::Silu => chunk_of(|i| x[i] / (1.0 + exp(-x[i]))),
+            Self::GeluTanh => chunk_of(|i| x[i] / (1.0 + exp(-(x[i] * fma(B, x[i] * x[i], A))))),
+            Self::Gelu => chunk_of(|i| x[i] * normal_below(x[i])),
+            Self::Relu => chunk_of(|i| if x[i] < 0.0 { 0.0 } else { x[i] }),
+        }
+    }
+
+    #[inline(always)]
+    pub(crate) fn slopes(self, x: [f32; CHUNK]) -> [f32; CHUNK] {
+        match self {
+            Self::Silu => chunk_of(|i| gated_slope(x[i], x[i])),
+            Self::GeluTanh => {
+                chunk_of(|i| gated_slope(x[i] * fma(B, x[i] * x[i], A), x[i] * fma(3.0 * B, x[i] * x[i], A)))
+            }
+            Self::Gelu => chunk_of(|i| fma(x[i], normal_density(x[i]), normal_below(x[i]))),
+            Self::Relu => chunk_of(|i| f32::from(x[i] > 0.0)),
+        }
+    }
+}
+
+#[inline(always)]
+fn gated_slope(exponent: f32, factor: f32) -> f32 {
+    let s = 1.0 / (1.0 + exp(-exponent));
+    s * fma(factor, 1.0 - s, 1.0)
+}

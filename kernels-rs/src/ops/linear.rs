@@ -1,0 +1,46 @@
+use super::{MatMul, Update};
+use crate::matrix::{DType, Matrix};
+
+/// A layer's product for inference, `input weightsᵀ` with f32 sums, from dense or packed 2:4 weights.
+///
+/// Unlike a [`MatMul`], it picks its kernel by the number of tokens, so a token's bits depend on its batch. All rows
+/// but the output's start on 16 bytes, and [`Self::STEP`] divides the depth.
+#[repr(C)]
+#[derive(Clone, Copy, Debug)]
+pub struct Linear {
+    /// tokens x depth, bf16.
+    pub input: Matrix,
+    /// bf16: features x depth, or with indices the values of a [`Compress`](super::Compress).
+    pub weights: Matrix,
+    /// Optional: its indices.
+    pub indices: Matrix,
+    /// Output: tokens x features, bf16 or f32.
+    pub out: Matrix,
+    /// Whether the product is added to an f32 output.
+    pub accumulate: bool,
+}
+
+impl Linear {
+    /// Depths that the kernels take at once.
+    pub const STEP: u64 = 64;
+
+    /// The same product of dense weights.
+    #[inline]
+    pub fn as_product(&self) -> MatMul {
+        let (a, b, update) = (self.input, self.weights, if self.accumulate { Update::Add } else { Update::Assign });
+        MatMul { a, b, out: self.out, a_depth_major: false, b_depth_major: false, update, lower_only: false }
+    }
+
+    /// Stores a sum, if the output has a place for it.
+    #[inline(always)]
+    pub unsafe fn put(&self, token: u64, feature: u64, sum: f32) {
+        if token >= self.out.rows || feature >= self.out.cols {
+            return;
+        }
+        if self.out.dtype == DType::Bf16 {
+            return self.out.known(DType::Bf16).set(token, feature, sum);
+        }
+        let out = self.out.known(DType::F32);
+        out.set(token, feature, if self.accumulate { out.get(token, feature) + sum } else { sum });
+    }
+}

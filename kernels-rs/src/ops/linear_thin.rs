@@ -1,0 +1,135 @@
+//! A [`Linear`] of few tokens, which memory bounds.
+//!
+//! A block takes 16 features and up to `8 TILES` tokens, and its warps share out the depth. Weights go from 16-byte
+//! loads straight into the tensor cores. That leaves each lane with other depths than `mma` means it to have, but a dot
+//! product may take its terms in any order: the tokens and the indices are read in the same one.
+
+use super::Linear;
+use crate::intrinsics::*;
+use crate::matrix::{DType, Matrix};
+use crate::{Entry, Kernel};
+
+/// The kernel for dense or packed weights.
+#[repr(transparent)]
+#[derive(Clone, Copy, Debug)]
+pub struct LinearThin<const IS_PACKED: bool, const TILES: usize>(pub Linear);
+
+const WARPS: u32 = 8;
+const FEATURES: u32 = 16;
+/// 16-byte loads of each of its two rows that a lane has in flight.
+const LOADS: usize = 4;
+
+macro_rules! entries {
+    ($($name:ident: $is_packed:literal, $tiles:literal, $resident:literal;)*) => {$(
+        entry!($name: LinearThin<$is_packed, $tiles>, threads = WARPS * WARP, resident = $resident,
+            shared = WARPS * 8 * $tiles * FEATURES * 4,
+            blocks = |this| this.0.out.cols.div_ceil(FEATURES.into()) * this.0.out.rows.div_ceil(8 * $tiles));
+    )*};
+}
+
+entries! {
+    linear_thin_dense_8: false, 1, 3;
+    linear_thin_dense_16: false, 2, 3;
+    linear_thin_packed_8: true, 1, 2;
+    linear_thin_packed_16: true, 2, 2;
+}
+
+impl<const IS_PACKED: bool, const TILES: usize> LinearThin<IS_PACKED, TILES> {
+    /// This block's first token and first feature. Neighbouring blocks share their weights in L2.
+    #[inline(always)]
+    unsafe fn corner(&self) -> (u32, u32) {
+        let batches = (self.0.out.rows as u32).div_ceil(8 * TILES as u32).max(1);
+        (block_index() % batches * 8 * TILES as u32, block_index() / batches * FEATURES)
+    }
+
+    /// The address of a row, or of the last if there is no such row.
+    #[inline(always)]
+    fn row(matrix: &Matrix, row: u32) -> u64 {
+        matrix.known(DType::U16).at(u64::from(row).min(matrix.rows - 1), 0)
+    }
+
+    /// Adds the product of one load of each row: 32 depths of dense weights, or 64 of packed ones.
+    #[inline(always)]
+    unsafe fn multiply(sums: &mut [f32; 4], [upper, lower]: [[u32; 4]; 2], indices: [[u32; 2]; 2], token: u64) {
+        let (own, left) = (lane() % 4, |j: usize| [upper[2 * j], lower[2 * j], upper[2 * j + 1], lower[2 * j + 1]]);
+        if !IS_PACKED {
+            let x = load_128(token + u64::from(16 * own));
+            return (0..2).for_each(|j| mma(sums, left(j), [x[2 * j], x[2 * j + 1]]));
+        }
+        // Lane `t` has the groups `4 t` to `4 t + 3`, and so needs the indices of every fourth group from `t` on.
+        let [upper_indices, lower_indices] = indices.map(|[low, high]| {
+            let spread = (low >> (4 * own) & 0x000f_000f) | (high >> (4 * own) & 0x000f_000f) << 8;
+            (spread | spread >> 12) & 0xffff
+        });
+        let right = |j: u64| {
+            let [near, far] = [0, 64].map(|skip| load_128(token + u64::from(own / 2 * 32) + skip + 16 * j));
+            let half = |odd: u32, even: u32| select(own % 2 == 1, f32::from_bits(odd), f32::from_bits(even)).to_bits();
+            [half(near[1], near[0]), half(far[1], far[0]), half(near[3], near[2]), half(far[3], far[2])]
+        };
+        mma_sparse::<0>(sums, left(0), right(0), upper_indices | lower_indices << 16);
+        mma_sparse::<1>(sums, left(1), right(1), upper_indices | lower_indices << 16);
+    }
+}
+
+impl<const IS_PACKED: bool, const TILES: usize> Kernel for LinearThin<IS_PACKED, TILES>
+where
+    Self: Entry,
+{
+    #[inline(always)]
+    unsafe fn run(&self) {
+        let (op, (first_token, first_feature), group) = (&self.0, self.corner(), lane() / 4);
+        let rows = |matrix: &Matrix| [0, 8].map(|below| Self::row(matrix, first_feature + group + below));
+        let (weights, indices) = (rows(&op.weights), if IS_PACKED { rows(&op.indices) } else { [0; 2] });
+        let tokens: [u64; TILES] =
+            core::array::from_fn(|tile| Self::row(&op.input, first_token + 8 * tile as u32 + group));
+        let (loads, token_bytes) = (op.weights.cols as u32 / 32, if IS_PACKED { 128 } else { 64 });
+        let (mut sums, mut first) = ([[0.0; 4]; TILES], uniform_warp() * LOADS as u32);
+        while first < loads {
+            // Past the end, the last is loaded again and not used.
+            let load = |step: usize| u64::from((first + step as u32).min(loads - 1));
+            let (mut values, mut places) = ([[[0; 4]; 2]; LOADS], [[[0; 2]; 2]; LOADS]);
+            for (step, half) in (0..2 * LOADS).map(|index| (index % LOADS, index / LOADS)) {
+                values[step][half] = stream_128(weights[half] + 64 * load(step) + u64::from(lane() % 4 * 16));
+                if IS_PACKED {
+                    places[step][half] = load_64(indices[half] + 8 * load(step));
+                }
+            }
+            for step in 0..LOADS {
+                let kept = 0u32.wrapping_sub(u32::from(first + (step as u32) < loads));
+                let own = values[step].map(|words| words.map(|word| word & kept));
+                for tile in 0..TILES {
+                    Self::multiply(&mut sums[tile], own, places[step], tokens[tile] + token_bytes * load(step));
+                }
+            }
+            first += WARPS * LOADS as u32;
+        }
+
+        let of_warp = |warp: u32| SharedFloats(shared_base()).skip(warp * 8 * TILES as u32 * FEATURES);
+        for (tile, index) in (0..4 * TILES).map(|index| (index / 4, index % 4)) {
+            let (token, feature) = (lane() % 4 * 2 + (8 * tile + index % 2) as u32, group + index as u32 / 2 * 8);
+            of_warp(warp()).set(token * FEATURES + feature, sums[tile][index]);
+        }
+        sync_block();
+        let own = thread_index();
+        if own < 8 * TILES as u32 * FEATURES {
+            let sum = (0..WARPS).fold(0.0, |sum, warp| sum + of_warp(warp).get(own));
+            op.put((first_token + own / FEATURES).into(), (first_feature + own % FEATURES).into(), sum);
+        }
+    }
+
+    /// The first blocks start while the small kernels before them run, and so keep the memory busy meanwhile.
+    #[cfg(target_feature = "sm_90a")]
+    #[inline(always)]
+    unsafe fn prefetch(&self) {
+        /// About as many blocks as are resident, with 16 MiB in all, which L2 holds.
+        const BLOCKS: u32 = 256;
+        const ROW_BYTES: u32 = 4096;
+        if block_index() < BLOCKS && thread_index() < FEATURES {
+            let (row, bytes) = (self.corner().1 + thread_index(), ROW_BYTES.min(2 * self.0.weights.cols as u32));
+            hopper::prefetch(Self::row(&self.0.weights, row), bytes);
+            if IS_PACKED && bytes >= 128 {
+                hopper::prefetch(Self::row(&self.0.indices, row), bytes / 128 * 16);
+            }
+        }
+    }
+}

@@ -1,0 +1,46 @@
+use crate::PerItem;
+use crate::intrinsics::fma;
+use crate::matrix::{CHUNK, DType, Matrix, chunk_of};
+
+/// Weighted sums of a table's rows: from the old output or +0, `sum = fma(scale * weight, table[pick], sum)` for each
+/// of a row's picks in turn. A pick that the table lacks adds nothing.
+#[repr(C)]
+#[derive(Clone, Copy, Debug)]
+pub struct Mix {
+    /// Any float.
+    pub table: Matrix,
+    /// A row for each of `out`, u32.
+    pub picks: Matrix,
+    /// Optional: the shape of `picks`, f32. Without it, ones.
+    pub weights: Matrix,
+    /// Output: the table's columns, any float.
+    pub out: Matrix,
+    /// See above.
+    pub scale: f32,
+    /// Whether the output's old values count.
+    pub accumulate: bool,
+}
+
+per_item_entry!(mix: Mix);
+
+impl PerItem for Mix {
+    #[inline(always)]
+    fn extent(&self) -> (u64, u64) {
+        self.out.chunks()
+    }
+
+    #[inline(always)]
+    unsafe fn item(&self, row: u64, index: u64) {
+        let col = index * CHUNK as u64;
+        let mut sums = if self.accumulate { self.out.load(row, col) } else { [0.0; CHUNK] };
+        for choice in 0..self.picks.cols {
+            let pick = u64::from(self.picks.known(DType::U32).bits(row, choice));
+            let weight = if self.weights.is_present() { self.weights.known(DType::F32).get(row, choice) } else { 1.0 };
+            if pick < self.table.rows {
+                let values = self.table.load(pick, col);
+                sums = chunk_of(|i| fma(self.scale * weight, values[i], sums[i]));
+            }
+        }
+        self.out.store(row, col, sums);
+    }
+}

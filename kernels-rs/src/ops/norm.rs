@@ -1,0 +1,161 @@
+use crate::intrinsics::*;
+use crate::matrix::{CHUNK, DType, Matrix, chunk_of};
+use crate::reduce::{Crew, Warp, add_inside};
+use crate::{Kernel, PerRow, SLOTS, Team};
+
+/// RMS or layer normalization, of each run of a row that is as long as the gain.
+///
+/// With sums in the order of [`SLOTS`], `x = input - sum(input) / width` if it centers, and else the input. Then
+/// `scale = 1 / sqrt(sum(fma(x, x)) / width + epsilon)`, and the result is `(x * scale) * (gain + offset) + bias`.
+#[repr(C)]
+#[derive(Clone, Copy, Debug)]
+pub struct Norm {
+    /// Optional: the shape of `out`, any float. Without it, a bf16 `out` is its own input.
+    pub input: Matrix,
+    /// 1 x width, f32.
+    pub gain: Matrix,
+    /// Optional: 1 x width, f32.
+    pub bias: Matrix,
+    /// Output: tokens x (runs x width). In bf16 it is the result; in f32 the result is added to it.
+    pub out: Matrix,
+    /// Optional output, for the backward pass: `x * scale`, bf16.
+    pub unit: Matrix,
+    /// Optional output, likewise: tokens x runs, f32.
+    pub scales: Matrix,
+    /// Keeps an all-zero row finite.
+    pub epsilon: f32,
+    /// Added to the gain.
+    pub offset: f32,
+    /// Whether the mean is taken out first.
+    pub centers: bool,
+}
+
+per_row_entry!(norm: Norm);
+
+impl PerRow for Norm {
+    #[inline(always)]
+    fn extent(&self) -> (u64, u64) {
+        (self.out.rows * (self.out.cols / self.gain.cols.max(1)), self.gain.cols)
+    }
+
+    #[inline(always)]
+    unsafe fn row<T: Team>(&self, index: u64) {
+        let run = self.run_at(index);
+        let (input, mut mean) = (run.input, 0.0);
+        if self.centers {
+            let [sum] = T::sum(input.cols, |col, [sums]| {
+                let x = input.load(0, col);
+                add_inside(&input, col, sums, |i, sum| sum + x[i]);
+            });
+            mean = sum / input.cols as f32;
+        }
+        let [squares] = T::sum(input.cols, |col, [sums]| {
+            let x = input.load(0, col);
+            add_inside(&input, col, sums, |i, sum| fma(x[i] - mean, x[i] - mean, sum));
+        });
+        run.finish::<T>(mean, squares);
+    }
+}
+
+/// One run's part of a matrix, which may be absent.
+#[inline(always)]
+pub(super) fn run_of(matrix: Matrix, (row, run): (u64, u64), width: u64) -> Matrix {
+    if matrix.is_present() { matrix.window(row, run * width, 1, width) } else { matrix }
+}
+
+/// The row of the `index`-th of all runs, and its place there.
+#[inline(always)]
+pub(super) fn place_of_run(index: u64, cols: u64, width: u64) -> (u64, u64) {
+    let runs = if cols == width { 1 } else { (cols / width.max(1)).max(1) };
+    if runs == 1 { (index, 0) } else { (index / runs, index % runs) }
+}
+
+impl Norm {
+    /// The same operation on one run alone.
+    #[inline(always)]
+    fn run_at(&self, index: u64) -> Self {
+        let (width, place) = (self.gain.cols, place_of_run(index, self.out.cols, self.gain.cols));
+        let input = if self.input.is_present() { self.input } else { self.out };
+        let [input, out, unit] = [input, self.out, self.unit.known(DType::Bf16)].map(|all| run_of(all, place, width));
+        Self { input, out, unit, scales: run_of(self.scales.known(DType::F32), place, 1), ..*self }
+    }
+
+    #[inline(always)]
+    unsafe fn finish<T: Crew>(&self, mean: f32, squares: f32) {
+        let scale = 1.0 / sqrt(squares / self.input.cols as f32 + self.epsilon);
+        T::for_chunks(self.input.cols, |col| {
+            let (x, gain) = (self.input.load(0, col), self.gain.known(DType::F32).load(0, col));
+            let unit = chunk_of(|i| (x[i] - mean) * scale);
+            let mut result = chunk_of(|i| unit[i] * (gain[i] + self.offset));
+            if self.bias.is_present() {
+                let bias = self.bias.known(DType::F32).load(0, col);
+                result = chunk_of(|i| result[i] + bias[i]);
+            }
+            if self.out.dtype == DType::F32 {
+                let old = self.out.known(DType::F32).load(0, col);
+                self.out.known(DType::F32).store(0, col, chunk_of(|i| old[i] + result[i]));
+            } else {
+                self.out.known(DType::Bf16).store(0, col, result);
+            }
+            if self.unit.is_present() {
+                self.unit.store(0, col, unit);
+            }
+        });
+        if self.scales.is_present() && T::leads() {
+            self.scales.set(0, 0, scale);
+        }
+    }
+}
+
+/// [`Norm`] of an f32 input with a thread for each slot, which gives the same bits. One warp would wait for each of
+/// a long row's loads in turn.
+#[repr(transparent)]
+#[derive(Clone, Copy, Debug)]
+pub struct NormByBlock(pub Norm);
+
+entry!(norm_by_block: NormByBlock, threads = SLOTS as u32, resident = 4, shared = 4 * SLOTS as u32,
+    blocks = |this| this.0.extent().0);
+
+impl Kernel for NormByBlock {
+    #[inline(always)]
+    unsafe fn run(&self) {
+        let mut run = self.0.run_at(block_index().into());
+        run.input = run.input.known(DType::F32);
+        let mean = if run.centers { sum_by_block(&run.input, |sum, x| sum + x) / run.input.cols as f32 } else { 0.0 };
+        run.finish::<Block>(mean, sum_by_block(&run.input, |sum, x| fma(x - mean, x - mean, sum)));
+    }
+}
+
+#[inline(always)]
+unsafe fn sum_by_block(row: &Matrix, add: impl Fn(f32, f32) -> f32) -> f32 {
+    const IN_FLIGHT: usize = 16;
+    let (mut first, mut sum, slots) = (u64::from(thread_index()), 0.0, SharedFloats(shared_base()));
+    while first < row.cols {
+        let (col, mut values) = (|step: usize| first + (step * SLOTS) as u64, [0.0; IN_FLIGHT]);
+        (0..IN_FLIGHT).filter(|&step| col(step) < row.cols).for_each(|step| values[step] = row.get(0, col(step)));
+        (0..IN_FLIGHT).filter(|&step| col(step) < row.cols).for_each(|step| sum = add(sum, values[step]));
+        first += (IN_FLIGHT * SLOTS) as u64;
+    }
+    sync_block();
+    slots.set(thread_index(), sum);
+    sync_block();
+    Warp::sum(SLOTS as u64, |col, [own]| *own = chunk_of(|i| slots.get(col as u32 + i as u32)))[0]
+}
+
+struct Block;
+
+impl Crew for Block {
+    #[inline(always)]
+    unsafe fn leads() -> bool {
+        thread_index() == 0
+    }
+
+    #[inline(always)]
+    unsafe fn for_chunks(cols: u64, mut visit: impl FnMut(u64)) {
+        let mut col = u64::from(thread_index()) * CHUNK as u64;
+        while col < cols {
+            visit(col);
+            col += (SLOTS * CHUNK) as u64;
+        }
+    }
+}

@@ -1,0 +1,75 @@
+//! The flags of the commands that run a model.
+
+use std::path::PathBuf;
+
+use clap::Args;
+use tb_prune_host::{BenchJob, DeviceChoice, GenerateJob};
+
+#[derive(Args)]
+pub struct Generate {
+    /// A folder (dense, pruned or packed), a .tbm file or a hub name
+    model: PathBuf,
+    /// The text to continue
+    #[arg(long, value_name = "TEXT", allow_hyphen_values = true)]
+    prompt: String,
+    /// Take the prompt as a user's turn, through the model's chat template
+    #[arg(long)]
+    chat: bool,
+    /// The most tokens to write
+    #[arg(long, value_name = "N", default_value_t = 128)]
+    max_tokens: u64,
+    /// 0 always takes the likeliest token
+    #[arg(long, value_name = "T", default_value_t = 0.0)]
+    temperature: f64,
+    /// Draw from the likeliest tokens that have this share together
+    #[arg(long, value_name = "P", default_value_t = 1.0)]
+    top_p: f64,
+    /// Decides the draws
+    #[arg(long, default_value_t = 0)]
+    seed: u64,
+    /// Use the dense products even for 2:4 layers
+    #[arg(long)]
+    dense: bool,
+    /// auto, cuda, cuda:N, cpu or cpu:TIER
+    #[arg(long, default_value = "auto")]
+    device: DeviceChoice,
+}
+
+impl From<Generate> for GenerateJob {
+    fn from(flags: Generate) -> Self {
+        let mut job = Self::new(flags.model, flags.prompt);
+        job.chat = flags.chat;
+        job.max_tokens = flags.max_tokens;
+        job.temperature = flags.temperature;
+        job.top_p = flags.top_p;
+        job.seed = flags.seed;
+        job.dense = flags.dense;
+        job.device = flags.device;
+        job
+    }
+}
+
+#[derive(Args)]
+pub struct Bench {
+    /// A folder (dense, pruned or packed), a .tbm file or a hub name
+    model: PathBuf,
+    /// Sequences to decode at once [default: 1,4,16,64 on a GPU, 1,4 on a CPU]
+    #[arg(long, value_name = "N,N", value_delimiter = ',')]
+    batch: Vec<u64>,
+    /// Tokens in the prompt that is timed [default: 2048 on a GPU, 512 on a CPU]
+    #[arg(long, value_name = "N")]
+    prefill: Option<u64>,
+    /// auto, cuda, cuda:N, cpu or cpu:TIER
+    #[arg(long, default_value = "auto")]
+    device: DeviceChoice,
+}
+
+impl From<Bench> for BenchJob {
+    fn from(flags: Bench) -> Self {
+        let mut job = Self::new(flags.model);
+        job.batches = flags.batch;
+        job.prefill_tokens = flags.prefill;
+        job.device = flags.device;
+        job
+    }
+}

@@ -1,0 +1,71 @@
+//! Each family's logits and gradients against those of transformers, for the models that tools/tiny_families.py has
+//! written to `TB_FAMILIES`.
+
+use std::path::{Path, PathBuf};
+
+use tb_prune_host::Result;
+use tb_prune_host::internals::cpu::Tier;
+use tb_prune_host::internals::*;
+
+use crate::rig::{Rig, WINDOW, dot, floats, relative_error};
+use crate::{Suite, Target as Backend};
+
+/// The rest is decoded.
+const PROMPT: usize = 45;
+
+pub fn add_to(suite: &mut Suite) {
+    if !(suite.target.is_gpu() || matches!(suite.target, Backend::Cpu(name) if Tier::find(name) == Some(Tier::best())))
+    {
+        return;
+    }
+    let Some(root) = std::env::var_os("TB_FAMILIES").map(PathBuf::from) else {
+        return suite.add_ignored("families::need_TB_FAMILIES");
+    };
+    let folders: Vec<_> =
+        root.read_dir().expect("TB_FAMILIES is a folder").map(|entry| entry.unwrap().path()).collect();
+    assert!(!folders.is_empty(), "TB_FAMILIES holds no models");
+    for folder in folders {
+        suite.add(&format!("families::{}", folder.file_name().unwrap().display()), move |engine| {
+            ["config.json", "config-4.json"]
+                .iter()
+                .for_each(|config| matches_transformers(engine, &folder, config).unwrap());
+        });
+    }
+}
+
+fn matches_transformers(engine: &mut Engine, folder: &Path, config: &str) -> Result<()> {
+    let (mut checkpoint, expected) = (Checkpoint::open(folder)?, Checkpoint::open(&folder.join("expected"))?);
+    checkpoint.config = serde_json::from_slice(&std::fs::read(folder.join(config)).unwrap()).unwrap();
+    let rig = Rig::new(engine, &checkpoint, &expected)?;
+
+    let (decoding, vocabulary) =
+        (rig.decoder.start(engine, (&rig.spec, &rig.network), 2)?, rig.spec.vocabulary as usize);
+    let (windows, theirs, mut ours): (Vec<_>, _, _) =
+        (rig.tokens.chunks(WINDOW as usize).collect(), floats(&expected, "logits"), Vec::new());
+    (0..).zip(&windows).try_for_each(|(sequence, ids)| decoding.read_prompt(sequence, &ids[..PROMPT]))?;
+    for position in PROMPT..WINDOW as usize {
+        decoding.fetch_logits(&mut ours)?;
+        for (sequence, ours) in ours.chunks(decoding.logits().stride as usize).enumerate() {
+            let row = sequence * WINDOW as usize + position - 1;
+            let error = relative_error(&ours[..vocabulary], &theirs[row * vocabulary..][..vocabulary]);
+            assert!(error < 0.03, "{config}: the logits of row {row} are off by {error}");
+        }
+        decoding.append(&[windows[0][position], windows[1][position]], position as u64)?;
+    }
+
+    let (mut ours, recomputed) = (rig.backward(engine, &rig.tapes[0])?, rig.backward(engine, &rig.tapes[1])?);
+    // No job trains the table, and the rig's gradient of it holds only for a tied one with no scale.
+    ours.remove(&rig.spec.embedding);
+    let largest = ours.values().map(|(_, gradient)| dot(gradient, gradient)).fold(0.0, f64::max);
+    for (name, (_, gradient)) in &ours {
+        let theirs = floats(&expected, name);
+        // A softmax ignores a bias of the keys that no rotation follows, so that gradient is all rounding.
+        let is_nothing = dot(&theirs, &theirs) < 1e-10 * largest && dot(gradient, gradient) < 1e-5 * largest;
+        // Rounding moves a few inputs of a ReLU across its kink.
+        let bound = if folder.ends_with("opt") { 0.1 } else { 0.04 };
+        let error = relative_error(gradient, &theirs);
+        assert!(is_nothing || error < bound, "{config}: the gradient of {name} is off by {error}");
+        assert!(*gradient == recomputed[name].1, "{name} differs when its activations are computed again");
+    }
+    Ok(())
+}

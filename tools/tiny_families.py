@@ -1,0 +1,113 @@
+"""Writes a tiny random model of each family, with the logits and gradients that transformers computes for it.
+
+python tools/tiny_families.py FOLDER
+
+`TB_FAMILIES=FOLDER` then gives them to the tests.
+"""
+
+import json
+import shutil
+import sys
+from pathlib import Path
+from typing import Any
+
+import torch
+import transformers
+from safetensors.torch import load_file, save_file
+from transformers import AutoConfig, AutoModelForCausalLM
+
+BUILT_IN = Path(__file__).parent.parent / "host/assets/tiny-llama"
+WINDOWS, WINDOW = 2, 100
+# Between a router's last choice and the next, so that rounding cannot swap them.
+MARGIN = 0.08
+
+TOKENS = {"vocab_size": json.loads((BUILT_IN / "config.json").read_text())["vocab_size"]}
+TOKENS |= {"bos_token_id": 0, "eos_token_id": 0, "pad_token_id": None}
+SIZES = {"hidden_size": 64, "num_hidden_layers": 2, "num_attention_heads": 4, "max_position_embeddings": 256}
+LLAMA = SIZES | {"intermediate_size": 128, "num_key_value_heads": 2, "head_dim": 32}
+ORIGINAL = {"original_max_position_embeddings": 64}
+FACTORS = {"short_factor": [1, 1.5, 2, 2.5, 3, 4], "long_factor": [2, 3, 5, 8, 13, 21]}
+PHI = SIZES | {"intermediate_size": 128, "num_key_value_heads": 2, "partial_rotary_factor": 0.75}
+GEMMA = LLAMA | {"query_pre_attn_scalar": 20, "sliding_window": 37}
+GEMMA3 = GEMMA | {"sliding_window_pattern": 2, "rope_theta": 3e4, "rope_local_base_freq": 200.0}
+GEMMA3 |= {"rope_scaling": {"rope_type": "linear", "factor": 8.0}}
+GPT2 = {"n_embd": 64, "n_layer": 2, "n_head": 4, "n_positions": 256}
+QWEN_MOE = LLAMA | {"moe_intermediate_size": 64, "num_experts": 5, "num_experts_per_tok": 3}
+SLIDING = {"use_sliding_window": True, "sliding_window": 37}
+VISION = {"hidden_size": 16, "intermediate_size": 16, "num_hidden_layers": 1, "num_attention_heads": 1}
+VISION |= {"image_size": 8, "patch_size": 4}
+
+# Each as transformers 4 writes it, which is kept as config-4.json beside what version 5 makes of it.
+CONFIGS: dict[str, tuple[str, dict[str, Any]]] = {
+    "llama": ("llama", LLAMA | {"attention_bias": True, "mlp_bias": True, "rope_scaling": {"type": "dynamic", "factor": 2.0}}),
+    "llama3": ("llama", LLAMA | {"tie_word_embeddings": True, "rope_theta": 500.0, "rope_scaling": {"rope_type": "llama3", "factor": 8.0, "low_freq_factor": 1.0, "high_freq_factor": 4.0} | ORIGINAL}),
+    "mistral": ("mistral", LLAMA | {"sliding_window": 37}),
+    "qwen2": ("qwen2", LLAMA | SLIDING | {"max_window_layers": 1}),
+    "qwen3": ("qwen3", LLAMA | {"rope_scaling": {"rope_type": "yarn", "factor": 4.0} | ORIGINAL}),
+    "phi3": ("phi3", PHI | ORIGINAL | {"sliding_window": 99, "rope_scaling": {"type": "longrope"} | FACTORS}),
+    "phi3-short": ("phi3", PHI | {"original_max_position_embeddings": 128, "rope_scaling": {"type": "longrope"} | FACTORS}),
+    "gemma2": ("gemma2", GEMMA | {"attn_logit_softcapping": 2.0, "final_logit_softcapping": 3.0}),
+    "gemma3": ("gemma3_text", GEMMA3 | {"head_dim": 256, "num_attention_heads": 2, "num_key_value_heads": 1, "query_pre_attn_scalar": 200}),
+    "gemma3-with-vision": ("gemma3", {"text_config": GEMMA3 | TOKENS, "vision_config": VISION, "mm_tokens_per_image": 1}),
+    "gpt2": ("gpt2", GPT2 | {"scale_attn_by_inverse_layer_idx": True}),
+    "gpt_neox": ("gpt_neox", SIZES | {"intermediate_size": 128, "rotary_pct": 0.5, "rotary_emb_base": 500}),
+    "gpt_neox-serial": ("gpt_neox", SIZES | {"intermediate_size": 96, "use_parallel_residual": False, "attention_bias": False}),
+    "opt": ("opt", SIZES | {"ffn_dim": 128}),
+    "mixtral": ("mixtral", LLAMA | {"num_local_experts": 4}),
+    "mixtral-stacked": ("mixtral", LLAMA | {"num_local_experts": 4}),
+    "qwen3_moe": ("qwen3_moe", QWEN_MOE | {"norm_topk_prob": True}),
+    "qwen3_moe-stacked": ("qwen3_moe", QWEN_MOE | SLIDING),
+}
+
+
+def randomize(model: Any, kind: str) -> None:
+    """With values that bf16 holds, and large enough that every part of the model matters."""
+    for name, weight in model.named_parameters():
+        is_gain = weight.ndim == 1 and name.endswith("weight") and not kind.startswith("gemma")
+        inputs = weight.shape[0] if kind == "gpt2" and ".c_" in name else weight.shape[-1]
+        spread = 0.3 if weight.ndim == 1 else inputs**-0.5
+        weight.data = (is_gain + spread * torch.randn_like(weight)).bfloat16().float()
+
+
+def tokens_for(model: Any) -> torch.Tensor:
+    """Random ones, drawn again where a router would be near a tie."""
+    tokens = torch.randint(1, TOKENS["vocab_size"], (WINDOWS, WINDOW))
+    while chosen := getattr(model.config, "num_experts_per_tok", 0):
+        with torch.no_grad():
+            best = torch.stack(model(tokens, output_router_logits=True).router_logits).topk(chosen + 1).values
+        close = ((best[..., -2] - best[..., -1]).amin(0) < MARGIN).view_as(tokens)
+        if not close.any():
+            break
+        tokens[close] = torch.randint_like(tokens, 1, TOKENS["vocab_size"])[close]
+    return tokens
+
+
+def write(folder: Path, kind: str, settings: dict[str, Any]) -> None:
+    torch.manual_seed(0)
+    old = json.dumps({"model_type": kind} | settings | TOKENS)
+    model: Any = AutoModelForCausalLM.from_config(AutoConfig.for_model(**json.loads(old)), attn_implementation="eager")
+    randomize(model.eval(), kind)
+    names = {"save_original_format": not folder.name.endswith("stacked")}
+    model.save_pretrained(folder, **names)
+    (folder / "config-4.json").write_text(old)
+    for name in ("tokenizer.json", "tokenizer_config.json"):
+        shutil.copy(BUILT_IN / name, folder)
+
+    tokens = tokens_for(model)
+    logits = model(tokens).logits
+    torch.nn.functional.cross_entropy(logits[:, :-1].flatten(0, 1), tokens[:, 1:].flatten(), reduction="sum").backward()
+    # Saved as a model, the gradients get the names and layouts of its weights.
+    for weight in model.parameters():
+        weight.data = torch.zeros_like(weight) if weight.grad is None else weight.grad
+    model.save_pretrained(folder / "expected", **names)
+    path = folder / "expected/model.safetensors"
+    expected = {name: values.bfloat16() for name, values in (load_file(path) | {"logits": logits.detach()}).items()}
+    save_file(expected | {"tokens": tokens.int()}, path)
+
+
+if __name__ == "__main__":
+    if len(sys.argv) != 2:
+        sys.exit(__doc__)
+    transformers.logging.disable_progress_bar()
+    for name, (kind, settings) in CONFIGS.items():
+        write(Path(sys.argv[1], name), kind, settings)
