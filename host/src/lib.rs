@@ -28,6 +28,7 @@ mod linalg;
 
 mod solvers;
 
+mod guest;
 mod tensors;
 
 mod model;
@@ -55,15 +56,17 @@ pub use types::{
     Silent, Sparsity, Strategy, TuningSettings,
 };
 
-/// The inner layers, for this workspace's tests and benchmarks. They change without notice.
+/// The inner layers, for this workspace's tests, benchmarks and bindings. They change without notice.
 #[doc(hidden)]
 pub mod internals {
     pub use crate::backend::*;
     pub use crate::device::*;
     pub use crate::formats::{Checkpoint, exercise_readers};
+    pub use crate::guest::{Guest, Visit};
     pub use crate::linalg::*;
     pub use crate::model::*;
     pub use crate::parity::*;
+    pub use crate::run::open_device;
     pub use crate::solvers::*;
     pub use crate::types::{DType, Matrix, human_bytes};
 }

@@ -26,7 +26,7 @@ pub trait Kernel: Entry {
     /// output overlaps another argument, and the launch has the shape that [`Entry`] gives.
     unsafe fn run(&self);
 
-    /// Hints for the cache, which Hopper may give while earlier kernels still run. So it must read no memory.
+    /// Hints for the cache, which Hopper may give while earlier kernels still run. So what it reads may be stale.
     #[inline(always)]
     unsafe fn prefetch(&self) {}
 }

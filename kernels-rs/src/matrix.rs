@@ -151,7 +151,7 @@ impl Matrix {
     }
 
     #[inline(always)]
-    fn widen(&self, words: [u32; CHUNK]) -> [f32; CHUNK] {
+    pub(crate) fn widen(&self, words: [u32; CHUNK]) -> [f32; CHUNK] {
         let mut values = [0.0; CHUNK];
         match self.dtype {
             DType::F16 => (0..CHUNK).for_each(|i| values[i] = widen_f16(words[i / 2] >> (i % 2 * 16))),

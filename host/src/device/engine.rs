@@ -1,6 +1,7 @@
 //! The safe face of a device: every call is checked here, once, for all back ends.
 
 use std::cell::RefCell;
+use std::ops::Range;
 use std::sync::atomic::{AtomicU64, Ordering};
 
 use bytemuck::Pod;
@@ -15,6 +16,8 @@ pub struct Engine {
     base: u64,
     capacity: u64,
     room: u64,
+    /// The addresses of memory that belongs to someone else, while it may be used.
+    borrowed: Vec<Range<u64>>,
     /// Tells its present arena from every other.
     arena_number: u64,
     /// While it records: the operations so far.
@@ -41,6 +44,7 @@ impl Engine {
             device: Box::new(device),
             base: 0,
             capacity: 0,
+            borrowed: Vec::new(),
             arena_number: new_number(),
             recorded: RefCell::default(),
         }
@@ -85,6 +89,29 @@ impl Engine {
     /// The device's own address for a matrix, for baselines that share its memory.
     pub fn address_of(&self, matrix: Matrix) -> u64 {
         self.base + matrix.address
+    }
+
+    /// Lets `work` use matrices at the device's own addresses. It comes after all that a CUDA stream has been given so
+    /// far, and before all that it is given later.
+    ///
+    /// # Safety
+    ///
+    /// The matrices are allocated on this device until the stream has passed this work, and nothing else uses them
+    /// meanwhile. The stream is alive, or 0.
+    pub unsafe fn with_borrowed<const N: usize, T>(
+        &mut self,
+        matrices: [Matrix; N],
+        stream: u64,
+        work: impl FnOnce(&Self, [Matrix; N]) -> Result<T>,
+    ) -> Result<T> {
+        self.borrowed
+            .extend(matrices.iter().map(|own| own.address..own.address.saturating_add(span(own).unwrap_or(0))));
+        let offsets = matrices.map(|own| Matrix { address: own.address.wrapping_sub(self.base), ..own });
+        // SAFETY: the caller's stream.
+        let order = |comes_first| unsafe { self.device.order_with(stream, comes_first) };
+        let (outcome, handed_back) = (order(false).and_then(|()| work(self, offsets)), order(true));
+        self.borrowed.clear();
+        handed_back.and(outcome)
     }
 
     /// Checks an operation and starts it.
@@ -168,14 +195,18 @@ impl Engine {
             && is_gapless(matrix)
             && span(matrix) == Some(bytes as u64)
         {
-            return Ok(self.base + matrix.address);
+            return Ok(matrix.address.wrapping_add(self.base));
         }
         Err(Error::Internal(format!("a copy of {bytes} bytes does not fit {matrix:?}")))
     }
 
     fn contains(&self, matrix: &Matrix) -> bool {
         let end = span(matrix).and_then(|span| span.checked_add(matrix.address));
-        end.is_some_and(|end| end <= self.capacity)
+        let is_borrowed = |end: u64| {
+            let (start, end) = (matrix.address.wrapping_add(self.base), end.wrapping_add(self.base));
+            self.borrowed.iter().any(|own| own.start <= start && start <= end && end <= own.end)
+        };
+        end.is_some_and(|end| end <= self.capacity || is_borrowed(end))
             && matrix.address.is_multiple_of(matrix.dtype.bytes())
             && matrix.stride >= matrix.cols
     }

@@ -82,6 +82,15 @@ pub trait Device {
     /// The bytes from `address` on lie in the arena.
     unsafe fn download(&self, address: u64, bytes: &mut [u8]) -> Result<()>;
 
+    /// Makes a foreign CUDA stream wait for the calls so far if this device `comes_first`, or else the other way round.
+    ///
+    /// # Safety
+    ///
+    /// The stream is alive, or 0.
+    unsafe fn order_with(&self, _stream: u64, _comes_first: bool) -> Result<()> {
+        Ok(())
+    }
+
     /// Waits until all earlier calls have taken effect.
     fn synchronize(&self) -> Result<()> {
         Ok(())

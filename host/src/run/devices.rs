@@ -15,6 +15,7 @@ impl Accelerator {
     }
 }
 
+/// The engine of a device.
 pub fn open(choice: DeviceChoice, observer: &dyn Observer) -> Result<Engine> {
     match choice {
         DeviceChoice::Cpu => best_cpu(observer),

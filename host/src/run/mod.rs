@@ -17,6 +17,7 @@ mod text;
 
 pub use bench::{BenchJob, Benchmark, bench};
 pub use convert::{Conversion, convert};
+pub use devices::open as open_device;
 pub use doctor::{DeviceCheck, Diagnosis, diagnose};
 pub use examine::{evaluate, inspect, verify};
 pub use generate::{GenerateJob, Generation, generate};

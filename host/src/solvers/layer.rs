@@ -36,6 +36,15 @@ pub struct Solution {
     pub remarks: Vec<String>,
 }
 
+impl Solution {
+    /// Of all rows together, if it is known.
+    pub fn relative_error(&self) -> Option<f64> {
+        let [errors, outputs] =
+            [&self.errors, &self.outputs].map(|rows| rows.iter().copied().map(f64::from).sum::<f64>());
+        Some(errors / outputs).filter(|share| share.is_finite()).map(|share| share.max(0.0))
+    }
+}
+
 /// Room to prune the stacked rows of layers that share an input.
 #[derive(Clone, Copy)]
 pub struct LayerSolver {
@@ -114,10 +123,14 @@ impl LayerSolver {
             }
             Some(outcome) => return outcome,
         };
+        Ok(Solution { remarks: vec![format!("pruned by magnitude, because {why}")], ..self.by_magnitude(engine)? })
+    }
+
+    /// Keeps the largest of the weights in [`Self::dense`]. Its errors are NaN.
+    pub fn by_magnitude(&self, engine: &Engine) -> Result<Solution> {
         engine.run(Convert { source: self.dense, out: self.spare, reverse: false })?;
         self.selector.keep_largest(engine, self.spare, self.dense)?;
-        let (unknown, remarks) =
-            (vec![f32::NAN; self.dense.rows as usize], vec![format!("pruned by magnitude, because {why}")]);
+        let (unknown, remarks) = (vec![f32::NAN; self.dense.rows as usize], Vec::new());
         Ok(Solution {
             weights: self.spare,
             errors: unknown.clone(),

@@ -196,8 +196,18 @@ pub unsafe fn await_last_kernel() {
     asm!("griddepcontrol.wait;", options(nostack));
 }
 
-/// Starts bringing whole 16-byte pieces into L2.
+/// Starts bringing whole 16-byte pieces into L2, to be read once.
 #[inline(always)]
 pub unsafe fn prefetch(address: u64, bytes: u32) {
-    asm!("cp.async.bulk.prefetch.L2.global [{}], {};", in(reg64) address, in(reg32) bytes, options(nostack));
+    asm!(
+        "{{ .reg .b64 policy; createpolicy.fractional.L2::evict_first.b64 policy, 1.0;",
+        "cp.async.bulk.prefetch.L2.global.L2::cache_hint [{}], {}, policy; }}",
+        in(reg64) address, in(reg32) bytes, options(nostack)
+    );
+}
+
+/// Starts bringing one line there.
+#[inline(always)]
+pub unsafe fn prefetch_line(address: u64) {
+    asm!("prefetch.global.L2 [{}];", in(reg64) address, options(nostack));
 }

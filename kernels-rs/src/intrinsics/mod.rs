@@ -75,3 +75,15 @@ impl SharedFloats {
         Self(self.0 + 4 * index)
     }
 }
+
+/// Among each four lanes, word `j` of lane `i` becomes word `i` of lane `j`.
+#[inline(always)]
+pub unsafe fn transposed_in_quad(mut words: [u32; 4]) -> [u32; 4] {
+    for (distance, low, high) in [(1, 0, 1), (1, 2, 3), (2, 0, 2), (2, 1, 3)] {
+        let is_upper = lane() & distance != 0;
+        let choose = |yes: u32, no: u32| select(is_upper, f32::from_bits(yes), f32::from_bits(no)).to_bits();
+        let traded = shuffle(choose(words[low], words[high]), lane() ^ distance);
+        (words[low], words[high]) = (choose(traded, words[low]), choose(words[high], traded));
+    }
+    words
+}

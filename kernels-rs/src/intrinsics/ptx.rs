@@ -99,12 +99,13 @@ pub unsafe fn load_128(address: u64) -> [u32; 4] {
     [a, b, c, d]
 }
 
-/// [`load_128`] of what is read only once: it leaves L1 to the rest.
+/// [`load_128`] of what is read only once: it leaves the caches to the rest, other kernels' code included.
 #[inline(always)]
 pub unsafe fn stream_128(address: u64) -> [u32; 4] {
     let (a, b, c, d);
     asm!(
-        "ld.global.L1::no_allocate.L2::128B.v4.u32 {{{}, {}, {}, {}}}, [{}];",
+        "{{ .reg .b64 policy; createpolicy.fractional.L2::evict_first.b64 policy, 1.0;",
+        "ld.global.L1::no_allocate.L2::cache_hint.L2::128B.v4.u32 {{{}, {}, {}, {}}}, [{}], policy; }}",
         out(reg32) a, out(reg32) b, out(reg32) c, out(reg32) d, in(reg64) address, options(nostack)
     );
     [a, b, c, d]

@@ -29,12 +29,12 @@ impl<const CHUNKS: usize> DecodeByBlock<CHUNKS> {
         self.0.sharing().clamp(1, AttentionDecode::GROUP)
     }
 
-    /// This lane's part of a row, or zeros if there is no such row.
+    /// This lane's part of a row, as it is stored; or zeros if there is no such row. Widening it would wait for it.
     #[inline(always)]
-    unsafe fn part(head: &Matrix, row: u64) -> [[f32; CHUNK]; CHUNKS] {
+    unsafe fn part(head: &Matrix, row: u64) -> [[u32; CHUNK]; CHUNKS] {
         core::array::from_fn(|chunk| {
             let col = u64::from(Self::first_channel(chunk));
-            if row < head.rows && col < head.cols { head.load(row, col) } else { [0.0; CHUNK] }
+            if row < head.rows && col < head.cols { head.load_words(row, col) } else { [0; CHUNK] }
         })
     }
 
@@ -57,11 +57,15 @@ where
             return;
         }
         let (query, mut sums) = (Self::part(&queries, row), [[0.0; CHUNK]; CHUNKS]);
+        let fetch = |first: u64| [&keys, &values].map(|head| Self::part(head, first + u64::from(lane() / TEAM)));
         // Finite, so that a team that sees no key has weights of 0 and not NaN.
         let (mut top, mut total, mut first) = (f32::MIN, 0.0, u64::from(warp() * (WARP / TEAM)));
+        let mut next = fetch(first);
         while first < keys.rows {
             let own = first + u64::from(lane() / TEAM);
-            let (key, value) = (Self::part(&keys, own), Self::part(&values, own));
+            first += u64::from(Self::THREADS / TEAM);
+            let [key, value] = core::mem::replace(&mut next, fetch(first));
+            let [query, key, value] = [query, key, value].map(|part| part.map(|words| keys.widen(words)));
             let dot = (0..CHUNKS * CHUNK)
                 .fold(0.0, |sum, i| fma(query[i / CHUNK][i % CHUNK], key[i / CHUNK][i % CHUNK], sum));
             let dot = [1, 2, 4].into_iter().fold(dot, |sum, distance| sum + shuffle_xor(sum, distance));
@@ -73,7 +77,6 @@ where
                     sums[chunk] = chunk_of(|i| fma(weight, value[chunk][i], sums[chunk][i] * factor));
                 }
             }
-            first += u64::from(Self::THREADS / TEAM);
         }
 
         let warp_top = [8, 16].into_iter().fold(top, |top, distance| top.max(shuffle_xor(top, distance)));
@@ -98,6 +101,18 @@ where
             let sum_of =
                 |index| warps().fold(0.0, |sum, warp| fma(warp.get(index), fast_exp2(warp.get(PITCH - 2) - top), sum));
             out.set(row, thread_index().into(), sum_of(thread_index()) / sum_of(PITCH - 1));
+        }
+    }
+
+    /// The start of the cache, whose rows would otherwise each wait behind the next product's weights.
+    #[cfg(target_feature = "sm_90a")]
+    #[inline(always)]
+    unsafe fn prefetch(&self) {
+        let [_, keys, values, _] = self.0.group(u64::from(fresh_block_index()) / self.queries_in_group());
+        for col in [0, 64, 128, 192] {
+            if u64::from(thread_index()) < keys.rows && col < keys.cols {
+                [keys, values].iter().for_each(|head| hopper::prefetch_line(head.at(thread_index().into(), col)));
+            }
         }
     }
 }

@@ -26,11 +26,12 @@ impl PerItem for Col2im {
     unsafe fn item(&self, row: u64, index: u64) {
         let Geometry { channels, axes: [down, across] } = self.geometry;
         let ((channel, [y, x]), mut sum) = (split(index, [down.pixels, across.pixels]), 0.0);
+        let places = [down.places(), across.places()];
         for tap_y in 0..down.taps {
+            let Some(y) = place_of(&down, y, tap_y).filter(|&y| y < places[0]) else { continue };
             for tap_x in 0..across.taps {
-                if let (Some(y), Some(x)) = (place_of(&down, y, tap_y), place_of(&across, x, tap_x)) {
-                    let patch =
-                        (row * u64::from(down.places()) + u64::from(y)) * u64::from(across.places()) + u64::from(x);
+                if let Some(x) = place_of(&across, x, tap_x).filter(|&x| x < places[1]) {
+                    let patch = (row * u64::from(places[0]) + u64::from(y)) * u64::from(places[1]) + u64::from(x);
                     sum += self.patches.get(patch, u64::from((tap_y * across.taps + tap_x) * channels) + channel);
                 }
             }
@@ -43,5 +44,5 @@ impl PerItem for Col2im {
 #[inline(always)]
 fn place_of(axis: &Axis, pixel: u32, tap: u32) -> Option<u32> {
     let (start, stride) = ((pixel + axis.padding[0]).checked_sub(tap * axis.dilation)?, axis.stride.max(1));
-    (start % stride == 0 && start / stride < axis.places()).then_some(start / stride)
+    if stride == 1 { Some(start) } else { start.is_multiple_of(stride).then_some(start / stride) }
 }

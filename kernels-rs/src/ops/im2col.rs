@@ -26,15 +26,23 @@ impl PerItem for Im2col {
     unsafe fn item(&self, row: u64, index: u64) {
         let (Geometry { channels, axes: [down, across] }, col) = (self.geometry, index * CHUNK as u64);
         let (image, [y, x]) = split(row, [down.places(), across.places()]);
-        let value = |i: usize| {
-            let (tap_y, [tap_x, channel]) = split(col + i as u64, [across.taps, channels]);
+        let (mut tap_y, [mut tap_x, mut channel]) = split(col, [across.taps, channels]);
+        let value = |_| {
             let (y, x) = (down.pixel(y, tap_y as u32), across.pixel(x, tap_x));
             let is_inside = tap_y < down.taps.into() && y < down.pixels && x < across.pixels;
-            if is_inside {
+            let value = if is_inside {
                 self.images.get(image, ((channel * down.pixels + y) * across.pixels + x).into())
             } else {
                 0.0
+            };
+            channel += 1;
+            if channel == channels {
+                (channel, tap_x) = (0, tap_x + 1);
             }
+            if tap_x == across.taps {
+                (tap_x, tap_y) = (0, tap_y + 1);
+            }
+            value
         };
         self.patches.store(row, col, chunk_of(value));
     }

@@ -28,10 +28,10 @@ macro_rules! entries {
 }
 
 entries! {
-    linear_thin_dense_8: false, 1, 3;
-    linear_thin_dense_16: false, 2, 3;
+    linear_thin_dense_8: false, 1, 2;
+    linear_thin_dense_16: false, 2, 1;
     linear_thin_packed_8: true, 1, 2;
-    linear_thin_packed_16: true, 2, 2;
+    linear_thin_packed_16: true, 2, 1;
 }
 
 impl<const IS_PACKED: bool, const TILES: usize> LinearThin<IS_PACKED, TILES> {
@@ -48,26 +48,32 @@ impl<const IS_PACKED: bool, const TILES: usize> LinearThin<IS_PACKED, TILES> {
         matrix.known(DType::U16).at(u64::from(row).min(matrix.rows - 1), 0)
     }
 
+    /// The indices for each of four loads. Lane `t` of a row fetches those of load `t`, and the four then trade.
+    #[inline(always)]
+    unsafe fn traded(rows: [[u32; 2]; 2]) -> [u32; LOADS] {
+        // Lane `t` has the groups `4 t` to `4 t + 3` of a load, and so must give every fourth index from `t` on.
+        transposed_in_quad([0, 4, 8, 12].map(|shift| {
+            let [upper, lower] =
+                rows.map(|[low, high]| (low >> shift & 0x000f_000f) | (high >> shift & 0x000f_000f) << 8);
+            (upper | upper >> 12) & 0xffff | (lower | lower >> 12) << 16
+        }))
+    }
+
     /// Adds the product of one load of each row: 32 depths of dense weights, or 64 of packed ones.
     #[inline(always)]
-    unsafe fn multiply(sums: &mut [f32; 4], [upper, lower]: [[u32; 4]; 2], indices: [[u32; 2]; 2], token: u64) {
+    unsafe fn multiply(sums: &mut [f32; 4], [upper, lower]: [[u32; 4]; 2], indices: u32, token: u64) {
         let (own, left) = (lane() % 4, |j: usize| [upper[2 * j], lower[2 * j], upper[2 * j + 1], lower[2 * j + 1]]);
         if !IS_PACKED {
             let x = load_128(token + u64::from(16 * own));
             return (0..2).for_each(|j| mma(sums, left(j), [x[2 * j], x[2 * j + 1]]));
         }
-        // Lane `t` has the groups `4 t` to `4 t + 3`, and so needs the indices of every fourth group from `t` on.
-        let [upper_indices, lower_indices] = indices.map(|[low, high]| {
-            let spread = (low >> (4 * own) & 0x000f_000f) | (high >> (4 * own) & 0x000f_000f) << 8;
-            (spread | spread >> 12) & 0xffff
-        });
         let right = |j: u64| {
             let [near, far] = [0, 64].map(|skip| load_128(token + u64::from(own / 2 * 32) + skip + 16 * j));
             let half = |odd: u32, even: u32| select(own % 2 == 1, f32::from_bits(odd), f32::from_bits(even)).to_bits();
             [half(near[1], near[0]), half(far[1], far[0]), half(near[3], near[2]), half(far[3], far[2])]
         };
-        mma_sparse::<0>(sums, left(0), right(0), upper_indices | lower_indices << 16);
-        mma_sparse::<1>(sums, left(1), right(1), upper_indices | lower_indices << 16);
+        mma_sparse::<0>(sums, left(0), right(0), indices);
+        mma_sparse::<1>(sums, left(1), right(1), indices);
     }
 }
 
@@ -84,24 +90,47 @@ where
             core::array::from_fn(|tile| Self::row(&op.input, first_token + 8 * tile as u32 + group));
         let (loads, token_bytes) = (op.weights.cols as u32 / 32, if IS_PACKED { 128 } else { 64 });
         let (mut sums, mut first) = ([[0.0; 4]; TILES], uniform_warp() * LOADS as u32);
-        while first < loads {
-            // Past the end, the last is loaded again and not used.
-            let load = |step: usize| u64::from((first + step as u32).min(loads - 1));
-            let (mut values, mut places) = ([[[0; 4]; 2]; LOADS], [[[0; 2]; 2]; LOADS]);
-            for (step, half) in (0..2 * LOADS).map(|index| (index % LOADS, index / LOADS)) {
-                values[step][half] = stream_128(weights[half] + 64 * load(step) + u64::from(lane() % 4 * 16));
+        // Past the end, the last is loaded again and not used.
+        let load = |first: u32, step: u32| u64::from((first + step).min(loads - 1));
+        let fetch = |first: u32| {
+            let (mut values, mut places) = ([[[0; 4]; 2]; LOADS], [[0; 2]; 2]);
+            if first < loads {
                 if IS_PACKED {
-                    places[step][half] = load_64(indices[half] + 8 * load(step));
+                    places = indices.map(|row| load_64(row + 8 * load(first, lane() % 4)));
+                }
+                for (step, half) in (0..2 * LOADS).map(|index| (index % LOADS, index / LOADS)) {
+                    values[step][half] =
+                        stream_128(weights[half] + 64 * load(first, step as u32) + u64::from(lane() % 4 * 16));
                 }
             }
+            (values, places)
+        };
+        let mut consume = |first: u32, (values, places): ([[[u32; 4]; 2]; LOADS], _)| {
+            let places = if IS_PACKED { Self::traded(places) } else { [0; LOADS] };
             for step in 0..LOADS {
                 let kept = 0u32.wrapping_sub(u32::from(first + (step as u32) < loads));
                 let own = values[step].map(|words| words.map(|word| word & kept));
                 for tile in 0..TILES {
-                    Self::multiply(&mut sums[tile], own, places[step], tokens[tile] + token_bytes * load(step));
+                    Self::multiply(
+                        &mut sums[tile],
+                        own,
+                        places[step],
+                        tokens[tile] + token_bytes * load(first, step as u32),
+                    );
                 }
             }
-            first += WARPS * LOADS as u32;
+        };
+        // Two batches in turn, so that one is on its way while the other is multiplied.
+        const STRIDE: u32 = WARPS * LOADS as u32;
+        let mut even = fetch(first);
+        while first < loads {
+            let odd = fetch(first + STRIDE);
+            consume(first, even);
+            even = fetch(first + 2 * STRIDE);
+            if first + STRIDE < loads {
+                consume(first + STRIDE, odd);
+            }
+            first += 2 * STRIDE;
         }
 
         let of_warp = |warp: u32| SharedFloats(shared_base()).skip(warp * 8 * TILES as u32 * FEATURES);

@@ -59,27 +59,48 @@ unsafe fn dot(tier: Tier, op: &Linear, feature: u64, spread: &[Lanes]) -> f32 {
     // SAFETY: the caller's contract.
     let words = bytemuck::cast_slice::<_, [[u32; LANES]; 2]>(unsafe { row::<u16>(&op.weights, feature) });
     let mut sums = [[0.0; LANES]; 4];
-    let mut add = |words: &[[u32; LANES]; 2], inputs: [Lanes; 4]| {
-        prefetch(words.as_ptr().addr() + 2048);
-        for (index, (sums, inputs)) in sums.iter_mut().zip(inputs).enumerate() {
-            *sums = from_fn(|lane| halves(words[index / 2][lane])[index % 2].mul_add(inputs[lane], sums[lane]));
-        }
-    };
     if op.indices.is_present() {
         // SAFETY: as above.
         let indices = bytemuck::cast_slice::<_, [u32; 2]>(unsafe { row::<u16>(&op.indices, feature) });
         for ((words, indices), groups) in words.iter().zip(indices).zip(spread.as_chunks::<4>().0.as_chunks::<2>().0) {
             let ([a, b], [c, d]) = (kept(tier, indices[0], &groups[0]), kept(tier, indices[1], &groups[1]));
-            add(words, [a, b, c, d]);
+            add(tier, &mut sums, words, &[a, b, c, d]);
         }
     } else {
-        for (words, &inputs) in words.iter().zip(spread.as_chunks().0) {
-            add(words, inputs);
+        for (words, inputs) in words.iter().zip(spread.as_chunks().0) {
+            add(tier, &mut sums, words, inputs);
         }
     }
     let lanes: Lanes = from_fn(|lane| (sums[0][lane] + sums[1][lane]) + (sums[2][lane] + sums[3][lane]));
     let four: [f32; 4] = from_fn(|lane| lanes[lane] + lanes[lane + 4]);
     (four[0] + four[2]) + (four[1] + four[3])
+}
+
+/// Adds the products of the low and then the high halves of two vectors of words.
+#[inline(always)]
+#[cfg_attr(not(target_arch = "x86_64"), expect(unused_variables, reason = "only x86 has a faster way"))]
+fn add(tier: Tier, sums: &mut [Lanes; 4], words: &[[u32; LANES]; 2], inputs: &[Lanes; 4]) {
+    prefetch(words.as_ptr().addr() + 2048);
+    for (index, (sums, inputs)) in sums.iter_mut().zip(inputs).enumerate() {
+        #[cfg(target_arch = "x86_64")]
+        if tier.instructions() != Instructions::Scalar {
+            use std::arch::x86_64::*;
+            // SAFETY: both vector tiers have AVX2 and FMA, and each load takes eight values.
+            unsafe {
+                let words = _mm256_loadu_si256(words[index / 2].as_ptr().cast());
+                let weights = if index % 2 == 0 {
+                    _mm256_slli_epi32::<16>(words)
+                } else {
+                    _mm256_and_si256(words, _mm256_set1_epi32(-1 << 16))
+                };
+                __m256::load(sums, 0).add_product(_mm256_castsi256_ps(weights), __m256::load(inputs, 0)).store(sums, 0);
+            }
+            continue;
+        }
+        for (lane, sum) in sums.iter_mut().enumerate() {
+            *sum = halves(words[index / 2][lane])[index % 2].mul_add(inputs[lane], *sum);
+        }
+    }
 }
 
 /// The inputs of the first and of the second kept weight of eight groups.
@@ -190,10 +211,9 @@ unsafe fn one_task<V: Vector, const VECTORS: usize>(tier: Tier, op: &Linear, scr
                 let words = &bytemuck::cast_slice::<_, [u32; STEP / 4]>(row::<u16>(&op.weights, feature))[step];
                 let mut indices = bytemuck::cast_slice::<_, u64>(row::<u16>(&op.indices, feature))[step];
                 let mut registers = [V::splat(0.0); VECTORS];
-                (0..VECTORS).for_each(
-                    #[inline(always)]
-                    |j| registers[j] = V::load(sums, j),
-                );
+                for (j, register) in registers.iter_mut().enumerate() {
+                    *register = V::load(sums, j);
+                }
                 for (&word, group) in words.iter().zip(inputs.chunks_exact(4 * tokens)) {
                     for weight in halves(word) {
                         let (weight, own) = (V::splat(weight), &group[(indices & 3) as usize * tokens..][..tokens]);
@@ -203,10 +223,9 @@ unsafe fn one_task<V: Vector, const VECTORS: usize>(tier: Tier, op: &Linear, scr
                         indices >>= 2;
                     }
                 }
-                (0..VECTORS).for_each(
-                    #[inline(always)]
-                    |j| registers[j].store(sums, j),
-                );
+                for (j, register) in registers.into_iter().enumerate() {
+                    register.store(sums, j);
+                }
             }
         }
         let address = sums.as_ptr().expose_provenance() as u64;
@@ -219,10 +238,9 @@ unsafe fn one_task<V: Vector, const VECTORS: usize>(tier: Tier, op: &Linear, scr
         };
         for (left, out) in out_tiles() {
             tile::load_left(tier, lines, &turned.window(left as u64, 0, out.cols, out.rows), true);
-            (0..out.rows).zip(&*lines).for_each(
-                #[inline(always)]
-                |(token, line)| tile::store_row(&out, token, line),
-            );
+            for (token, line) in (0..out.rows).zip(&*lines) {
+                tile::store_row(&out, token, line);
+            }
         }
     }
 }

@@ -115,7 +115,9 @@ unsafe fn compute_tile(
             extent.accumulate = true;
         }
         for ((_, out), sums) in tiles().zip(&*all_sums) {
-            (0..rows).zip(sums).for_each(|(index, sums)| tile::store_row(&out, index, sums));
+            for (index, sums) in (0..rows).zip(sums) {
+                tile::store_row(&out, index, sums);
+            }
         }
     }
     is_sound

@@ -279,26 +279,14 @@ unsafe fn in_registers<V: Vector, const VECTORS: usize>(
                     registers[i][j] = V::load(&sums[i][col..][..width], j);
                 }
             }
-            macro_rules! step {
-                ($depth:expr) => {
-                    for i in 0..STRIP {
-                        let factor = V::splat(left[i][$depth]);
-                        for j in 0..VECTORS {
-                            let vector = V::load(&right[j / in_panel][$depth], j % in_panel);
-                            registers[i][j] = registers[i][j].add_product(factor, vector);
-                        }
+            for depth in 0..extent.depth.min(SIDE) {
+                for i in 0..STRIP {
+                    let factor = V::splat(left[i][depth]);
+                    for j in 0..VECTORS {
+                        registers[i][j] =
+                            registers[i][j].add_product(factor, V::load(&right[j / in_panel][depth], j % in_panel));
                     }
-                };
-            }
-            let depth = extent.depth.min(SIDE);
-            for four in 0..depth / 4 {
-                step!(4 * four);
-                step!(4 * four + 1);
-                step!(4 * four + 2);
-                step!(4 * four + 3);
-            }
-            for rest in depth / 4 * 4..depth {
-                step!(rest);
+                }
             }
             for (i, j) in places() {
                 registers[i][j].store(&mut sums[i][col..][..width], j);

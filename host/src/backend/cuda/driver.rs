@@ -6,7 +6,7 @@ use std::sync::OnceLock;
 
 use cust::error::{CudaError, CudaResult};
 use cust::stream::Stream;
-use cust::sys::{CUfunction, CUgraph, CUgraphExec, CUresult};
+use cust::sys::{CUfunction, CUgraph, CUgraphExec, CUresult, CUstream};
 use libloading::Library;
 use tb_kernels::ops::TensorMap;
 
@@ -29,6 +29,10 @@ type Pointer = *mut c_void;
 
 macro_rules! forward {
     ($($name:ident($($argument:ident: $type:ty),*);)*) => {$(
+        // A shared library must not export it, or it could stand in for the driver in the rest of its process.
+        #[cfg(target_os = "linux")]
+        std::arch::global_asm!(concat!(".hidden ", stringify!($name)));
+
         #[unsafe(no_mangle)]
         unsafe extern "C" fn $name($($argument: $type),*) -> CUresult {
             static REAL: OnceLock<Option<unsafe extern "C" fn($($type),*) -> c_uint>> = OnceLock::new();
@@ -109,6 +113,23 @@ pub unsafe fn instantiate(graph: CUgraph) -> CudaResult<CUgraphExec> {
     let mut executable: CUgraphExec = null_mut();
     // SAFETY: the caller's graph, and a pointer to a live handle.
     check(unsafe { cuGraphInstantiateWithFlags((&raw mut executable).cast(), graph.cast(), 0) }).map(|()| executable)
+}
+
+/// Makes the second stream wait for all that the first has been given.
+///
+/// # Safety
+///
+/// Both are alive.
+pub unsafe fn order(first: CUstream, second: CUstream) -> CudaResult<()> {
+    const WITHOUT_TIMING: c_uint = 2;
+    let mut event: Pointer = null_mut();
+    // SAFETY: the caller's streams, and the driver keeps an event for as long as one waits for it.
+    unsafe {
+        check(cuEventCreate((&raw mut event).cast(), WITHOUT_TIMING))?;
+        let ordered =
+            check(cuEventRecord(event, first.cast())).and_then(|()| check(cuStreamWaitEvent(second.cast(), event, 0)));
+        ordered.and(check(cuEventDestroy_v2(event)))
+    }
 }
 
 /// Launches so many blocks, threads and bytes of shared memory.

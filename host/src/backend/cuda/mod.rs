@@ -273,6 +273,17 @@ impl Device for Cuda {
         self.synchronize()
     }
 
+    unsafe fn order_with(&self, foreign: u64, comes_first: bool) -> Result<()> {
+        // The default stream keeps its order with ours by itself.
+        if foreign == 0 {
+            return Ok(());
+        }
+        let streams = [self.stream.as_inner(), std::ptr::without_provenance_mut(foreign as usize)];
+        // SAFETY: both streams are alive.
+        unsafe { driver::order(streams[usize::from(!comes_first)], streams[usize::from(comes_first)]) }
+            .doing("ordering streams")
+    }
+
     fn synchronize(&self) -> Result<()> {
         self.stream.synchronize().doing("computing")
     }
