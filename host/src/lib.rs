@@ -59,7 +59,7 @@ pub use types::{
 pub mod internals {
     pub use crate::backend::*;
     pub use crate::device::*;
-    pub use crate::formats::{Checkpoint, exercise_readers};
+    pub use crate::formats::{Checkpoint, exercise_readers, exercise_text_readers};
     pub use crate::linalg::*;
     pub use crate::model::*;
     pub use crate::parity::*;

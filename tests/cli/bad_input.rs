@@ -92,15 +92,30 @@ fn bad_weights() {
 #[test]
 fn bad_text() {
     let sandbox = Sandbox::new();
-    let cases: [(&str, &[u8], &str); 7] = [
+    let cases: &[(&str, &[u8], &str)] = &[
         ("empty.txt", b"", "too "),
+        ("empty.json", b"[]", "too "),
         ("blank.jsonl", b"\n{\"text\": \" \"}\n", "too "),
         ("broken.jsonl", b"{\"text\": \"a\"}\n{\"text\": \"b", "line 2"),
-        ("keyless.jsonl", b"{\"content\": \"a\"}", "no \"text\""),
+        ("open.jsonl", b"\n{\"text\": \"a\"\n{\"text\": \"b\"}", "line 2: it is not JSON"),
+        ("broken.json", b"[\"a\",\n{\n\"text\": b}]", "line 3: it is not JSON"),
+        ("short.json", b"[\"a\",\n\"b\"", "line 2: the list has no end"),
+        ("twice.json", b"[\"a\"]\n[\"b\"]", "line 2: more follows"),
+        ("keyless.jsonl", b"{\"content\": \"a\"}", "but \"content\"; name the field with --text-field"),
         ("list.jsonl", b"[1]", "no \"text\""),
+        ("number.jsonl", b"{\"text\": 1}", "line 1: \"text\" is neither"),
+        ("roleless.jsonl", b"{\"messages\": [{\"from\": \"human\"}]}", "\"role\""),
         ("binary.txt", b"a\n\xff\xfe\x00", "line 2: it is not UTF-8"),
+        ("unmarked.txt", b"a\x00b\x00", "line 1: it is not UTF-8"),
+        ("packed.jsonl", b"\x1f\x8b\x08", "add .gz"),
+        ("plain.txt.gz", b"Once upon a time", "no gzip file"),
         ("table.csv", b"a,b", ".jsonl"),
     ];
+    sandbox.write("folder/notes.md", "");
+    for (text, word) in [("folder", "holds no file"), ("hf://org/name/a.txt", "hf://datasets/owner")] {
+        sandbox.fail(&format!("eval tiny --text {text}"), 1, &[text, word]);
+    }
+    sandbox.fail("--text-field content", 2, &["--calibration"]);
     for (file, contents, word) in cases {
         sandbox.write(file, contents);
         sandbox.fail(&format!("--model tiny --calibration {file}"), 1, &[file, word]);

@@ -5,9 +5,11 @@ mod efforts;
 mod ehap;
 mod examine;
 mod golden;
+mod hub;
 mod output;
 mod prune;
 #[cfg(unix)]
 mod resume;
 mod support;
 mod tensorbit;
+mod text;

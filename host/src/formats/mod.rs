@@ -20,8 +20,10 @@ use std::path::Path;
 
 pub use builtin::{BUILT_IN, BUILT_IN_TEXT};
 pub use chat::chat_opening;
+#[allow(unused_imports, reason = "nothing generates text yet")]
+pub use chat::chat_prompt;
 pub use checkpoint::{Checkpoint, Tensor};
-pub use corpus::Corpus;
+pub use corpus::{Corpus, exercise_text_readers, local_text_files};
 pub use hf_writer::HfWriter;
 pub use mock::mock_tensor;
 pub use source::Source;

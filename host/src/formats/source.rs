@@ -35,7 +35,8 @@ impl Source {
                 "there is no model at {label}: name a folder, a .safetensors file or a hub model (org/name)"
             ))
         })?;
-        Ok(Self { path: repository.fetch(observer)?, stem: repository.name, label, unpacked: None })
+        let (path, stem) = (repository.fetch(observer)?, repository.name().into());
+        Ok(Self { label, stem, path, unpacked: None })
     }
 
     /// The built-in model.

@@ -56,16 +56,14 @@ impl Windows {
     /// The papers' protocol: join the documents, tokenize once, and cut windows that do not overlap.
     pub fn for_scoring(
         model: &Model,
-        corpus: Corpus,
+        mut corpus: Corpus,
         length: u64,
         most: Option<u64>,
         observer: &dyn Observer,
     ) -> Result<Self> {
-        let path = corpus.path().display().to_string();
-        let text = corpus.joined()?;
-        let mut tokens = model.tokenizer()?.encode(&text, true)?;
-        let found = tokens.len() as u64;
-        if found < 2 || text.trim().is_empty() {
+        let mut tokens = model.tokenizer()?.join(&mut corpus, most.unwrap_or(u64::MAX).saturating_mul(length))?;
+        let (path, found) = (corpus.name(), tokens.len() as u64);
+        if found < 2 {
             return Err(Error::Text(format!("{path} has too little text to score; give at least a sentence")));
         }
         let count = (found / length).max(1);
@@ -78,11 +76,15 @@ impl Windows {
     }
 
     /// Packs documents into windows to calibrate on, and later ones to hold out.
-    pub fn for_calibration(model: &Model, corpus: Corpus, budget: Budget, journal: &mut Journal) -> Result<[Self; 2]> {
-        let path = corpus.path().display().to_string();
+    pub fn for_calibration(
+        model: &Model,
+        mut corpus: Corpus,
+        budget: Budget,
+        journal: &mut Journal,
+    ) -> Result<[Self; 2]> {
         let wanted = budget.calibration.saturating_add(budget.held_out).saturating_mul(budget.length);
-        let mut tokens = model.tokenizer()?.pack(corpus, model.spec.end_token, wanted)?;
-        let found = tokens.len() as u64;
+        let mut tokens = model.tokenizer()?.pack(&mut corpus, model.spec.end_token, wanted)?;
+        let (path, found) = (corpus.name(), tokens.len() as u64);
         if found < FEWEST_TOKENS.min(wanted) {
             return Err(Error::Text(format!(
                 "{path} has {found} tokens, too few to calibrate on; give at least a few pages"

@@ -4,7 +4,7 @@ use std::path::Path;
 
 use super::{EvalJob, devices, in_pool};
 use crate::device::Arena;
-use crate::formats::{Checkpoint, Corpus, Source};
+use crate::formats::{Checkpoint, Corpus, Source, local_text_files};
 use crate::model::Model;
 use crate::pipeline::{self, Evaluation, Evaluator, Inspection, Verification, Windows, is_block_linear};
 use crate::report::Report;
@@ -16,9 +16,13 @@ fn open(model: &Path, observer: &dyn Observer) -> Result<Checkpoint> {
 
 /// A model's perplexity on a text.
 pub fn evaluate(job: &EvalJob, observer: &dyn Observer) -> Result<Evaluation> {
-    require(&[(job.windows != Some(0), "--windows must be at least 1")])?;
+    require(&[
+        (job.windows != Some(0), "--windows must be at least 1"),
+        (!job.text.is_empty(), "--text needs a file"),
+    ])?;
     in_pool(|| {
-        let corpus = Corpus::open(&job.text)?;
+        // What is quick to refuse comes before any download.
+        local_text_files(&job.text)?;
         let checkpoint = open(&job.model, observer)?;
         let model = Model::new(&checkpoint)?;
         let reference = job.reference.as_ref().map(|name| open(name, observer)).transpose()?;
@@ -31,6 +35,7 @@ pub fn evaluate(job: &EvalJob, observer: &dyn Observer) -> Result<Evaluation> {
         let models: Vec<&Model> = [&model].into_iter().chain(&reference).collect();
         models.iter().try_for_each(|model| pipeline::require_finite(model.checkpoint))?;
         let length = Windows::choose_length(&model.spec, job.seq_len)?;
+        let corpus = Corpus::open(&job.text, job.text_field.as_deref(), &checkpoint.folder, observer)?;
         let windows = Windows::for_scoring(&model, corpus, length, job.windows, observer)?;
         let (mut engine, mut arena) = (devices::open(job.device, observer)?, Arena::default());
         let evaluator = Evaluator::new(&mut arena, engine.info(), &model.spec, windows.span(), reference.is_some());

@@ -35,8 +35,11 @@ pub struct Job {
     pub effort: Option<Effort>,
     /// For the efforts beyond fast.
     pub tuning: TuningSettings,
-    /// A `.txt` or `.jsonl` file to calibrate on; by default the model writes its own text.
-    pub calibration: Option<PathBuf>,
+    /// Text to calibrate on: `.txt`, `.jsonl` and `.json` files, their `.gz` forms, `.parquet` files, folders of such,
+    /// or `hf://datasets/owner/name[@revision]/file`. With none, the model writes its own.
+    pub calibration: Vec<PathBuf>,
+    /// The field of a row that holds its text or its chat; by default `text`, or else `messages`.
+    pub text_field: Option<String>,
     /// A `.jsonl` file to save that own text in.
     pub save_calibration: Option<PathBuf>,
     /// The most bytes to take on the device.
@@ -66,8 +69,10 @@ pub struct Job {
 pub struct EvalJob {
     /// As for [`Job::model`].
     pub model: PathBuf,
-    /// A `.txt` or `.jsonl` file.
-    pub text: PathBuf,
+    /// As for [`Job::calibration`], but at least one.
+    pub text: Vec<PathBuf>,
+    /// As for [`Job::text_field`].
+    pub text_field: Option<String>,
     /// A model of the same shape, usually the dense one, to compare predictions with.
     pub reference: Option<PathBuf>,
     /// As for [`Job::seq_len`].
@@ -79,11 +84,12 @@ pub struct EvalJob {
 }
 
 impl EvalJob {
-    /// All of a text, on the best device.
-    pub fn new(model: impl Into<PathBuf>, text: impl Into<PathBuf>) -> Self {
+    /// All of some texts, on the best device.
+    pub fn new(model: impl Into<PathBuf>, text: impl IntoIterator<Item = impl Into<PathBuf>>) -> Self {
         Self {
             model: model.into(),
-            text: text.into(),
+            text: text.into_iter().map(Into::into).collect(),
+            text_field: None,
             reference: None,
             seq_len: None,
             windows: None,

@@ -4,7 +4,9 @@ use std::io::Read;
 use std::path::{Path, PathBuf};
 
 use super::Job;
-use crate::formats::{BUILT_IN, BUNDLE, Checkpoint, Destination, SIDE_FILES, Source, has_extension, tb};
+use crate::formats::{
+    BUILT_IN, BUNDLE, Checkpoint, Destination, SIDE_FILES, Source, has_extension, local_text_files, tb,
+};
 use crate::report::Report;
 use crate::types::{Format, Result};
 
@@ -21,7 +23,8 @@ pub fn choose(job: &Job, format: Format, source: &Source, checkpoint: &Checkpoin
     let inputs: Vec<_> = checkpoint
         .files()
         .into_iter()
-        .chain([&job.calibration, &job.fisher, &job.save_calibration].into_iter().flatten().cloned())
+        .chain(local_text_files(&job.calibration)?)
+        .chain([&job.fisher, &job.save_calibration].into_iter().flatten().cloned())
         .collect();
     let is_ours = match format {
         Format::Tb => is_earlier_tb(&path),

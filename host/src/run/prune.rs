@@ -10,10 +10,10 @@ use super::stages::Stages;
 use super::text::Text;
 use super::{Job, devices, in_pool, mock, output};
 use crate::device::Arena;
-use crate::formats::{Checkpoint, Corpus, Source, Tensor};
+use crate::formats::{Checkpoint, Source, Tensor, local_text_files};
 use crate::pipeline::{self, Author, Bookmark, Guard, Journal, Selection, Tuner};
 use crate::report::Report;
-use crate::types::{Effort, Error, Event, Format, Level, Method, Observer, Plan, Result, TuningSettings};
+use crate::types::{Effort, Error, Event, Format, Level, Method, Observer, Plan, Result, TuningSettings, require};
 
 /// Prunes a model. On any failure there is no output, and an earlier one is untouched.
 ///
@@ -39,7 +39,8 @@ fn run(job: &Job, observer: &dyn Observer, only_plan: bool) -> Result<ControlFlo
     let mut journal = Journal::new(observer);
     // What is quick to refuse comes before any download.
     recipe::check(job)?;
-    job.calibration.as_deref().map(Corpus::open).transpose()?;
+    require(&[(job.text_field.is_none() || !job.calibration.is_empty(), "--text-field needs --calibration")])?;
+    local_text_files(&job.calibration)?;
     let fishers = job.fisher.as_deref().map(Checkpoint::open).transpose()?;
     let source = job.model.as_ref().map_or_else(Source::built_in, |name| Source::find(name, observer))?;
     let checkpoint = Checkpoint::open(&source.path)?;

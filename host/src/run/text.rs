@@ -33,10 +33,11 @@ impl Text {
         let (calibration, held_out) = if engine.info().is_gpu || source.is_built_in() { (128, 16) } else { (16, 4) };
         let length = Windows::choose_length(&model.spec, job.seq_len)?;
         let budget = Budget { length, calibration: job.samples.unwrap_or(calibration), held_out };
-        let own_stories =
-            (source.is_built_in() && job.save_calibration.is_none()).then(|| source.path.join(BUILT_IN_TEXT));
-        if let Some(path) = job.calibration.as_ref().or(own_stories.as_ref()) {
-            return Windows::for_calibration(model, Corpus::open(path)?, budget, journal).map(Self::Read);
+        let takes_stories = source.is_built_in() && job.calibration.is_empty() && job.save_calibration.is_none();
+        let names = if takes_stories { &[source.path.join(BUILT_IN_TEXT)] } else { &job.calibration[..] };
+        if !names.is_empty() {
+            let corpus = Corpus::open(names, job.text_field.as_deref(), &model.checkpoint.folder, journal.observer)?;
+            return Windows::for_calibration(model, corpus, budget, journal).map(Self::Read);
         }
         if !is_needed {
             return Ok(Self::None);

@@ -100,12 +100,16 @@ pub enum Command {
 }
 
 #[derive(Args)]
+#[command(override_usage = "tb-prune eval <MODEL> --text <FILE>... [OPTIONS]")]
 pub struct Eval {
     /// A folder, a .safetensors file, a shard index or a hub name
     model: PathBuf,
-    /// .txt, or .jsonl whose rows have a "text"
-    #[arg(long, value_name = "FILE")]
-    text: PathBuf,
+    /// .txt, .jsonl, .json, their .gz forms, .parquet, folders of them, or hf://datasets/owner/name/file
+    #[arg(long, value_name = "FILE", num_args = 1.., required = true)]
+    text: Vec<PathBuf>,
+    /// The field of a row that holds its text or its chat [default: text, or else messages]
+    #[arg(long, value_name = "NAME")]
+    text_field: Option<String>,
     /// Also give the KL divergence from this model, and how often the two agree
     #[arg(long, value_name = "DENSE")]
     reference: Option<PathBuf>,
@@ -123,6 +127,7 @@ pub struct Eval {
 impl From<Eval> for EvalJob {
     fn from(flags: Eval) -> Self {
         let mut job = Self::new(flags.model, flags.text);
+        job.text_field = flags.text_field;
         job.seq_len = flags.seq_len;
         job.reference = flags.reference;
         job.windows = flags.windows;

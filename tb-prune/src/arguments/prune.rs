@@ -28,9 +28,12 @@ pub struct Prune {
     /// Leave the MLPs' inner channels in their order, as adapters of the dense model need
     #[arg(long)]
     keep_order: bool,
-    /// Text to calibrate on: .txt, or .jsonl whose rows have a "text" [default: the model writes its own]
-    #[arg(long, value_name = "FILE")]
-    calibration: Option<PathBuf>,
+    /// Text to calibrate on: .txt, .jsonl, .json, their .gz forms, .parquet, folders of them, or hf://datasets/owner/name/file [default: the model writes its own]
+    #[arg(long, value_name = "FILE", num_args = 1..)]
+    calibration: Vec<PathBuf>,
+    /// The field of a row that holds its text or its chat [default: text, or else messages]
+    #[arg(long, value_name = "NAME")]
+    text_field: Option<String>,
     /// Save the model's own text in this .jsonl file
     #[arg(long, value_name = "FILE")]
     save_calibration: Option<PathBuf>,
@@ -173,6 +176,7 @@ impl From<Prune> for Job {
         job.effort = flags.effort;
         job.keep_order = flags.keep_order;
         job.calibration = flags.calibration;
+        job.text_field = flags.text_field;
         job.save_calibration = flags.save_calibration;
         job.samples = flags.samples;
         job.seq_len = flags.seq_len;

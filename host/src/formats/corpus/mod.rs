@@ -1,0 +1,174 @@
+//! Text to calibrate or score on, read only as far as it is needed.
+
+mod files;
+mod fuzz;
+mod json;
+mod lines;
+mod parquet;
+mod parquet_pages;
+mod row;
+
+use std::fs::File;
+use std::path::{Path, PathBuf};
+
+pub use files::local_text_files;
+use files::{Layout, TextFile};
+pub use fuzz::exercise_text_readers;
+use json::JsonRows;
+use lines::Lines;
+use parquet::ParquetRows;
+use row::{Row, Rows};
+
+use super::chat::ChatTemplate;
+use crate::types::{Error, Observer, Result};
+
+/// The most bytes in a row, and in a text that is tokenized at once.
+pub const MAX_TEXT_BYTES: usize = 64 << 20;
+/// A longer line or row is handed over in parts, so that a job may stop within it.
+const PART_BYTES: usize = 256 << 10;
+/// So many blank rows on end mean the wrong field, and a small file can hold them without number.
+const MAX_BLANK_ROWS: u64 = 1 << 20;
+
+/// Why a file cannot be read, and the remedy. The file's name and the place are added later.
+type Fault = String;
+
+/// What lies between a piece and the next.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub enum Ending {
+    /// Nothing, so a token may span the two.
+    Cut,
+    Line,
+    Document,
+}
+
+/// A document, or a part of a long one.
+pub struct Piece {
+    pub text: String,
+    pub ending: Ending,
+    /// Whether a chat template wrote it, and so its start token.
+    pub is_chat: bool,
+}
+
+enum Reader {
+    Plain(Lines),
+    Rows(Box<dyn Rows>),
+}
+
+/// Files of text, one after another.
+pub struct Corpus<'a> {
+    name: String,
+    files: std::vec::IntoIter<TextFile>,
+    field: Option<String>,
+    model_folder: PathBuf,
+    template: Option<ChatTemplate>,
+    observer: &'a dyn Observer,
+    /// With the name of its file.
+    reader: Option<(String, Reader)>,
+    /// The parts of a long row that are still to come, the last first.
+    parts: Vec<Piece>,
+    blank_rows: u64,
+}
+
+impl<'a> Corpus<'a> {
+    /// Finds files, folders and files of hub data sets, but reads none yet. Chats take the model's template.
+    pub fn open(
+        names: &[PathBuf],
+        field: Option<&str>,
+        model_folder: &Path,
+        observer: &'a dyn Observer,
+    ) -> Result<Self> {
+        Ok(Self {
+            name: names.iter().map(|name| name.display().to_string()).collect::<Vec<_>>().join(" + "),
+            files: files::find(names)?.into_iter(),
+            field: field.map(String::from),
+            model_folder: model_folder.into(),
+            template: None,
+            observer,
+            reader: None,
+            parts: Vec::new(),
+            blank_rows: 0,
+        })
+    }
+
+    /// As the user named it.
+    pub fn name(&self) -> &str {
+        &self.name
+    }
+
+    /// `None` after the last.
+    pub fn next_piece(&mut self) -> Result<Option<Piece>> {
+        while self.parts.is_empty() {
+            self.observer.stop_if_cancelled()?;
+            let Some((name, mut reader)) =
+                self.reader.take().map_or_else(|| self.next_file(), |open| Ok(Some(open)))?
+            else {
+                break;
+            };
+            let has_more = match &mut reader {
+                Reader::Plain(lines) => self.read_plain(lines).map_err(|why| format!("line {}: {why}", lines.number())),
+                Reader::Rows(rows) => self.read_row(&mut **rows).map_err(|why| format!("{}: {why}", rows.place())),
+            };
+            if has_more.map_err(|why| Error::Text(format!("{name}, {why}")))? {
+                self.reader = Some((name, reader));
+            }
+        }
+        Ok(self.parts.pop())
+    }
+
+    fn next_file(&mut self) -> Result<Option<(String, Reader)>> {
+        let Some(file) = self.files.next() else { return Ok(None) };
+        let fail = |why: Fault| files::unreadable(&file.name, why);
+        let bytes = File::open(file.obtain(self.observer)?).map_err(|error| fail(error.to_string()))?;
+        let (field, lines) = (self.field.clone(), |bytes| Lines::new(bytes, file.is_gzipped));
+        let reader = match file.layout {
+            Layout::Plain => Reader::Plain(lines(bytes)),
+            Layout::JsonLines => Reader::Rows(Box::new(JsonRows::one_a_line(lines(bytes), field))),
+            Layout::Json => Reader::Rows(Box::new(JsonRows::free(lines(bytes), field))),
+            Layout::Parquet => Reader::Rows(Box::new(ParquetRows::open(bytes, field.as_deref()).map_err(fail)?)),
+        };
+        Ok(Some((file.name, reader)))
+    }
+
+    fn read_plain(&mut self, lines: &mut Lines) -> Result<bool, Fault> {
+        let (text, has_more) = (lines.passage()?, !lines.is_at_end()?);
+        let ending = match has_more {
+            true if !text.ends_with('\n') => Ending::Cut,
+            false if self.files.len() > 0 => Ending::Document,
+            _ => Ending::Line,
+        };
+        self.parts.extend((!text.is_empty()).then_some(Piece { text, ending, is_chat: false }));
+        Ok(has_more)
+    }
+
+    fn read_row(&mut self, rows: &mut dyn Rows) -> Result<bool, Fault> {
+        let Some(row) = rows.next_row()? else { return Ok(false) };
+        let (text, is_chat) = match row {
+            Row::Null => (None, false),
+            Row::Text(text) => (Some(text), false),
+            Row::Chat(messages) => (Some(self.template()?.render(&messages, false)?), true),
+        };
+        self.blank_rows = if text.as_ref().is_none_or(|text| text.trim().is_empty()) { self.blank_rows + 1 } else { 0 };
+        if self.blank_rows > MAX_BLANK_ROWS {
+            return Err("over a million rows on end are blank; name the field that has text with --text-field".into());
+        }
+        self.parts = text.map_or(Vec::new(), |text| parts_from_last(&text, is_chat));
+        Ok(true)
+    }
+
+    fn template(&mut self) -> Result<&ChatTemplate, Fault> {
+        let template = self.template.take().or_else(|| ChatTemplate::of(&self.model_folder));
+        let missing = "the row is a chat, but the model has no chat template; give it plain text";
+        Ok(self.template.insert(template.ok_or(missing)?))
+    }
+}
+
+fn parts_from_last(mut document: &str, is_chat: bool) -> Vec<Piece> {
+    let mut parts = Vec::new();
+    while parts.is_empty() || !document.is_empty() {
+        let (rest, part) = document.split_at(document.floor_char_boundary(document.len().saturating_sub(PART_BYTES)));
+        let ending = if parts.is_empty() { Ending::Document } else { Ending::Cut };
+        parts.push(Piece { text: part.into(), ending, is_chat });
+        document = rest;
+    }
+    parts
+}
