@@ -40,9 +40,10 @@ mod run;
 
 pub use formats::TbFile;
 pub use pipeline::{
-    Evaluation, Fallback, Inspection, LayerReport, Problem, StageReport, Storage, TensorSummary, Verification,
+    Completion, Curve, Evaluation, Fallback, Inspection, LayerReport, Problem, StageReport, Storage, TensorSummary,
+    Verification,
 };
-pub use report::Report;
+pub use report::{Report, Sizes};
 pub use run::{
     Conversion, ConvertJob, DeviceCheck, Diagnosis, EvalJob, Job, convert, diagnose, evaluate, inspect, plan, prune,
     verify,

@@ -1,6 +1,7 @@
 //! The command line: arguments to a job, events to the terminal.
 
 mod arguments;
+mod manual;
 mod render;
 mod terminal;
 
@@ -41,6 +42,8 @@ fn run(arguments: Arguments, terminal: &Terminal) -> Result<bool> {
             let verification = host::verify(&model, sparsity, terminal)?;
             Ok(out.show(&verification, render::verification)? && verification.ok)
         }
+        Some(Command::Completions { shell }) => print(&manual::completions(shell)),
+        Some(Command::Manpage) => print(&manual::man_page()?),
         Some(Command::Doctor) => {
             let diagnosis = host::diagnose();
             Ok(out.show(&diagnosis, render::diagnosis)? && diagnosis.ok)
@@ -60,12 +63,16 @@ impl Stdout<'_> {
             true => serde_json::to_string_pretty(answer).map_err(|error| Error::Internal(error.to_string()))?,
             false => render(answer).iter().map(|line| printable(line)).collect::<Vec<_>>().join("\n"),
         };
-        match writeln!(std::io::stdout(), "{text}") {
-            // A reader that has seen enough, such as `head`, is no failure.
-            Err(error) if error.kind() != std::io::ErrorKind::BrokenPipe => {
-                Err(Error::Output(format!("cannot print the result: {error}")))
-            }
-            _ => Ok(true),
+        print((text + "\n").as_bytes())
+    }
+}
+
+fn print(text: &[u8]) -> Result<bool> {
+    match std::io::stdout().write_all(text) {
+        // A reader that has seen enough, such as `head`, is no failure.
+        Err(error) if error.kind() != std::io::ErrorKind::BrokenPipe => {
+            Err(Error::Output(format!("cannot print the result: {error}")))
         }
+        _ => Ok(true),
     }
 }

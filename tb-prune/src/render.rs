@@ -60,7 +60,7 @@ pub fn report(report: &Report) -> Vec<String> {
             .map(|collapse| format!("COLLAPSE: {}", collapse.message)),
     );
     if !report.fallbacks.is_empty() {
-        lines.push(format!("Fallbacks: {} (see the warnings, or report.json)", report.fallbacks.len()));
+        lines.push(format!("Fallbacks: {} (see the warnings, or report.html)", report.fallbacks.len()));
     }
     lines
 }

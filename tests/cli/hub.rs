@@ -121,6 +121,7 @@ fn only_the_needed_files_are_fetched_and_only_once() {
     assert!(requests.iter().all(|request| request.authorization == Some(format!("Bearer {TOKEN}"))));
     assert!(requests[1..].iter().all(|request| request.path.starts_with(&format!("/org/name/resolve/{COMMIT}/"))));
     assert_eq!(sandbox.read("home/hub/models--org--name/refs/main"), COMMIT.as_bytes());
+    assert!(sandbox.read("out/README.md").starts_with(b"---\nbase_model: \"org/name\"\n"));
     for file in sandbox.list("out") {
         assert!(!String::from_utf8_lossy(&sandbox.read(&format!("out/{file}"))).contains("secret"), "{file}");
     }

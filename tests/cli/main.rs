@@ -8,6 +8,7 @@ mod golden;
 mod hub;
 mod output;
 mod prune;
+mod report;
 #[cfg(unix)]
 mod resume;
 mod support;

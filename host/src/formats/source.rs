@@ -16,6 +16,8 @@ pub struct Source {
     pub stem: String,
     /// A folder, a file of weights or a shard index.
     pub path: PathBuf,
+    /// Its name on the hub, without a revision.
+    pub hub_name: Option<String>,
     unpacked: Option<TempDir>,
 }
 
@@ -28,7 +30,7 @@ impl Source {
             let whole = if whole.file_name().is_some() { whole } else { whole.canonicalize().unwrap_or(whole) };
             let folder = if whole.is_dir() { &whole } else { whole.parent().unwrap_or(&whole) };
             let stem = folder.file_name().map_or("model".into(), |stem| stem.to_string_lossy().into());
-            return Ok(Self { label, stem, path: name.into(), unpacked: None });
+            return Ok(Self { label, stem, path: name.into(), hub_name: None, unpacked: None });
         }
         let repository = Repository::parse(&label).ok_or_else(|| {
             Error::Model(format!(
@@ -36,7 +38,7 @@ impl Source {
             ))
         })?;
         let (path, stem) = (repository.fetch(observer)?, repository.name().into());
-        Ok(Self { label, stem, path, unpacked: None })
+        Ok(Self { label, stem, path, hub_name: Some(repository.id), unpacked: None })
     }
 
     /// The built-in model.
@@ -46,6 +48,7 @@ impl Source {
             label: BUILT_IN.into(),
             stem: "tiny-llama".into(),
             path: folder.path().into(),
+            hub_name: None,
             unpacked: Some(folder),
         })
     }

@@ -33,6 +33,44 @@ pub struct Fallback {
     pub message: String,
 }
 
+/// How an error fell in training.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+#[non_exhaustive]
+pub struct Curve {
+    /// Such as `block 3`, for the relative error by epoch; or `distillation`, for the KL divergence by tokens.
+    pub name: String,
+    /// As `[x, y]`. Those that are not finite are not saved.
+    #[serde(serialize_with = "save_finite")]
+    pub points: Vec<[f64; 2]>,
+}
+
+impl Curve {
+    pub(crate) fn finite_points(&self) -> impl Iterator<Item = [f64; 2]> {
+        self.points.iter().copied().filter(is_finite)
+    }
+}
+
+fn is_finite(point: &[f64; 2]) -> bool {
+    point.iter().all(|number| number.is_finite())
+}
+
+/// JSON would make a null of any other, which could not be read back.
+fn save_finite<S: serde::Serializer>(points: &[[f64; 2]], serializer: S) -> Result<S::Ok, S::Error> {
+    serializer.collect_seq(points.iter().copied().filter(is_finite))
+}
+
+/// How the two models go on from one prompt.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+#[non_exhaustive]
+pub struct Completion {
+    /// What both were given.
+    pub prompt: String,
+    /// What the source added.
+    pub dense: String,
+    /// What the result added.
+    pub pruned: String,
+}
+
 /// What a job has found so far.
 #[derive(Clone, Default, Serialize, Deserialize)]
 #[serde(default)]
@@ -40,6 +78,8 @@ pub struct Findings {
     pub layers: Vec<LayerReport>,
     pub fallbacks: Vec<Fallback>,
     pub stages: Vec<StageReport>,
+    pub curves: Vec<Curve>,
+    pub completions: Vec<Completion>,
     pub dense_perplexity: Option<f64>,
     pub distilled_tokens: u64,
     pub seconds: BTreeMap<String, f64>,

@@ -29,7 +29,7 @@ pub use evaluate::{Evaluation, Evaluator};
 pub use export::Storage;
 pub use guard::{Guard, StageReport};
 pub use inspect::{Inspection, TensorSummary, inspect, pattern_in};
-pub use journal::{Fallback, Findings, Journal, LayerReport};
+pub use journal::{Completion, Curve, Fallback, Findings, Journal, LayerReport};
 pub use layerwise::Layerwise;
 pub use own_text::{Author, Scribe};
 pub use selection::{Selection, is_block_linear};

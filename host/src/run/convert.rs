@@ -3,9 +3,9 @@
 use serde::Serialize;
 
 use super::ConvertJob;
-use crate::formats::{BUNDLE, Checkpoint, Destination, Source, Tensor, has_extension};
+use crate::formats::{BUNDLE, Checkpoint, Destination, Source, Tensor, cannot_write, has_extension};
 use crate::pipeline::{Fallback, Journal, Storage, pattern_in};
-use crate::report::Report;
+use crate::report::{Report, Sizes};
 use crate::types::{Format, Observer, Result};
 
 /// What a conversion wrote.
@@ -42,8 +42,14 @@ pub fn convert(job: &ConvertJob, observer: &dyn Observer) -> Result<Conversion> 
         .ok()
         .filter(|report| report.layers.iter().all(|layer| source.get(&layer.name).is_some()))
     {
+        let (edited_card, output) = (report.edited_card(&source.folder), Checkpoint::open(&folder)?);
         report.plan.format = format;
+        report.sizes =
+            report.sizes.map(|old| Sizes::new(old.source_bytes, &output, report.plan.sparsity, &report.layers));
         report.save(&folder)?;
+        if let Some(text) = edited_card {
+            std::fs::write(folder.join(Report::CARD), text).map_err(cannot_write(&folder))?;
+        }
     }
     staged.commit(&if is_one_file { folder.join(BUNDLE) } else { folder })?;
     Ok(Conversion { output: job.output.display().to_string(), format, fallbacks: journal.found.fallbacks })

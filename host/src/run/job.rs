@@ -1,5 +1,7 @@
 //! What can be asked for.
 
+mod command;
+
 use std::path::PathBuf;
 
 use crate::pipeline::Storage;

@@ -80,5 +80,6 @@ pub fn run(job: &Job, count: u64, observer: &dyn Observer, only_plan: bool) -> R
         method,
         relative_error: None,
     });
-    Ok(Continue(Report::new(plan, [None; 2], journal)))
+    let command = Some(job.command(&plan, 0));
+    Ok(Continue(Report { command, ..Report::new(plan, [None; 2], journal) }))
 }

@@ -47,12 +47,13 @@ pub fn is_earlier_tb(path: &Path) -> bool {
 /// The report of a folder that holds our own earlier result, and nothing that someone has added.
 fn earlier_report(folder: &Path) -> Option<Report> {
     let is_ours = |file: PathBuf| {
-        let mut names = [Report::FILE, BUNDLE, "model.safetensors"].into_iter().chain(SIDE_FILES);
+        let mut names =
+            [Report::FILE, Report::PAGE, Report::CARD, BUNDLE, "model.safetensors"].into_iter().chain(SIDE_FILES);
         file.is_file() && (has_extension(&file, "tb") || names.any(|name| file.ends_with(name)))
     };
     folder
         .read_dir()
         .ok()?
         .all(|entry| entry.is_ok_and(|entry| is_ours(entry.path())))
-        .then(|| Report::load(folder).ok())?
+        .then(|| Report::load(folder).ok().filter(|report| report.edited_card(folder).is_none()))?
 }

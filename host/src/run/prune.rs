@@ -12,7 +12,7 @@ use super::{Job, devices, in_pool, mock, output};
 use crate::device::Arena;
 use crate::formats::{Checkpoint, Source, Tensor, local_text_files};
 use crate::pipeline::{self, Author, Bookmark, Guard, Journal, Selection, Tuner};
-use crate::report::Report;
+use crate::report::{Report, Sizes};
 use crate::types::{Effort, Error, Event, Format, Level, Method, Observer, Plan, Result, TuningSettings, require};
 
 /// Prunes a model. On any failure there is no output, and an earlier one is untouched.
@@ -112,7 +112,11 @@ fn run(job: &Job, observer: &dyn Observer, only_plan: bool) -> Result<ControlFlo
             let pattern_of = |tensor: &Tensor| job.sparsity.pattern().filter(|_| selection.contains(&tensor.name));
             job.storage.export(recipe.format, &draft, pattern_of, &folder, &mut journal)?;
         }
-        let report = Report::new(plan, Guard::conclude(&mut journal), journal);
+        let mut report = Report::new(plan, Guard::conclude(&mut journal), journal);
+        report.hub_model = source.hub_name.clone();
+        report.command = Some(job.command(&report.plan, report.distilled_tokens));
+        report.sizes =
+            Some(Sizes::new(Sizes::stored(&checkpoint), &Checkpoint::open(&folder)?, job.sparsity, &report.layers));
         report.save(&folder)?;
         observer.stop_if_cancelled()?;
         staged.commit(&folder).map(|()| Continue(report))

@@ -97,6 +97,14 @@ pub enum Command {
     Convert(Convert),
     /// Show the driver, GPUs and CPU, and test every kernel on them
     Doctor,
+    /// Print a shell's completions
+    Completions {
+        /// The shell
+        #[arg(ignore_case = true)]
+        shell: clap_complete::Shell,
+    },
+    /// Print the man page
+    Manpage,
 }
 
 #[derive(Args)]

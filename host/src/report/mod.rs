@@ -1,12 +1,21 @@
 //! The record of a finished job, which is saved beside its result.
 
+mod card;
+mod chart;
+mod error_map;
+mod figures;
+mod page;
+mod sizes;
+mod summary;
+
 use std::collections::BTreeMap;
 use std::path::Path;
 
 use serde::{Deserialize, Serialize};
+pub use sizes::Sizes;
 
 use crate::formats::{cannot_write, read_json};
-use crate::pipeline::{Fallback, Journal, LayerReport, StageReport};
+use crate::pipeline::{Completion, Curve, Fallback, Journal, LayerReport, StageReport};
 use crate::types::{Error, Plan, Result};
 
 /// What a job did, and how well.
@@ -34,6 +43,21 @@ pub struct Report {
     pub seconds: BTreeMap<String, f64>,
     /// All that did not go as asked.
     pub fallbacks: Vec<Fallback>,
+    /// The source's name on the hub, if it came from there.
+    #[serde(default)]
+    pub hub_model: Option<String>,
+    /// The command that repeats the job, quoted for a POSIX shell.
+    #[serde(default)]
+    pub command: Option<String>,
+    /// Of the weights, unless the result is the mock tensor.
+    #[serde(default)]
+    pub sizes: Option<Sizes>,
+    /// Of block tuning and distillation.
+    #[serde(default)]
+    pub curves: Vec<Curve>,
+    /// Of the source and the result, side by side.
+    #[serde(default)]
+    pub completions: Vec<Completion>,
     /// Each pruned layer.
     pub layers: Vec<LayerReport>,
 }
@@ -41,6 +65,8 @@ pub struct Report {
 impl Report {
     const VERSION: u32 = 1;
     pub(crate) const FILE: &str = "report.json";
+    pub(crate) const PAGE: &str = "report.html";
+    pub(crate) const CARD: &str = "README.md";
 
     pub(crate) fn new(plan: Plan, [dense_perplexity, pruned_perplexity]: [Option<f64>; 2], journal: Journal) -> Self {
         Self {
@@ -53,6 +79,11 @@ impl Report {
             distilled_tokens: journal.found.distilled_tokens,
             seconds: journal.found.seconds,
             fallbacks: journal.found.fallbacks,
+            hub_model: None,
+            command: None,
+            sizes: None,
+            curves: journal.found.curves,
+            completions: journal.found.completions,
             layers: journal.found.layers,
         }
     }
@@ -70,9 +101,18 @@ impl Report {
         }
     }
 
+    /// Writes it as JSON, as a page and as a model card.
     pub(crate) fn save(&self, folder: &Path) -> Result<()> {
-        let path = folder.join(Self::FILE);
         let json = serde_json::to_string_pretty(self).map_err(|error| Error::Internal(error.to_string()))?;
-        std::fs::write(&path, json + "\n").map_err(cannot_write(&path))
+        for (name, text) in [(Self::FILE, json + "\n"), (Self::PAGE, page::page(self)?), (Self::CARD, card::card(self))]
+        {
+            std::fs::write(folder.join(name), text).map_err(cannot_write(&folder.join(name)))?;
+        }
+        Ok(())
+    }
+
+    /// The model card in its folder, if someone has changed it.
+    pub(crate) fn edited_card(&self, folder: &Path) -> Option<Vec<u8>> {
+        std::fs::read(folder.join(Self::CARD)).ok().filter(|text| text != card::card(self).as_bytes())
     }
 }

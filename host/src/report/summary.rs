@@ -1,0 +1,61 @@
+//! What the page and the model card both say.
+
+use super::Report;
+use super::figures::{duration, short};
+
+impl Report {
+    /// Such as `SmolLM2-135M pruned to 2:4`.
+    pub(super) fn title(&self) -> String {
+        let model = self.hub_model.as_ref().unwrap_or(&self.plan.model);
+        let name = model.rsplit(['/', '\\']).find(|word| !word.is_empty()).unwrap_or(model);
+        format!("{name} pruned to {}", self.plan.sparsity)
+    }
+
+    /// How the model was made, as labels and their values.
+    pub(super) fn recipe(&self) -> Vec<[String; 2]> {
+        let (plan, count) = (&self.plan, |count: u64| short(count as f64));
+        let [pruned, all] = [plan.parameters_to_prune, plan.parameters].map(count);
+        let sparsity = plan.sparsity.pattern().map_or(format!("a share of {} removed", plan.sparsity), |pattern| {
+            format!("{} of every {} weights kept", pattern.kept(), pattern.group())
+        });
+        let text = match (plan.calibration_tokens, plan.own_text) {
+            (0, _) => "none".into(),
+            (tokens, true) => format!("{} tokens that the model wrote itself", count(tokens)),
+            (tokens, false) => format!("{} tokens", count(tokens)),
+        };
+        let rows = [
+            ("Source", Some(plan.model.clone())),
+            ("Sparsity", Some(sparsity)),
+            ("Pruned", Some(format!("{} layers, with {pruned} of {all} parameters", self.layers.len()))),
+            ("Left dense", Some(plan.layers_left_dense.len()).filter(|&n| n > 0).map(|n| format!("{n} linear layers"))),
+            ("Method", Some(format!("{}, effort {}, seed {}", plan.method, plan.effort, plan.seed))),
+            ("Channels", plan.reorders_channels.then(|| "reordered, so adapters of the source do not fit".into())),
+            ("Calibration", Some(text)),
+            ("Distillation", (self.distilled_tokens > 0).then(|| format!("{} tokens", count(self.distilled_tokens)))),
+            ("Device", Some(format!("{} ({})", plan.device, plan.device_name))),
+            ("Time", self.seconds.get("total").map(|&seconds| duration(seconds))),
+            ("Format", Some(plan.format.to_string())),
+        ];
+        rows.into_iter().filter_map(|(label, value)| Some([label.into(), value?])).collect()
+    }
+
+    /// What the perplexities were measured on, or why there are none.
+    pub(super) fn about_scores(&self) -> String {
+        let tokens = short(self.plan.held_out_tokens as f64);
+        match (self.plan.held_out_tokens, self.plan.own_text) {
+            (0, _) => "The job had no text, so the result was not scored.".into(),
+            (_, false) => {
+                format!("Perplexity is on {tokens} held-out tokens of the calibration text. Lower is better.")
+            }
+            (_, true) => format!(
+                "Perplexity is on {tokens} held-out tokens that the dense model sampled, so compare the two figures \
+                 with each other only. Lower is better."
+            ),
+        }
+    }
+
+    /// What the guard said, if the result is probably useless.
+    pub(super) fn collapse(&self) -> Option<&str> {
+        self.fallbacks.iter().find(|fallback| fallback.subject == "COLLAPSE").map(|collapse| collapse.message.as_str())
+    }
+}
