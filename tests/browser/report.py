@@ -50,7 +50,7 @@ def call(address: str, body: object = None, method: str = "POST") -> Any:
 def firefox(is_dark: bool) -> Iterator[str]:
     """Gives the address of a WebDriver session."""
     program = Path(shutil.which("firefox") or "firefox").resolve()
-    # conda-forge's `firefox` may be a script, which geckodriver refuses.
+    # conda-forge's `firefox` is a script, which geckodriver refuses.
     binary = next((path for path in [program.parent / "FirefoxApp/firefox"] if path.exists()), program)
     preferences = {"layout.css.prefers-color-scheme.content-override": 0 if is_dark else 1}
     options = {"binary": str(binary), "args": ["-headless"], "prefs": preferences}

@@ -40,7 +40,7 @@ pub fn error_map(layers: &[LayerReport]) -> Option<Value> {
         let experts = (errors.len() > 1).then(|| format!(" (mean of {}; worst {worst})", errors.len()));
         let heat = if most > least { (error.max(least) / least).ln() / (most / least).ln() } else { 0.5 };
         let title = format!("block {block}, {kind}: {}{}", figure(error), experts.unwrap_or_default());
-        json!({ "heat": (100.0 * heat) as u32, "figure": figure(error), "title": title })
+        json!({ "heat": (100.0 * heat) as u32, "figure": format!("{error:.4}"), "title": title })
     };
     let rows = grid.iter().map(|(kind, row)| {
         let cells = blocks.iter().map(|block| Some(cell(kind, *block, row.get(block)?)));
@@ -49,7 +49,10 @@ pub fn error_map(layers: &[LayerReport]) -> Option<Value> {
     let (blocks_in_order, step) = (Vec::from_iter(&blocks), blocks.len().div_ceil(MOST_BLOCKS_WITH_FIGURES));
     let heads = blocks_in_order.chunks(step).map(|run| json!({ "block": run[0], "span": run.len() }));
     measured.sort_by(|a, b| b.1.total_cmp(&a.1));
-    let worst = measured.iter().take(WORST_SHOWN).map(|&(name, error)| json!({ "name": name, "error": figure(error) }));
+    let worst = measured
+        .iter()
+        .take(WORST_SHOWN)
+        .map(|&(name, error)| json!({ "name": name.trim_end_matches(".weight"), "error": figure(error) }));
     Some(json!({
         "heads": Vec::from_iter(heads),
         "rows": Vec::from_iter(rows),
