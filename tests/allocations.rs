@@ -30,7 +30,7 @@ static ALLOCATOR: Counting = Counting;
 #[test]
 fn a_step_allocates_nothing() -> tb_prune_host::Result<()> {
     let checkpoint = Checkpoint::open(concat!(env!("CARGO_MANIFEST_DIR"), "/../host/assets/tiny-llama").as_ref())?;
-    let model = Model::new(&checkpoint)?;
+    let model = &Model::new(&checkpoint)?;
     let (spec, tokens) = (&model.spec, (0..1024).map(|index| index % 200).collect::<Vec<u32>>());
     let arena = &mut Arena::default();
     let (transfer, embedder, block) = (Transfer::new(arena), Embedder::new(arena, spec, 1024), Block::new(arena, spec));
@@ -40,8 +40,8 @@ fn a_step_allocates_nothing() -> tb_prune_host::Result<()> {
     rayon::scope(move |_| {
         let mut engine = Engine::new(Host::new(Cpu::new(Tier::best())));
         engine.reserve(arena)?;
-        embedder.load(&engine, transfer, &model)?;
-        block.load(&engine, transfer, &model, 0)?;
+        embedder.load(&engine, transfer, model)?;
+        block.load(&engine, transfer, model, 0)?;
         let pass = Pass::new(&engine, spec, angles, activations)?;
         let step = || {
             embedder.embed(&engine, &tokens, 256, residual)?;

@@ -41,10 +41,10 @@ mod run;
 
 pub use formats::TbFile;
 pub use pipeline::{
-    DecodingSpeed, Evaluation, Fallback, Inspection, LayerReport, Problem, Rates, StageReport, Storage, TensorSummary,
-    Verification,
+    Completion, Curve, DecodingSpeed, Evaluation, Fallback, Inspection, LayerReport, Problem, Rates, StageReport,
+    Storage, TensorSummary, Verification,
 };
-pub use report::Report;
+pub use report::{Report, Sizes};
 pub use run::{
     BenchJob, Benchmark, Conversion, ConvertJob, DeviceCheck, Diagnosis, EvalJob, GenerateJob, Generation, Job, bench,
     convert, diagnose, evaluate, generate, inspect, plan, prune, verify,
@@ -61,7 +61,7 @@ pub use types::{
 pub mod internals {
     pub use crate::backend::*;
     pub use crate::device::*;
-    pub use crate::formats::{Checkpoint, exercise_readers};
+    pub use crate::formats::{Checkpoint, exercise_readers, exercise_text_readers};
     pub use crate::guest::{Guest, Visit};
     pub use crate::linalg::*;
     pub use crate::model::*;

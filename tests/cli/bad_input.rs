@@ -63,14 +63,20 @@ fn unsupported_configs() {
     for (key, value, word) in [
         ("model_type", json!("mamba"), "mamba"),
         ("quantization_config", json!({}), "quantized"),
-        ("attention_bias", json!(true), "attention_bias"),
-        ("hidden_act", json!("gelu"), "hidden_act"),
-        ("rope_scaling", json!({"rope_type": "yarn"}), "yarn"),
+        ("attention_bias", json!(true), "q_proj.bias"),
+        ("hidden_act", json!("relu2"), "hidden_act"),
+        ("rope_scaling", json!({"rope_type": "mrope"}), "mrope"),
+        ("rope_scaling", json!({"rope_type": "yarn", "factor": 2, "mscale": 2}), "mscale"),
+        ("partial_rotary_factor", json!(0.5), "partial_rotary_factor"),
+        ("final_logit_softcapping", json!(30), "final_logit_softcapping"),
+        ("do_layer_norm_before", json!(false), "do_layer_norm_before"),
+        ("head_dim", json!(512), "head_dim"),
         ("num_key_value_heads", json!(3), "must divide"),
         ("num_attention_heads", json!(0), "positive"),
         ("hidden_size", json!(null), "hidden_size is missing"),
         ("intermediate_size", json!(128), "[128, 64]"),
-        ("num_hidden_layers", json!(1_000_000_000), "model.layers.4"),
+        ("num_hidden_layers", json!(1_000_000_000), "up to 4096"),
+        ("num_hidden_layers", json!(4000), "model.layers.4"),
         ("num_hidden_layers", json!(3), "model.layers.3"),
         ("tie_word_embeddings", json!(false), "lm_head.weight"),
     ] {
@@ -92,15 +98,30 @@ fn bad_weights() {
 #[test]
 fn bad_text() {
     let sandbox = Sandbox::new();
-    let cases: [(&str, &[u8], &str); 7] = [
+    let cases: &[(&str, &[u8], &str)] = &[
         ("empty.txt", b"", "too "),
+        ("empty.json", b"[]", "too "),
         ("blank.jsonl", b"\n{\"text\": \" \"}\n", "too "),
         ("broken.jsonl", b"{\"text\": \"a\"}\n{\"text\": \"b", "line 2"),
-        ("keyless.jsonl", b"{\"content\": \"a\"}", "no \"text\""),
+        ("open.jsonl", b"\n{\"text\": \"a\"\n{\"text\": \"b\"}", "line 2: it is not JSON"),
+        ("broken.json", b"[\"a\",\n{\n\"text\": b}]", "line 3: it is not JSON"),
+        ("short.json", b"[\"a\",\n\"b\"", "line 2: the list has no end"),
+        ("twice.json", b"[\"a\"]\n[\"b\"]", "line 2: more follows"),
+        ("keyless.jsonl", b"{\"content\": \"a\"}", "but \"content\"; name the field with --text-field"),
         ("list.jsonl", b"[1]", "no \"text\""),
+        ("number.jsonl", b"{\"text\": 1}", "line 1: \"text\" is neither"),
+        ("roleless.jsonl", b"{\"messages\": [{\"from\": \"human\"}]}", "\"role\""),
         ("binary.txt", b"a\n\xff\xfe\x00", "line 2: it is not UTF-8"),
+        ("unmarked.txt", b"a\x00b\x00", "line 1: it is not UTF-8"),
+        ("packed.jsonl", b"\x1f\x8b\x08", "add .gz"),
+        ("plain.txt.gz", b"Once upon a time", "no gzip file"),
         ("table.csv", b"a,b", ".jsonl"),
     ];
+    sandbox.write("folder/notes.md", "");
+    for (text, word) in [("folder", "holds no file"), ("hf://org/name/a.txt", "hf://datasets/owner")] {
+        sandbox.fail(&format!("eval tiny --text {text}"), 1, &[text, word]);
+    }
+    sandbox.fail("--text-field content", 2, &["--calibration"]);
     for (file, contents, word) in cases {
         sandbox.write(file, contents);
         sandbox.fail(&format!("--model tiny --calibration {file}"), 1, &[file, word]);

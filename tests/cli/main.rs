@@ -4,10 +4,17 @@ mod bad_input;
 mod efforts;
 mod ehap;
 mod examine;
+mod generate;
 mod golden;
+mod hub;
+mod limits;
+mod numbers;
 mod output;
+mod packed;
 mod prune;
+mod report;
 #[cfg(unix)]
 mod resume;
 mod support;
 mod tensorbit;
+mod text;

@@ -12,7 +12,15 @@ fn an_existing_output_needs_force() {
     sandbox.succeed(&format!("{QUICK} --output out --force"));
     assert_eq!(
         sandbox.list("out"),
-        ["config.json", "model.safetensors", "report.json", "tokenizer.json", "tokenizer_config.json"]
+        [
+            "README.md",
+            "config.json",
+            "model.safetensors",
+            "report.html",
+            "report.json",
+            "tokenizer.json",
+            "tokenizer_config.json"
+        ]
     );
     sandbox.fail("--output out", 1, &["--force"]);
 }

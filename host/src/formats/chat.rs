@@ -68,7 +68,6 @@ pub fn chat_opening(folder: &Path) -> Option<Result<String, String>> {
 }
 
 /// One turn of the user's, up to where the answer starts. It holds its own start token, if the model takes one.
-#[allow(dead_code, reason = "nothing generates text yet")]
 pub fn chat_prompt(folder: &Path, user_text: &str) -> Result<String> {
     let missing = || format!("the model in {} has no chat template; leave out --chat", folder.display());
     let template = ChatTemplate::of(folder).ok_or_else(|| Error::Model(missing()))?;

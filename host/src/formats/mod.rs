@@ -24,7 +24,7 @@ use std::path::Path;
 pub use builtin::{BUILT_IN, BUILT_IN_TEXT};
 pub use chat::{chat_opening, chat_prompt};
 pub use checkpoint::Checkpoint;
-pub use corpus::Corpus;
+pub use corpus::{Corpus, exercise_text_readers, local_text_files};
 pub use hf_writer::HfWriter;
 pub use mock::mock_tensor;
 pub use source::Source;

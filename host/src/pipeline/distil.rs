@@ -7,7 +7,7 @@ use std::time::Instant;
 
 use super::snapshot::{self, Position};
 use super::trainee::{Trainee, plan_descent, rate_for};
-use super::{Author, Bench, Scribe, Selection, Span, Windows};
+use super::{Author, Bench, Curve, Scribe, Selection, Span, Windows};
 use crate::device::{Arena, Engine, View};
 use crate::model::{Angles, Gradients, Loss, LossGradients, Model, Network, Pass, Spec, Tape, Target, Transfer};
 use crate::solvers::{Descent, Parameter, Stride};
@@ -15,6 +15,8 @@ use crate::types::{DType, Error, Level, Matrix, Pattern, Progress, Result, Tunin
 
 /// The progress bar's steps.
 const TICKS: u64 = 1000;
+const TICKS_IN_POINT: u64 = 20;
+const CURVE: &str = "distillation";
 const SNAPSHOT: &str = "distil.state";
 /// The time from one snapshot to the next, which is far longer than a disk needs for it.
 const SNAPSHOT_SECONDS: f64 = 60.0;
@@ -175,6 +177,9 @@ impl Distiller {
                     saved = seconds();
                 }
                 let now = ((share * TICKS as f64) as u64).min(TICKS);
+                if at.tokens == ids.len() as u64 || now / TICKS_IN_POINT > ticks / TICKS_IN_POINT {
+                    self.plot(bench, ids.len() as u64, at.tokens)?;
+                }
                 progress.advance(now - std::mem::replace(&mut ticks, now))?;
             }
             engine.synchronize()?;
@@ -193,6 +198,17 @@ impl Distiller {
                 ..*at
             };
         }
+    }
+
+    /// Adds the last step's divergence to the report's curve.
+    fn plot(&self, bench: &mut Bench, in_step: u64, so_far: u64) -> Result<()> {
+        let sum: f64 = self.loss.fetch(bench.engine, in_step)?.iter().map(|token| f64::from(token.divergence)).sum();
+        let (point, curves) = ([so_far as f64, sum / in_step as f64], &mut bench.journal.found.curves);
+        match curves.last_mut().filter(|curve| curve.name == CURVE) {
+            Some(curve) => curve.points.push(point),
+            None => curves.push(Curve { name: CURVE.into(), points: vec![point] }),
+        }
+        Ok(())
     }
 
     fn step(&mut self, engine: &Engine, (spec, pass): (&Spec, &Pass), ids: &[u32], stride: Stride) -> Result<()> {

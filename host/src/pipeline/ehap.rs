@@ -144,17 +144,19 @@ impl GradientPruner {
                 );
                 let fisher = sums.fisher.weights[site as usize].flat().cols_in(own.clone());
                 self.transfer.load(engine, model.checkpoint, &layer.name, weights)?;
-                solver.prune(
-                    engine,
-                    weights,
-                    Curvature { fisher, snapshots: sums.snapshots[site as usize].cols_in(own) },
-                    goal,
-                )?;
+                let mut curvature = Curvature { fisher, snapshots: sums.snapshots[site as usize].cols_in(own) };
+                let total = solver.sum(engine, fisher, false)?;
+                if !total.is_normal() {
+                    let why = if total == 0.0 { "it has no gradient on this text" } else { "its gradients overflow" };
+                    bench.journal.fall_back(&layer.name, format!("pruned by magnitude, because {why}"));
+                    curvature = Curvature::UNKNOWN;
+                }
+                solver.prune(engine, weights, curvature, goal)?;
                 engine.synchronize()?;
                 bench.journal.lap("solve");
                 bench.write(tensor, |bytes| self.transfer.download(engine, weights, tensor, bytes))?;
                 bench.journal.lap("write");
-                bench.journal.pruned(tensor, Method::Ehap, None);
+                bench.journal.pruned(tensor, if total.is_normal() { Method::Ehap } else { Method::Magnitude }, None);
             }
         }
         Ok(())

@@ -68,6 +68,14 @@ impl<'a> Selection<'a> {
             }
             selection.left_dense.extend(is_block_linear(tensor).then(|| tensor.name.clone()));
         }
+        let is_done =
+            |tensor: &&&Tensor| sparsity.pattern().is_some_and(|pattern| checkpoint.has_pattern(tensor, pattern));
+        if let count @ 1.. = selection.chosen.iter().filter(is_done).count() {
+            journal.fall_back(
+                "model",
+                format!("{count} of its layers are {sparsity} already, and the method leaves them as they are"),
+            );
+        }
         if selection.chosen.is_empty() {
             return Err(Error::Model(format!(
                 "no layer can be pruned to {sparsity}; check --sparsity, --include and --exclude"

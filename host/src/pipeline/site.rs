@@ -30,7 +30,7 @@ pub struct SiteWork<'a> {
 }
 
 impl<'a> SiteWork<'a> {
-    /// Reports the chosen layers that need nothing done.
+    /// Records the chosen layers that need nothing done.
     pub fn new(
         bench: &mut Bench,
         model: &'a Model,
@@ -43,7 +43,6 @@ impl<'a> SiteWork<'a> {
             let fate = match (model.checkpoint.has_pattern(tensor, pattern), bench.selection.contains(&layer.name)) {
                 (true, is_chosen) => {
                     if is_chosen {
-                        bench.journal.fall_back(&layer.name, format!("it was {pattern} already, and is kept as it is"));
                         bench.journal.pruned(tensor, Method::Magnitude, Some(0.0));
                     }
                     Fate::AlreadySparse

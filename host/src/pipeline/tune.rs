@@ -7,7 +7,7 @@ use tb_kernels::ops::{BlockError, Convert, Update};
 use super::sensitivity::Sensitivity;
 use super::stream::Stream;
 use super::trainee::{Trainee, plan_descent, rate_for};
-use super::{Bench, Selection, Span, Windows};
+use super::{Bench, Curve, Selection, Span, Windows};
 use crate::device::{Arena, Engine, View, product};
 use crate::model::{Activations, Angles, Block, Embedder, Gradients, Model, Pass, Spec, Transfer};
 use crate::solvers::{Descent, Stride};
@@ -124,7 +124,9 @@ impl Tuner {
             } else {
                 let before = self.mean_error(engine, &pass, &held_out)?;
                 trainee.start(engine, &self.descent, sparse)?;
-                self.train(engine, &pass, (spec, &mut trainee), (trained, &mut rng), &mut progress)?;
+                let points =
+                    self.train(engine, &pass, (spec, &mut trainee), (trained, &mut rng), &held_out, &mut progress)?;
+                bench.journal.found.curves.push(Curve { name: format!("block {index}"), points });
                 let after = self.mean_error(engine, &pass, &held_out)?;
                 bench
                     .journal
@@ -150,15 +152,18 @@ impl Tuner {
         Ok(())
     }
 
-    /// All epochs over the first so many windows.
+    /// All epochs over the first so many windows. Gives the error on a step of held-out ones, by the epochs done.
     fn train(
         &self,
         engine: &Engine,
         pass: &Pass,
         (spec, trainee): (&Spec, &mut Trainee),
         (windows, rng): (u64, &mut Rng),
+        held_out: &[u64],
         progress: &mut Progress,
-    ) -> Result<()> {
+    ) -> Result<Vec<[f64; 2]>> {
+        let probe = || self.mean_error(engine, pass, &held_out[..held_out.len().min(self.windows_in_step())]);
+        let mut points = vec![[0.0, probe()?]];
         let mut order: Vec<u64> = (0..windows).collect();
         let (steps, peak_rate) = (order.chunks(self.windows_in_step()).len() as f64, rate_for(spec, RATE));
         for epoch in 0..self.epochs {
@@ -170,9 +175,10 @@ impl Tuner {
                 self.block.repack(engine)?;
                 progress.advance(0)?;
             }
+            points.push([f64::from(epoch + 1), probe()?]);
             progress.advance(1)?;
         }
-        Ok(())
+        Ok(points)
     }
 
     fn windows_in_step(&self) -> usize {

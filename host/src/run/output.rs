@@ -4,7 +4,9 @@ use std::io::Read;
 use std::path::{Path, PathBuf};
 
 use super::Job;
-use crate::formats::{BUILT_IN, BUNDLE, Checkpoint, Destination, SIDE_FILES, Source, has_extension, tb};
+use crate::formats::{
+    BUILT_IN, BUNDLE, Checkpoint, Destination, SIDE_FILES, Source, has_extension, local_text_files, tb,
+};
 use crate::report::Report;
 use crate::types::{Format, Result};
 
@@ -23,7 +25,8 @@ pub fn choose(job: &Job, format: Format, source: &Source, checkpoint: &Checkpoin
     let inputs: Vec<_> = checkpoint
         .files()
         .into_iter()
-        .chain([&job.calibration, &job.fisher, &job.save_calibration].into_iter().flatten().cloned())
+        .chain(local_text_files(&job.calibration)?)
+        .chain([&job.fisher, &job.save_calibration].into_iter().flatten().cloned())
         .collect();
     let is_ours = match format {
         Format::Tb => is_earlier_tb(&path),
@@ -49,12 +52,14 @@ pub fn is_earlier_tb(path: &Path) -> bool {
 fn earlier_report(folder: &Path) -> Option<Report> {
     let is_ours = |file: PathBuf| {
         let mut names =
-            [Report::FILE, BUNDLE, "model.safetensors", "model.packed.safetensors"].into_iter().chain(SIDE_FILES);
+            [Report::FILE, Report::PAGE, Report::CARD, BUNDLE, "model.safetensors", "model.packed.safetensors"]
+                .into_iter()
+                .chain(SIDE_FILES);
         file.is_file() && (has_extension(&file, "tb") || names.any(|name| file.ends_with(name)))
     };
     folder
         .read_dir()
         .ok()?
         .all(|entry| entry.is_ok_and(|entry| is_ours(entry.path())))
-        .then(|| Report::load(folder).ok())?
+        .then(|| Report::load(folder).ok().filter(|report| report.edited_card(folder).is_none()))?
 }

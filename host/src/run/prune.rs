@@ -10,10 +10,10 @@ use super::stages::Stages;
 use super::text::Text;
 use super::{Job, devices, in_pool, mock, output};
 use crate::device::Arena;
-use crate::formats::{Checkpoint, Corpus, Source, Tensor};
-use crate::pipeline::{self, Author, Bookmark, Guard, Journal, Selection, Tuner};
-use crate::report::Report;
-use crate::types::{Effort, Error, Event, Format, Level, Method, Observer, Plan, Result, TuningSettings};
+use crate::formats::{Checkpoint, Source, Tensor, local_text_files};
+use crate::pipeline::{self, Author, Bookmark, Guard, Journal, Selection, Showcase, Tuner};
+use crate::report::{Report, Sizes};
+use crate::types::{Effort, Error, Event, Format, Level, Method, Observer, Plan, Result, TuningSettings, require};
 
 /// Prunes a model. On any failure there is no output, and an earlier one is untouched.
 ///
@@ -39,7 +39,8 @@ fn run(job: &Job, observer: &dyn Observer, only_plan: bool) -> Result<ControlFlo
     let mut journal = Journal::new(observer);
     // What is quick to refuse comes before any download.
     recipe::check(job)?;
-    job.calibration.as_deref().map(Corpus::open).transpose()?;
+    require(&[(job.text_field.is_none() || !job.calibration.is_empty(), "--text-field needs --calibration")])?;
+    local_text_files(&job.calibration)?;
     let fishers = job.fisher.as_deref().map(Checkpoint::open).transpose()?;
     let source = job.model.as_ref().map_or_else(Source::built_in, |name| Source::find(name, observer))?;
     let checkpoint = Checkpoint::open(&source.path)?;
@@ -56,6 +57,7 @@ fn run(job: &Job, observer: &dyn Observer, only_plan: bool) -> Result<ControlFlo
     let writing_model = recipe.model.as_ref().filter(|_| own_text || recipe.effort == Effort::Max);
     let author = writing_model.map(|model| Author::new(model, job.seed, &mut journal)).transpose()?;
     let stages = Stages::plan(&mut arena, &engine, (job, &recipe), &selection, text.spans(), fishers.as_ref())?;
+    let showcase = recipe.model.as_ref().filter(|_| held_out.tokens > 0).and_then(|model| Showcase::new(&arena, model));
     journal.lap("text");
     let is_scored = matches!(recipe.method, Method::Ehap | Method::Magnitude);
     let plan = Plan {
@@ -105,13 +107,20 @@ fn run(job: &Job, observer: &dyn Observer, only_plan: bool) -> Result<ControlFlo
         let windows = text.obtain(&engine, writing_model.zip(author.as_ref()), &mut bookmark, &mut journal)?;
         let mut shop = Workshop { engine: &engine, selection: &selection, bookmark, journal: &mut journal };
         let draft = stages.run(&mut shop, &checkpoint, &windows, author.as_ref())?.checkpoint;
+        if let Some((showcase, dense)) = showcase.as_ref().zip(recipe.model.as_ref()) {
+            showcase.run(&engine, [dense, &dense.with(&draft)], &mut journal)?;
+        }
         let mut folder = draft.folder.clone();
         if recipe.format != Format::Hf || job.storage.dtype.is_some() {
             folder = staged.new_folder()?;
             let pattern_of = |tensor: &Tensor| job.sparsity.pattern().filter(|_| selection.contains(&tensor.name));
             job.storage.export(recipe.format, &draft, pattern_of, &folder, &mut journal)?;
         }
-        let report = Report::new(plan, Guard::conclude(&mut journal), journal);
+        let mut report = Report::new(plan, Guard::conclude(&mut journal), journal);
+        report.hub_model = source.hub_name.clone();
+        report.command = Some(job.command(&report.plan, report.distilled_tokens));
+        report.sizes =
+            Some(Sizes::new(Sizes::stored(&checkpoint), &Checkpoint::open(&folder)?, job.sparsity, &report.layers));
         report.save(&folder)?;
         observer.stop_if_cancelled()?;
         staged.commit(&folder).map(|()| Continue(report))

@@ -64,7 +64,7 @@ pub fn check(job: &Job) -> Result<(Method, Goal)> {
         ),
         (job.effort == Some(Effort::Max) || !sets_distillation, "--minutes and --distill-tokens need --effort max"),
         (
-            job.calibration.is_none() || job.save_calibration.is_none(),
+            job.calibration.is_empty() || job.save_calibration.is_none(),
             "--save-calibration saves the model's own text; leave out --calibration",
         ),
         (
@@ -109,7 +109,7 @@ impl<'a> Recipe<'a> {
                     method = Method::Magnitude;
                     journal
                         .fall_back("method", format!("pruning by magnitude, because the model cannot be run: {error}"));
-                } else if job.calibration.is_some() {
+                } else if !job.calibration.is_empty() {
                     journal.fall_back(
                         "calibration",
                         format!("the result is not scored, because the model cannot be run: {error}"),

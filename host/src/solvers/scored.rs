@@ -124,7 +124,7 @@ impl ScoreSolver {
     }
 
     /// Of a row's values or their squares.
-    fn sum(&self, engine: &Engine, row: Matrix, of_squares: bool) -> Result<f64> {
+    pub fn sum(&self, engine: &Engine, row: Matrix, of_squares: bool) -> Result<f64> {
         let whole = row.cols / SUM_WIDTH;
         let mut total = 0.0;
         for a in [row.reused(DType::F32, whole, SUM_WIDTH), row.cols_in(whole * SUM_WIDTH..row.cols)] {

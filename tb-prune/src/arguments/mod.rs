@@ -4,6 +4,7 @@ mod inference;
 mod prune;
 mod storage;
 
+use std::ffi::OsString;
 use std::path::PathBuf;
 
 use clap::error::ErrorKind;
@@ -19,7 +20,9 @@ Examples:
   tb-prune --sparsity 2:4                      the built-in model, offline
   tb-prune --model org/name                    a real one, with no data set, to name-2of4/
   tb-prune --model org/name --effort max       five more minutes for a better result
-  tb-prune eval name-2of4 --text text.jsonl    its perplexity";
+  tb-prune eval name-2of4 --text text.jsonl    its perplexity
+  tb-prune convert name-2of4 small --format packed
+  tb-prune generate small --prompt Hello       text, from sparse kernels";
 
 #[derive(Parser)]
 #[command(name = "tb-prune", about = ABOUT)]
@@ -47,23 +50,21 @@ pub struct Arguments {
 }
 
 impl Arguments {
-    /// Exits on bad usage. A pruning flag before a subcommand would be ignored, so it is refused.
-    pub fn from_command_line() -> Self {
+    /// A pruning flag before a subcommand would be ignored, so it is refused.
+    pub fn read(arguments: Vec<OsString>) -> Result<Self, clap::Error> {
         let mut command = Self::command();
-        let matches = command.get_matches_mut();
+        let matches = command.try_get_matches_from_mut(["tb-prune".into()].into_iter().chain(arguments))?;
         let is_given =
             |flag: &&clap::Arg| matches.value_source(flag.get_id().as_str()) == Some(ValueSource::CommandLine);
         let stray = Self::command().get_arguments().filter(|flag| !flag.is_global_set()).find(is_given).cloned();
         if let Some((name, flag)) = matches.subcommand_name().zip(stray) {
             let flag = flag.get_long().unwrap_or_default();
-            command
-                .error(
-                    ErrorKind::ArgumentConflict,
-                    format!("--{flag} is for pruning; put the flags of `{name}` after it"),
-                )
-                .exit();
+            return Err(command.error(
+                ErrorKind::ArgumentConflict,
+                format!("--{flag} is for pruning; put the flags of `{name}` after it"),
+            ));
         }
-        Self::from_arg_matches(&matches).unwrap_or_else(|error| error.exit())
+        Self::from_arg_matches(&matches)
     }
 
     /// The lowest level that is shown.
@@ -102,15 +103,27 @@ pub enum Command {
     Convert(Convert),
     /// Show the driver, GPUs and CPU, and test every kernel on them
     Doctor,
+    /// Print a shell's completions
+    Completions {
+        /// The shell
+        #[arg(ignore_case = true)]
+        shell: clap_complete::Shell,
+    },
+    /// Print the man page
+    Manpage,
 }
 
 #[derive(Args)]
+#[command(override_usage = "tb-prune eval <MODEL> --text <FILE>... [OPTIONS]")]
 pub struct Eval {
     /// A folder, a .safetensors file, a shard index or a hub name
     model: PathBuf,
-    /// .txt, or .jsonl whose rows have a "text"
-    #[arg(long, value_name = "FILE")]
-    text: PathBuf,
+    /// .txt, .jsonl, .json, their .gz forms, .parquet, folders of them, or hf://datasets/owner/name/file
+    #[arg(long, value_name = "FILE", num_args = 1.., required = true)]
+    text: Vec<PathBuf>,
+    /// The field of a row that holds its text or its chat [default: text, or else messages]
+    #[arg(long, value_name = "NAME")]
+    text_field: Option<String>,
     /// Also give the KL divergence from this model, and how often the two agree
     #[arg(long, value_name = "DENSE")]
     reference: Option<PathBuf>,
@@ -128,6 +141,7 @@ pub struct Eval {
 impl From<Eval> for EvalJob {
     fn from(flags: Eval) -> Self {
         let mut job = Self::new(flags.model, flags.text);
+        job.text_field = flags.text_field;
         job.seq_len = flags.seq_len;
         job.reference = flags.reference;
         job.windows = flags.windows;

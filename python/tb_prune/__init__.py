@@ -1,0 +1,32 @@
+"""Prunes language models, and any PyTorch module, to N:M sparsity. PyTorch is needed only for what takes a module."""
+
+from typing import TYPE_CHECKING, Any
+
+from ._native import VERSION
+from ._arrays import PrunedLayer, TbFile, fisher_diagonal, fisher_scores, nm_mask, prune_layer, read_tb, write_tb
+from ._commands import convert, evaluate, generate, prune, verify
+from .errors import DeviceError, Error, ModelError, NumericalError, OutputError, TextError, UsageError
+
+if TYPE_CHECKING:
+    from ._modules import ModuleReport as ModuleReport
+    from ._modules import prune_module as prune_module
+    from ._sparse import SparseLinear as SparseLinear
+    from ._sparse import sparsify as sparsify
+
+__version__ = VERSION
+__all__ = [
+    "DeviceError", "Error", "ModelError", "NumericalError", "OutputError", "PrunedLayer", "TbFile", "TextError", "UsageError",
+    "convert", "evaluate", "fisher_diagonal", "fisher_scores", "generate", "nm_mask", "prune", "prune_layer", "read_tb", "verify", "write_tb",
+]
+
+_NEED_TORCH = {"ModuleReport": "_modules", "prune_module": "_modules", "SparseLinear": "_sparse", "sparsify": "_sparse"}
+
+
+def __getattr__(name: str) -> Any:
+    from importlib import import_module, util
+
+    if name not in _NEED_TORCH:
+        raise AttributeError(f"module 'tb_prune' has no attribute {name!r}")
+    if util.find_spec("torch") is None:
+        raise ImportError(f"tb_prune.{name} needs PyTorch; install torch")
+    return getattr(import_module(f".{_NEED_TORCH[name]}", __name__), name)

@@ -1,0 +1,65 @@
+"""The program's commands. Each gives what `--json` prints, and takes any other flag as a keyword: `seq_len=512`."""
+
+import json
+import os
+from collections.abc import Sequence
+from typing import Any
+
+from . import _native
+from ._progress import Progress
+
+Path = str | os.PathLike[str]
+Value = Path | int | float | bool | Sequence[Path] | None
+
+
+def _run(command: list[str], operands: list[Path], options: dict[str, Value], progress: bool | None) -> dict[str, Any]:
+    flags = []
+    for name, given in options.items():
+        values = given if isinstance(given, Sequence) and not isinstance(given, str) else [given]
+        for value in values:
+            flag = "--" + name.replace("_", "-")
+            if value is True:
+                flags.append(flag)
+            elif value is not None and value is not False:
+                flags.append(f"{flag}={os.fspath(value) if isinstance(value, os.PathLike) else value}")
+    arguments = [*command, *flags, *(["--"] if operands else []), *map(os.fspath, operands)]
+    with Progress(progress) as shown:
+        answer: dict[str, Any] = json.loads(_native.answer(arguments, shown.listen))
+    return answer
+
+
+def prune(
+    model: Path | None = None,
+    *,
+    output: Path | None = None,
+    sparsity: str | float = "2:4",
+    method: str | None = None,
+    effort: str | None = None,
+    calibration: Path | Sequence[Path] | None = None,
+    device: str = "auto",
+    progress: bool | None = None,
+    **options: Value,
+) -> dict[str, Any]:
+    """Prunes a folder or a hub model, or else the built-in one, and gives the report. Ctrl-C leaves work to resume."""
+    named: dict[str, Value] = {"model": model, "output": output, "sparsity": sparsity, "method": method, "effort": effort, "calibration": calibration, "device": device}
+    return _run([], [], named | options, progress)
+
+
+def evaluate(model: Path, text: Path | Sequence[Path], *, reference: Path | None = None, device: str = "auto", progress: bool | None = None, **options: Value) -> dict[str, Any]:
+    """Gives a model's `perplexity` on a text, and with a reference its `kl_divergence` from that."""
+    return _run(["eval"], [model], {"text": text, "reference": reference, "device": device, **options}, progress)
+
+
+def verify(model: Path, sparsity: str | float | None = None, *, progress: bool | None = None) -> dict[str, Any]:
+    """Tells in `ok` whether a model is whole, finite and N:M, and in `problems` where it is not."""
+    return _run(["verify"], [model], {"sparsity": sparsity}, progress)
+
+
+def convert(model: Path, output: Path, *, format: str | None = None, progress: bool | None = None, **options: Value) -> dict[str, Any]:
+    """Stores a model as `hf`, `packed` or `tb`."""
+    return _run(["convert"], [model, output], {"format": format, **options}, progress)
+
+
+def generate(model: Path, prompt: str, *, progress: bool | None = None, **options: Value) -> dict[str, Any]:
+    """Continues a prompt, and gives the `text` and its `token_ids`."""
+    return _run(["generate"], [model], {"prompt": prompt, **options}, progress)

@@ -1,0 +1,112 @@
+//! The command line: arguments to a job, events to the terminal. The program and the Python package both enter here;
+//! Rust programs use `tb_prune_host`.
+#![doc(hidden)]
+
+mod arguments;
+mod manual;
+mod render;
+mod stream;
+mod terminal;
+
+use std::ffi::OsString;
+use std::io::Write;
+
+use arguments::{Arguments, Command};
+use serde::Serialize;
+use serde_json::{Value, json};
+use stream::Stream;
+use tb_prune_host::{self as host, Error, Observer, Result};
+use terminal::{Terminal, printable};
+
+/// Runs a command line, without the program's name, and gives its exit status.
+pub fn main(arguments: Vec<OsString>) -> u8 {
+    let arguments = match Arguments::read(arguments) {
+        Ok(arguments) => arguments,
+        Err(message) => return message.print().map_or(1, |()| message.exit_code() as u8),
+    };
+    let terminal = Terminal::new(arguments.verbosity());
+    match run(arguments, &terminal) {
+        Ok(is_good) => u8::from(!is_good),
+        Err(error) => {
+            terminal.fail(&error);
+            1 + u8::from(matches!(error, Error::Usage(_)))
+        }
+    }
+}
+
+/// What `--json` would print for it.
+pub fn answer(arguments: Vec<OsString>, observer: &dyn Observer) -> Result<Value> {
+    let brief = |error: clap::Error| {
+        let text = error.to_string();
+        let advice = text.lines().take_while(|line| !line.starts_with("Usage:") && !line.starts_with("For more"));
+        Error::Usage(advice.flat_map(str::split_whitespace).skip(1).collect::<Vec<_>>().join(" "))
+    };
+    Ok(execute(Arguments::read(arguments).map_err(brief)?, observer)?.json)
+}
+
+/// Whether the answer was a good one.
+fn run(arguments: Arguments, terminal: &Terminal) -> Result<bool> {
+    let wants_json = arguments.json;
+    match arguments.command {
+        Some(Command::Completions { shell }) => print(&manual::completions(shell)),
+        Some(Command::Manpage) => print(&manual::man_page()?),
+        Some(Command::Generate(flags)) if !wants_json => {
+            let stream = Stream::new(terminal);
+            let generation = host::generate(&flags.into(), &stream);
+            stream.finish(generation)
+        }
+        _ => {
+            let Answer { json, lines } = execute(arguments, terminal)?;
+            terminal.clear();
+            let text = if wants_json {
+                format!("{json:#}")
+            } else {
+                lines.iter().map(|line| printable(line)).collect::<Vec<_>>().join("\n")
+            };
+            Ok(print((text + "\n").as_bytes())? && json["ok"] != false)
+        }
+    }
+}
+
+/// For programs, and for people.
+struct Answer {
+    json: Value,
+    lines: Vec<String>,
+}
+
+fn execute(arguments: Arguments, observer: &dyn Observer) -> Result<Answer> {
+    fn both<T: Serialize>(found: T, render: fn(&T) -> Vec<String>) -> Answer {
+        Answer { json: json!(found), lines: render(&found) }
+    }
+    Ok(match arguments.command {
+        None if arguments.version => {
+            both(concat!("tb-prune v", env!("CARGO_PKG_VERSION")), |line| vec![line.to_string()])
+        }
+        None if arguments.prune.dry_run => both(host::plan(&arguments.prune.into(), observer)?, render::dry_run),
+        None => both(host::prune(&arguments.prune.into(), observer)?, render::report),
+        Some(Command::Eval(flags)) => both(host::evaluate(&flags.into(), observer)?, render::evaluation),
+        Some(Command::Convert(flags)) => both(host::convert(&flags.into(), observer)?, render::conversion),
+        Some(Command::Generate(flags)) => {
+            both(host::generate(&flags.into(), observer)?, |done| vec![done.text.clone()])
+        }
+        Some(Command::Bench(flags)) => both(host::bench(&flags.into(), observer)?, render::benchmark),
+        Some(Command::Inspect { model }) => both(host::inspect(&model, observer)?, render::inspection),
+        Some(Command::Verify { model, sparsity }) => {
+            both(host::verify(&model, sparsity, observer)?, render::verification)
+        }
+        Some(Command::Doctor) => both(host::diagnose(), render::diagnosis),
+        Some(Command::Completions { .. } | Command::Manpage) => {
+            return Err(Error::Usage("that command only prints".into()));
+        }
+    })
+}
+
+fn print(text: &[u8]) -> Result<bool> {
+    match std::io::stdout().write_all(text) {
+        // A reader that has seen enough, such as `head`, is no failure.
+        Err(error) if error.kind() != std::io::ErrorKind::BrokenPipe => {
+            Err(Error::Output(format!("cannot print the result: {error}")))
+        }
+        _ => Ok(true),
+    }
+}

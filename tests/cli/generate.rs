@@ -1,0 +1,107 @@
+//! `generate` and `bench`.
+
+use serde_json::json;
+
+use crate::support::*;
+
+#[test]
+fn every_format_and_both_kinds_of_product_write_the_same() {
+    let sandbox = Sandbox::new();
+    sandbox.succeed(&format!("{QUICK} --output plain"));
+    sandbox.succeed("convert plain packed --format packed");
+    sandbox.succeed("convert plain tb");
+    let write = |model: &str| sandbox.json(&format!("generate {model} --prompt Once --max-tokens 12"));
+    let dense = write("plain --dense");
+    assert!(
+        dense["sparse_layers"] == 0
+            && dense["token_ids"].as_array().unwrap().len() == 12
+            && number(&dense["tokens_per_second"]) > 0.0
+    );
+    for sparse in ["plain", "packed", "tb/model.tbm"].map(write) {
+        assert!(
+            number(&sparse["sparse_layers"]) >= 24.0 && sparse["token_ids"] == dense["token_ids"],
+            "{sparse} {dense}"
+        );
+    }
+    let [streamed, log] = sandbox.succeed("generate packed --prompt Once --max-tokens 12");
+    assert_eq!(streamed, format!("{}\n", dense["text"].as_str().unwrap()));
+    assert!(log.contains("12 tokens"), "{log}");
+}
+
+#[test]
+fn the_seed_decides_the_draws_and_a_narrow_nucleus_is_greedy() {
+    let sandbox = Sandbox::new();
+    let write =
+        |flags: &str| sandbox.json(&format!("generate tiny --prompt Once --max-tokens 30 {flags}"))["text"].clone();
+    assert_eq!(write("--temperature 1 --seed 1"), write("--temperature 1 --seed 1"));
+    assert_ne!(write("--temperature 1 --seed 1"), write("--temperature 1 --seed 2"));
+    assert_eq!(write("--temperature 1 --top-p 0.0001"), write(""));
+}
+
+#[test]
+fn it_stops_at_an_end_token_and_at_the_context() {
+    let sandbox = Sandbox::new();
+    sandbox.set_config("eos_token_id", json!(null));
+    let all = sandbox.json("generate tiny --prompt Once --max-tokens 9999");
+    let ids = all["token_ids"].as_array().unwrap();
+    assert_eq!((ids.len() as f64 + number(&all["prompt_tokens"]), &all["ended"]), (256.0, &json!(false)));
+    sandbox.write("tiny/generation_config.json", json!({"eos_token_id": [ids[5]]}).to_string());
+    let cut = sandbox.json("generate tiny --prompt Once");
+    assert!(
+        cut["ended"] == true && cut["token_ids"] == json!(ids[..=ids.iter().position(|id| *id == ids[5]).unwrap()])
+    );
+}
+
+#[test]
+fn chat_goes_through_the_template() {
+    let sandbox = Sandbox::new();
+    sandbox.fail("generate tiny --chat --prompt x", 1, &["template"]);
+    sandbox.write("tiny/chat_template.jinja", "On{{ messages[0].content }}{% if add_generation_prompt %}e{% endif %}");
+    let [chat, plain] = ["--chat --prompt c", "--prompt Once"]
+        .map(|flags| sandbox.json(&format!("generate tiny --max-tokens 8 {flags}")));
+    assert_eq!(chat["token_ids"], plain["token_ids"]);
+}
+
+#[test]
+fn bad_settings_are_named() {
+    let (sandbox, long) = (Sandbox::new(), format!("--prompt {}", "q".repeat(300)));
+    for (flags, word) in [
+        ("--prompt a --max-tokens 0", "--max-tokens"),
+        ("--prompt a --temperature=-1", "--temperature"),
+        ("--prompt a --top-p 0", "--top-p"),
+        (&long, "shorten"),
+    ] {
+        sandbox.fail(&format!("generate tiny {flags}"), 2, &[word]);
+    }
+    sandbox.fail("bench tiny --batch 0", 2, &["--batch"]);
+    sandbox.fail("bench tiny --prefill 999", 2, &["--prefill"]);
+}
+
+#[test]
+fn bench_times_both_sides_and_says_when_a_model_is_dense() {
+    let [json, log] = Sandbox::new().succeed("bench tiny --batch 1,9 --prefill 40 --json");
+    let found: serde_json::Value = serde_json::from_str(&json).unwrap();
+    assert!(
+        log.contains("not all layers are 2:4") && number(&found["sparse_bytes"]) < 0.7 * number(&found["dense_bytes"])
+    );
+    for rates in [&found["prefill"], &found["decoding"][0], &found["decoding"][1]] {
+        assert_eq!(number(&rates["speed_up"]), number(&rates["sparse"]) / number(&rates["dense"]));
+    }
+    assert_eq!(found["decoding"][1]["batch"], 9);
+}
+
+#[test]
+fn a_report_has_curves_and_what_generate_writes() {
+    let sandbox = Sandbox::new();
+    let report = sandbox.json(&format!("{QUICK} --effort max --epochs 2 --distill-tokens 1024 --output out"));
+    let (curves, first) = (report["curves"].as_array().unwrap(), &report["completions"][0]);
+    assert_eq!(
+        (curves.len(), &curves[4]["name"], &curves[0]["points"][2][0]),
+        (5, &json!("distillation"), &json!(2.0))
+    );
+    for (model, key) in [("tiny", "dense"), ("out", "pruned")] {
+        let mut command = sandbox.command(&format!("generate {model} --dense --max-tokens 24 --prompt"));
+        let written = command.arg(first["prompt"].as_str().unwrap()).output().unwrap().stdout;
+        assert_eq!(String::from_utf8(written).unwrap(), format!("{}\n", first[key].as_str().unwrap()));
+    }
+}
