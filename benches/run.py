@@ -76,10 +76,14 @@ class Bench:
         found = json.loads(subprocess.check_output([self.program, "bench", model, "--json", "-q"]))
         for rates in [found["prefill"], *found["decoding"]]:
             case = f"batch {rates['batch']}" if "batch" in rates else f"prefill of {found['prefill_tokens']}"
-            print(f"{case}: {rates['dense']:.1f} tokens a second, sparse {rates['sparse']:.1f}: {rates['speed_up']:.2f}x")
+            print(
+                f"{case}: {rates['dense']:.1f} tokens a second, sparse {rates['sparse']:.1f}: {rates['speed_up']:.2f}x"
+            )
         for side in ("dense", "sparse"):
             share = found[f"{side}_bytes"] * found["decoding"][0][side] / found["copy_bytes_per_second"]
-            print(f"{side}, batch 1: {share:.0%} of a copy's {found['copy_bytes_per_second'] / 1e9:.0f} GB/s", flush=True)
+            print(
+                f"{side}, batch 1: {share:.0%} of a copy's {found['copy_bytes_per_second'] / 1e9:.0f} GB/s", flush=True
+            )
 
     def against_sparsegpt(self, model: Path, flags: str, device: str) -> None:
         report = self.prune(model, f"{flags} --device {device}")

@@ -29,7 +29,7 @@ ORIGINAL = {"original_max_position_embeddings": 64}
 FACTORS = {"short_factor": [1, 1.5, 2, 2.5, 3, 4], "long_factor": [2, 3, 5, 8, 13, 21]}
 PHI = SIZES | {"intermediate_size": 128, "num_key_value_heads": 2, "partial_rotary_factor": 0.75}
 GEMMA = LLAMA | {"query_pre_attn_scalar": 20, "sliding_window": 37}
-GEMMA3 = GEMMA | {"sliding_window_pattern": 2, "rope_theta": 3e4, "rope_local_base_freq": 200.0}
+GEMMA3: dict[str, Any] = GEMMA | {"sliding_window_pattern": 2, "rope_theta": 3e4, "rope_local_base_freq": 200.0}
 GEMMA3 |= {"rope_scaling": {"rope_type": "linear", "factor": 8.0}}
 GPT2 = {"n_embd": 64, "n_layer": 2, "n_head": 4, "n_positions": 256}
 QWEN_MOE = LLAMA | {"moe_intermediate_size": 64, "num_experts": 5, "num_experts_per_tok": 3}
@@ -39,19 +39,43 @@ VISION |= {"image_size": 8, "patch_size": 4}
 
 # Each as transformers 4 writes it, which is kept as config-4.json beside what version 5 makes of it.
 CONFIGS: dict[str, tuple[str, dict[str, Any]]] = {
-    "llama": ("llama", LLAMA | {"attention_bias": True, "mlp_bias": True, "rope_scaling": {"type": "dynamic", "factor": 2.0}}),
-    "llama3": ("llama", LLAMA | {"tie_word_embeddings": True, "rope_theta": 500.0, "rope_scaling": {"rope_type": "llama3", "factor": 8.0, "low_freq_factor": 1.0, "high_freq_factor": 4.0} | ORIGINAL}),
+    "llama": (
+        "llama",
+        LLAMA | {"attention_bias": True, "mlp_bias": True, "rope_scaling": {"type": "dynamic", "factor": 2.0}},
+    ),
+    "llama3": (
+        "llama",
+        LLAMA
+        | {
+            "tie_word_embeddings": True,
+            "rope_theta": 500.0,
+            "rope_scaling": {"rope_type": "llama3", "factor": 8.0, "low_freq_factor": 1.0, "high_freq_factor": 4.0}
+            | ORIGINAL,
+        },
+    ),
     "mistral": ("mistral", LLAMA | {"sliding_window": 37}),
     "qwen2": ("qwen2", LLAMA | SLIDING | {"max_window_layers": 1}),
     "qwen3": ("qwen3", LLAMA | {"rope_scaling": {"rope_type": "yarn", "factor": 4.0} | ORIGINAL}),
     "phi3": ("phi3", PHI | ORIGINAL | {"sliding_window": 99, "rope_scaling": {"type": "longrope"} | FACTORS}),
-    "phi3-short": ("phi3", PHI | {"original_max_position_embeddings": 128, "rope_scaling": {"type": "longrope"} | FACTORS}),
+    "phi3-short": (
+        "phi3",
+        PHI | {"original_max_position_embeddings": 128, "rope_scaling": {"type": "longrope"} | FACTORS},
+    ),
     "gemma2": ("gemma2", GEMMA | {"attn_logit_softcapping": 2.0, "final_logit_softcapping": 3.0}),
-    "gemma3": ("gemma3_text", GEMMA3 | {"head_dim": 256, "num_attention_heads": 2, "num_key_value_heads": 1, "query_pre_attn_scalar": 200}),
-    "gemma3-with-vision": ("gemma3", {"text_config": GEMMA3 | TOKENS, "vision_config": VISION, "mm_tokens_per_image": 1}),
+    "gemma3": (
+        "gemma3_text",
+        GEMMA3 | {"head_dim": 256, "num_attention_heads": 2, "num_key_value_heads": 1, "query_pre_attn_scalar": 200},
+    ),
+    "gemma3-with-vision": (
+        "gemma3",
+        {"text_config": GEMMA3 | TOKENS, "vision_config": VISION, "mm_tokens_per_image": 1},
+    ),
     "gpt2": ("gpt2", GPT2 | {"scale_attn_by_inverse_layer_idx": True}),
     "gpt_neox": ("gpt_neox", SIZES | {"intermediate_size": 128, "rotary_pct": 0.5, "rotary_emb_base": 500}),
-    "gpt_neox-serial": ("gpt_neox", SIZES | {"intermediate_size": 96, "use_parallel_residual": False, "attention_bias": False}),
+    "gpt_neox-serial": (
+        "gpt_neox",
+        SIZES | {"intermediate_size": 96, "use_parallel_residual": False, "attention_bias": False},
+    ),
     "opt": ("opt", SIZES | {"ffn_dim": 128}),
     "mixtral": ("mixtral", LLAMA | {"num_local_experts": 4}),
     "mixtral-stacked": ("mixtral", LLAMA | {"num_local_experts": 4}),

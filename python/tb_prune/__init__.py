@@ -2,9 +2,9 @@
 
 from typing import TYPE_CHECKING, Any
 
-from ._native import VERSION
 from ._arrays import PrunedLayer, TbFile, fisher_diagonal, fisher_scores, nm_mask, prune_layer, read_tb, write_tb
 from ._commands import convert, evaluate, generate, prune, verify
+from ._native import VERSION
 from .errors import DeviceError, Error, ModelError, NumericalError, OutputError, TextError, UsageError
 
 if TYPE_CHECKING:
@@ -15,8 +15,26 @@ if TYPE_CHECKING:
 
 __version__ = VERSION
 __all__ = [
-    "DeviceError", "Error", "ModelError", "NumericalError", "OutputError", "PrunedLayer", "TbFile", "TextError", "UsageError",
-    "convert", "evaluate", "fisher_diagonal", "fisher_scores", "generate", "nm_mask", "prune", "prune_layer", "read_tb", "verify", "write_tb",
+    "DeviceError",
+    "Error",
+    "ModelError",
+    "NumericalError",
+    "OutputError",
+    "PrunedLayer",
+    "TbFile",
+    "TextError",
+    "UsageError",
+    "convert",
+    "evaluate",
+    "fisher_diagonal",
+    "fisher_scores",
+    "generate",
+    "nm_mask",
+    "prune",
+    "prune_layer",
+    "read_tb",
+    "verify",
+    "write_tb",
 ]
 
 _NEED_TORCH = {"ModuleReport": "_modules", "prune_module": "_modules", "SparseLinear": "_sparse", "sparsify": "_sparse"}

@@ -65,14 +65,18 @@ def fisher_scores(weights: Array, fisher: Array, damping: float = 0.01) -> Array
     values, diagonal, scores = floats(weights), floats(fisher), floats(weights, fresh=True)
     if values.shape != diagonal.shape:
         raise UsageError(f"the weights are {tuple(values.shape)}, but the Fisher diagonal is {tuple(diagonal.shape)}")
-    call(Device.importance, [own.reshape(1, -1) for own in (values, diagonal, scores)], damping * float(diagonal.mean()))
+    call(
+        Device.importance, [own.reshape(1, -1) for own in (values, diagonal, scores)], damping * float(diagonal.mean())
+    )
     result: Array = scores
     return result
 
 
 def prune_layer(weights: Array, hessian: Array, sparsity: str = "2:4", *, method: str = "admm") -> PrunedLayer[Array]:
-    """Prunes outputs x inputs weights, given `X.T @ X` of their inputs, by `admm`, `sparsegpt`, `wanda` or `magnitude`."""
+    """Prunes outputs x inputs weights, given `X.T @ X` of their inputs, by admm, sparsegpt, wanda or magnitude."""
     pruned = floats(weights, fresh=True)
+    if not (abs(pruned) < float("inf")).all():
+        raise UsageError("the weights hold NaN or infinity; load them again")
     found = call(Device.solve, [pruned, floats(hessian, fresh=True)], sys.maxsize, sparsity, method)
     return PrunedLayer(in_type_of(weights, pruned), *found)
 

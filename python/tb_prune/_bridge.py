@@ -18,7 +18,10 @@ def is_tensor(array: object) -> bool:
 
 def call(kernel: Callable[..., Result], matrices: list[Any], *settings: object) -> Result:
     """Calls a method of `Device` on matrices that all lie on one."""
-    capsules = [sys.modules["torch"].utils.dlpack.to_dlpack(own.detach()) if is_tensor(own) else own.__dlpack__() for own in matrices]
+    capsules = [
+        sys.modules["torch"].utils.dlpack.to_dlpack(own.detach()) if is_tensor(own) else own.__dlpack__()
+        for own in matrices
+    ]
     first = matrices[0]
     if not is_tensor(first) or first.device.type == "cpu":
         return kernel(Device("cpu", 0), *capsules, *settings)
@@ -44,4 +47,8 @@ def in_type_of(original: Any, array: Any) -> Any:
     """Unless the original's is no float."""
     if is_tensor(original):
         return array.to(original.dtype) if original.is_floating_point() else array
-    return array.astype(original.dtype, copy=False) if np.asarray(original).dtype.kind == "f" and hasattr(original, "dtype") else array
+    return (
+        array.astype(original.dtype, copy=False)
+        if np.asarray(original).dtype.kind == "f" and hasattr(original, "dtype")
+        else array
+    )

@@ -22,7 +22,7 @@ def _run(command: list[str], operands: list[Path], options: dict[str, Value], pr
                 flags.append(flag)
             elif value is not None and value is not False:
                 flags.append(f"{flag}={os.fspath(value) if isinstance(value, os.PathLike) else value}")
-    arguments = [*command, *flags, *(["--"] if operands else []), *map(os.fspath, operands)]
+    arguments = [*command, *flags, *(["--"] if operands else []), *(os.fspath(own) for own in operands)]
     with Progress(progress) as shown:
         answer: dict[str, Any] = json.loads(_native.answer(arguments, shown.listen))
     return answer
@@ -41,11 +41,27 @@ def prune(
     **options: Value,
 ) -> dict[str, Any]:
     """Prunes a folder or a hub model, or else the built-in one, and gives the report. Ctrl-C leaves work to resume."""
-    named: dict[str, Value] = {"model": model, "output": output, "sparsity": sparsity, "method": method, "effort": effort, "calibration": calibration, "device": device}
+    named: dict[str, Value] = {
+        "model": model,
+        "output": output,
+        "sparsity": sparsity,
+        "method": method,
+        "effort": effort,
+        "calibration": calibration,
+        "device": device,
+    }
     return _run([], [], named | options, progress)
 
 
-def evaluate(model: Path, text: Path | Sequence[Path], *, reference: Path | None = None, device: str = "auto", progress: bool | None = None, **options: Value) -> dict[str, Any]:
+def evaluate(
+    model: Path,
+    text: Path | Sequence[Path],
+    *,
+    reference: Path | None = None,
+    device: str = "auto",
+    progress: bool | None = None,
+    **options: Value,
+) -> dict[str, Any]:
     """Gives a model's `perplexity` on a text, and with a reference its `kl_divergence` from that."""
     return _run(["eval"], [model], {"text": text, "reference": reference, "device": device, **options}, progress)
 
@@ -55,7 +71,9 @@ def verify(model: Path, sparsity: str | float | None = None, *, progress: bool |
     return _run(["verify"], [model], {"sparsity": sparsity}, progress)
 
 
-def convert(model: Path, output: Path, *, format: str | None = None, progress: bool | None = None, **options: Value) -> dict[str, Any]:
+def convert(
+    model: Path, output: Path, *, format: str | None = None, progress: bool | None = None, **options: Value
+) -> dict[str, Any]:
     """Stores a model as `hf`, `packed` or `tb`."""
     return _run(["convert"], [model, output], {"format": format, **options}, progress)
 

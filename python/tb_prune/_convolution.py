@@ -30,7 +30,10 @@ def prepare(layer: nn.Conv2d, images: Tensor) -> tuple[Tensor, Shape]:
 
 
 def _places(shape: Shape) -> list[int]:
-    return [(pixels + before + after - (taps - 1) * dilation - 1) // stride + 1 for pixels, taps, stride, dilation, before, after in shape[1]]
+    return [
+        (pixels + before + after - (taps - 1) * dilation - 1) // stride + 1
+        for pixels, taps, stride, dilation, before, after in shape[1]
+    ]
 
 
 class Patches(torch.autograd.Function):

@@ -46,7 +46,11 @@ def _obstacle(layer: nn.Module, group: int, owners: Counter[int]) -> str | None:
         return "its weight is shared with another module"
     inputs = weight.shape[0 if _is_transposed(layer) else 1]
     if inputs % group or not weight.numel():
-        return f"{group} does not divide the {inputs} input channels of its filters" if weight.ndim == 4 else f"{group} does not divide its {inputs} inputs"
+        return (
+            f"{group} does not divide the {inputs} input channels of its filters"
+            if weight.ndim == 4
+            else f"{group} does not divide its {inputs} inputs"
+        )
     return None
 
 
@@ -64,7 +68,10 @@ def _prune(tracer: Tracer, layer: nn.Module, sparsity: str, method: str) -> tupl
 
     if method != "magnitude":
         tracer.watch(layer, see)
-    found = [call(Device.solve, [own, gram], tokens, sparsity, method) for own, gram in zip(rows.chunk(groups), grams, strict=True)]
+    found = [
+        call(Device.solve, [own, gram], tokens, sparsity, method)
+        for own, gram in zip(rows.chunk(groups), grams, strict=True)
+    ]
     largest = min(torch.finfo(weight.dtype).max, torch.finfo(rows.dtype).max)
     remarks = [remark for *_, own in found for remark in own]
     if rows.abs().max() > largest:
@@ -83,7 +90,12 @@ def _blocks(tracer: Tracer, layers: list[nn.Module]) -> dict[nn.Module, list[nn.
     for part in tracer.order:
         inside = set(part.modules())
         own = [layer for layer in free if layer in inside]
-        if len(own) > 1 and tracer.plain[part] and all(calls[part] == 1 for calls in tracer.calls) and inside.isdisjoint(blocks):
+        if (
+            len(own) > 1
+            and tracer.plain[part]
+            and all(calls[part] == 1 for calls in tracer.calls)
+            and inside.isdisjoint(blocks)
+        ):
             blocks[part] = own
     return blocks
 
@@ -133,7 +145,11 @@ def prune_module(
             tracer, report = Tracer(module.eval(), kept_batches, forward), ModuleReport()
             owners = Counter(id(weight) for part in names for weight in part.parameters(recurse=False))
             for layer in candidates:
-                reason = "it is excluded" if any(fnmatchcase(names[layer], glob) for glob in globs) else _obstacle(layer, group, owners)
+                reason = (
+                    "it is excluded"
+                    if any(fnmatchcase(names[layer], glob) for glob in globs)
+                    else _obstacle(layer, group, owners)
+                )
                 if reason or layer not in tracer.order:
                     report.skipped[names[layer]] = reason or "its forward method is never called on these batches"
                 elif not layer.weight.isfinite().all():

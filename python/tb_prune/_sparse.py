@@ -25,9 +25,14 @@ class _Product(torch.autograd.Function):
     def forward(_: Any, inputs: Tensor, layer: "SparseLinear") -> Tensor:
         rows = inputs.reshape(-1, inputs.shape[-1]).bfloat16().contiguous()
         rows = rows.clone() if rows.data_ptr() % 16 else rows
-        out = rows.new_empty(len(rows), layer.out_features, dtype=torch.bfloat16 if inputs.dtype == torch.bfloat16 else torch.float32)
+        out = rows.new_empty(
+            len(rows), layer.out_features, dtype=torch.bfloat16 if inputs.dtype == torch.bfloat16 else torch.float32
+        )
         if len(rows):
-            call(Device.linear, [rows, layer.values.view(torch.bfloat16), layer.indices[:, : layer.in_features // 16], out])
+            call(
+                Device.linear,
+                [rows, layer.values.view(torch.bfloat16), layer.indices[:, : layer.in_features // 16], out],
+            )
         return out.to(inputs.dtype).view(*inputs.shape[:-1], layer.out_features)
 
     @staticmethod

@@ -34,7 +34,9 @@ class Tracer:
         def note(part: nn.Module, arguments: tuple[Any, ...], keywords: dict[str, Any], out: Any) -> None:
             self.order.setdefault(part)
             self.calls[-1][part] += 1
-            is_plain = len(arguments) == 1 and not keywords and all(isinstance(own, Tensor) for own in (*arguments, out))
+            is_plain = (
+                len(arguments) == 1 and not keywords and all(isinstance(own, Tensor) for own in (*arguments, out))
+            )
             self.plain[part] = self.plain.get(part, True) and is_plain
 
         with contextlib.ExitStack() as hooks:

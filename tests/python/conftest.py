@@ -1,0 +1,21 @@
+import os
+from pathlib import Path
+
+import pytest
+import torch
+
+BUILT_IN = Path(__file__).parents[2] / "host/assets/tiny-llama"
+
+
+@pytest.fixture(params=["cpu", "cuda"])
+def device(request):
+    if request.param == "cuda" and not torch.cuda.is_available():
+        (pytest.fail if os.environ.get("TB_REQUIRE_GPU") == "1" else pytest.skip)("there is no GPU")
+    torch.manual_seed(0)
+    return request.param
+
+
+@pytest.fixture
+def quick(tmp_path):
+    """The settings of a short job."""
+    return {"output": tmp_path / "out", "calibration": BUILT_IN / "stories.jsonl", "samples": 8, "seq_len": 64}

@@ -1,0 +1,91 @@
+"""Every family through every method and format, with transformers as the judge of what comes out."""
+
+import json
+import os
+from pathlib import Path
+
+import pytest
+import tb_prune
+import torch
+from conftest import BUILT_IN
+from safetensors.torch import load_file
+from tokenizers import Tokenizer
+from transformers import AutoModelForCausalLM
+
+FOLDERS = sorted(Path(os.environ["TB_FAMILIES"]).iterdir()) if "TB_FAMILIES" in os.environ else []
+TOKENIZER = Tokenizer.from_file(str(BUILT_IN / "tokenizer.json"))
+TEXT = json.loads((BUILT_IN / "stories.jsonl").read_text().splitlines()[0])["text"]
+each_family = pytest.mark.parametrize("folder", FOLDERS, ids=lambda folder: folder.name)
+
+
+def load(folder):
+    model, found = AutoModelForCausalLM.from_pretrained(folder, output_loading_info=True, attn_implementation="eager")
+    assert not any(found.values()), found
+    return model.requires_grad_(False)
+
+
+def assert_greedy(model, written, prompt):
+    """Each token is transformers' favourite, or nearly tied with it."""
+    ids = torch.tensor([TOKENIZER.encode(prompt).ids + written["token_ids"]])
+    logits = model(ids).logits[0, written["prompt_tokens"] - 1 : -1]
+    behind = logits.amax(1) - logits.gather(1, ids[0, written["prompt_tokens"] :, None])[:, 0]
+    # A router's near-tie can change a whole token's logits.
+    assert (behind > 0.08).sum() <= hasattr(model.config, "num_experts_per_tok")
+
+
+@each_family
+def test_every_method_and_effort_gives_a_model_that_transformers_runs_alike(folder, device, quick, tmp_path):
+    settings, divergences = quick | {"device": device, "force": True}, {}
+    for way in ("magnitude", "ehap", "wanda", "sparsegpt", "admm", "max"):
+        more = {"effort": way, "epochs": 2, "distill_tokens": 2048} if way == "max" else {"method": way}
+        report = tb_prune.prune(folder, **settings | more)
+        assert tb_prune.verify(quick["output"])["ok"] and not report["layers_left_dense"]
+        divergences[way] = [stage["kl_divergence"] for stage in report["stages"] if stage["kept"]][-1]
+    assert divergences["max"] < divergences["admm"] < divergences["magnitude"], divergences
+
+    dense, pruned = load(folder), load(quick["output"])
+    assert load_file(folder / "model.safetensors").keys() == load_file(quick["output"] / "model.safetensors").keys()
+    for (name, weight), original in zip(pruned.named_parameters(), dense.parameters(), strict=True):
+        is_in_block = (".layers." in name or ".h." in name) and "vision" not in name
+        if weight.ndim > 1 and is_in_block and not name.endswith(".gate.weight"):
+            assert ((weight.mT if ".c_" in name else weight).reshape(-1, 4) != 0).sum(1).max() == 2, name
+        elif weight.ndim > 1:
+            assert torch.equal(weight, original), name
+
+    (tmp_path / "text.txt").write_text(TEXT)
+    ids = torch.tensor([TOKENIZER.encode(TEXT).ids[:48]])
+    theirs = torch.nn.functional.cross_entropy(pruned(ids).logits[0, :-1], ids[0, 1:]).exp().item()
+    ours = tb_prune.evaluate(quick["output"], tmp_path / "text.txt", seq_len=48, windows=1, device=device)
+    assert ours["perplexity"] == pytest.approx(theirs, rel=0.02)
+
+    for format in ("packed", "tb"):
+        tb_prune.convert(quick["output"], tmp_path / format, format=format)
+        assert tb_prune.verify(tmp_path / format)["ok"]
+        written = tb_prune.generate(tmp_path / format, "Once upon", max_tokens=50, device=device)
+        assert written["sparse_layers"] > 0
+        assert_greedy(pruned, written, "Once upon")
+        tb_prune.convert(tmp_path / format, tmp_path / "back", force=True)
+        torch.testing.assert_close(load(tmp_path / "back").state_dict(), pruned.state_dict(), rtol=0, atol=0)
+
+
+@each_family
+def test_own_text_needs_no_file_and_repeats(folder, device, tmp_path):
+    settings = {"samples": 4, "seq_len": 48, "effort": "balanced", "epochs": 1, "device": device}
+    assert all(tb_prune.prune(folder, output=tmp_path / name, **settings)["own_text"] for name in "ab")
+    assert (tmp_path / "a/model.safetensors").read_bytes() == (tmp_path / "b/model.safetensors").read_bytes()
+
+
+@pytest.mark.parametrize("folder", [own for own in FOLDERS if "mixtral" in own.name], ids=lambda own: own.name)
+def test_an_expert_without_tokens_is_pruned_and_reported(folder, quick):
+    report = tb_prune.prune(folder, effort="fast", **quick | {"samples": 1, "seq_len": 2})
+    said = [own["message"] for own in report["fallbacks"] if "experts" in own["subject"]]
+    assert any("saw no token" in line for line in said) and any("saw only" in line for line in said)
+    assert tb_prune.verify(quick["output"])["ok"]
+
+
+def test_sparsify_swaps_a_transformers_models_layers(device, quick):
+    tb_prune.prune(**quick)
+    model, ids = load(quick["output"]).to(device), torch.tensor([TOKENIZER.encode(TEXT).ids], device=device)
+    wanted = model(ids).logits
+    assert len(tb_prune.sparsify(model)) == 28 and type(model.lm_head) is torch.nn.Linear
+    assert (model(ids).logits - wanted).norm() < 0.02 * wanted.norm()
