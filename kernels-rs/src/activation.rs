@@ -19,7 +19,7 @@ pub enum Activation {
     Relu,
 }
 
-const A: f32 = 1.595_769_1;
+const A: f32 = 1.595_769;
 const B: f32 = 0.044_715 * A;
 
 impl Activation {

@@ -7,6 +7,7 @@ use crate::support::*;
 #[test]
 fn every_format_and_both_kinds_of_product_write_the_same() {
     let sandbox = Sandbox::new();
+    sandbox.set_config("eos_token_id", json!(null));
     sandbox.succeed(&format!("{QUICK} --output plain"));
     sandbox.succeed("convert plain packed --format packed");
     sandbox.succeed("convert plain tb");
@@ -81,9 +82,9 @@ fn bad_settings_are_named() {
 fn bench_times_both_sides_and_says_when_a_model_is_dense() {
     let [json, log] = Sandbox::new().succeed("bench tiny --batch 1,9 --prefill 40 --json");
     let found: serde_json::Value = serde_json::from_str(&json).unwrap();
-    assert!(
-        log.contains("not all layers are 2:4") && number(&found["sparse_bytes"]) < 0.7 * number(&found["dense_bytes"])
-    );
+    assert!(log.contains("not all layers are 2:4"), "{log}");
+    // 64 does not divide the inputs of `down_proj`. Each other weight of the 4 blocks sheds 7 of its 16 bits.
+    assert_eq!(number(&found["dense_bytes"]) - number(&found["sparse_bytes"]), 4.0 * 32_768.0 * 7.0 / 8.0);
     for rates in [&found["prefill"], &found["decoding"][0], &found["decoding"][1]] {
         assert_eq!(number(&rates["speed_up"]), number(&rates["sparse"]) / number(&rates["dense"]));
     }

@@ -54,7 +54,10 @@ fn fewer_tokens_than_columns() {
 fn huge_activations() {
     let sandbox = Sandbox::new();
     edit(&sandbox, GAIN, Dtype::BF16, |index, gain| if index == 3 { 1e6 } else { gain });
-    assert!(prune_every_way(&sandbox, "").iter().all(|said| !said.contains("by magnitude")));
+    for said in prune_every_way(&sandbox, "") {
+        // Only ehap needs gradients, and those of a softmax over such scores do not fit f32.
+        assert_eq!(said.matches("by magnitude").count(), said.matches("its gradients overflow").count(), "{said}");
+    }
     edit(&sandbox, GAIN, Dtype::BF16, |_, _| 1e30);
     assert!(
         prune_every_way(&sandbox, "").iter().all(|said| said.contains("by magnitude") && said.contains("overflows"))

@@ -43,14 +43,14 @@ fn matches_transformers(engine: &mut Engine, folder: &Path, config: &str) -> Res
     let (windows, theirs, mut ours): (Vec<_>, _, _) =
         (rig.tokens.chunks(WINDOW as usize).collect(), floats(&expected, "logits"), Vec::new());
     (0..).zip(&windows).try_for_each(|(sequence, ids)| decoding.read_prompt(sequence, &ids[..PROMPT]))?;
-    for position in PROMPT..WINDOW as usize {
+    for (position, (&first, &second)) in windows[0].iter().zip(windows[1]).enumerate().skip(PROMPT) {
         decoding.fetch_logits(&mut ours)?;
         for (sequence, ours) in ours.chunks(decoding.logits().stride as usize).enumerate() {
             let row = sequence * WINDOW as usize + position - 1;
             let error = relative_error(&ours[..vocabulary], &theirs[row * vocabulary..][..vocabulary]);
             assert!(error < 0.03, "{config}: the logits of row {row} are off by {error}");
         }
-        decoding.append(&[windows[0][position], windows[1][position]], position as u64)?;
+        decoding.append(&[first, second], position as u64)?;
     }
 
     let (mut ours, recomputed) = (rig.backward(engine, &rig.tapes[0])?, rig.backward(engine, &rig.tapes[1])?);

@@ -35,7 +35,7 @@ def assert_greedy(model, written, prompt):
 
 @each_family
 def test_every_method_and_effort_gives_a_model_that_transformers_runs_alike(folder, device, quick, tmp_path):
-    settings, divergences = quick | {"device": device, "force": True}, {}
+    settings, divergences = quick | {"device": device, "force": True, "samples": 32}, {}
     for way in ("magnitude", "ehap", "wanda", "sparsegpt", "admm", "max"):
         more = {"effort": way, "epochs": 2, "distill_tokens": 2048} if way == "max" else {"method": way}
         report = tb_prune.prune(folder, **settings | more)
@@ -87,5 +87,6 @@ def test_sparsify_swaps_a_transformers_models_layers(device, quick):
     tb_prune.prune(**quick)
     model, ids = load(quick["output"]).to(device), torch.tensor([TOKENIZER.encode(TEXT).ids], device=device)
     wanted = model(ids).logits
-    assert len(tb_prune.sparsify(model)) == 28 and type(model.lm_head) is torch.nn.Linear
+    # 64 does not divide the inputs of down_proj.
+    assert len(tb_prune.sparsify(model)) == 24 and type(model.lm_head) is torch.nn.Linear
     assert (model(ids).logits - wanted).norm() < 0.02 * wanted.norm()

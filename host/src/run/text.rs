@@ -30,7 +30,7 @@ impl Text {
         let is_needed = recipe.calibrates || recipe.effort > Effort::Fast;
         require(&[(is_needed || job.save_calibration.is_none(), "--save-calibration needs a job that calibrates")])?;
         let Some(model) = &recipe.model else { return Ok(Self::None) };
-        let (calibration, held_out) = if engine.info().is_gpu || source.is_built_in() { (128, 16) } else { (16, 2) };
+        let (calibration, held_out) = if engine.info().is_gpu || source.is_built_in() { (128, 16) } else { (16, 4) };
         let length = Windows::choose_length(&model.spec, job.seq_len)?;
         let budget = Budget { length, calibration: job.samples.unwrap_or(calibration), held_out };
         let takes_stories = source.is_built_in() && job.calibration.is_empty() && job.save_calibration.is_none();

@@ -24,6 +24,8 @@ pub fn cargo_for_gpu(subcommand: &str, root: &Path, scratch: &Path) -> Result<Co
     command
         .current_dir(root)
         .env("RUSTC_BOOTSTRAP", "1")
+        // An incremental build keeps bounds checks that a whole one proves needless.
+        .env("CARGO_INCREMENTAL", "0")
         .env("__CARGO_TESTS_ONLY_SRC_ROOT", standard_library(root)?)
         .args([subcommand, "--quiet", "--release", "--package=tb-kernels", "--target=nvptx64-nvidia-cuda"])
         .args(["-Zbuild-std=core", "--target-dir"])

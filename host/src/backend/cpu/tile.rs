@@ -258,7 +258,6 @@ pub fn multiply_columns(
 
 /// The register kernel: [`STRIP`] rows by so many vectors.
 #[inline(always)]
-#[expect(clippy::needless_range_loop, reason = "an index also places a register in its tile")]
 unsafe fn in_registers<V: Vector, const VECTORS: usize>(
     (sums, col): (&mut Tile, usize),
     left: &Tile,
