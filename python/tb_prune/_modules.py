@@ -19,6 +19,9 @@ from ._tracing import Tracer
 from ._tuning import tune
 from .errors import ModelError, UsageError
 
+# Added to every input's energy, as a share of their mean.
+FLOOR = 0.01
+
 
 @dataclass(frozen=True)
 class ModuleReport:
@@ -54,6 +57,13 @@ def _obstacle(layer: nn.Module, group: int, owners: Counter[int]) -> str | None:
     return None
 
 
+def _relative_error(rows: Tensor, wanted: Tensor, lower: Tensor) -> float | None:
+    """From the lower triangles of the groups' Gram matrices."""
+    grams, shape = lower.tril() + lower.tril(-1).mT, (len(lower), -1, rows.shape[1])
+    error, whole = (((own.view(shape) @ grams) * own.view(shape)).sum() for own in (rows - wanted, wanted))
+    return float(error / whole) if (error / whole).isfinite() else None
+
+
 def _prune(tracer: Tracer, layer: nn.Module, sparsity: str, method: str) -> tuple[float | None, list[str]]:
     weight, is_convolution = layer.weight, isinstance(layer, nn.Conv2d)
     rows = floats(as_rows(weight) if is_convolution else weight.T if _is_transposed(layer) else weight, fresh=True)
@@ -68,9 +78,14 @@ def _prune(tracer: Tracer, layer: nn.Module, sparsity: str, method: str) -> tupl
 
     if method != "magnitude":
         tracer.watch(layer, see)
+    wanted, damped = rows.clone(), grams.clone()
+    if method != "wanda":
+        # After a ReLU, a channel that is almost silent here can be loud elsewhere. This bounds its weights.
+        diagonals = damped.diagonal(dim1=1, dim2=2)
+        diagonals += FLOOR * diagonals.mean(1, keepdim=True)
     found = [
         call(Device.solve, [own, gram], tokens, sparsity, method)
-        for own, gram in zip(rows.chunk(groups), grams, strict=True)
+        for own, gram in zip(rows.chunk(groups), damped, strict=True)
     ]
     largest = min(torch.finfo(weight.dtype).max, torch.finfo(rows.dtype).max)
     remarks = [remark for *_, own in found for remark in own]
@@ -78,8 +93,7 @@ def _prune(tracer: Tracer, layer: nn.Module, sparsity: str, method: str) -> tupl
         remarks.append(f"some of its new weights were too large for {weight.dtype}, and were cut")
     rows.clamp_(-largest, largest)
     weight.copy_(from_rows(rows, weight) if is_convolution else rows.T if _is_transposed(layer) else rows)
-    errors = [error for _, error, _ in found if error is not None]
-    return sum(errors) / len(errors) if errors else None, list(dict.fromkeys(remarks))
+    return _relative_error(rows, wanted, grams), list(dict.fromkeys(remarks))
 
 
 def _blocks(tracer: Tracer, layers: list[nn.Module]) -> dict[nn.Module, list[nn.Conv2d]]:

@@ -99,3 +99,12 @@ def test_an_interrupted_module_is_as_it_was():
 def test_bad_settings_are_named(settings, word):
     with pytest.raises(tb_prune.UsageError, match=word):
         tb_prune.prune_module(Awkward(), [torch.zeros(4, dtype=int)] if settings else [], **settings)
+
+
+def test_a_channel_that_is_almost_silent_in_calibration_gets_no_huge_weight(device):
+    layer, inputs = nn.Linear(16, 32).to(device), torch.randn(512, 16, device=device)
+    # A faint copy of a channel could stand in for it, at a thousand times its weight.
+    inputs[:, ::4] = 1e-3 * inputs[:, 5::4].repeat(1, 2)[:, :4]
+    largest = layer.weight.abs().max().item()
+    tb_prune.prune_module(layer, [inputs])
+    assert layer.weight.abs().max() < 3 * largest
