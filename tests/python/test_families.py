@@ -52,11 +52,13 @@ def test_every_method_and_effort_gives_a_model_that_transformers_runs_alike(fold
         elif weight.ndim > 1:
             assert torch.equal(weight, original), name
 
-    (tmp_path / "text.txt").write_text(TEXT)
-    ids = torch.tensor([TOKENIZER.encode(TEXT).ids[:48]])
-    theirs = torch.nn.functional.cross_entropy(pruned(ids).logits[0, :-1], ids[0, 1:]).exp().item()
-    ours = tb_prune.evaluate(quick["output"], tmp_path / "text.txt", seq_len=48, windows=1, device=device)
-    assert ours["perplexity"] == pytest.approx(theirs, rel=0.02)
+    # Many windows, so that one token with a router's near-tie does not decide the mean.
+    text = " ".join(json.loads(row)["text"] for row in quick["calibration"].read_text().splitlines()[-40:])
+    (tmp_path / "text.txt").write_text(text)
+    ids = torch.tensor(TOKENIZER.encode(text).ids[: 24 * 48]).view(24, 48)
+    theirs = torch.nn.functional.cross_entropy(pruned(ids).logits[:, :-1].mT, ids[:, 1:]).exp().item()
+    ours = tb_prune.evaluate(quick["output"], tmp_path / "text.txt", seq_len=48, windows=24, device=device)
+    assert ours["perplexity"] == pytest.approx(theirs, rel=0.01)
 
     for format in ("packed", "tb"):
         tb_prune.convert(quick["output"], tmp_path / format, format=format)
