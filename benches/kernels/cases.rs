@@ -69,7 +69,7 @@ impl Cases {
         }
     }
 
-    /// `kind` is `forward`, `add`, `input gradient`, `weight gradient`, `gram` or `f32`.
+    /// `kind` is `forward`, `add`, `rough add`, `input gradient`, `weight gradient`, `gram` or `f32`.
     fn product(&mut self, kind: &str, [rows, cols, depth]: [u64; 3]) {
         let flops = rows * cols * depth * if kind == "gram" { 1 } else { 2 };
         self.add(format!("{kind} {rows} x {cols} x {depth}"), Work::Flops(flops), |a| {
@@ -81,9 +81,12 @@ impl Cases {
                 "add" => product(out, Update::Add, left, right.transposed()),
                 "input gradient" => product(out, Update::Assign, left, turned(right)),
                 "weight gradient" => product(out, Update::Assign, turned(left).transposed(), turned(right)),
-                "gram" => {
-                    MatMul { lower_only: true, ..product(out, Update::Add, turned(left).transposed(), turned(left)) }
-                }
+                "rough add" => MatMul { is_rough: true, ..product(out, Update::Add, left, right.transposed()) },
+                "gram" => MatMul {
+                    lower_only: true,
+                    is_rough: true,
+                    ..product(out, Update::Add, turned(left).transposed(), turned(left))
+                },
                 _ => product(out, Update::Assign, left, right.transposed()),
             }
         });
@@ -438,6 +441,9 @@ pub fn all(is_gpu: bool) -> Vec<Case> {
         cases.product("forward", shape);
     }
     cases.product("add", [tokens, width, inner]);
+    if !is_gpu {
+        cases.product("rough add", [width, inner, inner]);
+    }
     cases.product("input gradient", [tokens, width, inner]);
     cases.product("weight gradient", [inner, width, tokens]);
     cases.product("weight gradient", [960, 576, tokens / 2]);

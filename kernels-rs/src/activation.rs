@@ -28,13 +28,26 @@ impl Activation {
     /// `A`, which is `2 sqrt(2 / π)`, and `B`.
     pub const CUBIC: [f32; 2] = [A, B];
 
+    /// `f(x)`.
+    #[inline(always)]
+    pub fn value(self, x: f32) -> f32 {
+        match self {
+            Self::Silu => x / (1.0 + exp(-x)),
+            Self::GeluTanh => x / (1.0 + exp(-(x * fma(B, x * x, A)))),
+            Self::Gelu => x * normal_below(x),
+            Self::Relu if x < 0.0 => 0.0,
+            Self::Relu => x,
+        }
+    }
+
+    /// With one branch for a whole chunk.
     #[inline(always)]
     pub(crate) fn values(self, x: [f32; CHUNK]) -> [f32; CHUNK] {
         match self {
-            Self::Silu => chunk_of(|i| x[i] / (1.0 + exp(-x[i]))),
-            Self::GeluTanh => chunk_of(|i| x[i] / (1.0 + exp(-(x[i] * fma(B, x[i] * x[i], A))))),
-            Self::Gelu => chunk_of(|i| x[i] * normal_below(x[i])),
-            Self::Relu => chunk_of(|i| if x[i] < 0.0 { 0.0 } else { x[i] }),
+            Self::Silu => chunk_of(|i| Self::Silu.value(x[i])),
+            Self::GeluTanh => chunk_of(|i| Self::GeluTanh.value(x[i])),
+            Self::Gelu => chunk_of(|i| Self::Gelu.value(x[i])),
+            Self::Relu => chunk_of(|i| Self::Relu.value(x[i])),
         }
     }
 

@@ -36,5 +36,5 @@ mod tile_product;
 pub use activation::Activation;
 pub use launch::{Entry, Kernel, PerItem, PerRow};
 pub use matrix::{CHUNK, DType, Matrix};
-pub use reduce::{Alone, Crew, SLOTS, Team};
+pub use reduce::{Alone, Crew, SLOTS, Team, sum_of_slots};
 pub use select::{MAX_GROUP, Nm, highest_two, score_key};

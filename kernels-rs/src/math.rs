@@ -17,22 +17,39 @@ fn polynomial<const N: usize>(x: f32, highest_first: [f32; N]) -> f32 {
     value
 }
 
-/// e^x, within 2 ulp.
+/// e^x as a factor near 1 and a power of two.
 #[inline(always)]
-pub fn exp(x: f32) -> f32 {
+fn exp_in_parts(x: f32) -> (f32, i32) {
     // Adding 1.5 x 2^23 rounds to an integer and leaves it in the low bits.
     const ROUNDER: f32 = 12_582_912.0;
-    // Beyond these the result is 0 or infinite anyway. NaN passes through.
-    let x = if x < -105.0 { -105.0 } else { x };
-    let x = if x > 89.0 { 89.0 } else { x };
     let shifted = fma(x, LOG2_E, ROUNDER);
     let whole = shifted - ROUNDER;
     let rest = fma(whole, -LN_2_LOW, fma(whole, -LN_2_HIGH, x));
     let series = polynomial(rest, [1.0 / 5040.0, 1.0 / 720.0, 1.0 / 120.0, 1.0 / 24.0, 1.0 / 6.0, 0.5, 1.0, 1.0]);
-    // Two factors, because 2^whole itself may be subnormal or infinite.
-    let exponent = shifted.to_bits().wrapping_sub(ROUNDER.to_bits()) as i32;
-    let power = |exponent: i32| f32::from_bits((exponent.wrapping_add(127) as u32) << 23);
-    series * power(exponent >> 1) * power(exponent - (exponent >> 1))
+    (series, shifted.to_bits().wrapping_sub(ROUNDER.to_bits()) as i32)
+}
+
+/// 2^exponent, from -126 to 127.
+#[inline(always)]
+pub fn power_of_two(exponent: i32) -> f32 {
+    f32::from_bits((exponent.wrapping_add(127) as u32) << 23)
+}
+
+/// e^x, within 2 ulp.
+#[inline(always)]
+pub fn exp(x: f32) -> f32 {
+    // Beyond these the result is 0 or infinite anyway. NaN passes through.
+    let x = if x < -105.0 { -105.0 } else { x };
+    let (series, exponent) = exp_in_parts(if x > 89.0 { 89.0 } else { x });
+    // Two factors, because the power itself may be subnormal or infinite.
+    series * power_of_two(exponent >> 1) * power_of_two(exponent - (exponent >> 1))
+}
+
+/// The same in fewer steps, from -87 to 88 and for NaN.
+#[inline(always)]
+pub fn exp_of_normal(x: f32) -> f32 {
+    let (series, exponent) = exp_in_parts(x);
+    series * power_of_two(exponent)
 }
 
 /// The natural logarithm of a positive normal number, within 2 ulp. Infinity and NaN pass through.
@@ -82,9 +99,10 @@ mod tests {
     fn exp_is_within_two_ulp_from_underflow_to_overflow() {
         for x in (-1_100_000..950_000).map(|step| step as f32 * 1e-4) {
             assert!(ulps(exp(x), f64::from(x).exp()) <= 2, "exp({x}) = {}", exp(x));
+            assert!(!(-87.0..=88.0).contains(&x) || exp_of_normal(x) == exp(x), "exp_of_normal({x})");
         }
         assert_eq!([exp(f32::NEG_INFINITY), exp(0.0), exp(f32::INFINITY)], [0.0, 1.0, f32::INFINITY]);
-        assert!(exp(f32::NAN).is_nan());
+        assert!(exp(f32::NAN).is_nan() && exp_of_normal(f32::NAN).is_nan());
     }
 
     #[test]

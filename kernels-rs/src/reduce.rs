@@ -144,12 +144,29 @@ impl Team for Alone {
         for chunk in 0..cols.div_ceil(CHUNK as u64) {
             absorb(chunk * CHUNK as u64, &mut slots[chunk as usize % LANES]);
         }
-        let mut lanes = slots.map(|slots| fold_lane(slots, &join));
-        for distance in [16, 8, 4, 2, 1] {
-            for lane in 0..distance {
-                lanes[lane] = join(lanes[lane], lanes[lane + distance]);
-            }
-        }
-        lanes[0]
+        fold_lanes(|lane| slots[lane], join)
     }
+}
+
+#[inline(always)]
+fn fold_lanes<const K: usize>(
+    slots: impl Fn(usize) -> Slots<K>,
+    join: impl Fn([f32; K], [f32; K]) -> [f32; K],
+) -> [f32; K] {
+    let mut lanes = [[0.0; K]; WARP as usize];
+    for (lane, out) in lanes.iter_mut().enumerate() {
+        *out = fold_lane(slots(lane), &join);
+    }
+    for distance in [16, 8, 4, 2, 1] {
+        for lane in 0..distance {
+            lanes[lane] = join(lanes[lane], lanes[lane + distance]);
+        }
+    }
+    lanes[0]
+}
+
+/// The sum of a row's [`SLOTS`], in their order.
+#[inline(always)]
+pub fn sum_of_slots(slots: &[f32; SLOTS]) -> f32 {
+    fold_lanes(|lane| [slots.as_chunks().0[lane]], |[a], [b]| [a + b])[0]
 }

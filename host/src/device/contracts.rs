@@ -239,7 +239,7 @@ pub fn holds(op: &Op) -> bool {
 fn matmul(op: MatMul) -> bool {
     let stored = |outer, depth_major| if depth_major { (op.depth(), outer) } else { (outer, op.depth()) };
     let types_fit = match (op.a.dtype, op.out.dtype) {
-        (F32, F32) => true,
+        (F32, F32) => !op.is_rough,
         (Bf16, F32) => !op.update.negates(),
         (Bf16, Bf16) => op.update == Update::Assign,
         _ => false,

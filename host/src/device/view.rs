@@ -87,5 +87,5 @@ impl From<Matrix> for Operand {
 pub fn product(out: Matrix, update: Update, a: impl Into<Operand>, b: impl Into<Operand>) -> MatMul {
     let (a, b) = (a.into(), b.into());
     let (a_depth_major, b_depth_major) = (a.transposed, !b.transposed);
-    MatMul { a: a.matrix, b: b.matrix, out, a_depth_major, b_depth_major, update, lower_only: false }
+    MatMul { a: a.matrix, b: b.matrix, out, a_depth_major, b_depth_major, update, lower_only: false, is_rough: false }
 }

@@ -52,11 +52,17 @@ pub fn linear(image: &Image, op: Linear, small_integers: bool) -> Intervals {
 fn product(image: &Image, op: MatMul, b: &[Vec<f64>], small_integers: bool) -> Intervals {
     let a = rows(image, op.a, op.a_depth_major);
     let share = if small_integers { 0.0 } else { (op.depth() + 2) as f64 * F32_STEP };
+    // How far a row's elements may move, and the sum of their sizes.
+    let roughness = if op.is_rough && !small_integers { MatMul::ROUGHNESS } else { 0.0 };
+    let moves = |row: &Vec<f64>| [roughness * dot(row, row).0.sqrt(), row.iter().map(|value| value.abs()).sum()];
+    let [a_moves, b_moves] = [&a[..], b].map(|rows| rows.iter().map(moves).collect::<Vec<_>>());
     let element = |index: usize| {
         let (row, col) = (index / b.len(), index % b.len());
         let old = if op.update.accumulates() { image.value(op.out, (row as u64, col as u64)).into() } else { 0.0 };
         let (sum, size) = dot(&a[row], &b[col]);
-        interval(op.out.dtype, old + sum, share * (f64::abs(old) + size))
+        let ([a_move, a_size], [b_move, b_size]) = (a_moves[row], b_moves[col]);
+        let moved = a_move * b_size + b_move * a_size + a_move * b_move * op.depth() as f64;
+        interval(op.out.dtype, old + sum, moved + share * (f64::abs(old) + size + moved))
     };
     (0..a.len() * b.len()).into_par_iter().map(element).collect()
 }

@@ -31,7 +31,10 @@ pub fn matmul(b: &mut Builder, rows: u64, cols: u64, depth: u64) -> MatMul {
     };
     let ((left, a_depth_major), (right, b_depth_major)) = (operand(rows), operand(cols));
     let out = if update.accumulates() { b.input(result, rows, cols) } else { b.output(result, rows, cols) };
-    MatMul { a: left, b: right, out, a_depth_major, b_depth_major, update, lower_only }
+    let is_rough = operands == Bf16 && b.rng.u32(..3) == 0;
+    let (right, b_depth_major) =
+        if lower_only && b.rng.bool() { (left, a_depth_major) } else { (right, b_depth_major) };
+    MatMul { a: left, b: right, out, a_depth_major, b_depth_major, update, lower_only, is_rough }
 }
 
 pub fn attention(b: &mut Builder, rows: u64, cols: u64, depth: u64) -> Attention {

@@ -8,7 +8,7 @@ use crate::types::{DType, Error, Matrix, Result};
 /// Starts or continues the lower triangle of `Xᵀ X` with a batch of inputs, one token a row.
 pub fn add_to_gram(engine: &Engine, gram: Matrix, inputs: Matrix, is_first: bool) -> Result<()> {
     let update = if is_first { Update::Assign } else { Update::Add };
-    engine.run(MatMul { lower_only: true, ..product(gram, update, inputs.transposed(), inputs) })
+    engine.run(MatMul { lower_only: true, is_rough: true, ..product(gram, update, inputs.transposed(), inputs) })
 }
 
 /// The size of each input channel, which sets the solvers' coordinates.

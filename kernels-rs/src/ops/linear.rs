@@ -28,7 +28,16 @@ impl Linear {
     #[inline]
     pub fn as_product(&self) -> MatMul {
         let (a, b, update) = (self.input, self.weights, if self.accumulate { Update::Add } else { Update::Assign });
-        MatMul { a, b, out: self.out, a_depth_major: false, b_depth_major: false, update, lower_only: false }
+        MatMul {
+            a,
+            b,
+            out: self.out,
+            a_depth_major: false,
+            b_depth_major: false,
+            update,
+            lower_only: false,
+            is_rough: false,
+        }
     }
 
     /// Stores a sum, if the output has a place for it.

@@ -48,12 +48,18 @@ pub struct MatMul {
     pub update: Update,
     /// For a square output: tiles above the diagonal may be skipped, so what lies there is unspecified.
     pub lower_only: bool,
+    /// For bf16 operands: each `a(i, k)` may first move by [`Self::ROUGHNESS`] of the length of `a(i, ·)`, and `b`
+    /// likewise. That suits statistics and iterations, whose errors count against those lengths anyway.
+    pub is_rough: bool,
 }
 
 /// Rows of tiles that are walked together, column by column, so that the tiles in flight share operands in L2.
 const BAND: u32 = 8;
 
 impl MatMul {
+    /// A little over 2^-15.
+    pub const ROUGHNESS: f64 = 1.001 / 32768.0;
+
     /// The length of each sum.
     #[inline(always)]
     pub fn depth(&self) -> u64 {

@@ -4,27 +4,30 @@ use std::f32::consts::LOG2_E;
 use std::ops::Range;
 
 use tb_kernels::Matrix;
-use tb_kernels::math::{exp, ln, tanh};
+use tb_kernels::math::{exp, exp_of_normal, ln, tanh};
 use tb_kernels::ops::{Attention, AttentionDecode};
 
 use super::Tier;
-use super::tile::{self, Extent, SIDE, Scratch, narrow, widen_row};
+use super::tile::{self, Extent, SIDE, Scratch, narrow, reduce, widen_row};
 use crate::backend::host::row_mut;
+
+/// Queries that go through both products together. Their scores stay near, and few lie beyond the diagonal.
+const BAND: usize = 8 * tile::STRIP;
 
 /// # Safety
 ///
 /// That of [`Device::execute`](crate::device::Device::execute).
 pub unsafe fn run(tier: Tier, op: &Attention) {
-    let tiles = u64::from(op.window).div_ceil(SIDE as u64);
+    let (heads, tiles) = (op.heads_in_all_windows(), u64::from(op.window).div_ceil(SIDE as u64));
     tier.for_each(
-        op.heads_in_all_windows() * tiles,
+        heads * tiles,
         u64::MAX,
         #[inline(always)]
         |task| {
             tile::with_scratch(
                 #[inline(always)]
                 // SAFETY: the caller's contract; tasks have different queries.
-                |scratch| unsafe { attend(tier, op, task / tiles, task % tiles * SIDE as u64, scratch) },
+                |scratch| unsafe { attend(tier, op, task % heads, (tiles - 1 - task / heads) * SIDE as u64, scratch) },
             );
         },
     );
@@ -32,7 +35,7 @@ pub unsafe fn run(tier: Tier, op: &Attention) {
 
 #[inline(always)]
 unsafe fn attend(tier: Tier, op: &Attention, head: u64, first_query: u64, scratch: &mut Scratch) {
-    let Scratch { tiles: [own_queries, scores, sums, ..], right, .. } = scratch;
+    let Scratch { tiles: [own_queries, scores, sums, ..], right, second_right, .. } = scratch;
     let [queries, keys, values, out] = op.head(head);
     let (rows, width) = (part(queries, first_query).rows as usize, queries.cols as usize);
     let mut softmaxes = [RunningSoftmax::START; SIDE];
@@ -43,28 +46,22 @@ unsafe fn attend(tier: Tier, op: &Attention, head: u64, first_query: u64, scratc
         for first_key in (earliest..=first_query).step_by(SIDE) {
             let count = part(keys, first_key).rows as usize;
             tile::load_right(tier, right, &part(keys, first_key), true);
-            tile::multiply(
-                tier,
-                scores,
-                own_queries,
-                right,
-                Extent { rows, cols: count, depth: width, accumulate: false },
-            );
-            for row in 0..rows {
-                let seen = seen_keys(first_query + row as u64, op.reach, first_key, count);
-                if !seen.is_empty() {
-                    softmaxes[row].absorb(&mut scores[row][seen.clone()], [op.scale, op.cap], &mut sums[row][..width]);
+            tile::load_right(tier, second_right, &part(values, first_key), false);
+            for top in (0..rows).step_by(BAND) {
+                let rows = BAND.min(rows - top);
+                let count = if first_key == first_query { top + rows } else { count };
+                let extent = Extent { rows, cols: count, depth: width, accumulate: false };
+                tile::multiply(tier, scores, &own_queries[top..], right, extent);
+                for (row, scores) in (top..top + rows).zip(&mut *scores) {
+                    let seen = seen_keys(first_query + row as u64, op.reach, first_key, count);
+                    if !seen.is_empty() {
+                        softmaxes[row].absorb(&mut scores[seen.clone()], [op.scale, op.cap], &mut sums[row][..width]);
+                    }
+                    clear_outside(&mut scores[..count], seen);
                 }
-                clear_outside(&mut scores[row][..count], seen);
+                let extent = Extent { rows, cols: width, depth: count, accumulate: first_key > earliest };
+                tile::multiply(tier, &mut sums[top..], scores, second_right, extent);
             }
-            tile::load_right(tier, right, &part(values, first_key), false);
-            tile::multiply(
-                tier,
-                sums,
-                scores,
-                right,
-                Extent { rows, cols: width, depth: count, accumulate: first_key > earliest },
-            );
         }
         for (query, (softmax, sums)) in (first_query..).zip(softmaxes.iter().zip(&sums[..rows])) {
             softmax.finish(sums, row_mut(&out, query));
@@ -154,19 +151,11 @@ pub fn apply_cap(scores: &mut [f32], cap: f32) {
 /// `exp`, with a floor that keeps slow subnormals out of the next product.
 #[inline(always)]
 pub fn weight(power: f32) -> f32 {
-    exp(if power < -60.0 { -60.0 } else { power })
+    exp_of_normal(if power < -60.0 { -60.0 } else { power })
 }
 
-/// Reductions keep so many partial results, whatever the tier.
+/// Dot products keep so many partial results, whatever the tier.
 const LANES: usize = 8;
-
-#[inline(always)]
-fn reduce(values: &[f32], start: f32, join: impl Fn(f32, f32) -> f32) -> f32 {
-    let (chunks, rest) = values.as_chunks::<LANES>();
-    let lanes =
-        chunks.iter().fold([start; LANES], |lanes, chunk| std::array::from_fn(|lane| join(lanes[lane], chunk[lane])));
-    lanes.iter().chain(rest).copied().fold(start, join)
-}
 
 /// Of lengths that [`LANES`] divides.
 #[inline(always)]

@@ -22,18 +22,18 @@ const TILES: u64 = 5;
 ///
 /// That of [`Device::execute`](crate::device::Device::execute).
 pub unsafe fn run(tier: Tier, op: &MatMul, packed: &PackedB) -> Result<()> {
-    let (down, tiles, is_sound) =
-        (op.out.rows.div_ceil(HEIGHT), op.out.cols.div_ceil(SIDE as u64), AtomicBool::new(true));
-    // As wide as leaves each thread a few tasks.
-    let across = tiles
-        .div_ceil(TILES)
-        .max((3 * rayon::current_num_threads() as u64).div_ceil(down.max(1)).min(op.out.cols.div_ceil(64)));
+    let (threads, is_sound) = (rayon::current_num_threads() as u64, AtomicBool::new(true));
+    let (down, tiles) = (op.out.rows.div_ceil(HEIGHT), op.out.cols.div_ceil(SIDE as u64));
+    // As wide as leaves each thread several tasks, so that none waits long at the end.
+    let across = tiles.div_ceil(TILES).max((5 * threads).div_ceil(down.max(1)).min(op.out.cols.div_ceil(128)));
     let width = op.out.cols.div_ceil(across.max(1)).next_multiple_of(64);
     tier.for_each(
         down * across,
         u64::MAX,
         #[inline(always)]
         |task| {
+            // The lowest rows are the fewest, but a triangle's longest.
+            let task = if op.lower_only { down * across - 1 - task } else { task };
             let (top, left) = (task / across * HEIGHT, task % across * width);
             let bottom = op.out.rows.min(top + HEIGHT);
             let right = (left + width).min(if op.lower_only { bottom } else { op.out.cols });
@@ -63,7 +63,7 @@ unsafe fn compute_tile(
     [top, left, rows, cols]: [u64; 4],
     scratch: &mut Scratch,
 ) -> bool {
-    let Scratch { tiles: [a, all_sums @ ..], right: b, narrow: narrow_a } = scratch;
+    let Scratch { tiles: [a, all_sums @ ..], right: b, narrow: narrow_a, .. } = scratch;
     let (is_bf16, mut is_sound) = (op.a.dtype == DType::Bf16, true);
     let takes_pairs = is_bf16 && matches!(tier.name(), CpuTier::Amx | CpuTier::Avx512Bf16);
     let tiles = || {
@@ -104,7 +104,7 @@ unsafe fn compute_tile(
                 } else if is_bf16 {
                     // Each panel is widened just before its use, and so is in L1.
                     for col in (0..extent.cols).step_by(tile::kernel_width(tier)) {
-                        packed.widen([first_depth, first_col + col], [extent.depth, tile::kernel_width(tier)], b);
+                        packed.widen(tier, [first_depth, first_col + col], [extent.depth, tile::kernel_width(tier)], b);
                         tile::multiply_columns(tier, (sums, col), a, b, extent);
                     }
                 } else {

@@ -7,10 +7,13 @@ mod amx;
 mod attention;
 mod attention_backward;
 mod dot;
+mod elements;
 mod linear;
+mod logits;
 mod masks;
 mod matmul;
 mod packed;
+mod rough;
 mod shared;
 mod solvers;
 mod tier;
@@ -33,6 +36,7 @@ use crate::types::{CpuTier, DType, Error, Matrix, Result};
 pub struct Cpu {
     tier: Tier,
     packed: Mutex<PackedB>,
+    quantized: Mutex<[rough::Quantized; 2]>,
     /// The input of a product of few tokens.
     spread: Mutex<Vec<f32>>,
 }
@@ -41,7 +45,7 @@ impl Cpu {
     /// A back end that uses one tier's instructions.
     pub fn new(tier: Tier) -> Self {
         rayon::broadcast(|_| tile::with_scratch(|_| ()));
-        Self { tier, packed: Mutex::default(), spread: Mutex::default() }
+        Self { tier, packed: Mutex::default(), quantized: Mutex::default(), spread: Mutex::default() }
     }
 
     /// The same, once the tier has multiplied small integers as integer arithmetic does.
@@ -112,11 +116,15 @@ impl Processor for Cpu {
                 Op::NmMask24(op) => masks::two_of_four(tier, op),
                 Op::NmMaskGeneric(op) => shared::items(tier, op),
                 Op::ApplyMask(op) => shared::items(tier, op),
-                Op::Convert(op) => shared::items(tier, op),
+                Op::Convert(op) => elements::convert(tier, op),
                 Op::Split(op) => shared::items(tier, op),
                 Op::Fill(op) => shared::items(tier, op),
                 Op::ScaleColumns(op) => shared::items(tier, op),
                 Op::RowDot(op) => shared::rows(tier, op),
+                // AMX is faster still in bf16.
+                Op::MatMul(op) if op.is_rough && tier.name() != CpuTier::Amx => {
+                    rough::run(tier, op, &mut self.quantized.lock().unwrap_or_else(PoisonError::into_inner))
+                }
                 Op::MatMul(op) => {
                     let mut packed = self.packed.lock().unwrap_or_else(PoisonError::into_inner);
                     if op.b.dtype == DType::Bf16 {
@@ -136,22 +144,21 @@ impl Processor for Cpu {
                 Op::CacheStore(op) => shared::items(tier, op),
                 Op::Im2col(op) => shared::items(tier, op),
                 Op::Col2im(op) => shared::items(tier, op),
-
-                Op::Norm(op) => shared::rows(tier, op),
+                Op::Norm(op) => elements::norm(tier, op),
                 Op::Rope(op) => shared::items(tier, op),
                 Op::Attention(op) => attention::run(tier, op),
-                Op::Activate(op) => shared::items(tier, op),
-                Op::CrossEntropy(op) => shared::rows(tier, op),
+                Op::Activate(op) => elements::activate(tier, op),
+                Op::CrossEntropy(op) => logits::cross_entropy(tier, op),
                 Op::Threshold(op) => shared::items(tier, op),
                 Op::ColumnDot(op) => shared::items(tier, op),
                 Op::Sample(op) => shared::rows(tier, op),
                 Op::EmbedBackward(op) => shared::items(tier, op),
                 Op::NormBackward(op) => shared::rows(tier, op),
                 Op::ActivateBackward(op) => shared::items(tier, op),
-                Op::Divergence(op) => shared::rows(tier, op),
+                Op::Divergence(op) => logits::divergence(tier, op),
                 Op::BlockError(op) => shared::rows(tier, op),
                 Op::MaskStep(op) => shared::items(tier, op),
-                Op::Overlap(op) => shared::items(tier, op),
+                Op::Overlap(op) => solvers::overlap(tier, op),
                 Op::GatherColumns(op) => shared::items(tier, op),
                 Op::OptimizerStep(op) => shared::items(tier, op),
                 Op::BlockObs(op) => solvers::block_obs(tier, op),

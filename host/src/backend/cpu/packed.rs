@@ -3,12 +3,11 @@
 //! Columns are cut into panels of 16. A panel has a line of 64 bytes for each pair of depths, in which a column's two
 //! values are neighbours. The depth is filled up with zeros to a multiple of 32, and the columns to one of 64.
 
-use std::array::from_fn;
-
 use bytemuck::{Pod, Zeroable};
 use rayon::prelude::*;
 
-use super::tile::{PANEL, Panels};
+use super::Tier;
+use super::tile::{PANEL, Panels, split_words};
 use super::vector::prefetch;
 use crate::backend::host::row;
 use crate::types::Matrix;
@@ -107,22 +106,25 @@ impl PackedB {
         // SAFETY: the caller's contract.
         let line_of = |index: usize| if index < rows { unsafe { row::<u16>(source, index as u64) } } else { &[] };
         // Four panels at a time take whole cache lines from the rows of a depth-major source.
-        self.lines.par_chunks_mut(4 * length).enumerate().for_each(|(four, lines)| {
+        self.lines.par_chunks_mut(4 * length).with_max_len(1).enumerate().for_each(|(four, lines)| {
             lines.fill(Line::zeroed());
             if is_depth_major {
                 for pair in 0..rows.div_ceil(2) {
-                    let [even, odd] = [0, 1].map(|half| {
-                        prefetch(source.at((2 * pair + half + 16) as u64, 64 * four as u64) as usize);
-                        prefetch(source.at((2 * pair + half + 16) as u64, 64 * four as u64 + 32) as usize);
-                        let values = line_of(2 * pair + half).get(64 * four..).unwrap_or_default();
-                        values
-                            .first_chunk::<64>()
-                            .copied()
-                            .unwrap_or_else(|| from_fn(|col| values.get(col).copied().unwrap_or(0)))
-                    });
-                    for panel in 0..4 {
-                        lines[panel * length + pair].0 =
-                            from_fn(|col| [even[panel * PANEL + col], odd[panel * PANEL + col]]);
+                    let [mut even, mut odd] = [[0; 4 * PANEL]; 2];
+                    for (index, out) in (2 * pair..).zip([&mut even, &mut odd]) {
+                        (0..2).for_each(|line| {
+                            prefetch(source.at(index as u64 + 16, 64 * four as u64) as usize + 64 * line)
+                        });
+                        let values = line_of(index).get(64 * four..).unwrap_or_default();
+                        match values.first_chunk() {
+                            Some(whole) => *out = *whole,
+                            None => out[..values.len()].copy_from_slice(values),
+                        }
+                    }
+                    let mut pairs = [[0; 2]; 4 * PANEL];
+                    (0..4 * PANEL).for_each(|col| pairs[col] = [even[col], odd[col]]);
+                    for (panel, &pairs) in pairs.as_chunks().0.iter().enumerate() {
+                        lines[panel * length + pair].0 = pairs;
                     }
                 }
                 return;
@@ -137,15 +139,14 @@ impl PackedB {
 
     /// Widens a part, which starts at an even depth and a whole panel, for the tiers that compute in f32.
     #[inline(always)]
-    pub(super) fn widen(&self, [first, left]: [usize; 2], [depth, cols]: [usize; 2], out: &mut Panels) {
+    pub(super) fn widen(&self, tier: Tier, [first, left]: [usize; 2], [depth, cols]: [usize; 2], out: &mut Panels) {
         for (col, panel) in (left..left + cols).step_by(PANEL).zip(out) {
-            for ([even, odd], line) in
-                panel.as_chunks_mut().0.iter_mut().zip(&self.panel(first, col)[..depth.div_ceil(2)])
-            {
-                let words: &[u32; PANEL] = bytemuck::cast_ref(line);
-                for lane in 0..PANEL {
-                    let word = words[lane];
-                    (even[lane], odd[lane]) = (f32::from_bits(word << 16), f32::from_bits(word & 0xffff_0000));
+            let lines = &self.panel(first, col)[..depth.div_ceil(2)];
+            for ([even, odd], line) in panel.as_chunks_mut().0.iter_mut().zip(lines) {
+                // The next panel's, which need not exist.
+                prefetch(std::ptr::from_ref(line).wrapping_add(self.lines_in_panel()).addr());
+                for (half, &words) in bytemuck::cast_ref::<_, [[u32; 8]; 2]>(line).iter().enumerate() {
+                    [even.as_chunks_mut().0[half], odd.as_chunks_mut().0[half]] = split_words(tier, words);
                 }
             }
         }

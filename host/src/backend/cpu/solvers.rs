@@ -1,10 +1,10 @@
 //! The solvers' steps, a row to a task. Each function's safety contract is that of `Device::execute`.
 
-use tb_kernels::ops::{AdmmProject, BlockObs, SparseGptSweep};
-use tb_kernels::{Nm, highest_two, score_key};
+use tb_kernels::ops::{AdmmProject, BlockObs, Overlap, SparseGptSweep};
+use tb_kernels::{Nm, score_key};
 
 use super::Tier;
-use super::tile::narrow;
+use super::tile::{SIDE, narrow, store_row, widen_row};
 use crate::backend::host::{row, row_mut};
 use crate::backend::reference;
 
@@ -38,7 +38,7 @@ pub unsafe fn sparsegpt_sweep(tier: Tier, op: &SparseGptSweep) {
 }
 
 /// The level of a weight that is kept whatever the cut.
-const SAFE: u16 = u16::MAX;
+const SAFE: i16 = i16::MAX;
 
 pub unsafe fn admm_project(tier: Tier, op: &AdmmProject) {
     tier.for_each(
@@ -47,53 +47,130 @@ pub unsafe fn admm_project(tier: Tier, op: &AdmmProject) {
         #[inline(always)]
         // SAFETY: the caller's contract; a task has its own row.
         |index| unsafe {
-            // A constant pattern lets the compiler unroll the groups.
-            if op.pattern == Nm::TWO_OF_FOUR {
-                project_row(op, index, Nm::TWO_OF_FOUR)
-            } else {
-                project_row(op, index, op.pattern)
+            // The row of `step` holds the weights' levels until it gets its own values.
+            let (state, levels) = (row_mut::<f32>(&op.state, index), row_mut::<i16>(&op.step, index));
+            let cut = match op.pattern == Nm::TWO_OF_FOUR {
+                true => choose_two_of_four(op.drop, state, levels, row_mut(&op.mask, index)),
+                false => choose(op, index, state, levels),
+            };
+            for ((v, step), &w) in state.iter_mut().zip(levels).zip(row::<f32>(&op.dense, index)) {
+                let kept = *step > cut;
+                *step = narrow(if kept { *v } else { -*v } - w) as i16;
+                *v = if kept { w } else { w + *v };
             }
         },
     );
 }
 
 #[inline(always)]
-unsafe fn project_row(op: &AdmmProject, index: u64, pattern: Nm) {
-    let (mask, m) = (op.mask.known(pattern.mask_dtype()), pattern.m as usize);
-    // SAFETY: the caller's contract. The row of `step` holds the weights' levels until it gets its own values.
-    let (dense, state, levels) =
-        unsafe { (row::<f32>(&op.dense, index), row_mut::<f32>(&op.state, index), row_mut::<u16>(&op.step, index)) };
-    for (group, (values, levels)) in state.chunks_exact(m).zip(levels.chunks_exact_mut(m)).enumerate() {
-        let key = |member: u32| values[member as usize].abs().to_bits();
+fn level(value: f32, is_safe: bool) -> i16 {
+    if is_safe { SAFE } else { AdmmProject::level(value) as i16 }
+}
+
+/// The highest level with fewer than `drop` candidates below it, bit by bit.
+#[inline(always)]
+fn find_cut(levels: &[i16], drop: u32) -> i16 {
+    let mut cut = 0;
+    for bit in (0..12).rev() {
+        let mut below = 0;
+        // Counted in 16 bits, which doubles the lanes.
+        for chunk in levels.chunks(1 << 15) {
+            below += u32::from(chunk.iter().map(|&level| u16::from(level < cut | 1 << bit)).sum::<u16>());
+        }
+        cut |= i16::from(below < drop) << bit;
+    }
+    cut
+}
+
+/// Updates a row's mask, fills in its levels, and gives the one above which weights are kept.
+#[inline(always)]
+unsafe fn choose(op: &AdmmProject, index: u64, state: &[f32], levels: &mut [i16]) -> i16 {
+    let m = op.pattern.m as usize;
+    for (group, (values, levels)) in (0..).zip(state.chunks_exact(m).zip(levels.chunks_exact_mut(m))) {
         let safe = match op.drop {
-            // SAFETY: the group exists.
-            AdmmProject::KEEP_MASK => unsafe { mask.bits(index, group as u64) },
-            _ if pattern == Nm::TWO_OF_FOUR => highest_two([key(0), key(1), key(2), key(3)]),
-            _ => pattern.highest(key),
+            // SAFETY: the caller's contract; the group exists.
+            AdmmProject::KEEP_MASK => unsafe { op.mask.bits(index, group) },
+            _ => op.pattern.highest(|member| values[member as usize].abs().to_bits()),
         };
-        for member in 0..m {
-            levels[member] = AdmmProject::level(values[member]) as u16 | 0u16.wrapping_sub((safe >> member & 1) as u16);
-        }
+        (0..m).for_each(|member| levels[member] = level(values[member], safe >> member & 1 == 1));
     }
-    let mut cut = SAFE - 1;
-    if op.drop != AdmmProject::KEEP_MASK {
-        // The highest level with fewer than `drop` candidates below it, bit by bit.
-        cut = 0;
-        for bit in (0..12).rev() {
-            let below: u32 = levels.iter().map(|&level| u32::from(level < cut | 1 << bit)).sum();
-            cut |= u16::from(below < op.drop) << bit;
-        }
-        for (group, levels) in levels.chunks_exact(m).enumerate() {
-            let kept = (0..m).map(|member| u32::from(levels[member] > cut) << member).sum();
-            // SAFETY: the group exists.
-            unsafe { mask.set_bits(index, group as u64, kept) };
-        }
+    if op.drop == AdmmProject::KEEP_MASK {
+        return SAFE - 1;
     }
-    for ((v, step), &w) in state.iter_mut().zip(levels).zip(dense) {
-        let kept = *step > cut;
-        *step = narrow(if kept { *v } else { -*v } - w);
-        *v = if kept { w } else { w + *v };
+    let cut = find_cut(levels, op.drop);
+    for (group, levels) in (0..).zip(levels.chunks_exact(m)) {
+        let kept = (0..m).map(|member| u32::from(levels[member] > cut) << member).sum();
+        // SAFETY: as above.
+        unsafe { op.mask.set_bits(index, group, kept) };
     }
+    cut
+}
+
+/// The same, as loops over groups that vectorize.
+#[inline(always)]
+fn choose_two_of_four(drop: u32, state: &[f32], levels: &mut [i16], mask: &mut [u8]) -> i16 {
+    if drop == AdmmProject::KEEP_MASK {
+        for (levels, &kept) in levels.as_chunks_mut::<4>().0.iter_mut().zip(&*mask) {
+            *levels = LEVELS_OF_MASK[usize::from(kept & 15)];
+        }
+        return SAFE - 1;
+    }
+    for (levels, &[a, b, c, d]) in levels.as_chunks_mut::<4>().0.iter_mut().zip(state.as_chunks().0) {
+        let beats = |first: f32, second: f32| i32::from(first.abs().to_bits() as i32 >= second.abs().to_bits() as i32);
+        let (ab, ac, ad, bc, bd, cd) = (beats(a, b), beats(a, c), beats(a, d), beats(b, c), beats(b, d), beats(c, d));
+        *levels = [
+            level(a, ab + ac + ad >= 2),
+            level(b, bc + bd - ab >= 1),
+            level(c, cd - ac - bc >= 0),
+            level(d, ad + bd + cd <= 1),
+        ];
+    }
+    let cut = find_cut(levels, drop);
+    for (kept, &[a, b, c, d]) in mask.iter_mut().zip(levels.as_chunks().0) {
+        *kept = u8::from(a > cut) | u8::from(b > cut) << 1 | u8::from(c > cut) << 2 | u8::from(d > cut) << 3;
+    }
+    cut
+}
+
+const LEVELS_OF_MASK: [[i16; 4]; 16] = {
+    let (mut table, mut bit) = ([[0; 4]; 16], 0);
+    while bit < 64 {
+        table[bit / 4][bit % 4] = if (bit / 4) >> (bit % 4) & 1 == 1 { SAFE } else { 0 };
+        bit += 1;
+    }
+    table
+};
+
+/// A task takes a few columns, against a piece of their band at a time.
+pub unsafe fn overlap(tier: Tier, op: &Overlap) {
+    const OWN: usize = 8;
+    let (width, band) = (op.scores.cols, op.out.cols);
+    let part = |left: u64, most: u64| op.scores.window(0, left, op.scores.rows, width.saturating_sub(left).min(most));
+    tier.for_each(
+        width.div_ceil(OWN as u64),
+        u64::MAX,
+        #[inline(always)]
+        // SAFETY: the caller's contract; a task has its own rows of the output.
+        |task| unsafe {
+            let top = task * OWN as u64;
+            for left in (0..band).step_by(SIDE) {
+                let count = (band - left).min(SIDE as u64);
+                let (own, others) = (part(top, OWN as u64), part(top - top % band + left, count));
+                let (mut sums, mut firsts, mut seconds) = ([[0.0; SIDE]; OWN], [0.0; OWN], [0.0; SIDE]);
+                for index in 0..own.rows {
+                    widen_row(&own, index, 0, &mut firsts);
+                    widen_row(&others, index, 0, &mut seconds);
+                    for (sums, first) in sums.iter_mut().zip(firsts) {
+                        for (sum, second) in sums.iter_mut().zip(&seconds) {
+                            *sum += f32::from_bits(first.abs().to_bits().min(second.abs().to_bits()));
+                        }
+                    }
+                }
+                let out = op.out.window(top, left, own.cols, count);
+                (0..out.rows).zip(&sums).for_each(|(index, sums)| store_row(&out, index, sums));
+            }
+        },
+    );
 }
 
 pub unsafe fn block_obs(tier: Tier, op: &BlockObs) {

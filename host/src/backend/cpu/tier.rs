@@ -1,6 +1,7 @@
 //! Instruction sets, chosen at run time.
 
 use std::fmt;
+use std::sync::atomic::{AtomicU64, Ordering};
 
 use rayon::prelude::*;
 
@@ -81,41 +82,57 @@ impl Tier {
         self.instructions
     }
 
-    /// Runs tasks `0..count` on all threads, compiled for this tier. Mark `task`, and what it calls, `inline(always)`.
+    /// Runs `work` compiled for this tier. Mark it, and what it calls, `inline(always)`.
+    #[inline(always)]
+    pub(super) fn run(self, work: impl FnOnce()) {
+        match self.instructions {
+            // SAFETY: a `Tier` exists only if the CPU has its instructions.
+            #[cfg(target_arch = "x86_64")]
+            Instructions::Avx512 => unsafe { with_avx512(work) },
+            // SAFETY: as above.
+            #[cfg(target_arch = "x86_64")]
+            Instructions::Avx2 => unsafe { with_avx2(work) },
+            _ => work(),
+        }
+    }
+
+    /// Likewise runs tasks `0..count`, on all threads. They start in order, so the longest should come first.
     ///
     /// `cost` is a task's size in elements: threads take tasks in runs that repay the handing over.
     #[inline(always)]
     pub(super) fn for_each(self, count: u64, cost: u64, task: impl Fn(u64) + Sync) {
-        let run = (1 << 14) / cost.clamp(1, 1 << 14);
-        (0..count.div_ceil(run) as usize).into_par_iter().for_each(|index| {
-            let tasks = index as u64 * run..count.min((index as u64 + 1) * run);
-            match self.instructions {
-                // SAFETY: a `Tier` exists only if the CPU has its instructions.
-                #[cfg(target_arch = "x86_64")]
-                Instructions::Avx512 => unsafe { with_avx512(tasks, &task) },
-                // SAFETY: as above.
-                #[cfg(target_arch = "x86_64")]
-                Instructions::Avx2 => unsafe { with_avx2(tasks, &task) },
-                _ => tasks.for_each(&task),
-            }
+        let (run, next) = ((1 << 14) / cost.clamp(1, 1 << 14), AtomicU64::new(0));
+        // From one queue, because rayon's own shares are too coarse for cores of unequal speed.
+        let threads = rayon::current_num_threads().min(count.div_ceil(run) as usize);
+        (0..threads).into_par_iter().with_max_len(1).for_each(|_| {
+            self.run(
+                #[inline(always)]
+                || {
+                    loop {
+                        let first = next.fetch_add(run, Ordering::Relaxed);
+                        if first >= count {
+                            return;
+                        }
+                        for index in first..count.min(first + run) {
+                            task(index);
+                        }
+                    }
+                },
+            );
         });
     }
 }
 
 #[cfg(target_arch = "x86_64")]
 #[target_feature(enable = "avx512f,avx512bw,avx512vl,avx512dq,avx2,fma,f16c")]
-fn with_avx512(tasks: std::ops::Range<u64>, task: &impl Fn(u64)) {
-    for index in tasks {
-        task(index);
-    }
+fn with_avx512(work: impl FnOnce()) {
+    work();
 }
 
 #[cfg(target_arch = "x86_64")]
 #[target_feature(enable = "avx2,fma,f16c")]
-fn with_avx2(tasks: std::ops::Range<u64>, task: &impl Fn(u64)) {
-    for index in tasks {
-        task(index);
-    }
+fn with_avx2(work: impl FnOnce()) {
+    work();
 }
 
 impl fmt::Display for Tier {

@@ -3,6 +3,7 @@
 //! A left tile is row-major. A right tile is cut into panels of [`PANEL`] columns, each stored depth by depth, so that
 //! the register kernel reads it in one stream.
 
+use std::array::from_fn;
 use std::cell::RefCell;
 
 use half::f16;
@@ -23,6 +24,8 @@ pub const STRIP: usize = 6;
 pub const PANEL: usize = 16;
 
 pub type Tile = [[f32; SIDE]; ROWS];
+/// A tile from some row on.
+type Rows = [[f32; SIDE]];
 pub type Panels = [[[f32; PANEL]; SIDE]; SIDE / PANEL];
 
 /// One thread's tiles.
@@ -30,6 +33,7 @@ pub type Panels = [[[f32; PANEL]; SIDE]; SIDE / PANEL];
 pub struct Scratch {
     pub tiles: [Tile; 6],
     pub right: Panels,
+    pub second_right: Panels,
     /// A left tile in bf16.
     pub narrow: [[u16; SIDE]; ROWS],
 }
@@ -57,6 +61,49 @@ pub fn narrow(value: f32) -> u16 {
     if value.is_nan() { 0x7fff } else { rounded as u16 }
 }
 
+/// The value of a bf16.
+#[inline(always)]
+pub fn widen(bits: u16) -> f32 {
+    f32::from_bits(u32::from(bits) << 16)
+}
+
+/// The values of the low and of the high bf16 of each word.
+#[inline(always)]
+#[cfg_attr(not(target_arch = "x86_64"), expect(unused_variables, reason = "only x86 has a faster way"))]
+pub fn split_words(tier: Tier, words: [u32; 8]) -> [[f32; 8]; 2] {
+    #[cfg(target_arch = "x86_64")]
+    if tier.instructions() != Instructions::Scalar {
+        use std::arch::x86_64::*;
+        // SAFETY: both vector tiers have AVX2.
+        return bytemuck::cast(unsafe {
+            let words = bytemuck::cast(words);
+            [_mm256_slli_epi32::<16>(words), _mm256_and_si256(words, _mm256_set1_epi32(-1 << 16))]
+        });
+    }
+    bytemuck::cast([words.map(|word| word << 16), words.map(|word| word & 0xffff_0000)])
+}
+
+/// Joins each lane with the one half the lanes further on, until one is left.
+#[inline(always)]
+pub fn fold_halves(mut lanes: [f32; 32], join: impl Fn(f32, f32) -> f32) -> f32 {
+    // Without this, the compiler would narrow the vectors of the loop that made the lanes.
+    std::hint::black_box(&mut lanes);
+    let sixteen: [f32; 16] = from_fn(|lane| join(lanes[lane], lanes[lane + 16]));
+    let eight: [f32; 8] = from_fn(|lane| join(sixteen[lane], sixteen[lane + 8]));
+    let [a, b, c, d] = from_fn(|lane| join(eight[lane], eight[lane + 4]));
+    join(join(a, c), join(b, d))
+}
+
+/// Joins all values, in one order whatever the tier.
+#[inline(always)]
+pub fn reduce(values: &[f32], start: f32, join: impl Fn(f32, f32) -> f32) -> f32 {
+    let ((chunks, rest), mut lanes) = (values.as_chunks::<32>(), [start; 32]);
+    for chunk in chunks {
+        (0..32).for_each(|lane| lanes[lane] = join(lanes[lane], chunk[lane]));
+    }
+    rest.iter().copied().fold(fold_halves(lanes, &join), &join)
+}
+
 /// Fills `out` with a row's elements from `col` on.
 ///
 /// # Safety
@@ -65,16 +112,16 @@ pub fn narrow(value: f32) -> u16 {
 #[inline(always)]
 pub unsafe fn widen_row(matrix: &Matrix, index: u64, col: u64, out: &mut [f32]) {
     #[inline(always)]
-    unsafe fn convert<T: Copy>(matrix: &Matrix, index: u64, col: u64, out: &mut [f32], widen: impl Fn(T) -> f32) {
+    unsafe fn convert<T: Copy>(matrix: &Matrix, index: u64, col: u64, out: &mut [f32], wide: impl Fn(T) -> f32) {
         // SAFETY: the same contract.
         for (out, &value) in out.iter_mut().zip(&unsafe { row(matrix, index) }[col as usize..]) {
-            *out = widen(value);
+            *out = wide(value);
         }
     }
     // SAFETY: the same contract, and each type has the size of the elements.
     unsafe {
         match matrix.dtype {
-            DType::Bf16 => convert(matrix, index, col, out, |bits: u16| f32::from_bits(u32::from(bits) << 16)),
+            DType::Bf16 => convert(matrix, index, col, out, widen),
             DType::F16 => convert(matrix, index, col, out, f16::to_f32),
             _ => convert(matrix, index, col, out, |value: f32| value),
         }
@@ -102,7 +149,7 @@ const AHEAD: u64 = 8;
 
 /// A tile's rows are too short, and too far apart, for the CPU to foresee them.
 #[inline(always)]
-fn prefetch_row(matrix: &Matrix, index: u64) {
+pub fn prefetch_row(matrix: &Matrix, index: u64) {
     (matrix.at(index, 0)..matrix.at(index, matrix.cols)).step_by(64).for_each(|address| prefetch(address as usize));
 }
 
@@ -179,7 +226,7 @@ pub unsafe fn load_right(tier: Tier, panels: &mut Panels, source: &Matrix, trans
 /// The transpose of the 8 x 8 square that starts at column `left`.
 #[inline(always)]
 #[cfg_attr(not(target_arch = "x86_64"), expect(unused_variables, reason = "only x86 has a faster way"))]
-fn transposed(tier: Tier, lines: &[[f32; ROWS]; 8], left: usize) -> [[f32; 8]; 8] {
+pub fn transposed(tier: Tier, lines: &[[f32; ROWS]; 8], left: usize) -> [[f32; 8]; 8] {
     #[cfg(target_arch = "x86_64")]
     if tier.instructions() != Instructions::Scalar {
         use std::arch::x86_64::*;
@@ -202,7 +249,7 @@ fn transposed(tier: Tier, lines: &[[f32; ROWS]; 8], left: usize) -> [[f32; 8]; 8
             ])
         };
     }
-    std::array::from_fn(|col| std::array::from_fn(|row| lines[row][left + col]))
+    from_fn(|col| from_fn(|row| lines[row][left + col]))
 }
 
 /// The part of a product to compute.
@@ -227,7 +274,7 @@ pub fn kernel_width(tier: Tier) -> usize {
 
 /// `sums = fma(left, right, sums)` over rising depth. What lies outside `extent` is unspecified afterwards.
 #[inline(always)]
-pub fn multiply(tier: Tier, sums: &mut Tile, left: &Tile, right: &Panels, extent: Extent) {
+pub fn multiply(tier: Tier, sums: &mut Rows, left: &Rows, right: &Panels, extent: Extent) {
     for col in (0..extent.cols).step_by(kernel_width(tier)) {
         multiply_columns(tier, (sums, col), left, &right[col / PANEL..], extent);
     }
@@ -237,8 +284,8 @@ pub fn multiply(tier: Tier, sums: &mut Tile, left: &Tile, right: &Panels, extent
 #[inline(always)]
 pub fn multiply_columns(
     tier: Tier,
-    sums: (&mut Tile, usize),
-    left: &Tile,
+    sums: (&mut Rows, usize),
+    left: &Rows,
     right: &[[[f32; PANEL]; SIDE]],
     extent: Extent,
 ) {
@@ -259,12 +306,12 @@ pub fn multiply_columns(
 /// The register kernel: [`STRIP`] rows by so many vectors.
 #[inline(always)]
 unsafe fn in_registers<V: Vector, const VECTORS: usize>(
-    (sums, col): (&mut Tile, usize),
-    left: &Tile,
+    (sums, col): (&mut Rows, usize),
+    left: &Rows,
     right: &[[[f32; PANEL]; SIDE]],
     extent: Extent,
 ) {
-    let (width, in_panel) = (VECTORS * V::LANES, PANEL / V::LANES);
+    let width = VECTORS * V::LANES;
     let (right, places) =
         (&right[..width / PANEL], || (0..STRIP * VECTORS).map(|index| (index / VECTORS, index % VECTORS)));
     let strips = sums.as_chunks_mut::<STRIP>().0.iter_mut().zip(left.as_chunks::<STRIP>().0);
@@ -278,18 +325,40 @@ unsafe fn in_registers<V: Vector, const VECTORS: usize>(
                     registers[i][j] = V::load(&sums[i][col..][..width], j);
                 }
             }
-            for depth in 0..extent.depth.min(SIDE) {
-                for i in 0..STRIP {
-                    let factor = V::splat(left[i][depth]);
-                    for j in 0..VECTORS {
-                        registers[i][j] =
-                            registers[i][j].add_product(factor, V::load(&right[j / in_panel][depth], j % in_panel));
-                    }
+            // The next strip is in L2, and too short for the CPU to foresee.
+            let (next, length) = (left.as_ptr().addr() + size_of_val(left), extent.depth.min(SIDE));
+            for eight in 0..length / 8 {
+                (0..3).for_each(|line| prefetch(next + (3 * eight + line) * 64));
+                // Written out, because a core that shares its decoder with another has none to spare for counting.
+                macro_rules! steps {
+                    ($($step:literal)*) => { $(one_depth(&mut registers, left, right, 8 * eight + $step);)* };
                 }
+                steps!(0 1 2 3 4 5 6 7);
+            }
+            for depth in length / 8 * 8..length {
+                one_depth(&mut registers, left, right, depth);
             }
             for (i, j) in places() {
                 registers[i][j].store(&mut sums[i][col..][..width], j);
             }
+        }
+    }
+}
+
+#[inline(always)]
+unsafe fn one_depth<V: Vector, const VECTORS: usize>(
+    registers: &mut [[V; VECTORS]; STRIP],
+    left: &[[f32; SIDE]; STRIP],
+    right: &[[[f32; PANEL]; SIDE]],
+    depth: usize,
+) {
+    let in_panel = PANEL / V::LANES;
+    for (registers, row) in registers.iter_mut().zip(left) {
+        for (j, register) in registers.iter_mut().enumerate() {
+            // SAFETY: the caller's CPU.
+            *register = unsafe {
+                register.add_product(V::splat(row[depth]), V::load(&right[j / in_panel][depth], j % in_panel))
+            };
         }
     }
 }
