@@ -88,7 +88,7 @@ class Bench:
     def against_sparsegpt(self, model: Path, flags: str, device: str) -> None:
         report = self.prune(model, f"{flags} --device {device}")
         theirs = len(report["layers"]) / 7 * block_seconds(model, report["calibration_tokens"] // 2048, device)
-        print(f"  SparseGPT in PyTorch, extrapolated: {theirs:.0f} s, or {theirs / report['wall']:.1f} times as long")
+        print(f"  SparseGPT in PyTorch, extrapolated: {theirs:.0f} s, or {theirs / report['wall']:.2f} times as long")
 
 
 @cache

@@ -112,7 +112,7 @@ impl<'a> Layerwise<'a> {
     pub fn run(&self, bench: &mut Bench, windows: &Windows) -> Result<()> {
         let (engine, spec) = (bench.engine, &self.model.spec);
         let mut progress = Progress::start(bench.journal.observer, "pruning", spec.blocks * Site::ALL.len() as u64);
-        let pass = Pass::new(engine, spec, self.angles, self.activations)?;
+        let pass = Pass::new(engine, spec, self.angles, self.activations)?.rough();
         self.embedder.load(engine, self.transfer, self.model)?;
         self.residual.embed(engine, &self.embedder, &windows.tokens, windows.length)?;
         let mut is_half_loaded = false;

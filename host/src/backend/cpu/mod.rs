@@ -13,14 +13,16 @@ mod logits;
 mod masks;
 mod matmul;
 mod packed;
+mod quantized;
 mod rough;
 mod shared;
 mod solvers;
+mod sparse;
 mod tier;
 mod tile;
 mod vector;
 
-use std::sync::{Mutex, PoisonError};
+use std::sync::{Mutex, MutexGuard, PoisonError};
 
 pub use packed::PackedB;
 use tb_kernels::ops::Update;
@@ -36,7 +38,7 @@ use crate::types::{CpuTier, DType, Error, Matrix, Result};
 pub struct Cpu {
     tier: Tier,
     packed: Mutex<PackedB>,
-    quantized: Mutex<[rough::Quantized; 2]>,
+    quantized: Mutex<[quantized::Quantized; 2]>,
     /// The input of a product of few tokens.
     spread: Mutex<Vec<f32>>,
 }
@@ -92,6 +94,11 @@ impl Cpu {
     }
 }
 
+/// Scratch memory is as good after a panic.
+fn lock<T>(scratch: &Mutex<T>) -> MutexGuard<'_, T> {
+    scratch.lock().unwrap_or_else(PoisonError::into_inner)
+}
+
 impl Processor for Cpu {
     fn name(&self) -> String {
         format!("{}, {} threads", self.tier, rayon::current_num_threads())
@@ -123,19 +130,19 @@ impl Processor for Cpu {
                 Op::RowDot(op) => shared::rows(tier, op),
                 // AMX is faster still in bf16.
                 Op::MatMul(op) if op.is_rough && tier.name() != CpuTier::Amx => {
-                    rough::run(tier, op, &mut self.quantized.lock().unwrap_or_else(PoisonError::into_inner))
+                    rough::run(tier, op, &mut lock(&self.quantized))
                 }
                 Op::MatMul(op) => {
-                    let mut packed = self.packed.lock().unwrap_or_else(PoisonError::into_inner);
+                    let mut packed = lock(&self.packed);
                     if op.b.dtype == DType::Bf16 {
                         packed.pack(&op.b, op.b_depth_major);
                     }
                     matmul::run(tier, op, &packed)?;
                 }
                 Op::Linear(op) if op.out.rows <= linear::FEW_TOKENS => {
-                    linear::of_few_tokens(tier, op, &mut self.spread.lock().unwrap_or_else(PoisonError::into_inner))
+                    linear::of_few_tokens(tier, op, &mut lock(&self.spread))
                 }
-                Op::Linear(op) if op.indices.is_present() => linear::of_packed_weights(tier, op),
+                Op::Linear(op) if op.indices.is_present() => sparse::run(tier, op),
                 Op::Linear(op) => self.execute(&op.as_product().into())?,
                 Op::Compress(op) => shared::items(tier, op),
                 Op::AddBias(op) => shared::items(tier, op),

@@ -67,7 +67,13 @@ pub fn widen(bits: u16) -> f32 {
     f32::from_bits(u32::from(bits) << 16)
 }
 
-/// The values of the low and of the high bf16 of each word.
+/// The values of a word's low and high bf16.
+#[inline(always)]
+pub fn halves(word: u32) -> [f32; 2] {
+    [f32::from_bits(word << 16), f32::from_bits(word & 0xffff_0000)]
+}
+
+/// The low ones of eight words, and the high ones.
 #[inline(always)]
 #[cfg_attr(not(target_arch = "x86_64"), expect(unused_variables, reason = "only x86 has a faster way"))]
 pub fn split_words(tier: Tier, words: [u32; 8]) -> [[f32; 8]; 2] {
@@ -80,7 +86,7 @@ pub fn split_words(tier: Tier, words: [u32; 8]) -> [[f32; 8]; 2] {
             [_mm256_slli_epi32::<16>(words), _mm256_and_si256(words, _mm256_set1_epi32(-1 << 16))]
         });
     }
-    bytemuck::cast([words.map(|word| word << 16), words.map(|word| word & 0xffff_0000)])
+    [0, 1].map(|half| words.map(|word| halves(word)[half]))
 }
 
 /// Joins each lane with the one half the lanes further on, until one is left.

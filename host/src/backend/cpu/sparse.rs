@@ -1,0 +1,130 @@
+//! Products of many tokens with packed 2:4 weights, at half the work.
+
+use tb_kernels::ops::Linear;
+
+use super::Tier;
+use super::tier::Instructions;
+use super::tile::{self, ROWS, SIDE, Scratch, halves};
+use super::vector::{Vector, prefetch};
+use crate::backend::host::row;
+
+/// Vectors run along the tokens, so that a kept weight multiplies just the inputs that it needs. The sums are those of
+/// the dense product without its zeros.
+///
+/// # Safety
+///
+/// That of [`Device::execute`](crate::device::Device::execute).
+pub unsafe fn run(tier: Tier, op: &Linear) {
+    // SAFETY: the caller's contract, and a `Tier` exists only if the CPU has its instructions.
+    unsafe {
+        match tier.instructions() {
+            #[cfg(target_arch = "x86_64")]
+            Instructions::Avx512 => in_tasks::<std::arch::x86_64::__m512, 8>(tier, op),
+            #[cfg(target_arch = "x86_64")]
+            Instructions::Avx2 => in_tasks::<std::arch::x86_64::__m256, 8>(tier, op),
+            #[cfg(target_arch = "aarch64")]
+            Instructions::Neon => in_tasks::<std::arch::aarch64::float32x4_t, 16>(tier, op),
+            Instructions::Scalar => in_tasks::<f32, 16>(tier, op),
+        }
+    }
+}
+
+unsafe fn in_tasks<V: Vector, const VECTORS: usize>(tier: Tier, op: &Linear) {
+    let tokens = (VECTORS * V::LANES) as u64;
+    let (batches, threads) = (op.out.rows.div_ceil(tokens), rayon::current_num_threads() as u64);
+    let most_features = ((ROWS * SIDE) as u64 / tokens / 8 * 8).min(768);
+    let parts = op.out.cols.div_ceil(most_features).max(threads.div_ceil(batches));
+    let features = op.out.cols.div_ceil(parts);
+    tier.for_each(
+        batches * parts,
+        u64::MAX,
+        #[inline(always)]
+        |task| {
+            let (top, left) = (task / parts * tokens, (task % parts * features).min(op.out.cols));
+            let (rows, cols) = ((op.out.rows - top).min(tokens), (op.out.cols - left).min(features));
+            let own = Linear {
+                input: op.input.window(top, 0, rows, op.input.cols),
+                weights: op.weights.window(left, 0, cols, op.weights.cols),
+                indices: op.indices.window(left, 0, cols, op.indices.cols),
+                out: op.out.window(top, left, rows, cols),
+                ..*op
+            };
+            tile::with_scratch(
+                #[inline(always)]
+                // SAFETY: the caller's contract; tasks have different parts of the output.
+                |scratch| unsafe { one_task::<V, VECTORS>(tier, &own, scratch) },
+            );
+        },
+    );
+}
+
+#[inline(always)]
+unsafe fn one_task<V: Vector, const VECTORS: usize>(tier: Tier, op: &Linear, scratch: &mut Scratch) {
+    const STEP: usize = Linear::STEP as usize;
+    let (Scratch { tiles: [sums, inputs, lines, ..], .. }, tokens) = (scratch, VECTORS * V::LANES);
+    let (sums, inputs) = (sums.as_flattened_mut(), &mut inputs.as_flattened_mut()[..STEP * tokens]);
+    let out_tiles = || {
+        (0..op.out.cols)
+            .step_by(SIDE)
+            .map(|left| (left as usize, op.out.window(0, left, op.out.rows, (op.out.cols - left).min(SIDE as u64))))
+    };
+    // SAFETY: the caller's contract, and every window lies inside its matrix.
+    unsafe {
+        sums[..op.out.cols as usize * tokens].fill(0.0);
+        for (left, old) in out_tiles().filter(|_| op.accumulate) {
+            tile::unpack(
+                tier,
+                &old,
+                true,
+                #[inline(always)]
+                |row, col, values| sums[(left + row) * tokens + col..][..8].copy_from_slice(values),
+            );
+        }
+        for step in 0..op.input.cols as usize / STEP {
+            let slice = op.input.window(0, (step * STEP) as u64, op.input.rows, STEP as u64);
+            tile::unpack(
+                tier,
+                &slice,
+                true,
+                #[inline(always)]
+                |row, col, values| inputs[row * tokens + col..][..8].copy_from_slice(values),
+            );
+            for (feature, sums) in (0..op.out.cols).zip(sums.chunks_exact_mut(tokens)) {
+                prefetch(op.weights.at(feature + 4, (step * STEP / 2) as u64) as usize);
+                prefetch(op.indices.at(feature + 4, (step * STEP / 16) as u64) as usize);
+                let words = &bytemuck::cast_slice::<_, [u32; STEP / 4]>(row::<u16>(&op.weights, feature))[step];
+                let mut indices = bytemuck::cast_slice::<_, u64>(row::<u16>(&op.indices, feature))[step];
+                let mut registers = [V::splat(0.0); VECTORS];
+                for (j, register) in registers.iter_mut().enumerate() {
+                    *register = V::load(sums, j);
+                }
+                for (&word, group) in words.iter().zip(inputs.chunks_exact(4 * tokens)) {
+                    for weight in halves(word) {
+                        let (weight, own) = (V::splat(weight), &group[(indices & 3) as usize * tokens..][..tokens]);
+                        for (j, register) in registers.iter_mut().enumerate() {
+                            *register = register.add_product(weight, V::load(own, j));
+                        }
+                        indices >>= 2;
+                    }
+                }
+                for (j, register) in registers.into_iter().enumerate() {
+                    register.store(sums, j);
+                }
+            }
+        }
+        let address = sums.as_ptr().expose_provenance() as u64;
+        let turned = tb_kernels::Matrix {
+            address,
+            rows: op.out.cols,
+            cols: op.out.rows,
+            stride: tokens as u64,
+            dtype: tb_kernels::DType::F32,
+        };
+        for (left, out) in out_tiles() {
+            tile::load_left(tier, lines, &turned.window(left as u64, 0, out.cols, out.rows), true);
+            for (token, line) in (0..out.rows).zip(&*lines) {
+                tile::store_row(&out, token, line);
+            }
+        }
+    }
+}
