@@ -2,7 +2,7 @@
 
 import contextlib
 from collections import Counter
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -16,6 +16,19 @@ class _Enough(BaseException):
 
 def _moved(value: Any, device: torch.device) -> Any:
     return value.to(device) if isinstance(value, Tensor) else value
+
+
+@contextlib.contextmanager
+def swapped(weights: dict[nn.Module, Tensor]) -> Iterator[None]:
+    """Has layers compute with other tensors for a while, which may take gradients."""
+    originals = {layer: layer.weight for layer in weights}
+    try:
+        for layer, weight in weights.items():
+            layer._parameters["weight"] = weight.to(originals[layer])
+        yield
+    finally:
+        for layer, weight in originals.items():
+            layer._parameters["weight"] = weight
 
 
 @dataclass
@@ -44,18 +57,25 @@ class Tracer:
                 hooks.enter_context(part.register_forward_hook(note, with_kwargs=True))
             for batch in self.batches:
                 self.calls.append(Counter())
-                self._run(batch)
+                self.run(batch)
 
-    def _run(self, batch: Any) -> None:
+    def run(self, batch: Any) -> object:
         device = next(self.module.parameters()).device
         if self.forward is not None:
-            self.forward(self.module, batch)
-        elif isinstance(batch, Mapping):
-            self.module(**{key: _moved(value, device) for key, value in batch.items()})
-        else:
-            self.module(*(_moved(value, device) for value in (batch if isinstance(batch, (tuple, list)) else [batch])))
+            return self.forward(self.module, batch)
+        if isinstance(batch, Mapping):
+            return self.module(**{key: _moved(value, device) for key, value in batch.items()})
+        arguments = batch if isinstance(batch, (tuple, list)) else [batch]
+        return self.module(*(_moved(value, device) for value in arguments))
 
-    def watch(self, part: nn.Module, see: Callable[[Tensor], object], *, output: bool = False) -> None:
+    def watch(
+        self,
+        part: nn.Module,
+        see: Callable[[Tensor], object],
+        *,
+        output: bool = False,
+        has_enough: Callable[[], bool] = lambda: False,
+    ) -> None:
         """Shows each input of a part, or each output. A pass goes no further than the part's last call."""
         left = 0
 
@@ -72,11 +92,16 @@ class Tracer:
                 # A router may decide otherwise once layers before it are pruned, so a part may come where it did not.
                 left = calls[part]
                 with contextlib.suppress(_Enough):
-                    self._run(batch)
+                    self.run(batch)
+                if has_enough():
+                    return
 
-    def collect(self, part: nn.Module, *, output: bool = False) -> list[Tensor]:
+    def collect(self, part: nn.Module, samples: int, *, output: bool = False) -> list[Tensor]:
+        """Of as many batches as have so many samples."""
         seen: list[Tensor] = []
-        self.watch(part, lambda tensor: seen.append(tensor.clone()), output=output)
+        self.watch(
+            part, lambda own: seen.append(own.clone()), output=output, has_enough=lambda: sum(map(len, seen)) >= samples
+        )
         return seen
 
     def in_order(self, parts: Iterable[nn.Module]) -> list[nn.Module]:

@@ -53,9 +53,49 @@ def test_calibration_halves_the_error_of_magnitude_and_tuning_lowers_it_further(
         report = tb_prune.prune_module(pruned, iter(batches), **settings)
         assert pruned.training and torch.equal(pruned[0][1].running_mean, dense[0][1].running_mean)
         errors.append(error_of(pruned.eval(), dense, held_out))
-    assert list(report.pruned) == ["0.0", "0.3", "1.0", "1.3", "3"] and list(report.tuned) == ["0", "1"]
+    assert list(report.pruned) == ["0.0", "0.3", "1.0", "1.3", "3"] and list(report.tuned) == ["0", "1", ""]
     assert errors[2] < errors[1] < errors[0] / 2
     assert all((pruned.get_submodule(name).weight == 0).float().mean() == 0.5 for name in report.pruned)
+
+
+class Mlp(nn.Sequential):
+    """It works in place, and its outputs are awkward."""
+
+    def __init__(self):
+        super().__init__(nn.Linear(16, 32), nn.ReLU(True), nn.Linear(32, 32), nn.ReLU(True), nn.Linear(32, 8, False))
+
+    def forward(self, inputs):
+        out = super().forward(inputs)
+        return {"out": out, "more": (out.sum(), out.argmax(1), out.masked_fill(inputs[:, :8] > 0, -torch.inf))}
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+def test_tuning_all_layers_together_lowers_the_error_and_changes_only_kept_weights(device, dtype):
+    dense, inputs = Mlp().to(device, dtype), smooth(device, 4608, 16).to(dtype)
+    untuned, tuned = copy.deepcopy(dense), copy.deepcopy(dense)
+    parameters, batches, held_out = list(tuned.parameters()), inputs[512:].split(64), inputs[:512]
+    tb_prune.prune_module(untuned, batches, epochs=0)
+    before, after = tb_prune.prune_module(tuned, batches).tuned[""]
+    errors = [(own(held_out)["out"] - dense(held_out)["out"]).float().norm() for own in (untuned, tuned)]
+    assert after < before and errors[1] < 0.9 * errors[0]
+    for own, same, (name, other) in zip(tuned.parameters(), parameters, untuned.named_parameters(), strict=True):
+        assert own is same and own.grad is None and torch.equal(own == 0, other == 0)
+        assert torch.equal(own, other) == name.endswith("bias")
+
+
+@pytest.mark.parametrize("fault", ["no gradients", "harm"])
+def test_a_tuning_that_fails_or_harms_leaves_the_solved_weights(fault, monkeypatch):
+    torch.manual_seed(0)
+    untuned, batches = Mlp(), smooth("cpu", 256, 16).split(32)
+    tuned, forward = copy.deepcopy(untuned), None
+    tb_prune.prune_module(untuned, batches, epochs=0)
+    if fault == "harm":
+        monkeypatch.setattr("tb_prune._distilling.RATE", 100)
+    else:
+        forward = torch.no_grad()(lambda module, batch: module(batch))
+    report = tb_prune.prune_module(tuned, batches, forward=forward)
+    assert report.tuned[""][1] > report.tuned[""][0] if fault == "harm" else "not tuned" in report.fallbacks[0][1]
+    torch.testing.assert_close(tuned.state_dict(), untuned.state_dict(), rtol=0, atol=0)
 
 
 class Awkward(nn.Module):
@@ -78,8 +118,9 @@ def test_layers_go_in_the_order_of_their_calls_and_the_rest_are_explained():
     assert not any(part._forward_hooks or part._forward_pre_hooks for part in model.modules())
 
 
-def test_an_interrupted_module_is_as_it_was():
-    model, calls = Awkward(), iter(range(2))
+@pytest.mark.parametrize("passes", [4, 12])
+def test_a_module_that_is_interrupted_in_pruning_or_tuning_is_as_it_was(passes):
+    model, calls = Awkward(), iter(range(passes))
     before = copy.deepcopy(model.state_dict())
 
     def forward(module, ids):
@@ -88,7 +129,8 @@ def test_an_interrupted_module_is_as_it_was():
         module(ids)
 
     with pytest.raises(KeyboardInterrupt):
-        tb_prune.prune_module(model, [torch.randint(6, (40,))], forward=forward)
+        tb_prune.prune_module(model, [torch.randint(6, (40,))] * 2, forward=forward)
+    assert all(isinstance(own, nn.Parameter) for own in model.parameters())
     torch.testing.assert_close(model.state_dict(), before, rtol=0, atol=0)
 
 
