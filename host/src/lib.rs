@@ -1,15 +1,19 @@
 //! Prunes language models to N:M sparsity, on a GPU or the CPU. This is the library behind `tb-prune`.
 //!
 //! ```
-//! use tb_prune_host::{Job, Silent, prune};
+//! use tb_prune_host::{GenerateJob, Job, Silent, generate, prune};
 //!
 //! # let folder = tempfile::tempdir()?;
 //! // With no model named, the built-in one is pruned.
 //! let mut job = Job::default();
-//! job.output = Some(folder.path().join("pruned"));
+//! let output = folder.path().join("pruned");
+//! job.output = Some(output.clone());
 //! job.samples = Some(8);
 //! let report = prune(&job, &Silent)?;
 //! assert!(report.dense_perplexity < report.pruned_perplexity);
+//!
+//! let story = generate(&GenerateJob::new(output, "Once upon a time"), &Silent)?;
+//! assert!(story.sparse_layers > 0 && !story.text.is_empty());
 //! # Ok::<(), Box<dyn std::error::Error>>(())
 //! ```
 

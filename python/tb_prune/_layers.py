@@ -12,6 +12,8 @@ from ._tracing import Tracer
 
 # Added to every input's energy, as a share of their mean.
 FLOOR = 0.01
+# More than both changes the statistics little, and each layer's pass costs as much as the module up to it.
+ENOUGH_CALLS, ENOUGH_TOKENS_AN_INPUT = 32, 128
 
 
 def is_transposed(layer: nn.Module) -> bool:
@@ -63,23 +65,24 @@ def _solve(
         call(Device.keep_largest, [rows, rows.clone()], sparsity)
         return None, []
     is_convolution = isinstance(layer, nn.Conv2d)
-    groups, width, tokens = layer.groups if is_convolution else 1, rows.shape[1], 0
+    groups, width, tokens = layer.groups if is_convolution else 1, rows.shape[1], list[int]()
     grams = rows.new_zeros(groups, width, width)
 
     def see(inputs: Tensor) -> None:
-        nonlocal tokens
         flat, shape = prepare(layer, inputs) if is_convolution else (inputs.reshape(-1, width), None)
         parts = zip(grams, floats(flat).chunk(groups, 1), strict=True)
-        tokens += [call(Device.add_to_gram, [gram, own], shape) for gram, own in parts][0]
+        tokens.append([call(Device.add_to_gram, [gram, own], shape) for gram, own in parts][0])
 
-    tracer.watch(layer, see)
+    tracer.watch(
+        layer, see, has_enough=lambda: len(tokens) >= ENOUGH_CALLS and sum(tokens) >= ENOUGH_TOKENS_AN_INPUT * width
+    )
     wanted, damped = rows.clone(), grams.clone()
     if method != "wanda":
         # After a ReLU, a channel that is almost silent here can be loud elsewhere. This bounds its weights.
         diagonals = damped.diagonal(dim1=1, dim2=2)
         diagonals += FLOOR * diagonals.mean(1, keepdim=True)
     found = [
-        call(Device.solve, [own, gram], tokens, sparsity, method)
+        call(Device.solve, [own, gram], sum(tokens), sparsity, method)
         for own, gram in zip(rows.chunk(groups), damped, strict=True)
     ]
     return _relative_error(rows, wanted, grams), list(dict.fromkeys(remark for *_, own in found for remark in own))

@@ -1,5 +1,6 @@
 """Pruning any PyTorch module in place, a layer at a time, on the inputs that the layers already pruned give it."""
 
+import random
 from collections import Counter
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, field
@@ -69,6 +70,8 @@ def prune_module(
     globs, kept_batches = [exclude] if isinstance(exclude, str) else exclude, list(batches)
     if not candidates or not kept_batches or epochs < 0:
         raise UsageError("give a module with a Linear or a Conv2d, at least one batch, and epochs from 0 up")
+    # Some steps take only the first batches, and those should be like the rest.
+    random.Random(0).shuffle(kept_batches)
     for glob in globs:
         if not any(fnmatchcase(names[layer], glob) for layer in candidates):
             raise UsageError(f"exclude {glob!r} matches no layer; write it like {names[candidates[0]]!r} or '*.fc'")

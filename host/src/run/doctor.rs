@@ -35,7 +35,7 @@ pub struct Diagnosis {
     pub driver: Option<String>,
     /// Why no GPU can be used.
     pub no_gpu: Option<String>,
-    /// The tiers that the CPU offers, the fastest first.
+    /// The tiers that the CPU offers.
     pub cpu_tiers: Vec<CpuTier>,
     /// The CPU, then each GPU.
     pub devices: Vec<DeviceCheck>,

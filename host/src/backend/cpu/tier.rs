@@ -28,7 +28,7 @@ pub struct Tier {
 }
 
 impl Tier {
-    /// All tiers, the fastest first.
+    /// All tiers, the most preferred first.
     pub const LADDER: [CpuTier; 6] =
         [CpuTier::Amx, CpuTier::Avx512Bf16, CpuTier::Avx512, CpuTier::Avx2, CpuTier::Neon, CpuTier::Scalar];
 
@@ -60,9 +60,10 @@ impl Tier {
         Self { name, is_modelled: true, ..Self::best() }
     }
 
-    /// This CPU's tiers but AMX, the fastest first.
+    /// The tiers that may be chosen for this CPU without being named, the fastest first.
     pub fn usual() -> impl Iterator<Item = Self> {
-        Self::LADDER[1..].iter().copied().filter_map(Self::find)
+        let is_usual = |name: &CpuTier| *name != CpuTier::Amx && !(*name == CpuTier::Avx512Bf16 && is_intel());
+        Self::LADDER.into_iter().filter(is_usual).filter_map(Self::find)
     }
 
     /// The fastest of those.
@@ -121,6 +122,14 @@ impl Tier {
             );
         });
     }
+}
+
+/// Intel's `vdpbf16ps` is slower than the two FMAs that it stands for.
+fn is_intel() -> bool {
+    #[cfg(target_arch = "x86_64")]
+    return std::arch::x86_64::__cpuid(0).ebx.to_le_bytes() == *b"Genu";
+    #[cfg(not(target_arch = "x86_64"))]
+    false
 }
 
 #[cfg(target_arch = "x86_64")]
