@@ -22,6 +22,7 @@ from torch import Tensor, nn
 DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
 # No photograph is in both.
 CALIBRATION = ["astronaut.png", "coffee.png", "motorcycle_left.png", "ihc.png", "camera.png", "grass.png"]
+CALIBRATION += ["hubble_deep_field.jpg", "gravel.png", "clock_motion.png", "page.png"]
 HELD_OUT = ["chelsea.png", "rocket.jpg", "coins.png", "brick.png"]
 
 
@@ -93,7 +94,7 @@ def resnet() -> None:
     model = timm.create_model("resnet18.a1_in1k", pretrained=True)
     mean, spread = (torch.tensor(model.pretrained_cfg[key], device=DEVICE).view(3, 1, 1) for key in ("mean", "std"))
     held_out = (crops(HELD_OUT, 256) - mean) / spread
-    batches = [(varied(own) - mean) / spread for own in crops(CALIBRATION, 8192).split(32)]
+    batches = [(varied(own) - mean) / spread for own in crops(CALIBRATION, 16384).split(32)]
     compare(model, batches, held_out, lambda own, images: own(images))
 
 
@@ -111,13 +112,14 @@ def bert(calibration: str, held_out: str) -> None:
         ids[:, 0], ids[:, 4:-1:7], ids[:, -1] = tokenizer.cls_token_id, tokenizer.mask_token_id, tokenizer.sep_token_id
         return ids
 
-    model, batches = AutoModelForMaskedLM.from_pretrained(name), list(masked(calibration, 4096).split(32))
+    model, batches = AutoModelForMaskedLM.from_pretrained(name), list(masked(calibration, 16384).split(32))
     compare(model, batches, masked(held_out, 128), lambda own, ids: own(ids).logits[:, 4:-1:7])
 
 
 if __name__ == "__main__":
     random.seed(0)
     torch.manual_seed(0)
+    torch.set_float32_matmul_precision("high")
     match sys.argv[1:]:
         case ["resnet"]:
             resnet()

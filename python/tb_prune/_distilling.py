@@ -8,12 +8,12 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from ._descent import Schedule, Weights, descend
+from ._descent import Weights, descend
 from ._tracing import Tracer, swapped
 
-RATE = 0.01
+LINEAR_RATE, CONVOLUTION_RATE = 0.025, 0.01
 # How much the layers' inputs count beside the module's outputs. They keep a little data from being learnt by heart.
-INNER_WEIGHT = 3.0
+INNER_WEIGHT = 10.0
 
 
 def _float_tensors(value: Any) -> list[Tensor]:
@@ -61,4 +61,5 @@ def distil(tracer: Tracer, dense: Weights, epochs: int, show: Callable[[int, int
         outer, inner = map(_mean_error, _observe(tracer, weights, batch), wanted)
         return outer + INNER_WEIGHT * inner
 
-    return descend(list(dense), error, tracer.batches, Schedule(epochs, RATE, show))
+    rates = {layer: CONVOLUTION_RATE if isinstance(layer, nn.Conv2d) else LINEAR_RATE for layer in dense}
+    return descend(rates, error, tracer.batches, epochs, show)

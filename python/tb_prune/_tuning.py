@@ -5,7 +5,7 @@ from functools import partial
 from torch import Tensor, nn
 
 from ._convolution import as_rows, convolve
-from ._descent import Schedule, Weights, descend
+from ._descent import Weights, descend
 from ._tracing import Tracer, swapped
 
 RATE = 0.03
@@ -45,7 +45,7 @@ def tune_block(
 
     overridden = [vars(layer).get("forward") for layer in layers]
     try:
-        return descend(layers, error, steps, Schedule(epochs, RATE))
+        return descend(dict.fromkeys(layers, RATE), error, steps, epochs)
     finally:
         for layer, forward in zip(layers, overridden, strict=True):
             vars(layer).pop("forward", None)

@@ -90,7 +90,7 @@ def test_a_tuning_that_fails_or_harms_leaves_the_solved_weights(fault, monkeypat
     tuned, forward = copy.deepcopy(untuned), None
     tb_prune.prune_module(untuned, batches, epochs=0)
     if fault == "harm":
-        monkeypatch.setattr("tb_prune._distilling.RATE", 100)
+        monkeypatch.setattr("tb_prune._distilling.LINEAR_RATE", 100)
     else:
         forward = torch.no_grad()(lambda module, batch: module(batch))
     report = tb_prune.prune_module(tuned, batches, forward=forward)
