@@ -21,6 +21,8 @@ fn mistyped_flags() {
         ("--exclude mlp", "matches no weight"),
         ("--include [", "--include"),
         ("--model", "value is required"),
+        ("org/name", "tb-prune --model"),
+        ("prune --model tiny", "tb-prune --model"),
         ("--force eval tiny --text text.jsonl", "eval"),
     ] {
         sandbox.fail(flags, 2, &[word]);

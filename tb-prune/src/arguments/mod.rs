@@ -7,7 +7,7 @@ mod storage;
 use std::ffi::OsString;
 use std::path::PathBuf;
 
-use clap::error::ErrorKind;
+use clap::error::{ContextKind, ContextValue, ErrorKind};
 use clap::parser::ValueSource;
 use clap::{ArgAction, Args, CommandFactory, FromArgMatches, Parser, Subcommand};
 use prune::Prune;
@@ -53,7 +53,8 @@ impl Arguments {
     /// A pruning flag before a subcommand would be ignored, so it is refused.
     pub fn read(arguments: Vec<OsString>) -> Result<Self, clap::Error> {
         let mut command = Self::command();
-        let matches = command.try_get_matches_from_mut(["tb-prune".into()].into_iter().chain(arguments))?;
+        let matches =
+            command.try_get_matches_from_mut(["tb-prune".into()].into_iter().chain(arguments)).map_err(with_tip)?;
         let is_given =
             |flag: &&clap::Arg| matches.value_source(flag.get_id().as_str()) == Some(ValueSource::CommandLine);
         let stray = Self::command().get_arguments().filter(|flag| !flag.is_global_set()).find(is_given).cloned();
@@ -76,6 +77,15 @@ impl Arguments {
             _ => Level::Trace,
         }
     }
+}
+
+/// `tb-prune org/name` and `tb-prune prune` are natural first tries.
+fn with_tip(mut error: clap::Error) -> clap::Error {
+    if error.kind() == ErrorKind::InvalidSubcommand {
+        let tip = "pruning takes no subcommand: tb-prune --model FOLDER_OR_NAME";
+        error.insert(ContextKind::Suggested, ContextValue::StyledStrs(vec![tip.into()]));
+    }
+    error
 }
 
 #[derive(Subcommand)]

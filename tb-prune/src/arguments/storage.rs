@@ -22,24 +22,34 @@ pub struct StorageFlags {
 #[derive(Args)]
 #[command(next_help_heading = "The index of a .tbm, in place of config.json")]
 struct IndexFlags {
+    /// The family, such as llama
     #[arg(long, value_name = "NAME")]
     architecture: Option<String>,
+    /// Blocks
     #[arg(long, value_name = "N", value_parser = clap::value_parser!(u64).range(1..1 << 31))]
     num_layers: Option<u64>,
+    /// The width of the residual stream
     #[arg(long, value_name = "N", value_parser = clap::value_parser!(u64).range(1..1 << 31))]
     hidden_size: Option<u64>,
+    /// Query heads
     #[arg(long, value_name = "N", value_parser = clap::value_parser!(u64).range(1..1 << 31))]
     num_heads: Option<u64>,
+    /// Key and value heads
     #[arg(long, value_name = "N", value_parser = clap::value_parser!(u64).range(1..1 << 31))]
     num_kv_heads: Option<u64>,
+    /// The inner width of an MLP
     #[arg(long, value_name = "N", value_parser = clap::value_parser!(u64).range(1..1 << 31), alias = "intermediate")]
     intermediate_size: Option<u64>,
+    /// Tokens in the vocabulary
     #[arg(long, value_name = "N", value_parser = clap::value_parser!(u64).range(1..1 << 31))]
     vocab_size: Option<u64>,
+    /// The longest context
     #[arg(long, value_name = "N", value_parser = clap::value_parser!(u64).range(1..1 << 31))]
     max_seq_len: Option<u64>,
+    /// The norms' epsilon
     #[arg(long, value_name = "X", value_parser = positive)]
     norm_eps: Option<f64>,
+    /// The base of the rotary embedding
     #[arg(long, value_name = "X", value_parser = positive)]
     rope_theta: Option<f64>,
 }
