@@ -49,7 +49,8 @@ pub struct MatMul {
     /// For a square output: tiles above the diagonal may be skipped, so what lies there is unspecified.
     pub lower_only: bool,
     /// For bf16 operands: each `a(i, k)` may first move by [`Self::ROUGHNESS`] of the length of `a(i, ·)`, and `b`
-    /// likewise. That suits statistics and iterations, whose errors count against those lengths anyway.
+    /// likewise. That suits statistics and iterations, whose errors count against those lengths anyway. A length counts
+    /// as at least 1e-15, and one whose square overflows may give NaN.
     pub is_rough: bool,
 }
 
