@@ -7,9 +7,12 @@ use std::array::from_fn;
 use tb_kernels::ops::Linear;
 
 use super::Tier;
+#[cfg(target_arch = "x86_64")]
 use super::tier::Instructions;
 use super::tile::halves;
-use super::vector::{Vector, prefetch};
+#[cfg(target_arch = "x86_64")]
+use super::vector::Vector;
+use super::vector::prefetch;
 use crate::backend::host::row;
 
 /// With more, a tile of tokens is the faster way.

@@ -4,6 +4,7 @@ use tb_kernels::ops::MatMul;
 
 use super::Tier;
 use super::quantized::{Panel, Quantized, TOGETHER};
+#[cfg(target_arch = "x86_64")]
 use super::tier::Instructions;
 use super::tile::{self, PANEL, SIDE, Scratch, Tile};
 use super::vector::{Pairs, Portable};
