@@ -1,7 +1,10 @@
 """Tuning adjacent convolutions together, so that their block gives what the dense one gave."""
 
+import contextlib
+from collections.abc import Iterator
 from functools import partial
 
+import torch
 from torch import Tensor, nn
 
 from ._convolution import as_rows, convolve
@@ -28,6 +31,19 @@ def find_blocks(tracer: Tracer, layers: list[nn.Module]) -> dict[nn.Module, list
     return blocks
 
 
+@contextlib.contextmanager
+def _as_products(layers: list[nn.Conv2d], weights: Weights) -> Iterator[None]:
+    overridden = [vars(layer).get("forward") for layer in layers]
+    try:
+        for layer in layers:
+            layer.forward = partial(convolve, layer, as_rows(weights[layer]))
+        yield
+    finally:
+        for layer, forward in zip(layers, overridden, strict=True):
+            vars(layer).pop("forward", None)
+            vars(layer).update({"forward": forward} if forward else {})
+
+
 def tune_block(
     tracer: Tracer, block: nn.Module, layers: list[nn.Conv2d], dense: Weights, epochs: int
 ) -> tuple[float, float] | None:
@@ -38,15 +54,9 @@ def tune_block(
     steps = [step for pair in pairs for step in zip(*(own.split(SAMPLES_IN_STEP) for own in pair), strict=False)]
 
     def error(weights: Weights, step: tuple[Tensor, ...]) -> Tensor:
-        for layer in layers:
-            layer.forward = partial(convolve, layer, as_rows(weights[layer]).float())
-        found, wanted = block(step[0].clone()).float(), step[1].float()
+        # It is judged by the layers' own code, which a subclass may have changed.
+        with _as_products(layers, weights) if torch.is_grad_enabled() else swapped(weights):
+            found, wanted = block(step[0].clone()).float(), step[1].float()
         return (found - wanted).square().sum() / wanted.square().sum().clamp_min(1e-30)
 
-    overridden = [vars(layer).get("forward") for layer in layers]
-    try:
-        return descend(dict.fromkeys(layers, RATE), error, steps, epochs)
-    finally:
-        for layer, forward in zip(layers, overridden, strict=True):
-            vars(layer).pop("forward", None)
-            vars(layer).update({"forward": forward} if forward else {})
+    return descend(dict.fromkeys(layers, RATE), error, steps, epochs)

@@ -58,6 +58,17 @@ def test_calibration_halves_the_error_of_magnitude_and_tuning_lowers_it_further(
     assert all((pruned.get_submodule(name).weight == 0).float().mean() == 0.5 for name in report.pruned)
 
 
+def test_a_block_is_judged_by_its_layers_own_code():
+    class Negated(nn.Conv2d):
+        def forward(self, images):
+            return -super().forward(images)
+
+    torch.manual_seed(0)
+    model = nn.Sequential(nn.Sequential(nn.Conv2d(8, 8, 3), Negated(8, 8, 3)), nn.Flatten())
+    before, after = tb_prune.prune_module(model, smooth("cpu", 128, 8, 6, 6).split(16)).tuned["0"]
+    assert before < 0.1 < after
+
+
 class Mlp(nn.Sequential):
     """It works in place, and its outputs are awkward."""
 
