@@ -25,7 +25,7 @@ mod vector;
 use std::sync::{Mutex, MutexGuard, PoisonError};
 
 pub use packed::PackedB;
-use tb_kernels::ops::Update;
+use tb_kernels::ops::{MatMul, Update};
 pub use tier::Tier;
 
 use super::Processor;
@@ -55,17 +55,27 @@ impl Cpu {
         let (cpu, [rows, cols, depth]) = (Self::new(tier), [37, 70, 201]);
         let (value, bits) = (|seed: usize| (seed * seed % 15) as i32 - 7, |value: i32| tile::narrow(value as f32));
         let (a, mut b) = ((0..rows * depth).map(|at| bits(value(at))).collect::<Vec<_>>(), PackedB::new(depth, cols));
-        for at in 0..depth * cols {
+        let plain: Vec<_> = (0..depth * cols).map(|at| bits(value(at + at / 7))).collect();
+        for (at, &bits) in plain.iter().enumerate() {
             let index = b.index(at / cols, at % cols);
-            b.values_mut()[index] = bits(value(at + at / 7));
+            b.values_mut()[index] = bits;
         }
+        let mut rough_sums = vec![0.0f32; rows * cols];
+        let [left, right] =
+            [(&a, depth), (&plain, cols)].map(|(all, cols)| matrix(all.as_ptr(), all.len() / cols, cols, DType::Bf16));
+        let op = product(matrix(rough_sums.as_mut_ptr(), rows, cols, DType::F32), Update::Assign, left, right);
+        // SAFETY: each matrix is one of those vectors.
+        unsafe { cpu.execute(&MatMul { is_rough: true, ..op }.into()) }?;
         let exact = |at: usize| {
             (0..depth)
                 .map(|k| (at / cols * depth + k, k * cols + at % cols))
                 .map(|(i, j)| value(i) * value(j + j / 7))
                 .sum::<i32>() as f32
         };
-        match cpu.multiply(&a, &b)?.into_iter().eq((0..rows * cols).map(exact)) {
+        match [cpu.multiply(&a, &b)?, rough_sums]
+            .into_iter()
+            .all(|sums| sums.into_iter().eq((0..rows * cols).map(exact)))
+        {
             true => Ok(cpu),
             false => {
                 Err(Error::Device(format!("this CPU's {tier} instructions give wrong sums; try --device cpu:scalar")))
@@ -78,20 +88,16 @@ impl Cpu {
         let (depth, cols) = b.shape();
         let rows = a.len() / depth.max(1);
         let mut sums = vec![0.0; rows * cols];
-        let matrix = |address: usize, cols: usize, dtype| Matrix {
-            address: address as u64,
-            rows: rows as u64,
-            cols: cols as u64,
-            stride: cols as u64,
-            dtype,
-        };
-        let (left, out) = (
-            matrix(a.as_ptr().expose_provenance(), depth, DType::Bf16),
-            matrix(sums.as_mut_ptr().expose_provenance(), cols, DType::F32),
-        );
+        let (left, out) =
+            (matrix(a.as_ptr(), rows, depth, DType::Bf16), matrix(sums.as_mut_ptr(), rows, cols, DType::F32));
         // SAFETY: both matrices lie in their slices, and a bf16 product reads its right operand from `b` alone.
         unsafe { matmul::run(self.tier, &product(out, Update::Assign, left, Matrix::ABSENT), b) }.map(|()| sums)
     }
+}
+
+fn matrix<T>(start: *const T, rows: usize, cols: usize, dtype: DType) -> Matrix {
+    let (rows, cols) = (rows as u64, cols as u64);
+    Matrix { address: start.expose_provenance() as u64, rows, cols, stride: cols, dtype }
 }
 
 /// Scratch memory is as good after a panic.
@@ -128,7 +134,7 @@ impl Processor for Cpu {
                 Op::Fill(op) => shared::items(tier, op),
                 Op::ScaleColumns(op) => shared::items(tier, op),
                 Op::RowDot(op) => shared::rows(tier, op),
-                // AMX is faster still in bf16.
+                // AMX runs only where it was asked for, so it gets these too.
                 Op::MatMul(op) if op.is_rough && tier.name() != CpuTier::Amx => {
                     rough::run(tier, op, &mut lock(&self.quantized))
                 }
