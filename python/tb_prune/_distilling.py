@@ -17,9 +17,8 @@ INNER_WEIGHT = 10.0
 
 
 def _float_tensors(value: Any) -> list[Tensor]:
-    """But single numbers, which have no spread to measure an error by."""
     if isinstance(value, Tensor):
-        return [value] if value.is_floating_point() and value.numel() > 1 else []
+        return [value] if value.is_floating_point() else []
     if isinstance(value, Mapping):
         value = list(value.values())
     elif is_dataclass(value):
@@ -44,7 +43,7 @@ def _observe(tracer: Tracer, weights: Weights, batch: Any) -> list[dict[object, 
 def _mean_error(found: dict[object, Tensor], wanted: dict[object, Tensor]) -> Tensor:
     errors = []
     for key, own in found.items():
-        # A router may share out its tokens otherwise, and masked logits are infinite.
+        # A router may share out its tokens otherwise, one number has no spread, and masked logits are infinite.
         if key in wanted and wanted[key].shape == own.shape and own.numel() > 1:
             own, theirs = (side.float().nan_to_num(torch.nan, 0, 0) for side in (own, wanted[key]))
             errors.append(nn.functional.mse_loss(own, theirs) / theirs.var().clamp_min(1e-30))

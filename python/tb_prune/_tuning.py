@@ -32,14 +32,14 @@ def find_blocks(tracer: Tracer, layers: list[nn.Module]) -> dict[nn.Module, list
 
 
 @contextlib.contextmanager
-def _as_products(layers: list[nn.Conv2d], weights: Weights) -> Iterator[None]:
-    overridden = [vars(layer).get("forward") for layer in layers]
+def _as_products(weights: Weights) -> Iterator[None]:
+    overridden = [vars(layer).get("forward") for layer in weights]
     try:
-        for layer in layers:
-            layer.forward = partial(convolve, layer, as_rows(weights[layer]))
+        for layer, weight in weights.items():
+            layer.forward = partial(convolve, layer, as_rows(weight))
         yield
     finally:
-        for layer, forward in zip(layers, overridden, strict=True):
+        for layer, forward in zip(weights, overridden, strict=True):
             vars(layer).pop("forward", None)
             vars(layer).update({"forward": forward} if forward else {})
 
@@ -55,7 +55,7 @@ def tune_block(
 
     def error(weights: Weights, step: tuple[Tensor, ...]) -> Tensor:
         # It is judged by the layers' own code, which a subclass may have changed.
-        with _as_products(layers, weights) if torch.is_grad_enabled() else swapped(weights):
+        with _as_products(weights) if torch.is_grad_enabled() else swapped(weights):
             found, wanted = block(step[0].clone()).float(), step[1].float()
         return (found - wanted).square().sum() / wanted.square().sum().clamp_min(1e-30)
 

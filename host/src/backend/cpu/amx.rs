@@ -4,7 +4,7 @@
 //! calls, and some sums of each call are computed again.
 
 use super::dot::{Operands, flushing_fma};
-use super::tile::{PANEL, Tile};
+use super::tile::{PANEL, Tile, widen};
 
 /// The instructions. Each `place` is the first of 16 rows of 64 bytes, `stride` bytes apart.
 pub trait Tiles {
@@ -56,7 +56,7 @@ pub fn multiply(tiles: &mut impl Tiles, sums: &mut Tile, operands: Operands, sal
         }
     }
     checks.into_iter().all(|(row, col, before)| {
-        let wide = |bits: u16| f64::from(f32::from_bits(u32::from(bits) << 16));
+        let wide = |bits: u16| f64::from(widen(bits));
         let right = operands.panel(col).iter().flat_map(|line| line.0[col % PANEL]);
         let terms = operands.left[row].iter().zip(right).map(|(&a, b)| wide(a) * wide(b)).chain([before.into()]);
         let (sum, size) = terms.fold((0.0, 0.0), |(sum, size), term: f64| (sum + term, size + term.abs()));

@@ -1,7 +1,7 @@
 //! bf16 products by `vdpbf16ps`, which adds the dot products of 16 pairs to 16 sums.
 
 use super::packed::{Line, PackedB};
-use super::tile::{Extent, PANEL, ROWS, SIDE, STRIP, Tile};
+use super::tile::{Extent, PANEL, ROWS, SIDE, STRIP, Tile, widen};
 
 /// One step of a product: a left tile in bf16, with zeros up to a depth that 32 divides, and a corner of the right
 /// operand.
@@ -32,7 +32,7 @@ pub fn modelled(sums: Sums, a: [u16; 2], b: &Line) -> Sums {
 
 pub fn flushing_fma(a: u16, b: u16, sum: f32) -> f32 {
     let flushed = |value: f32| if value.is_subnormal() { 0f32.copysign(value) } else { value };
-    let [a, b] = [a, b].map(|bits| flushed(f32::from_bits(u32::from(bits) << 16)));
+    let [a, b] = [a, b].map(|bits| flushed(widen(bits)));
     flushed(a.mul_add(b, flushed(sum)))
 }
 
