@@ -3,13 +3,13 @@
 use std::ffi::{c_int, c_void};
 
 use libloading::Library;
-use tb_kernels::ops::MatMul;
+use tb_kernels::ops::Gemm;
 use tb_prune_host::internals::{DType, Engine, Matrix};
 
 type Handle = *mut c_void;
 type Scalar = *const f32;
 /// `cublasGemmEx`, with each matrix as an address, a type and a leading dimension.
-type Gemm = unsafe extern "C" fn(
+type GemmFn = unsafe extern "C" fn(
     Handle,
     c_int,
     c_int,
@@ -73,24 +73,24 @@ impl Baselines {
     }
 
     /// cuBLAS has no bf16 product of one triangle, so it computes the whole square.
-    pub fn product(&self, engine: &Engine, op: MatMul) -> Option<Box<dyn Fn()>> {
+    pub fn gemm(&self, engine: &Engine, op: Gemm) -> Option<Box<dyn Fn()>> {
         const COMPUTE_32F: c_int = 68;
         const DEFAULT_ALGORITHM: c_int = -1;
         let (library, handle) = self.cublas.as_ref()?;
         // SAFETY: the signature is the one in cuBLAS's header.
-        let (gemm, handle) = (*unsafe { library.get::<Gemm>("cublasGemmEx") }.unwrap(), *handle);
+        let (call, handle) = (*unsafe { library.get::<GemmFn>("cublasGemmEx") }.unwrap(), *handle);
         let describe = |matrix: Matrix| {
             (engine.address_of(matrix), if matrix.dtype == DType::F32 { 0 } else { 14 }, matrix.stride as c_int)
         };
         // cuBLAS is column-major, so it is asked for the transpose of the product.
         let [a, b, c] = [op.b, op.a, op.out].map(describe);
-        let [turn_a, turn_b] = [!op.b_depth_major, op.a_depth_major].map(c_int::from);
+        let [turn_a, turn_b] = [!op.b_mn_major, op.a_mn_major].map(c_int::from);
         let [m, n, k] = [op.out.cols, op.out.rows, op.depth()].map(|length| length as c_int);
-        let beta = f32::from(op.update.accumulates());
+        let beta = f32::from(op.epilogue.accumulates());
         Some(Box::new(move || {
             // SAFETY: the matrices are in the arena, with the shapes of a valid product.
             let status = unsafe {
-                gemm(
+                call(
                     handle,
                     turn_a,
                     turn_b,

@@ -3,7 +3,7 @@
 use tb_kernels::ops::*;
 use tb_kernels::{Activation, Nm};
 use tb_prune_host::internals::DType::{Bf16, F32, U8, U16, U32};
-use tb_prune_host::internals::{Arena, DType, Matrix, Op, View, product};
+use tb_prune_host::internals::{Arena, DType, Matrix, Op, View, gemm};
 
 pub const VOCABULARY: u64 = 32_000;
 
@@ -70,7 +70,7 @@ impl Cases {
     }
 
     /// `kind` is `forward`, `add`, `rough add`, `input gradient`, `weight gradient`, `gram` or `f32`.
-    fn product(&mut self, kind: &str, [rows, cols, depth]: [u64; 3]) {
+    fn gemm(&mut self, kind: &str, [rows, cols, depth]: [u64; 3]) {
         let flops = rows * cols * depth * if kind == "gram" { 1 } else { 2 };
         self.add(format!("{kind} {rows} x {cols} x {depth}"), Work::Flops(flops), |a| {
             let operands = if kind == "f32" { F32 } else { Bf16 };
@@ -78,16 +78,16 @@ impl Cases {
             let (left, right) = (a.matrix(operands, rows, depth), a.matrix(operands, cols, depth));
             let turned = |matrix: Matrix| matrix.reused(operands, depth, matrix.rows);
             match kind {
-                "add" => product(out, Update::Add, left, right.transposed()),
-                "input gradient" => product(out, Update::Assign, left, turned(right)),
-                "weight gradient" => product(out, Update::Assign, turned(left).transposed(), turned(right)),
-                "rough add" => MatMul { is_rough: true, ..product(out, Update::Add, left, right.transposed()) },
-                "gram" => MatMul {
+                "add" => gemm(out, Epilogue::Add, left, right.transposed()),
+                "input gradient" => gemm(out, Epilogue::Assign, left, turned(right)),
+                "weight gradient" => gemm(out, Epilogue::Assign, turned(left).transposed(), turned(right)),
+                "rough add" => Gemm { allow_int16: true, ..gemm(out, Epilogue::Add, left, right.transposed()) },
+                "gram" => Gemm {
                     lower_only: true,
-                    is_rough: true,
-                    ..product(out, Update::Add, turned(left).transposed(), turned(left))
+                    allow_int16: true,
+                    ..gemm(out, Epilogue::Add, turned(left).transposed(), turned(left))
                 },
-                _ => product(out, Update::Assign, left, right.transposed()),
+                _ => gemm(out, Epilogue::Assign, left, right.transposed()),
             }
         });
     }
@@ -133,7 +133,7 @@ impl Cases {
     fn transformer(&mut self, tokens: u64, width: u64, inner: u64) {
         let (count, label) = (tokens * width, format!("{tokens} x {width}"));
         let stream = |a: &mut Arena, dtype| a.matrix(dtype, tokens, width);
-        self.add(label.clone(), Work::Bytes(6 * count), |a| Mix {
+        self.add(label.clone(), Work::Bytes(6 * count), |a| GatherRows {
             table: a.matrix(Bf16, VOCABULARY, width),
             picks: a.matrix(U32, tokens, 1),
             weights: Matrix::ABSENT,
@@ -145,8 +145,8 @@ impl Cases {
             self.add(format!("{rows} x {width}"), Work::Bytes(6 * rows * width), |a| {
                 let (input, gain, out) =
                     (a.matrix(F32, rows, width), a.matrix(F32, 1, width), a.matrix(Bf16, rows, width));
-                let [bias, unit, scales] = [Matrix::ABSENT; 3];
-                Norm { input, gain, bias, out, unit, scales, epsilon: 1e-5, offset: 0.0, centers: false }
+                let [bias, normalized, scales] = [Matrix::ABSENT; 3];
+                Norm { input, gain, bias, out, normalized, scales, epsilon: 1e-5, offset: 0.0, centers: false }
             });
         }
         self.add(label.clone(), Work::Bytes(4 * count), |a| AddBias {
@@ -162,63 +162,63 @@ impl Cases {
             heads: stream(a, Bf16),
             angles: a.matrix(F32, 2048, 64),
             positions: Matrix::ABSENT,
-            head_width: 64,
+            head_dim: 64,
             inverse: false,
         });
         self.add(format!("1 x {width}"), Work::Bytes(4 * width), |a| {
             let (source, cache) = (a.matrix(Bf16, 1, width), a.matrix(Bf16, VOCABULARY, width));
-            CacheStore { source, positions: a.matrix(U32, 1, 1), cache, capacity: VOCABULARY as u32 }
+            KvCacheStore { source, positions: a.matrix(U32, 1, 1), cache, capacity: VOCABULARY as u32 }
         });
-        for (head_width, cap) in [(64, 0.0), (128, 0.0), (256, 50.0)] {
-            let (width, reach) = (width.next_multiple_of(head_width.into()), u32::MAX);
+        for (head_dim, cap) in [(64, 0.0), (128, 0.0), (256, 50.0)] {
+            let (width, sliding_window) = (width.next_multiple_of(head_dim.into()), u32::MAX);
             let (count, stream) = (tokens * width, |a: &mut Arena, dtype| a.matrix(dtype, tokens, width));
-            self.add(format!("{tokens} x {width}, heads of {head_width}"), Work::Flops(2 * count * 2048), |a| {
+            self.add(format!("{tokens} x {width}, heads of {head_dim}"), Work::Flops(2 * count * 2048), |a| {
                 let [queries, keys, values, out] = [(); 4].map(|()| stream(a, Bf16));
                 Attention {
                     queries,
                     keys,
                     values,
                     out,
-                    log_totals: Matrix::ABSENT,
+                    lse: Matrix::ABSENT,
                     window: 2048,
-                    head_width,
+                    head_dim,
                     scale: 0.1,
-                    reach,
+                    sliding_window,
                     cap,
                 }
             });
-            self.add(format!("{tokens} x {width}, heads of {head_width}"), Work::Flops(5 * count * 2048), |a| {
+            self.add(format!("{tokens} x {width}, heads of {head_dim}"), Work::Flops(5 * count * 2048), |a| {
                 let [queries, keys, values, out, d_out, d_queries, d_keys, d_values] =
                     [(); 8].map(|()| stream(a, Bf16));
-                let [log_totals, deltas] = [(); 2].map(|()| a.matrix(F32, count / 2048 / u64::from(head_width), 2048));
+                let [lse, deltas] = [(); 2].map(|()| a.matrix(F32, count / 2048 / u64::from(head_dim), 2048));
                 let (window, scale) = (2048, 0.1);
                 AttentionBackward {
                     queries,
                     keys,
                     values,
                     out,
-                    log_totals,
+                    lse,
                     d_out,
                     d_queries,
                     d_keys,
                     d_values,
                     deltas,
                     window,
-                    head_width,
+                    head_dim,
                     scale,
-                    reach,
+                    sliding_window,
                     cap,
                 }
             });
             for sequences in [tokens / 128, 1] {
                 self.add(
-                    format!("{sequences} x 512 x {width}, heads of {head_width}"),
+                    format!("{sequences} x 512 x {width}, heads of {head_dim}"),
                     Work::Bytes(4 * sequences * 512 * width),
                     |a| {
                         let [[queries, out], [keys, values]] =
                             [1, 512].map(|rows| [(); 2].map(|()| a.matrix(Bf16, sequences * rows, width)));
                         // Nearly all random positions lie beyond the cache, and so stand for its last.
-                        let (positions, are_few) = (a.matrix(U32, sequences, 1), sequences == 1);
+                        let (positions, small_batch) = (a.matrix(U32, sequences, 1), sequences == 1);
                         AttentionDecode {
                             queries,
                             keys,
@@ -226,11 +226,11 @@ impl Cases {
                             positions,
                             out,
                             capacity: 512,
-                            head_width,
+                            head_dim,
                             scale: 0.1,
-                            reach,
+                            sliding_window,
                             cap,
-                            are_few,
+                            small_batch,
                         }
                     },
                 );
@@ -253,7 +253,7 @@ impl Cases {
         });
         self.add(format!("{slice} x {VOCABULARY}"), Work::Bytes(10 * slice * VOCABULARY), |a| {
             let [student, teacher, gradient] = [F32, F32, Bf16].map(|dtype| a.matrix(dtype, slice, VOCABULARY));
-            Divergence { student, teacher, results: a.matrix(F32, slice, 2), gradient }
+            KlDivergence { student, teacher, results: a.matrix(F32, slice, 2), gradient }
         });
     }
 
@@ -266,9 +266,9 @@ impl Cases {
             EmbedBackward { d_out: stream(a, F32), firsts, nexts, d_table: a.matrix(F32, VOCABULARY, width) }
         });
         self.add(label(), Work::Bytes(14 * count), |a| {
-            let [unit, d_out, rounded, d_input] = [Bf16, Bf16, Bf16, F32].map(|dtype| stream(a, dtype));
+            let [normalized, d_out, rounded, d_input] = [Bf16, Bf16, Bf16, F32].map(|dtype| stream(a, dtype));
             NormBackward {
-                unit,
+                normalized,
                 scales: a.matrix(F32, tokens, 1),
                 gain: a.matrix(F32, 1, width),
                 d_out,
@@ -304,15 +304,15 @@ impl Cases {
                 momentum,
                 variance,
                 pattern,
-                rate: 1e-3,
-                decays: [0.9, 0.95],
+                learning_rate: 1e-3,
+                betas: [0.9, 0.95],
                 is_first: false,
             }
         });
         self.add(label(), Work::Bytes(22 * n + n / 2), |a| {
             let [gradient, weights, master, momentum, variance] =
                 [F32, Bf16, F32, Bf16, Bf16].map(|dtype| a.matrix(dtype, 1, n));
-            let (mask, decays) = (a.matrix(U8, 1, n / 4), [0.9, 0.95]);
+            let (mask, betas) = (a.matrix(U8, 1, n / 4), [0.9, 0.95]);
             MaskStep {
                 gradient,
                 mask,
@@ -321,8 +321,8 @@ impl Cases {
                 momentum,
                 variance,
                 pattern,
-                rate: 1e-3,
-                decays,
+                learning_rate: 1e-3,
+                betas,
                 fade: 0.99,
 
                 is_first: false,
@@ -438,18 +438,18 @@ pub fn all(is_gpu: bool) -> Vec<Case> {
         [tokens, inner, width],
         [tokens, width, inner],
     ] {
-        cases.product("forward", shape);
+        cases.gemm("forward", shape);
     }
-    cases.product("add", [tokens, width, inner]);
+    cases.gemm("add", [tokens, width, inner]);
     if !is_gpu {
-        cases.product("rough add", [width, inner, inner]);
+        cases.gemm("rough add", [width, inner, inner]);
     }
-    cases.product("input gradient", [tokens, width, inner]);
-    cases.product("weight gradient", [inner, width, tokens]);
-    cases.product("weight gradient", [960, 576, tokens / 2]);
-    cases.product("gram", [width, width, tokens]);
-    cases.product("gram", [inner, inner, tokens]);
-    cases.product("f32", [width, width, width]);
+    cases.gemm("input gradient", [tokens, width, inner]);
+    cases.gemm("weight gradient", [inner, width, tokens]);
+    cases.gemm("weight gradient", [960, 576, tokens / 2]);
+    cases.gemm("gram", [width, width, tokens]);
+    cases.gemm("gram", [inner, inner, tokens]);
+    cases.gemm("f32", [width, width, width]);
     for few in [1, 8, 16, 32, 64] {
         [false, true]
             .into_iter()

@@ -4,12 +4,12 @@ use std::cell::RefCell;
 use std::ffi::c_int;
 
 use libloading::Library;
-use tb_kernels::ops::MatMul;
+use tb_kernels::ops::Gemm;
 
 use crate::Baseline;
 
 /// `cblas_sgemm`: the order, two transpositions, three sizes, and each matrix with its leading dimension.
-type Gemm = unsafe extern "C" fn(
+type GemmFn = unsafe extern "C" fn(
     c_int,
     c_int,
     c_int,
@@ -27,7 +27,7 @@ type Gemm = unsafe extern "C" fn(
 );
 
 /// They get operands that are f32 already, and compute the whole of a triangular product.
-pub fn products(op: MatMul) -> Vec<Baseline> {
+pub fn products(op: Gemm) -> Vec<Baseline> {
     let [rows, cols, depth] = [op.out.rows, op.out.cols, op.depth()].map(|length| length as usize);
     let operands = || {
         let [a, b, out] = [rows * depth, cols * depth, rows * cols]
@@ -39,13 +39,14 @@ pub fn products(op: MatMul) -> Vec<Baseline> {
     if let Ok(library) = unsafe { Library::new("libopenblas.so.0") }.map(|library| &*Box::leak(Box::new(library))) {
         const ROW_MAJOR: c_int = 101;
         // SAFETY: the signature is the one in its header.
-        let (gemm, (a, b, out)) = (*unsafe { library.get::<Gemm>("cblas_sgemm") }.unwrap(), operands());
-        let ([m, n, k], beta) = ([rows, cols, depth].map(|length| length as c_int), f32::from(op.update.accumulates()));
-        let (turn_a, stride_a) = if op.a_depth_major { (112, m) } else { (111, k) };
-        let (turn_b, stride_b) = if op.b_depth_major { (111, n) } else { (112, k) };
+        let (call, (a, b, out)) = (*unsafe { library.get::<GemmFn>("cblas_sgemm") }.unwrap(), operands());
+        let ([m, n, k], beta) =
+            ([rows, cols, depth].map(|length| length as c_int), f32::from(op.epilogue.accumulates()));
+        let (turn_a, stride_a) = if op.a_mn_major { (112, m) } else { (111, k) };
+        let (turn_b, stride_b) = if op.b_mn_major { (111, n) } else { (112, k) };
         // SAFETY: the three vectors have the sizes of this product.
         let run = move || unsafe {
-            gemm(
+            call(
                 ROW_MAJOR,
                 turn_a,
                 turn_b,
@@ -67,14 +68,15 @@ pub fn products(op: MatMul) -> Vec<Baseline> {
     #[cfg(feature = "faer")]
     {
         use faer::{Accum, MatMut, MatRef, Par};
-        let ((a, b, out), accumulate) = (operands(), if op.update.accumulates() { Accum::Add } else { Accum::Replace });
+        let ((a, b, out), accumulate) =
+            (operands(), if op.epilogue.accumulates() { Accum::Add } else { Accum::Replace });
         let run = move || {
             let view = |values, outer, is_depth_major| match is_depth_major {
                 true => MatRef::from_column_major_slice(values, outer, depth),
                 false => MatRef::from_row_major_slice(values, outer, depth),
             };
             let (a, b, mut out) =
-                (view(&a[..], rows, op.a_depth_major), view(&b[..], cols, op.b_depth_major), out.borrow_mut());
+                (view(&a[..], rows, op.a_mn_major), view(&b[..], cols, op.b_mn_major), out.borrow_mut());
             let transposed = MatMut::from_column_major_slice_mut(&mut out[..], cols, rows);
             faer::linalg::matmul::matmul(transposed, accumulate, b, a.transpose(), 1.0, Par::rayon(0));
         };

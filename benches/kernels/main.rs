@@ -11,7 +11,7 @@ use std::time::{Duration, Instant};
 
 use baselines::Baselines;
 use cases::Work;
-use tb_kernels::ops::MatMul;
+use tb_kernels::ops::Gemm;
 use tb_prune_host::Result;
 use tb_prune_host::internals::cpu::{Cpu, Tier};
 use tb_prune_host::internals::{Arena, DType, Draw, Engine, Host, Matrix, Op, View, check};
@@ -62,7 +62,7 @@ fn measure(engine: &mut Engine, case: &cases::Case, baselines: Option<&Baselines
     let copied = if let Work::Bytes(bytes) = case.work { bytes / 2 } else { 0 };
     let [from, to] = [(); 2].map(|()| arena.matrix(DType::U8, 1, copied));
     let dense = if let Op::Linear(op) = case.op {
-        Some(MatMul { b: arena.matrix(DType::Bf16, op.out.cols, op.input.cols), ..op.as_product() })
+        Some(Gemm { b: arena.matrix(DType::Bf16, op.out.cols, op.input.cols), ..op.as_gemm() })
     } else {
         None
     };
@@ -72,15 +72,13 @@ fn measure(engine: &mut Engine, case: &cases::Case, baselines: Option<&Baselines
     let engine = &*engine;
     let ours = || engine.run(case.op).expect("the kernel runs");
     let rivals: Vec<Baseline> = match (baselines, case.op, case.work) {
-        (Some(gpu), Op::MatMul(product), _) => {
-            gpu.product(engine, product).map(|run| ("cuBLAS", run)).into_iter().collect()
-        }
+        (Some(gpu), Op::Gemm(product), _) => gpu.gemm(engine, product).map(|run| ("cuBLAS", run)).into_iter().collect(),
         (Some(gpu), Op::Linear(_), Work::Flops(_)) => {
-            dense.and_then(|dense| gpu.product(engine, dense)).map(|run| ("dense cuBLAS", run)).into_iter().collect()
+            dense.and_then(|dense| gpu.gemm(engine, dense)).map(|run| ("dense cuBLAS", run)).into_iter().collect()
         }
-        (None, Op::Linear(op), Work::Flops(_)) => cpu_baselines::products(op.as_product()),
+        (None, Op::Linear(op), Work::Flops(_)) => cpu_baselines::products(op.as_gemm()),
         (Some(gpu), _, Work::Bytes(_)) => vec![("copy", gpu.copy(engine, from, to))],
-        (None, Op::MatMul(product), _) => cpu_baselines::products(product),
+        (None, Op::Gemm(product), _) => cpu_baselines::products(product),
         _ => Vec::new(),
     };
     let wait = || baselines.map_or((), Baselines::synchronize);

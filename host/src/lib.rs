@@ -32,7 +32,7 @@ mod linalg;
 
 mod solvers;
 
-mod guest;
+mod interop;
 mod tensors;
 
 mod model;
@@ -66,7 +66,7 @@ pub mod internals {
     pub use crate::backend::*;
     pub use crate::device::*;
     pub use crate::formats::{Checkpoint, exercise_readers, exercise_text_readers};
-    pub use crate::guest::{Guest, Visit};
+    pub use crate::interop::{BorrowedCall, Interop};
     pub use crate::linalg::*;
     pub use crate::model::*;
     pub use crate::parity::*;

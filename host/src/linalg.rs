@@ -1,8 +1,8 @@
 //! Cholesky factors, inverses and long sums, written once over the device.
 
-use tb_kernels::ops::{CholeskyTile, ColumnDot, Fill, MatMul, Split, Update};
+use tb_kernels::ops::{CholeskyTile, ColumnDot, Epilogue, Fill, Gemm, Split};
 
-use crate::device::{Arena, Engine, View, product};
+use crate::device::{Arena, Engine, View, gemm};
 use crate::types::{DType, Matrix, Result};
 
 /// Room to factor one symmetric matrix.
@@ -35,7 +35,7 @@ impl Cholesky {
     }
 
     /// An f32 product, or `high high + high low + low high` of its operands' halves.
-    fn multiply(&self, engine: &Engine, op: MatMul) -> Result<()> {
+    fn multiply(&self, engine: &Engine, op: Gemm) -> Result<()> {
         let sizes = [op.a, op.b].map(|operand| operand.rows * operand.cols.next_multiple_of(8));
         if 2 * (sizes[0] + sizes[1]) > self.halves.cols || op.out.rows.min(op.out.cols).min(op.depth()) < SMALLEST_SPLIT
         {
@@ -52,11 +52,11 @@ impl Cholesky {
             engine.run(Split { source, high, low, negate }).map(|()| [high, low])
         };
         let (left, right) =
-            (split(op.a, 0, sizes[0], op.update.negates())?, split(op.b, 2 * sizes[0], sizes[1], false)?);
-        let first = if op.update.accumulates() { Update::Add } else { Update::Assign };
-        [(left[1], right[0], first), (left[0], right[1], Update::Add), (left[0], right[0], Update::Add)]
+            (split(op.a, 0, sizes[0], op.epilogue.negates())?, split(op.b, 2 * sizes[0], sizes[1], false)?);
+        let first = if op.epilogue.accumulates() { Epilogue::Add } else { Epilogue::Assign };
+        [(left[1], right[0], first), (left[0], right[1], Epilogue::Add), (left[0], right[0], Epilogue::Add)]
             .into_iter()
-            .try_for_each(|(a, b, update)| engine.run(MatMul { a, b, update, ..op }))
+            .try_for_each(|(a, b, epilogue)| engine.run(Gemm { a, b, epilogue, ..op }))
     }
 
     /// Computes `X`. If `A` is not positive definite, gives the first column that shows it.
@@ -79,7 +79,7 @@ impl Cholesky {
             let out = self.matrix.rows_in(top..bottom).cols_in(0..bottom);
             self.multiply(
                 engine,
-                product(out, Update::Assign, rows.cols_in(top..bottom).transposed(), rows.cols_in(0..bottom)),
+                gemm(out, Epilogue::Assign, rows.cols_in(top..bottom).transposed(), rows.cols_in(0..bottom)),
             )?;
         }
         Ok(())
@@ -104,11 +104,11 @@ impl Cholesky {
         // The lower left quarters take turns to hold the factor's quarter `l21` and its product with `x11`.
         let (l21, l21_x11) = (x21, a21);
         self.factor_square(engine, first, head)?;
-        self.multiply(engine, product(l21, Update::Assign, a21, x11.transposed()))?;
-        self.multiply(engine, MatMul { lower_only: true, ..product(a22, Update::Subtract, l21, l21.transposed()) })?;
+        self.multiply(engine, gemm(l21, Epilogue::Assign, a21, x11.transposed()))?;
+        self.multiply(engine, Gemm { lower_only: true, ..gemm(a22, Epilogue::Subtract, l21, l21.transposed()) })?;
         self.factor_square(engine, first + head, tail)?;
-        self.multiply(engine, product(l21_x11, Update::Assign, l21, x11))?;
-        self.multiply(engine, product(x21, Update::AssignNegated, x22, l21_x11))
+        self.multiply(engine, gemm(l21_x11, Epilogue::Assign, l21, x11))?;
+        self.multiply(engine, gemm(x21, Epilogue::AssignNegated, x22, l21_x11))
     }
 }
 

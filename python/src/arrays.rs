@@ -4,14 +4,14 @@ use std::cell::RefCell;
 
 use pyo3::prelude::*;
 use tb_kernels::ops::{Axis, Geometry};
-use tb_prune_host::internals::{Guest, Matrix, Visit, open_device};
+use tb_prune_host::internals::{BorrowedCall, Interop, Matrix, open_device};
 use tb_prune_host::{DeviceChoice, Result, Silent};
 
 use crate::{dlpack, raise};
 
 thread_local! {
     /// A GPU stays with the thread that opened it.
-    static OPEN: RefCell<Vec<(DeviceChoice, Guest)>> = const { RefCell::new(Vec::new()) };
+    static OPEN: RefCell<Vec<(DeviceChoice, Interop)>> = const { RefCell::new(Vec::new()) };
 }
 
 type Capsule<'py> = Bound<'py, PyAny>;
@@ -40,16 +40,16 @@ impl Device {
     fn visit<const N: usize, T: Send>(
         &self,
         capsules: [Capsule; N],
-        work: impl FnOnce(Visit<N>) -> Result<T> + Send,
+        work: impl FnOnce(BorrowedCall<N>) -> Result<T> + Send,
     ) -> PyResult<T> {
         let mut matrices = [Matrix::ABSENT; N];
         for (matrix, capsule) in matrices.iter_mut().zip(&capsules) {
             *matrix = dlpack::matrix(capsule, self.choice)?;
         }
-        let run = |open: &mut Vec<(DeviceChoice, Guest)>| {
+        let run = |open: &mut Vec<(DeviceChoice, Interop)>| {
             let known = open.iter().position(|(choice, _)| *choice == self.choice).unwrap_or(open.len());
             if known == open.len() {
-                open.push((self.choice, Guest::new(open_device(self.choice, &Silent)?)));
+                open.push((self.choice, Interop::new(open_device(self.choice, &Silent)?)));
             }
             // SAFETY: the capsules keep these matrices alive on this device, and their owner frees on this stream.
             work(unsafe { open[known].1.visit(matrices, self.stream) })

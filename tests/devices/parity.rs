@@ -32,8 +32,8 @@ pub fn holds(engine: &mut Engine, name: &str, cases: u32) -> Result<(), String> 
 
 pub fn add_to(suite: &mut Suite) {
     let is_modelled = matches!(suite.target, Target::Model(_));
-    for &name in Op::NAMES.iter().filter(|&&name| !is_modelled || name == "MatMul") {
-        let is_heavy = name == "MatMul" || name == "Linear" || name.starts_with("Attention");
+    for &name in Op::NAMES.iter().filter(|&&name| !is_modelled || name == "Gemm") {
+        let is_heavy = name == "Gemm" || name == "Linear" || name.starts_with("Attention");
         let cases = match suite.target {
             Target::Simulated if is_heavy => 24,
             Target::Cuda(_) => 256,
@@ -44,15 +44,15 @@ pub fn add_to(suite: &mut Suite) {
         });
     }
     if suite.target == Target::Cpu(tb_prune_host::CpuTier::Amx) {
-        suite.add("parity::MatMul_under_load", |engine| under_load(|| holds(engine, "MatMul", 256)).unwrap());
+        suite.add("parity::MatMul_under_load", |engine| under_load(|| holds(engine, "Gemm", 256)).unwrap());
     }
     if suite.target.is_gpu() {
         // More tiles than the card has multiprocessors, and many turns of each ring of stages.
         for (name, sizes, seeds) in [
-            ("MatMul", [2500, 2400, 330], 12),
-            ("MatMul", [1700, 1500, 30], 12),
+            ("Gemm", [2500, 2400, 330], 12),
+            ("Gemm", [1700, 1500, 30], 12),
             // So few tiles that the depth is cut into slices.
-            ("MatMul", [300, 270, 2500], 48),
+            ("Gemm", [300, 270, 2500], 48),
             ("Linear", [2300, 2200, 70], 16),
             ("Linear", [300, 500, 1400], 16),
             ("Attention", [1100, 7, 1], 16),

@@ -47,9 +47,7 @@ fn resized(op: Op, cols: fn(u64) -> u64) -> Option<Op> {
 
 fn drops_a_bf16_term(op: Op) -> Option<Op> {
     match op {
-        Op::MatMul(mut product)
-            if product.a.dtype == DType::Bf16 && !product.a_depth_major && product.depth() > 200 =>
-        {
+        Op::Gemm(mut product) if product.a.dtype == DType::Bf16 && !product.a_mn_major && product.depth() > 200 => {
             product.a.cols -= 1;
             Some(product.into())
         }
@@ -68,7 +66,7 @@ pub fn trials() -> Vec<Trial> {
         ("compares_signed_scores", "NmMask24", compares_signed_scores, "of `mask` differ"),
         ("misses_a_column", "Fill", |op| resized(op, |cols| cols.saturating_sub(1)), "found 0xcdcd"),
         ("overruns_a_row", "Fill", |op| resized(op, |cols| cols + 1), "wrote outside its outputs"),
-        ("drops_a_term", "MatMul", drops_a_bf16_term, "of `out` differ"),
+        ("drops_a_term", "Gemm", drops_a_bf16_term, "of `out` differ"),
         ("scales_scores_wrongly", "Attention", scales_scores_wrongly, "of `out` differ"),
     ];
     let trial = |(name, op, fault, complaint): (&str, &'static str, Fault, &'static str)| {

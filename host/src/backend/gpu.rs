@@ -24,7 +24,7 @@ const THIN_TOKENS: u64 = 32;
 /// Calls `$launch` with the one of a product's four kernels that suits its layouts.
 macro_rules! by_layout {
     ($product:expr, $kernel:ident($arguments:expr), $launcher:ident.$launch:ident) => {
-        match ($product.a_depth_major, $product.b_depth_major) {
+        match ($product.a_mn_major, $product.b_mn_major) {
             (false, false) => $launcher.$launch(&$kernel::<false, false>($arguments)),
             (false, true) => $launcher.$launch(&$kernel::<false, true>($arguments)),
             (true, false) => $launcher.$launch(&$kernel::<true, false>($arguments)),
@@ -53,31 +53,31 @@ pub(super) unsafe fn execute(gpu: &impl Launcher, op: &Op) -> Result<()> {
             Op::Fill(op) => gpu.launch(op),
             Op::ScaleColumns(op) => gpu.launch(op),
             Op::RowDot(op) => gpu.launch(op),
-            Op::MatMul(op) if op.a.dtype == DType::F32 => {
+            Op::Gemm(op) if op.a.dtype == DType::F32 => {
                 // Large tiles reuse more, but only pay once they fill the card.
                 let large_tiles = op.out.rows.div_ceil(128) * op.out.cols.div_ceil(128);
                 if large_tiles >= gpu.multiprocessors().into() {
-                    gpu.launch(&MatMulF32::<2>(*op))
+                    gpu.launch(&GemmF32::<2>(*op))
                 } else {
-                    gpu.launch(&MatMulF32::<1>(*op))
+                    gpu.launch(&GemmF32::<1>(*op))
                 }
             }
-            Op::MatMul(product) => {
-                gpu.launch_native(op).unwrap_or_else(|| by_layout!(product, MatMulMma(*product), gpu.launch))
+            Op::Gemm(product) => {
+                gpu.launch_native(op).unwrap_or_else(|| by_layout!(product, GemmMma(*product), gpu.launch))
             }
             Op::Linear(linear) => match (linear.indices.is_present(), linear.out.rows) {
                 (false, ..=8) => gpu.launch(&LinearThin::<false, 1>(*linear)),
                 (true, ..=8) => gpu.launch(&LinearThin::<true, 1>(*linear)),
                 (false, ..=THIN_TOKENS) => gpu.launch(&LinearThin::<false, 2>(*linear)),
                 (true, ..=THIN_TOKENS) => gpu.launch(&LinearThin::<true, 2>(*linear)),
-                (false, _) => execute(gpu, &linear.as_product().into()),
+                (false, _) => execute(gpu, &linear.as_gemm().into()),
                 (true, _) => gpu.launch_native(op).unwrap_or_else(|| gpu.launch(&LinearMma(*linear))),
             },
             Op::Compress(op) => gpu.launch(op),
             Op::AddBias(op) => gpu.launch(op),
-            Op::Mix(op) => gpu.launch(op),
+            Op::GatherRows(op) => gpu.launch(op),
             Op::SoftCap(op) => gpu.launch(op),
-            Op::CacheStore(op) => gpu.launch(op),
+            Op::KvCacheStore(op) => gpu.launch(op),
             Op::Im2col(op) => gpu.launch(op),
             Op::Col2im(op) => gpu.launch(op),
 
@@ -90,7 +90,7 @@ pub(super) unsafe fn execute(gpu: &impl Launcher, op: &Op) -> Result<()> {
             }
             Op::Norm(op) => gpu.launch(op),
             Op::Rope(op) => gpu.launch(op),
-            Op::Attention(attention) => gpu.launch_native(op).unwrap_or_else(|| match attention.head_width {
+            Op::Attention(attention) => gpu.launch_native(op).unwrap_or_else(|| match attention.head_dim {
                 _ if !attention.is_plain() => gpu.launch(&GeneralAttention(*attention)),
                 ..=64 => gpu.launch(&FlashAttention::<1, 2>(*attention)),
                 _ => gpu.launch(&FlashAttention::<2, 1>(*attention)),
@@ -104,13 +104,13 @@ pub(super) unsafe fn execute(gpu: &impl Launcher, op: &Op) -> Result<()> {
             Op::EmbedBackward(op) => gpu.launch(op),
             Op::NormBackward(op) => gpu.launch(op),
             Op::ActivateBackward(op) => gpu.launch(op),
-            Op::Divergence(op) => gpu.launch(op),
+            Op::KlDivergence(op) => gpu.launch(op),
             Op::BlockError(op) => gpu.launch(op),
             Op::MaskStep(op) => gpu.launch(op),
             Op::Overlap(op) => gpu.launch(op),
             Op::GatherColumns(op) => gpu.launch(op),
             Op::OptimizerStep(op) => gpu.launch(op),
-            Op::AttentionDecode(op) => match (op.goes_by_warps(), op.head_width) {
+            Op::AttentionDecode(op) => match (op.goes_by_warps(), op.head_dim) {
                 (true, ..=64) => gpu.launch(&FlashDecode::<1>(*op)),
                 (true, _) => gpu.launch(&FlashDecode::<2>(*op)),
                 (false, ..=128) => gpu.launch(&DecodeByBlock::<2>(*op)),
@@ -121,7 +121,7 @@ pub(super) unsafe fn execute(gpu: &impl Launcher, op: &Op) -> Result<()> {
                 gpu.launch(&GeneralBackward::<1>(*op))?;
                 gpu.launch(&GeneralBackward::<2>(*op))
             }
-            Op::AttentionBackward(op) if op.head_width <= 64 => {
+            Op::AttentionBackward(op) if op.head_dim <= 64 => {
                 gpu.launch(&FlashBackward::<1, false>(*op)).and_then(|()| gpu.launch(&FlashBackward::<1, true>(*op)))
             }
             Op::AttentionBackward(op) => {

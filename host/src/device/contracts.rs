@@ -83,7 +83,7 @@ pub fn holds(op: &Op) -> bool {
                 && absent_or(op.b, FLOAT, shape(op.a))
                 && is(op.out, &[F32], (op.a.rows.div_ceil(ColumnDot::SLICE), op.a.cols))
         }
-        Op::MatMul(op) => matmul(op),
+        Op::Gemm(op) => matmul(op),
 
         Op::Linear(op) => {
             let (depth, features) = (op.input.cols, op.out.cols);
@@ -103,7 +103,7 @@ pub fn holds(op: &Op) -> bool {
                 && is(op.indices, &[U16], (rows, words))
         }
         Op::AddBias(op) => is(op.out, FLOAT, shape(op.out)) && is(op.bias, &[F32], (1, op.out.cols)),
-        Op::Mix(op) => {
+        Op::GatherRows(op) => {
             is(op.table, FLOAT, shape(op.table))
                 && is(op.picks, &[U32], (op.out.rows, op.picks.cols))
                 && absent_or(op.weights, &[F32], shape(op.picks))
@@ -114,20 +114,20 @@ pub fn holds(op: &Op) -> bool {
                 && absent_or(op.input, FLOAT, shape(op.out))
                 && absent_or(op.bias, &[F32], shape(op.gain))
                 && is(op.out, if op.input.is_present() { &[Bf16, F32] } else { &[Bf16] }, shape(op.out))
-                && absent_or(op.unit, &[Bf16], shape(op.out))
+                && absent_or(op.normalized, &[Bf16], shape(op.out))
                 && absent_or(op.scales, &[F32], (op.out.rows, op.out.cols / op.gain.cols))
         }
         Op::Rope(op) => {
             is(op.heads, &[Bf16], shape(op.heads))
                 && is(op.angles, &[F32], (op.angles.rows.max(1), op.angles.cols.max(2) & !1))
                 && absent_or(op.positions, &[U32], (op.heads.rows, 1))
-                && op.angles.cols <= op.head_width.into()
-                && op.heads.cols.is_multiple_of(op.head_width.into())
+                && op.angles.cols <= op.head_dim.into()
+                && op.heads.cols.is_multiple_of(op.head_dim.into())
         }
         Op::Attention(op) => attention(op),
         Op::Activate(op) => all(&[op.gate, op.out], &[Bf16], shape(op.out)) && absent_or(op.up, &[Bf16], shape(op.out)),
         Op::SoftCap(op) => are_logits(op.logits, op.gradient),
-        Op::CacheStore(op) => {
+        Op::KvCacheStore(op) => {
             is(op.source, &[Bf16], shape(op.source))
                 && is(op.positions, &[U32], (op.source.rows, 1))
                 && is(op.cache, &[Bf16], (op.source.rows * u64::from(op.capacity), op.source.cols))
@@ -141,9 +141,9 @@ pub fn holds(op: &Op) -> bool {
                 && is(op.losses, &[F32], (op.logits.rows, 1))
         }
         Op::AttentionDecode(op) => {
-            heads_fit(op.queries, op.keys, op.head_width, op.scale)
+            heads_fit(op.queries, op.keys, op.head_dim, op.scale)
                 && op.capacity > 0
-                && op.reach > 0
+                && op.sliding_window > 0
                 && op.cap >= 0.0
                 && is(op.positions, &[U32], (op.out.rows, 1))
                 && all(&[op.keys, op.values], &[Bf16], (op.out.rows * u64::from(op.capacity), op.keys.cols))
@@ -160,15 +160,19 @@ pub fn holds(op: &Op) -> bool {
                 && is(op.nexts, &[U32], (op.d_out.rows, 1))
         }
         Op::NormBackward(op) => {
-            cuts_into_runs(op.gain, op.unit)
-                && all(&[op.unit, if op.d_out.is_present() { op.d_out } else { op.rounded }], &[Bf16], shape(op.unit))
-                && absent_or(op.rounded, &[Bf16], shape(op.unit))
-                && absent_or(op.d_input, &[F32], shape(op.unit))
-                && is(op.scales, &[F32], (op.unit.rows, op.unit.cols / op.gain.cols))
+            cuts_into_runs(op.gain, op.normalized)
+                && all(
+                    &[op.normalized, if op.d_out.is_present() { op.d_out } else { op.rounded }],
+                    &[Bf16],
+                    shape(op.normalized),
+                )
+                && absent_or(op.rounded, &[Bf16], shape(op.normalized))
+                && absent_or(op.d_input, &[F32], shape(op.normalized))
+                && is(op.scales, &[F32], (op.normalized.rows, op.normalized.cols / op.gain.cols))
         }
         Op::AttentionBackward(op) => {
             attention(op.forward())
-                && all(&[op.log_totals, op.deltas], &[F32], shape(op.log_totals))
+                && all(&[op.lse, op.deltas], &[F32], shape(op.lse))
                 && all(&[op.d_out, op.d_queries], &[Bf16], shape(op.queries))
                 && all(&[op.d_keys, op.d_values], &[Bf16], shape(op.keys))
         }
@@ -176,7 +180,7 @@ pub fn holds(op: &Op) -> bool {
             all(&[op.gate, op.d_out, op.d_gate], &[Bf16], shape(op.gate))
                 && (!(op.up.is_present() || op.d_up.is_present()) || all(&[op.up, op.d_up], &[Bf16], shape(op.gate)))
         }
-        Op::Divergence(op) => {
+        Op::KlDivergence(op) => {
             are_logits(op.student, op.gradient)
                 && is(op.teacher, &[F32], shape(op.student))
                 && is(op.results, &[F32], (op.student.rows, 2))
@@ -236,18 +240,18 @@ pub fn holds(op: &Op) -> bool {
     }
 }
 
-fn matmul(op: MatMul) -> bool {
+fn matmul(op: Gemm) -> bool {
     let stored = |outer, depth_major| if depth_major { (op.depth(), outer) } else { (outer, op.depth()) };
     let types_fit = match (op.a.dtype, op.out.dtype) {
-        (F32, F32) => !op.is_rough,
-        (Bf16, F32) => !op.update.negates(),
-        (Bf16, Bf16) => op.update == Update::Assign,
+        (F32, F32) => !op.allow_int16,
+        (Bf16, F32) => !op.epilogue.negates(),
+        (Bf16, Bf16) => op.epilogue == Epilogue::Assign,
         _ => false,
     };
     types_fit
         && op.out.is_present()
-        && is(op.a, &[op.a.dtype], stored(op.out.rows, op.a_depth_major))
-        && is(op.b, &[op.a.dtype], stored(op.out.cols, op.b_depth_major))
+        && is(op.a, &[op.a.dtype], stored(op.out.rows, op.a_mn_major))
+        && is(op.b, &[op.a.dtype], stored(op.out.cols, op.b_mn_major))
         && (!op.lower_only || op.out.rows == op.out.cols)
 }
 
@@ -255,23 +259,23 @@ fn are_logits(logits: Matrix, gradient: Matrix) -> bool {
     is(logits, &[F32], (logits.rows, logits.cols.min(1 << 24))) && absent_or(gradient, &[Bf16], shape(logits))
 }
 
-fn heads_fit(queries: Matrix, keys: Matrix, head_width: u32, scale: f32) -> bool {
-    (1..=Attention::MAX_HEAD_WIDTH).contains(&head_width)
+fn heads_fit(queries: Matrix, keys: Matrix, head_dim: u32, scale: f32) -> bool {
+    (1..=Attention::MAX_HEAD_DIM).contains(&head_dim)
         && scale > 0.0
         && (1..=queries.cols).contains(&keys.cols)
-        && keys.cols.is_multiple_of(head_width.into())
+        && keys.cols.is_multiple_of(head_dim.into())
         && queries.cols.is_multiple_of(keys.cols)
 }
 
 fn attention(op: Attention) -> bool {
-    heads_fit(op.queries, op.keys, op.head_width, op.scale)
+    heads_fit(op.queries, op.keys, op.head_dim, op.scale)
         && op.window > 0
-        && op.reach > 0
+        && op.sliding_window > 0
         && op.cap >= 0.0
         && op.keys.rows.is_multiple_of(op.window.into())
         && all(&[op.keys, op.values], &[Bf16], shape(op.keys))
         && all(&[op.queries, op.out], &[Bf16], (op.keys.rows, op.queries.cols))
-        && absent_or(op.log_totals, &[F32], (op.heads_in_all_windows(), op.window.into()))
+        && absent_or(op.lse, &[F32], (op.heads_in_all_windows(), op.window.into()))
 }
 
 fn cuts_into_runs(gain: Matrix, rows: Matrix) -> bool {

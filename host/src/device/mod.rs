@@ -12,7 +12,7 @@ mod view;
 pub use arena::Arena;
 pub use engine::{Engine, Recording};
 pub use op::{Access, Op};
-pub use view::{Operand, View, product};
+pub use view::{Operand, View, gemm};
 
 use crate::types::Result;
 

@@ -2,7 +2,7 @@
 
 use std::ops::Range;
 
-use tb_kernels::ops::{MatMul, Update};
+use tb_kernels::ops::{Epilogue, Gemm};
 
 use crate::types::{DType, Matrix};
 
@@ -24,7 +24,7 @@ pub trait View {
     fn rows_if_any(self, rows: Range<u64>) -> Matrix;
     /// The bytes of its elements.
     fn bytes(self) -> usize;
-    /// As an operand of a [`product`]: transposed.
+    /// As an operand of a [`gemm`]: transposed.
     fn transposed(self) -> Operand;
 }
 
@@ -84,8 +84,8 @@ impl From<Matrix> for Operand {
 }
 
 /// `out`, updated by the product `a b` as mathematics writes it.
-pub fn product(out: Matrix, update: Update, a: impl Into<Operand>, b: impl Into<Operand>) -> MatMul {
+pub fn gemm(out: Matrix, epilogue: Epilogue, a: impl Into<Operand>, b: impl Into<Operand>) -> Gemm {
     let (a, b) = (a.into(), b.into());
-    let (a_depth_major, b_depth_major) = (a.transposed, !b.transposed);
-    MatMul { a: a.matrix, b: b.matrix, out, a_depth_major, b_depth_major, update, lower_only: false, is_rough: false }
+    let (a_mn_major, b_mn_major) = (a.transposed, !b.transposed);
+    Gemm { a: a.matrix, b: b.matrix, out, a_mn_major, b_mn_major, epilogue, lower_only: false, allow_int16: false }
 }

@@ -18,7 +18,7 @@ pub struct Activations {
     pub(super) routes: Option<Routes>,
     /// What only a backward pass needs, of each of a block's norms and of the attention.
     pub(super) traces: [[Trace; 2]; 3],
-    pub(super) log_totals: Matrix,
+    pub(super) lse: Matrix,
 }
 
 impl Activations {
@@ -38,18 +38,18 @@ impl Activations {
             ),
             routes: spec.experts.map(|experts| Routes::new(arena, spec, experts, tokens)),
             traces: [[Trace::NONE; 2]; 3],
-            log_totals: Matrix::ABSENT,
+            lse: Matrix::ABSENT,
         }
     }
 
     /// Like [`Self::new`], with all that a backward pass needs.
     pub fn for_backward(arena: &mut Arena, spec: &Spec, tokens: u64, window: u64) -> Self {
         let (family, whole) = (spec.family, [[1, spec.width]; 2]);
-        let heads = [spec.heads, spec.key_heads].map(|count| [count, spec.head_width]);
+        let heads = [spec.heads, spec.key_heads].map(|count| [count, spec.head_dim]);
         let norms = [(true, whole), (family.post_norms.is_some(), whole), (family.head_norms.is_some(), heads)];
         Self {
             traces: norms.map(|(is_there, shapes)| shapes.map(|shape| Trace::new(arena, is_there, tokens, shape))),
-            log_totals: arena.matrix(DType::F32, tokens / window * spec.heads, window),
+            lse: arena.matrix(DType::F32, tokens / window * spec.heads, window),
             ..Self::new(arena, spec, tokens)
         }
     }

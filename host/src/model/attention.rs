@@ -1,6 +1,6 @@
 //! From a block's normed input to its heads' outputs.
 
-use tb_kernels::ops::{Attention, AttentionDecode, CacheStore, Convert, Rope};
+use tb_kernels::ops::{Attention, AttentionDecode, Convert, KvCacheStore, Rope};
 
 use super::{Block, Inputs, Pass, Site};
 use crate::device::View;
@@ -48,14 +48,15 @@ impl Pass<'_> {
                 engine.run(op)
             }
             Memory::Step { cache, positions } => {
-                let (Attention { queries, head_width, scale, reach, cap, .. }, [keys, values]) = (op, halves(cache));
+                let (Attention { queries, head_dim, scale, sliding_window, cap, .. }, [keys, values]) =
+                    (op, halves(cache));
                 let capacity = (cache.rows / out.rows) as u32;
-                let store = |source, cache| engine.run(CacheStore { source, positions, cache, capacity });
+                let store = |source, cache| engine.run(KvCacheStore { source, positions, cache, capacity });
                 match self.spec.family.interleaves_heads {
                     true => store(op.keys, keys).and_then(|()| store(op.values, values))?,
                     false => store(projected.cols_in(queries.cols..projected.cols), cache)?,
                 }
-                let are_few = self.is_urgent;
+                let small_batch = self.is_urgent;
                 engine.run(AttentionDecode {
                     queries,
                     keys,
@@ -63,11 +64,11 @@ impl Pass<'_> {
                     positions,
                     out,
                     capacity,
-                    head_width,
+                    head_dim,
                     scale,
-                    reach,
+                    sliding_window,
                     cap,
-                    are_few,
+                    small_batch,
                 })
             }
         }
@@ -77,9 +78,8 @@ impl Pass<'_> {
     pub(super) fn rotate(&self, block: &Block, projected: Matrix, inverse: bool) -> Result<()> {
         let angles = self.angles.table(self.spec.is_local[block.number() as usize]);
         let positions = if let Memory::Step { positions, .. } = self.memory { positions } else { Matrix::ABSENT };
-        let turn = |heads| {
-            self.engine.run(Rope { heads, angles, positions, head_width: self.spec.head_width as u32, inverse })
-        };
+        let turn =
+            |heads| self.engine.run(Rope { heads, angles, positions, head_dim: self.spec.head_dim as u32, inverse });
         match self.split_attention(projected) {
             _ if !angles.is_present() => Ok(()),
             [queries, keys, _] if self.spec.family.interleaves_heads => turn(queries).and_then(|()| turn(keys)),
@@ -95,11 +95,11 @@ impl Pass<'_> {
             keys,
             values,
             out,
-            log_totals: self.activations.log_totals.top(out.rows / window * spec.heads),
+            lse: self.activations.lse.top(out.rows / window * spec.heads),
             window: window as u32,
-            head_width: spec.head_width as u32,
+            head_dim: spec.head_dim as u32,
             scale: spec.score_scale / if spec.scales_by_depth { number as f32 + 1.0 } else { 1.0 },
-            reach: if spec.is_local[number as usize] { spec.reach } else { u32::MAX },
+            sliding_window: if spec.is_local[number as usize] { spec.sliding_window } else { u32::MAX },
             cap: spec.score_cap,
         }
     }
@@ -119,7 +119,7 @@ impl Pass<'_> {
     /// Each of the three with a row for each head: where it is in the layer's output, and where in `projected`.
     pub(super) fn interleaved_parts(&self, output: Matrix, projected: Matrix) -> [[Matrix; 2]; 3] {
         let (heads, width, parts) =
-            (output.rows * self.spec.heads, self.spec.head_width, self.split_attention(projected));
+            (output.rows * self.spec.heads, self.spec.head_dim, self.split_attention(projected));
         let output = output.reused(DType::Bf16, heads, 3 * width);
         [0, 1, 2].map(|part| {
             [output.cols_in(part * width..(part + 1) * width), parts[part as usize].reused(DType::Bf16, heads, width)]

@@ -1,9 +1,9 @@
 //! The backward pass of a block, by hand. Every sum has a fixed order, so it gives the same bits each time.
 
-use tb_kernels::ops::{ActivateBackward, Attention, AttentionBackward, Convert, NormBackward, Update};
+use tb_kernels::ops::{ActivateBackward, Attention, AttentionBackward, Convert, Epilogue, NormBackward};
 
 use super::{Block, Inputs, NormWeights, Pass, Site, Spec};
-use crate::device::{Arena, Engine, View, product};
+use crate::device::{Arena, Engine, View, gemm};
 use crate::linalg::ColumnSums;
 use crate::types::{DType, Matrix, Result};
 
@@ -63,9 +63,9 @@ impl Gradients {
     pub(super) fn through_norm(&self, engine: &Engine, op: NormBackward, own: NormWeights) -> Result<()> {
         let (d_out, runs) = (if op.d_out.is_present() { op.d_out } else { op.rounded }, op.scales.cols);
         if runs == 1 {
-            self.sums.sum(engine, d_out, op.unit, own.gain)?;
+            self.sums.sum(engine, d_out, op.normalized, own.gain)?;
         } else {
-            self.sums.sum(engine, d_out, op.unit, self.by_head.cols_in(0..d_out.cols))?;
+            self.sums.sum(engine, d_out, op.normalized, self.by_head.cols_in(0..d_out.cols))?;
             self.sums.sum(engine, self.by_head.reused(DType::F32, runs, op.gain.cols), Matrix::ABSENT, own.gain)?;
         }
         if own.bias.is_present() {
@@ -76,7 +76,11 @@ impl Gradients {
 
     /// A norm's backward pass from [`Self::normed`] into the residual stream.
     pub(super) fn joining(&self, op: NormBackward) -> NormBackward {
-        NormBackward { d_out: self.normed.top(op.unit.rows), d_input: self.residual.top(op.unit.rows), ..op }
+        NormBackward {
+            d_out: self.normed.top(op.normalized.rows),
+            d_input: self.residual.top(op.normalized.rows),
+            ..op
+        }
     }
 }
 
@@ -133,8 +137,8 @@ impl Pass<'_> {
                 [block, &gradients.block].map(|block| block.weights[own].rows_in(self.spec.expert_rows(site, expert)));
             let [d_out, input, d_input] =
                 [d_out.all, self.activations.inputs[own], d_input].map(|all| all.rows_in(share.clone()));
-            engine.run(product(d_weights, Update::Assign, d_out.transposed(), input))?;
-            engine.run(product(d_input, Update::Assign, d_out, weights))?;
+            engine.run(gemm(d_weights, Epilogue::Assign, d_out.transposed(), input))?;
+            engine.run(gemm(d_input, Epilogue::Assign, d_out, weights))?;
         }
         let d_bias = gradients.block.biases[own];
         if d_bias.is_present() { gradients.sums.sum(engine, d_out.all, Matrix::ABSENT, d_bias) } else { Ok(()) }
@@ -149,24 +153,24 @@ impl Pass<'_> {
         d_projected: Matrix,
     ) -> Result<Matrix> {
         let forward = self.attention(block, self.activations.inputs[Site::AttentionOut as usize].top(d_out.rows));
-        let Attention { queries, keys, values, out, log_totals, window, head_width, scale, reach, cap } = forward;
+        let Attention { queries, keys, values, out, lse, window, head_dim, scale, sliding_window, cap } = forward;
         let [d_queries, d_keys, d_values] = self.split_attention(d_projected);
-        let deltas = gradients.deltas.reused(DType::F32, log_totals.rows, log_totals.cols);
+        let deltas = gradients.deltas.reused(DType::F32, lse.rows, lse.cols);
         self.engine.run(AttentionBackward {
             queries,
             keys,
             values,
             out,
-            log_totals,
+            lse,
             d_out,
             d_queries,
             d_keys,
             d_values,
             deltas,
             window,
-            head_width,
+            head_dim,
             scale,
-            reach,
+            sliding_window,
             cap,
         })?;
         self.rotate(block, d_projected, true)?;

@@ -44,7 +44,7 @@ impl Block {
         let norms = [
             (true, spec.width),
             (spec.family.post_norms.is_some(), spec.width),
-            (spec.family.head_norms.is_some(), spec.head_width),
+            (spec.family.head_norms.is_some(), spec.head_dim),
         ];
         Self {
             weights,

@@ -44,12 +44,12 @@ pub fn parse(config: &Map<String, Value>, checkpoint: &Checkpoint) -> Parsed<Spe
     if !heads.is_multiple_of(key_heads) {
         return Err(format!("num_key_value_heads ({key_heads}) must divide num_attention_heads ({heads})"));
     }
-    let head_width = fields.size("head_dim", Some(width / heads))?;
-    if !head_width.is_multiple_of(2) || !(2..=Attention::MAX_HEAD_WIDTH.into()).contains(&head_width) {
+    let head_dim = fields.size("head_dim", Some(width / heads))?;
+    if !head_dim.is_multiple_of(2) || !(2..=Attention::MAX_HEAD_DIM.into()).contains(&head_dim) {
         return Err(unsupported(
             "head_dim",
-            &head_width.into(),
-            &format!("only even widths up to {} are", Attention::MAX_HEAD_WIDTH),
+            &head_dim.into(),
+            &format!("only even widths up to {} are", Attention::MAX_HEAD_DIM),
         ));
     }
     let (blocks, vocabulary) =
@@ -74,7 +74,7 @@ pub fn parse(config: &Map<String, Value>, checkpoint: &Checkpoint) -> Parsed<Spe
         |key| if fields.knows(key) { fields.number(key, Some(0.0)).map(|number| number as f32) } else { Ok(0.0) };
     let is_unscaled = fields.knows("scale_attn_weights") && !fields.flag("scale_attn_weights", true)?;
     let score_divisor =
-        if family.is_gemma { fields.number("query_pre_attn_scalar", None)? as f32 } else { head_width as f32 };
+        if family.is_gemma { fields.number("query_pre_attn_scalar", None)? as f32 } else { head_dim as f32 };
     let slides = fields.has(family.slides)? && fields.get("sliding_window").is_some();
     let [a, b, c, d] = family.biases.map(|rule| fields.has(rule));
     Ok(Spec {
@@ -83,7 +83,7 @@ pub fn parse(config: &Map<String, Value>, checkpoint: &Checkpoint) -> Parsed<Spe
         mlp_width: fields.size("intermediate_size", fields.knows("n_inner").then_some(4 * width))?,
         heads,
         key_heads,
-        head_width,
+        head_dim,
         vocabulary,
         context,
         start_token: tokens("bos_token_id").first().copied(),
@@ -103,13 +103,13 @@ pub fn parse(config: &Map<String, Value>, checkpoint: &Checkpoint) -> Parsed<Spe
             && fields.flag("scale_attn_by_inverse_layer_idx", false)?,
         score_cap: own_number("attn_logit_softcapping")?,
         logit_cap: own_number("final_logit_softcapping")?,
-        reach: if slides {
+        sliding_window: if slides {
             fields.size_up_to("sliding_window", None, u64::MAX)?.min(u32::MAX.into()) as u32
         } else {
             u32::MAX
         },
         is_local: if slides { local_blocks(fields, blocks)? } else { vec![false; blocks as usize] },
-        rotaries: if family.places.is_some() { Vec::new() } else { Rotary::parse(fields, head_width, context)? },
+        rotaries: if family.places.is_some() { Vec::new() } else { Rotary::parse(fields, head_dim, context)? },
     })
 }
 

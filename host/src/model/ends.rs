@@ -1,6 +1,6 @@
 //! The weights at the two ends of a model: from tokens to the residual stream, and from there to logits.
 
-use tb_kernels::ops::{EmbedBackward, Linear, Mix, SoftCap};
+use tb_kernels::ops::{EmbedBackward, GatherRows, Linear, SoftCap};
 
 use super::{Model, NormWeights, Spec, Transfer};
 use crate::device::{Arena, Engine, View};
@@ -63,14 +63,20 @@ impl Embedder {
     }
 
     pub(super) fn look_up(&self, engine: &Engine, [ids, positions]: [Matrix; 2], out: Matrix) -> Result<()> {
-        let tokens =
-            Mix { table: self.table, picks: ids, weights: Matrix::ABSENT, out, scale: self.scale, accumulate: false };
+        let tokens = GatherRows {
+            table: self.table,
+            picks: ids,
+            weights: Matrix::ABSENT,
+            out,
+            scale: self.scale,
+            accumulate: false,
+        };
         engine.run(tokens)?;
         if !self.places.is_present() {
             return Ok(());
         }
         let table = self.places.rows_in(self.skipped..self.places.rows);
-        engine.run(Mix { table, picks: positions, scale: 1.0, accumulate: true, ..tokens })
+        engine.run(GatherRows { table, picks: positions, scale: 1.0, accumulate: true, ..tokens })
     }
 
     /// Adds the gradient of the residual stream that `tokens` started to that of the table, but for any scale.

@@ -1,10 +1,10 @@
 //! From the last block's output to a loss, and back. Logits exist only for a slice of a batch at a time.
 
-use tb_kernels::ops::{CrossEntropy, Divergence, Fill, SoftCap, Update};
+use tb_kernels::ops::{CrossEntropy, Epilogue, Fill, KlDivergence, SoftCap};
 
 use super::norm::Trace;
 use super::{Gradients, Head, NormWeights, Spec};
-use crate::device::{Arena, Engine, View, product};
+use crate::device::{Arena, Engine, View, gemm};
 use crate::types::{DType, Matrix, Result};
 
 /// A model's end, with its last block's output.
@@ -110,7 +110,7 @@ impl Loss {
                 (self.logits.map(|all| all.top(count)), gradients.map_or(Matrix::ABSENT, |_| self.d_logits.top(count)));
             for (which, (spec, head, _)) in models.into_iter().flatten().enumerate() {
                 let (linear, cap) = head.logits(spec, slice(self.normed[which]), logits[which]);
-                engine.run(linear.as_product())?;
+                engine.run(linear.as_gemm())?;
                 cap.map_or(Ok(()), |cap| engine.run(cap))?;
                 if target.next_tokens.is_some() {
                     let (targets, losses) = (slice(self.targets), results.cols_in(which as u64..which as u64 + 1));
@@ -118,7 +118,7 @@ impl Loss {
                 }
             }
             if target.teacher.is_some() {
-                engine.run(Divergence {
+                engine.run(KlDivergence {
                     student: logits[0],
                     teacher: logits[1],
                     results: results.cols_in(2..4),
@@ -129,10 +129,10 @@ impl Loss {
             if spec.logit_cap != 0.0 {
                 engine.run(SoftCap { logits: logits[0], gradient, cap: spec.logit_cap })?;
             }
-            engine.run(product(slice(below.normed), Update::Assign, gradient, head.weights))?;
+            engine.run(gemm(slice(below.normed), Epilogue::Assign, gradient, head.weights))?;
             if weights.is_present() {
-                let update = if top == 0 { Update::Assign } else { Update::Add };
-                engine.run(product(weights, update, gradient.transposed(), slice(self.normed[0])))?;
+                let epilogue = if top == 0 { Epilogue::Assign } else { Epilogue::Add };
+                engine.run(gemm(weights, epilogue, gradient.transposed(), slice(self.normed[0])))?;
             }
         }
         let Some(LossGradients { below, .. }) = gradients else { return Ok(()) };

@@ -2,11 +2,11 @@
 
 use half::bf16;
 use tb_kernels::math::exp;
-use tb_kernels::ops::{Linear, Mix, RowDot, Update};
+use tb_kernels::ops::{Epilogue, GatherRows, Linear, RowDot};
 
 use super::spec::Experts;
 use super::{Block, Gradients, Inputs, Pass, Site, Spec};
-use crate::device::{Arena, Engine, View, product};
+use crate::device::{Arena, Engine, View, gemm};
 use crate::types::{DType, Matrix, Result};
 
 /// Room to send a batch through the experts. A slot is one token in one of its experts.
@@ -106,14 +106,14 @@ impl Routes {
         engine.upload(picks, &tokens)?;
         engine.upload(self.slots.top(count), &slots)?;
         engine.upload(self.weights.top(count), &weights)?;
-        engine.run(Mix { table: normed, picks, weights: Matrix::ABSENT, out, scale: 1.0, accumulate: false })?;
+        engine.run(GatherRows { table: normed, picks, weights: Matrix::ABSENT, out, scale: 1.0, accumulate: false })?;
         Ok(Inputs { all: out, ends: choices.ends })
     }
 
     /// Adds the experts' outputs to the residual stream.
     pub fn combine(&self, engine: &Engine, out: Matrix) -> Result<()> {
         let [picks, weights] = [self.slots, self.weights].map(|all| all.top(out.rows));
-        engine.run(Mix { table: self.outputs, picks, weights, out, scale: 1.0, accumulate: true })
+        engine.run(GatherRows { table: self.outputs, picks, weights, out, scale: 1.0, accumulate: true })
     }
 
     /// The backward pass of [`Self::combine`]: gives the gradients of the experts' outputs, and leaves that of the
@@ -125,7 +125,14 @@ impl Routes {
         let [picks, by_slot, outputs, out] =
             [self.tokens, gradients.by_slot, self.outputs, gradients.spare].map(|all| all.top(weights.len() as u64));
         engine.upload(by_slot, &weights)?;
-        engine.run(Mix { table: gradients.rounded, picks, weights: by_slot, out, scale: 1.0, accumulate: false })?;
+        engine.run(GatherRows {
+            table: gradients.rounded,
+            picks,
+            weights: by_slot,
+            out,
+            scale: 1.0,
+            accumulate: false,
+        })?;
         // Each weight times its own gradient, which is all that a softmax's backward pass needs.
         engine.run(RowDot { a: out, b: outputs, out: by_slot })?;
         let (pulls, mut slopes) = (engine.fetch::<f32>(by_slot)?, Vec::new());
@@ -153,8 +160,8 @@ impl Routes {
         out: Matrix,
     ) -> Result<()> {
         let [d_logits, normed, picks] = [gradients.logits, self.normed, self.slots].map(|all| all.top(out.rows));
-        engine.run(product(gradients.block.router, Update::Assign, d_logits.transposed(), normed))?;
-        engine.run(product(out, Update::Assign, d_logits, block.router))?;
-        engine.run(Mix { table, picks, weights: Matrix::ABSENT, out, scale: 1.0, accumulate: true })
+        engine.run(gemm(gradients.block.router, Epilogue::Assign, d_logits.transposed(), normed))?;
+        engine.run(gemm(out, Epilogue::Assign, d_logits, block.router))?;
+        engine.run(GatherRows { table, picks, weights: Matrix::ABSENT, out, scale: 1.0, accumulate: true })
     }
 }

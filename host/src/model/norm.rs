@@ -33,13 +33,13 @@ impl NormWeights {
     }
 
     pub(super) fn forward(self, spec: &Spec, input: Matrix, out: Matrix, trace: Trace) -> Norm {
-        let (Self { gain, bias }, [unit, scales]) = (self, trace.0.map(|all| all.top(out.rows)));
+        let (Self { gain, bias }, [normalized, scales]) = (self, trace.0.map(|all| all.top(out.rows)));
         Norm {
             input,
             gain,
             bias,
             out,
-            unit,
+            normalized,
             scales,
             epsilon: spec.norm_epsilon,
             offset: spec.family.is_gemma.into(),
@@ -49,8 +49,17 @@ impl NormWeights {
 
     /// Takes the gradient in `rounded` back in place; the caller may set other places.
     pub(super) fn backward(self, spec: &Spec, rounded: Matrix, trace: Trace) -> NormBackward {
-        let Norm { unit, scales, gain, offset, centers, .. } = self.forward(spec, Matrix::ABSENT, rounded, trace);
-        NormBackward { unit, scales, gain, d_out: Matrix::ABSENT, d_input: Matrix::ABSENT, rounded, offset, centers }
+        let Norm { normalized, scales, gain, offset, centers, .. } = self.forward(spec, Matrix::ABSENT, rounded, trace);
+        NormBackward {
+            normalized,
+            scales,
+            gain,
+            d_out: Matrix::ABSENT,
+            d_input: Matrix::ABSENT,
+            rounded,
+            offset,
+            centers,
+        }
     }
 }
 

@@ -1,6 +1,6 @@
 //! The forward pass of a block.
 
-use tb_kernels::ops::{Activate, AddBias, Linear, MatMul};
+use tb_kernels::ops::{Activate, AddBias, Gemm, Linear};
 
 use super::attention::Memory;
 use super::{Activations, Angles, Block, Inputs, Site, Spec};
@@ -17,14 +17,14 @@ pub struct Pass<'a> {
     pub(super) memory: Memory,
     /// Whether to use the kernels that are quickest for a few tokens, whose bits depend on the batch.
     pub(super) is_urgent: bool,
-    pub(super) is_rough: bool,
+    pub(super) allow_int16: bool,
 }
 
 impl<'a> Pass<'a> {
     /// Prepares the angles.
     pub fn new(engine: &'a Engine, spec: &'a Spec, angles: Angles, activations: Activations) -> Result<Self> {
         angles.load(engine, spec)?;
-        Ok(Self { engine, spec, angles, activations, memory: Memory::None, is_urgent: false, is_rough: false })
+        Ok(Self { engine, spec, angles, activations, memory: Memory::None, is_urgent: false, allow_int16: false })
     }
 
     /// The same pass, with its activations elsewhere.
@@ -34,7 +34,7 @@ impl<'a> Pass<'a> {
 
     /// The same pass for statistics alone, whose dense products may be [rough](MatMul::is_rough).
     pub fn rough(self) -> Self {
-        Self { is_rough: true, ..self }
+        Self { allow_int16: true, ..self }
     }
 
     /// Takes a batch of the residual stream through a block, in place.
@@ -133,7 +133,7 @@ impl<'a> Pass<'a> {
     pub(super) fn multiply(&self, op: Linear) -> Result<()> {
         match op.indices.is_present() || (self.is_urgent && op.input.cols.is_multiple_of(Linear::STEP)) {
             true => self.engine.run(op),
-            false => self.engine.run(MatMul { is_rough: self.is_rough, ..op.as_product() }),
+            false => self.engine.run(Gemm { allow_int16: self.allow_int16, ..op.as_gemm() }),
         }
     }
 

@@ -20,7 +20,7 @@ pub(super) struct Rotary {
 
 impl Rotary {
     /// That of all blocks, and then that of the blocks with a sliding window if they have their own.
-    pub fn parse(config: &Fields, head_width: u64, context: u64) -> Parsed<Vec<Self>> {
+    pub fn parse(config: &Fields, head_dim: u64, context: u64) -> Parsed<Vec<Self>> {
         let (parameters, has_local) = (config.inner("rope_parameters")?, config.knows("rope_local_base_freq"));
         let (key, global) = match config.get("rope_scaling") {
             Some(_) => ("rope_scaling", config.inner("rope_scaling")?),
@@ -30,9 +30,7 @@ impl Rotary {
         let local = has_local.then(|| parameters.inner("sliding_attention")).transpose()?;
         let kinds = [(global, "rope_theta")].into_iter().chain(local.map(|local| (local, "rope_local_base_freq")));
         kinds
-            .map(|(own, base)| {
-                Self::of_kind((key, &own), config, config.number(base, Some(1e4))?, [head_width, context])
-            })
+            .map(|(own, base)| Self::of_kind((key, &own), config, config.number(base, Some(1e4))?, [head_dim, context]))
             .collect()
     }
 
@@ -40,14 +38,14 @@ impl Rotary {
         (key, own): (&str, &Fields),
         config: &Fields,
         usual_base: f64,
-        [head_width, context]: [u64; 2],
+        [head_dim, context]: [u64; 2],
     ) -> Parsed<Self> {
         const SHARE: &str = "partial_rotary_factor";
         const ORIGINAL: &str = "original_max_position_embeddings";
         [config, own].iter().filter(|_| !config.knows(SHARE)).try_for_each(|fields| fields.only(SHARE, 1))?;
-        let turning = (head_width as f64 * own.number(SHARE, Some(config.number(SHARE, Some(1.0))?))?) as u64;
-        if !turning.is_multiple_of(2) || !(2..=head_width).contains(&turning) {
-            return Err(format!("{} must turn an even number of a head's {head_width} channels", config.name(SHARE)));
+        let turning = (head_dim as f64 * own.number(SHARE, Some(config.number(SHARE, Some(1.0))?))?) as u64;
+        if !turning.is_multiple_of(2) || !(2..=head_dim).contains(&turning) {
+            return Err(format!("{} must turn an even number of a head's {head_dim} channels", config.name(SHARE)));
         }
         let (base, pairs) = (own.number("rope_theta", Some(usual_base))?, turning / 2);
         let plain = |pair: u64| base.powf(-(pair as f64) / pairs as f64);

@@ -69,7 +69,7 @@ pub struct Spec {
     /// Key and value heads.
     pub key_heads: u64,
     /// The width of one head.
-    pub head_width: u64,
+    pub head_dim: u64,
     /// Token ids.
     pub vocabulary: u64,
     /// The longest window that the model was made for.
@@ -100,7 +100,7 @@ pub struct Spec {
     pub(super) score_cap: f32,
     pub(super) logit_cap: f32,
     /// The sliding window, and for each block whether it has it.
-    pub(super) reach: u32,
+    pub(super) sliding_window: u32,
     pub(super) is_local: Vec<bool>,
     pub(super) rotaries: Vec<Rotary>,
 }
@@ -130,7 +130,7 @@ impl Spec {
 
     /// The widths of all queries, and of all keys.
     pub fn attention_widths(&self) -> (u64, u64) {
-        (self.heads * self.head_width, self.key_heads * self.head_width)
+        (self.heads * self.head_dim, self.key_heads * self.head_dim)
     }
 
     /// The experts of a site, each of which has inputs of its own. Most sites are one.

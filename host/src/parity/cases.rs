@@ -94,7 +94,7 @@ pub fn build(name: &str, Draw { seed, sizes: [rows, cols, depth] }: Draw) -> Opt
             let (a, other) = (b.any_input(rows, cols), b.maybe(|b| b.any_input(rows, cols)));
             ColumnDot { a, b: other, out: b.output(F32, rows.div_ceil(ColumnDot::SLICE), cols) }.into()
         }
-        "MatMul" => matmul(b, rows, cols, depth).into(),
+        "Gemm" => matmul(b, rows, cols, depth).into(),
 
         "Linear" => linear(b, rows, cols, depth).into(),
         "Compress" => {
@@ -102,32 +102,32 @@ pub fn build(name: &str, Draw { seed, sizes: [rows, cols, depth] }: Draw) -> Opt
             Compress { dense, values, indices: b.output(U16, rows, cols / 16) }.into()
         }
         "AddBias" => AddBias { bias: b.input(F32, 1, cols), out: b.any_input(rows, cols) }.into(),
-        "Mix" => {
+        "GatherRows" => {
             let picks = b.matrix(U32, rows, few % 4, |b, _| b.rng.u32(..=depth as u32));
             let (weights, accumulate) = (b.maybe(|b| b.input(F32, rows, picks.cols)), b.rng.bool());
             let out = if accumulate { b.any_input(rows, cols) } else { b.any_output(rows, cols) };
-            Mix { table: b.any_input(depth, cols), picks, weights, out, scale: b.scalar(), accumulate }.into()
+            GatherRows { table: b.any_input(depth, cols), picks, weights, out, scale: b.scalar(), accumulate }.into()
         }
         "Norm" => {
             let (runs, width) = (b.pick(&[1, 1, 3]), long.max(1));
             let (dtype, all) = (b.pick(&[F32, F32, Bf16]), runs * width);
             let (input, gain, bias) =
                 (b.maybe(|b| b.input(dtype, few, all)), b.input(F32, 1, width), b.maybe(|b| b.input(F32, 1, width)));
-            let (unit, scales) = (b.maybe(|b| b.output(Bf16, few, all)), b.maybe(|b| b.output(F32, few, runs)));
+            let (normalized, scales) = (b.maybe(|b| b.output(Bf16, few, all)), b.maybe(|b| b.output(F32, few, runs)));
             let out = match (input.is_present(), b.rng.bool()) {
                 (false, _) => b.input(Bf16, few, all),
                 (true, true) => b.input(F32, few, all),
                 (true, false) => b.output(Bf16, few, all),
             };
             let (epsilon, offset, centers) = (b.pick(&[1e-5, 0.0]), b.pick(&[0.0, 1.0]), b.rng.bool());
-            Norm { input, gain, bias, out, unit, scales, epsilon, offset, centers }.into()
+            Norm { input, gain, bias, out, normalized, scales, epsilon, offset, centers }.into()
         }
         "Rope" => {
             let (turning, count) = (2 * (1 + cols % 64), b.rng.u64(..4));
             let width = turning + b.pick(&[0, 0, 8, 3]);
             let (heads, angles) = (b.input(Bf16, rows, count * width), b.input(F32, 1 + depth, turning));
             let positions = b.maybe(|b| b.tokens(rows, depth + 9));
-            Rope { heads, angles, positions, head_width: width as u32, inverse: b.rng.bool() }.into()
+            Rope { heads, angles, positions, head_dim: width as u32, inverse: b.rng.bool() }.into()
         }
         "SoftCap" => SoftCap {
             logits: b.input(F32, few, long),
@@ -135,10 +135,10 @@ pub fn build(name: &str, Draw { seed, sizes: [rows, cols, depth] }: Draw) -> Opt
             cap: b.pick(&[0.7, 30.0]),
         }
         .into(),
-        "CacheStore" => {
+        "KvCacheStore" => {
             let (source, positions, cache) =
                 (b.input(Bf16, few, cols), b.tokens(few, depth % 9), b.input(Bf16, few * (depth % 9), cols));
-            CacheStore { source, positions, cache, capacity: depth as u32 % 9 }.into()
+            KvCacheStore { source, positions, cache, capacity: depth as u32 % 9 }.into()
         }
         "Im2col" => {
             let (geometry, [images, patches]) = convolution(b, rows, cols, depth);
@@ -160,15 +160,27 @@ pub fn build(name: &str, Draw { seed, sizes: [rows, cols, depth] }: Draw) -> Opt
             CrossEntropy { logits, targets: b.tokens(few, long), losses: b.output(F32, few, 1), gradient }.into()
         }
         "AttentionDecode" => {
-            let Attention { head_width, scale, keys, cap, .. } = attention(b, 0, cols, 0);
+            let Attention { head_dim, scale, keys, cap, .. } = attention(b, 0, cols, 0);
             let (sequences, length, width) = (depth % 4, rows as u32 + 1, keys.cols * b.pick(&[1, 3, 19]));
             let capacity = length + b.rng.u32(..3);
             let [keys, values] = [(); 2].map(|()| b.input(Bf16, sequences * u64::from(capacity), keys.cols));
             let (queries, out) = (b.input(Bf16, sequences, width), b.output(Bf16, sequences, width));
             let positions = b.matrix(U32, sequences, 1, |b, _| b.pick(&[length - 1, length - 1, length / 2, capacity]));
-            let (reach, are_few) = (b.pick(&[u32::MAX, u32::MAX, 1 + length / 3]), b.rng.bool());
-            AttentionDecode { queries, keys, values, positions, out, capacity, head_width, scale, reach, cap, are_few }
-                .into()
+            let (sliding_window, small_batch) = (b.pick(&[u32::MAX, u32::MAX, 1 + length / 3]), b.rng.bool());
+            AttentionDecode {
+                queries,
+                keys,
+                values,
+                positions,
+                out,
+                capacity,
+                head_dim,
+                scale,
+                sliding_window,
+                cap,
+                small_batch,
+            }
+            .into()
         }
         "Sample" => {
             let tokens = b.matrix(U32, few, 1, |b, _| b.pick(&[Sample::OPEN, Sample::OPEN, 5]));
@@ -182,16 +194,16 @@ pub fn build(name: &str, Draw { seed, sizes: [rows, cols, depth] }: Draw) -> Opt
         }
         "NormBackward" => {
             let (runs, width) = (b.pick(&[1, 1, 3]), long.max(1));
-            let (unit, d_out) = (b.input(Bf16, few, runs * width), b.maybe(|b| b.input(Bf16, few, runs * width)));
+            let (normalized, d_out) = (b.input(Bf16, few, runs * width), b.maybe(|b| b.input(Bf16, few, runs * width)));
             let (scales, gain, d_input) =
-                (b.input(F32, few, runs), b.input(F32, 1, width), b.maybe(|b| b.input(F32, few, unit.cols)));
+                (b.input(F32, few, runs), b.input(F32, 1, width), b.maybe(|b| b.input(F32, few, normalized.cols)));
             let rounded = if d_out.is_present() {
-                b.maybe(|b| b.output(Bf16, few, unit.cols))
+                b.maybe(|b| b.output(Bf16, few, normalized.cols))
             } else {
-                b.input(Bf16, few, unit.cols)
+                b.input(Bf16, few, normalized.cols)
             };
             NormBackward {
-                unit,
+                normalized,
                 scales,
                 gain,
                 d_out,
@@ -210,9 +222,9 @@ pub fn build(name: &str, Draw { seed, sizes: [rows, cols, depth] }: Draw) -> Opt
                 (b.output(Bf16, rows, cols), if up.is_present() { b.output(Bf16, rows, cols) } else { up });
             ActivateBackward { gate, up, d_out, d_gate, d_up, function: b.pick(&Activation::ALL) }.into()
         }
-        "Divergence" => {
+        "KlDivergence" => {
             let [student, teacher] = [(); 2].map(|()| b.input(F32, few, long));
-            Divergence {
+            KlDivergence {
                 student,
                 teacher,
                 results: b.output(F32, few, 2),
@@ -231,7 +243,7 @@ pub fn build(name: &str, Draw { seed, sizes: [rows, cols, depth] }: Draw) -> Opt
             let (gradient, weights) = (b.input(F32, 1, count), b.any_input(1, count));
             let (master, momentum, variance) =
                 (b.input(F32, 1, kept), b.input(Bf16, 1, kept), b.maybe(|b| b.sizes(Bf16, kept)));
-            let (rate, is_first) = (b.scalar(), b.rng.bool());
+            let (learning_rate, is_first) = (b.scalar(), b.rng.bool());
             OptimizerStep {
                 gradient,
                 mask,
@@ -240,8 +252,8 @@ pub fn build(name: &str, Draw { seed, sizes: [rows, cols, depth] }: Draw) -> Opt
                 momentum,
                 variance,
                 pattern,
-                rate,
-                decays: [0.9, 0.95],
+                learning_rate,
+                betas: [0.9, 0.95],
                 is_first,
             }
             .into()
@@ -251,7 +263,7 @@ pub fn build(name: &str, Draw { seed, sizes: [rows, cols, depth] }: Draw) -> Opt
             let count = whole_groups(long);
             let (mask, weights, [gradient, master]) =
                 (b.valid_mask(pattern, count), b.any_input(1, count), [(); 2].map(|()| b.input(F32, 1, count)));
-            let (momentum, variance, rate, is_first) =
+            let (momentum, variance, learning_rate, is_first) =
                 (b.input(Bf16, 1, count), b.sizes(Bf16, count), b.scalar(), b.rng.bool());
             MaskStep {
                 gradient,
@@ -261,8 +273,8 @@ pub fn build(name: &str, Draw { seed, sizes: [rows, cols, depth] }: Draw) -> Opt
                 momentum,
                 variance,
                 pattern,
-                rate,
-                decays: [0.9, 0.95],
+                learning_rate,
+                betas: [0.9, 0.95],
                 fade: 0.75,
 
                 is_first,
@@ -320,7 +332,7 @@ pub fn build(name: &str, Draw { seed, sizes: [rows, cols, depth] }: Draw) -> Opt
     };
     let Builder { image, values, .. } = builder;
     let tolerated = match op {
-        Op::MatMul(op) if op.a.dtype == Bf16 => {
+        Op::Gemm(op) if op.a.dtype == Bf16 => {
             vec![("out", oracle::matmul(&image, op, values == Values::SmallIntegers))]
         }
         Op::Linear(op) => vec![("out", oracle::linear(&image, op, values == Values::SmallIntegers))],

@@ -90,7 +90,7 @@ impl Case {
             let intervals =
                 self.tolerated.iter().find(|(tolerated, _)| *tolerated == name).map(|(_, intervals)| intervals);
             let interval = |(row, col): (u64, u64)| intervals.map(|all| all[(row * matrix.cols + col) as usize]);
-            let unspecified = |(row, col): (u64, u64)| matches!(self.op, Op::MatMul(op) if op.lower_only && col > row);
+            let unspecified = |(row, col): (u64, u64)| matches!(self.op, Op::Gemm(op) if op.lower_only && col > row);
             let mut wrong =
                 places(matrix).filter(|&place| !unspecified(place)).filter(|&place| match interval(place) {
                     // The total order tells the zeros apart, and puts NaN outside every interval.

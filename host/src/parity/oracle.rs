@@ -3,7 +3,7 @@
 use std::f64::consts::{LN_2, LOG2_E};
 
 use rayon::prelude::*;
-use tb_kernels::ops::{Attention, AttentionBackward, AttentionDecode, Linear, MatMul};
+use tb_kernels::ops::{Attention, AttentionBackward, AttentionDecode, Gemm, Linear};
 
 use super::image::{Image, decode, encode};
 use super::{Intervals, Tolerances, places};
@@ -34,8 +34,8 @@ fn dot<'a>(a: impl IntoIterator<Item = &'a f64>, b: impl IntoIterator<Item = &'a
 
 /// Products of bf16 values are exact in f32, so a sum of depth k in any order errs by k + 2 steps of `Σ |a b|` at
 /// most, and not at all on small integers.
-pub fn matmul(image: &Image, op: MatMul, small_integers: bool) -> Intervals {
-    product(image, op, &rows(image, op.b, op.b_depth_major), small_integers)
+pub fn matmul(image: &Image, op: Gemm, small_integers: bool) -> Intervals {
+    product(image, op, &rows(image, op.b, op.b_mn_major), small_integers)
 }
 
 pub fn linear(image: &Image, op: Linear, small_integers: bool) -> Intervals {
@@ -46,19 +46,19 @@ pub fn linear(image: &Image, op: Linear, small_integers: bool) -> Intervals {
             row[kept as usize / 2 * 4 + member as usize] = weight;
         }
     }
-    product(image, op.as_product(), &weights, small_integers)
+    product(image, op.as_gemm(), &weights, small_integers)
 }
 
-fn product(image: &Image, op: MatMul, b: &[Vec<f64>], small_integers: bool) -> Intervals {
-    let a = rows(image, op.a, op.a_depth_major);
+fn product(image: &Image, op: Gemm, b: &[Vec<f64>], small_integers: bool) -> Intervals {
+    let a = rows(image, op.a, op.a_mn_major);
     let share = if small_integers { 0.0 } else { (op.depth() + 2) as f64 * F32_STEP };
     // How far a row's elements may move, and the sum of their sizes.
-    let roughness = if op.is_rough && !small_integers { MatMul::ROUGHNESS } else { 0.0 };
+    let roughness = if op.allow_int16 && !small_integers { Gemm::INT16_TOLERANCE } else { 0.0 };
     let moves = |row: &Vec<f64>| [roughness * dot(row, row).0.sqrt(), row.iter().map(|value| value.abs()).sum()];
     let [a_moves, b_moves] = [&a[..], b].map(|rows| rows.iter().map(moves).collect::<Vec<_>>());
     let element = |index: usize| {
         let (row, col) = (index / b.len(), index % b.len());
-        let old = if op.update.accumulates() { image.value(op.out, (row as u64, col as u64)).into() } else { 0.0 };
+        let old = if op.epilogue.accumulates() { image.value(op.out, (row as u64, col as u64)).into() } else { 0.0 };
         let (sum, size) = dot(&a[row], &b[col]);
         let ([a_move, a_size], [b_move, b_size]) = (a_moves[row], b_moves[col]);
         let moved = a_move * b_size + b_move * a_size + a_move * b_move * op.depth() as f64;
@@ -106,8 +106,8 @@ fn score(query: &[f64], key: &[f64], [scale, cap]: [f32; 2]) -> [f64; 2] {
 }
 
 /// The first key that a query sees.
-fn earliest(row: u64, reach: u32) -> usize {
-    (row + 1).saturating_sub(reach.into()) as usize
+fn earliest(row: u64, sliding_window: u32) -> usize {
+    (row + 1).saturating_sub(sliding_window.into()) as usize
 }
 
 /// Adds one query's output, and gives the base-2 logarithm of its total.
@@ -143,28 +143,28 @@ fn for_heads(queries: Matrix, keys: Matrix, [length, width]: [u64; 2], mut visit
 }
 
 pub fn attention(image: &Image, op: Attention) -> Tolerances {
-    let (window, width) = (u64::from(op.window), u64::from(op.head_width));
-    let (mut out, mut log_totals) = (Sums::of(op.out), Sums::of(op.log_totals));
+    let (window, width) = (u64::from(op.window), u64::from(op.head_dim));
+    let (mut out, mut lse) = (Sums::of(op.out), Sums::of(op.lse));
     for_heads(op.queries, op.keys, [window, width], |head, top, [own, shared]| {
         let part = |matrix: Matrix, left| rows(image, matrix.window(top, left, window, width), false);
         let (keys, values) = (part(op.keys, shared), part(op.values, shared));
         for (row, query) in (0..).zip(part(op.queries, own)) {
-            let seen = earliest(row, op.reach)..=row as usize;
+            let seen = earliest(row, op.sliding_window)..=row as usize;
             let log_total =
                 attend(&query, &keys[seen.clone()], &values[seen], [op.scale, op.cap], &mut out, (top + row, own));
-            if op.log_totals.is_present() {
-                log_totals.add((head, row), log_total, &[1.0]);
+            if op.lse.is_present() {
+                lse.add((head, row), log_total, &[1.0]);
             }
         }
     });
-    vec![("out", out.intervals()), ("log_totals", log_totals.intervals())]
+    vec![("out", out.intervals()), ("lse", lse.intervals())]
 }
 
 pub fn attention_decode(image: &Image, op: AttentionDecode) -> Tolerances {
-    let (width, mut out) = (u64::from(op.head_width), Sums::of(op.out));
+    let (width, mut out) = (u64::from(op.head_dim), Sums::of(op.out));
     for_heads(op.queries, op.keys, [1, width], |_, sequence, [own, shared]| {
         let last = u64::from(image.word(op.positions, (sequence, 0)).min(op.capacity - 1));
-        let first = earliest(last, op.reach) as u64;
+        let first = earliest(last, op.sliding_window) as u64;
         let cached =
             |matrix: Matrix| matrix.window(sequence * u64::from(op.capacity) + first, shared, last + 1 - first, width);
         let [query, keys, values] = [op.queries.window(sequence, own, 1, width), cached(op.keys), cached(op.values)]
@@ -177,7 +177,7 @@ pub fn attention_decode(image: &Image, op: AttentionDecode) -> Tolerances {
 /// A weight errs as its exponent does, and `d_out · value - delta` as its two sums do. Each factor is then rounded to
 /// bf16, and joins a sum that costs a step for each of its terms.
 pub fn attention_backward(image: &Image, op: AttentionBackward) -> Tolerances {
-    let (window, width, scale) = (u64::from(op.window), u64::from(op.head_width), f64::from(op.scale));
+    let (window, width, scale) = (u64::from(op.window), u64::from(op.head_dim), f64::from(op.scale));
     let [mut d_queries, mut d_keys, mut d_values, mut deltas] =
         [op.d_queries, op.d_keys, op.d_values, op.deltas].map(Sums::of);
     let dot_share = (width + 8) as f64 * F32_STEP;
@@ -190,9 +190,9 @@ pub fn attention_backward(image: &Image, op: AttentionBackward) -> Tolerances {
         );
         for (row, ((query, out), d_out)) in (0..).zip(queries.iter().zip(&out).zip(&d_out)) {
             let ((delta, delta_size), log_total) =
-                (dot(d_out, out), f64::from(image.value(op.log_totals, (head, row))) * LN_2);
+                (dot(d_out, out), f64::from(image.value(op.lse, (head, row))) * LN_2);
             deltas.add((head, row), Bounded { sum: delta, bound: dot_share * delta_size }, &[1.0]);
-            for (col, (key, value)) in (0..=row).zip(keys.iter().zip(&values)).skip(earliest(row, op.reach)) {
+            for (col, (key, value)) in (0..=row).zip(keys.iter().zip(&values)).skip(earliest(row, op.sliding_window)) {
                 let ([score, score_size], (pull, pull_size)) =
                     (score(query, key, [op.scale, op.cap]), dot(d_out, value));
                 let weight = (score - log_total).exp();

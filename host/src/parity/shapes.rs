@@ -8,13 +8,13 @@ use super::{oracle, places};
 use crate::types::DType::{Bf16, F32, U16};
 use crate::types::Matrix;
 
-pub fn matmul(b: &mut Builder, rows: u64, cols: u64, depth: u64) -> MatMul {
-    use Update::*;
+pub fn matmul(b: &mut Builder, rows: u64, cols: u64, depth: u64) -> Gemm {
+    use Epilogue::*;
     let negating = b.pick(&[AssignNegated, Subtract]);
     let kinds = [(Bf16, Bf16, Assign), (Bf16, F32, Assign), (Bf16, F32, Add), (F32, F32, negating)];
     let plain = b.pick(&[Assign, Add]);
     // The reference is too slow for large f32 products.
-    let (operands, result, update) = match rows * cols * depth {
+    let (operands, result, epilogue) = match rows * cols * depth {
         ..100_000_000 => b.pick(&[kinds[0], kinds[0], kinds[1], kinds[2], kinds[2], kinds[3], (F32, F32, plain)]),
         _ => b.pick(&kinds[..3]),
     };
@@ -29,12 +29,11 @@ pub fn matmul(b: &mut Builder, rows: u64, cols: u64, depth: u64) -> MatMul {
         true => (b.input(operands, depth, outer), true),
         false => (b.input(operands, outer, depth), false),
     };
-    let ((left, a_depth_major), (right, b_depth_major)) = (operand(rows), operand(cols));
-    let out = if update.accumulates() { b.input(result, rows, cols) } else { b.output(result, rows, cols) };
-    let is_rough = operands == Bf16 && b.rng.u32(..3) == 0;
-    let (right, b_depth_major) =
-        if lower_only && b.rng.bool() { (left, a_depth_major) } else { (right, b_depth_major) };
-    MatMul { a: left, b: right, out, a_depth_major, b_depth_major, update, lower_only, is_rough }
+    let ((left, a_mn_major), (right, b_mn_major)) = (operand(rows), operand(cols));
+    let out = if epilogue.accumulates() { b.input(result, rows, cols) } else { b.output(result, rows, cols) };
+    let allow_int16 = operands == Bf16 && b.rng.u32(..3) == 0;
+    let (right, b_mn_major) = if lower_only && b.rng.bool() { (left, a_mn_major) } else { (right, b_mn_major) };
+    Gemm { a: left, b: right, out, a_mn_major, b_mn_major, epilogue, lower_only, allow_int16 }
 }
 
 pub fn attention(b: &mut Builder, rows: u64, cols: u64, depth: u64) -> Attention {
@@ -50,11 +49,11 @@ pub fn attention(b: &mut Builder, rows: u64, cols: u64, depth: u64) -> Attention
         keys: b.input(Bf16, tokens, key_width),
         values: b.input(Bf16, tokens, key_width),
         out: b.output(Bf16, tokens, query_width),
-        log_totals: b.maybe(|b| b.output(F32, tokens / window * query_width / width, window)),
+        lse: b.maybe(|b| b.output(F32, tokens / window * query_width / width, window)),
         window: window as u32,
-        head_width: width as u32,
+        head_dim: width as u32,
         scale: b.pick(&[1.0, 4.0]) / (width as f32).sqrt(),
-        reach: if is_plain { u32::MAX } else { b.pick(&[short, short, u32::MAX]) },
+        sliding_window: if is_plain { u32::MAX } else { b.pick(&[short, short, u32::MAX]) },
         cap: if is_plain { 0.0 } else { b.pick(&[0.0, 2.0, 50.0]) },
     }
 }
@@ -62,10 +61,10 @@ pub fn attention(b: &mut Builder, rows: u64, cols: u64, depth: u64) -> Attention
 /// Its forward pass is the oracle's, so that the weights are a real softmax.
 pub fn attention_backward(b: &mut Builder, rows: u64, cols: u64, depth: u64) -> AttentionBackward {
     let mut forward = attention(b, rows, cols, depth);
-    let [log_totals, deltas] = [(); 2].map(|()| b.output(F32, forward.heads_in_all_windows(), forward.window.into()));
-    forward.log_totals = log_totals;
-    let Attention { queries, keys, values, out, window, head_width, scale, reach, cap, .. } = forward;
-    for (matrix, (_, intervals)) in [out, log_totals].into_iter().zip(oracle::attention(&b.image, forward)) {
+    let [lse, deltas] = [(); 2].map(|()| b.output(F32, forward.heads_in_all_windows(), forward.window.into()));
+    forward.lse = lse;
+    let Attention { queries, keys, values, out, window, head_dim, scale, sliding_window, cap, .. } = forward;
+    for (matrix, (_, intervals)) in [out, lse].into_iter().zip(oracle::attention(&b.image, forward)) {
         for (place, (low, high)) in places(matrix).zip(intervals) {
             b.image.set_word(matrix, place, encode(matrix.dtype, low.midpoint(high)));
         }
@@ -77,16 +76,16 @@ pub fn attention_backward(b: &mut Builder, rows: u64, cols: u64, depth: u64) -> 
         keys,
         values,
         out,
-        log_totals,
+        lse,
         d_out,
         d_queries,
         d_keys,
         d_values,
         deltas,
         window,
-        head_width,
+        head_dim,
         scale,
-        reach,
+        sliding_window,
         cap,
     }
 }

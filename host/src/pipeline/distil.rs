@@ -10,7 +10,7 @@ use super::trainee::{Trainee, plan_descent, rate_for};
 use super::{Author, Bench, Curve, Scribe, Selection, Span, Windows};
 use crate::device::{Arena, Engine, View};
 use crate::model::{Angles, Gradients, Loss, LossGradients, Model, Network, Pass, Spec, Tape, Target, Transfer};
-use crate::solvers::{Descent, Parameter, Stride};
+use crate::solvers::{LrSchedule, MaskedOptimizer, Parameter};
 use crate::types::{DType, Error, Level, Matrix, Pattern, Progress, Result, TuningSettings};
 
 /// The progress bar's steps.
@@ -42,7 +42,7 @@ pub struct Distiller {
     scribe: Scribe,
     /// The most text that is written at once.
     round: Span,
-    descent: Descent,
+    descent: MaskedOptimizer,
     blocks: Vec<Trainee>,
     last_gain: Trainee,
 }
@@ -168,7 +168,7 @@ impl Distiller {
                     engine,
                     (spec, &pass),
                     ids,
-                    Stride { progress: share.midpoint(share_done(tokens)), peak_rate: rate_for(spec, RATE) },
+                    LrSchedule { progress: share.midpoint(share_done(tokens)), peak_lr: rate_for(spec, RATE) },
                 )?;
                 *at =
                     Position { tokens, done_in_round: at.done_in_round + ids.len() as u64, seconds: seconds(), ..*at };
@@ -211,7 +211,7 @@ impl Distiller {
         Ok(())
     }
 
-    fn step(&mut self, engine: &Engine, (spec, pass): (&Spec, &Pass), ids: &[u32], stride: Stride) -> Result<()> {
+    fn step(&mut self, engine: &Engine, (spec, pass): (&Spec, &Pass), ids: &[u32], stride: LrSchedule) -> Result<()> {
         let tokens = ids.len() as u64;
         let [own, taught] = self.residuals.map(|residual| residual.top(tokens));
         self.teacher.embedder.embed(engine, ids, self.round.window, taught)?;

@@ -7,7 +7,7 @@ use crate::device::{Arena, Engine, View};
 use crate::model::{
     Angles, Block, Gradients, Loss, LossGradients, Model, Network, Pass, Site, Spec, Tape, Target, Transfer,
 };
-use crate::solvers::{Curvature, Goal, ScoreSolver};
+use crate::solvers::{Curvature, PruneTarget, ScoreSolver};
 use crate::types::{DType, Matrix, Method, Progress, Result, Strategy};
 
 /// A longer tape is computed again instead of kept.
@@ -34,7 +34,7 @@ struct Sums {
 }
 
 impl GradientPruner {
-    pub fn new(arena: &mut Arena, room: u64, spec: &Spec, span: Span, goal: &Goal) -> Self {
+    pub fn new(arena: &mut Arena, room: u64, spec: &Spec, span: Span, goal: &PruneTarget) -> Self {
         let window = span.window;
         let history = if goal.ehap.strategy == Strategy::BlockObs {
             u64::from(goal.ehap.history).min(span.tokens / window)
@@ -67,7 +67,7 @@ impl GradientPruner {
     }
 
     /// Prunes a model's chosen layers for one round, by its gradients as it now is.
-    pub fn run(&self, bench: &mut Bench, model: &Model, windows: &Windows, goal: &Goal) -> Result<()> {
+    pub fn run(&self, bench: &mut Bench, model: &Model, windows: &Windows, goal: &PruneTarget) -> Result<()> {
         let blocks = model.spec.blocks as usize;
         let steps = blocks.div_ceil(self.sums.len()) * windows.iter().len();
         let mut progress = Progress::start(bench.journal.observer, "gradients", steps as u64);
@@ -90,7 +90,7 @@ impl GradientPruner {
         spec: &Spec,
         windows: &Windows,
         lowest: usize,
-        goal: &Goal,
+        goal: &PruneTarget,
         progress: &mut Progress,
     ) -> Result<()> {
         let (&(residual, ref tape, ref gradients, loss), network) = (&self.passes, &self.network);
@@ -131,7 +131,7 @@ impl GradientPruner {
         Ok(())
     }
 
-    fn prune_block(&self, bench: &mut Bench, model: &Model, index: u64, sums: &Sums, goal: &Goal) -> Result<()> {
+    fn prune_block(&self, bench: &mut Bench, model: &Model, index: u64, sums: &Sums, goal: &PruneTarget) -> Result<()> {
         let (engine, (weights, solver)) = (bench.engine, self.solving);
         for site in Site::ALL {
             for layer in

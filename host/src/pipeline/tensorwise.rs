@@ -4,7 +4,7 @@ use super::Bench;
 use crate::device::{Arena, Engine, View};
 use crate::formats::{Checkpoint, Tensor, values};
 use crate::model::Transfer;
-use crate::solvers::{Curvature, Goal, ScoreSolver, Selector, plain};
+use crate::solvers::{Curvature, PruneTarget, ScoreSolver, Selector, plain};
 use crate::types::{Compensation, DType, Error, Matrix, Method, Progress, Redistribution, Result, Strategy};
 
 /// Groups that are on the device at once when only magnitudes count: few enough for a CPU's cache.
@@ -30,7 +30,12 @@ enum Way {
 
 impl<'a> Tensorwise<'a> {
     /// Refuses `fishers` that do not hold a valid diagonal for each tensor.
-    pub fn new(arena: &mut Arena, tensors: &[&Tensor], goal: &Goal, fishers: Option<&'a Checkpoint>) -> Result<Self> {
+    pub fn new(
+        arena: &mut Arena,
+        tensors: &[&Tensor],
+        goal: &PruneTarget,
+        fishers: Option<&'a Checkpoint>,
+    ) -> Result<Self> {
         fishers.map_or(Ok(()), |fishers| tensors.iter().try_for_each(|tensor| check_fisher(fishers, tensor)))?;
         let is_plain = (goal.ehap.strategy, goal.ehap.compensation, goal.coring.redistribution)
             == (Strategy::OneShot, Compensation::None, Redistribution::None);
@@ -52,7 +57,7 @@ impl<'a> Tensorwise<'a> {
     }
 
     /// Prunes the tensors that have these names in `source`, for one round.
-    pub fn run(&self, bench: &mut Bench, source: &Checkpoint, tensors: &[&Tensor], goal: &Goal) -> Result<()> {
+    pub fn run(&self, bench: &mut Bench, source: &Checkpoint, tensors: &[&Tensor], goal: &PruneTarget) -> Result<()> {
         let mut progress =
             Progress::start(bench.journal.observer, "pruning", tensors.iter().map(|tensor| tensor.count()).sum());
 
@@ -67,7 +72,14 @@ impl<'a> Tensorwise<'a> {
         Ok(())
     }
 
-    fn prune(&self, engine: &Engine, tensor: &Tensor, dense: &[u8], goal: &Goal, pruned: &mut Vec<u8>) -> Result<()> {
+    fn prune(
+        &self,
+        engine: &Engine,
+        tensor: &Tensor,
+        dense: &[u8],
+        goal: &PruneTarget,
+        pruned: &mut Vec<u8>,
+    ) -> Result<()> {
         let given = self
             .fishers
             .and_then(|fishers| fishers.get(&tensor.name).and_then(|own| Some((own.precision()?, fishers.bytes(own)))));

@@ -4,7 +4,7 @@ use super::{Bench, Selection};
 use crate::device::{Arena, Engine};
 use crate::formats::values;
 use crate::model::{Block, Model, Site, Spec, Transfer};
-use crate::solvers::{Descent, Parameter, Stride};
+use crate::solvers::{LrSchedule, MaskedOptimizer, Parameter};
 use crate::types::{Matrix, Pattern, Result, TuningSettings};
 
 /// Some tensors with their names.
@@ -17,10 +17,10 @@ pub fn plan_descent(
     settings: &TuningSettings,
     pattern: Pattern,
     moves_masks: bool,
-) -> Descent {
+) -> MaskedOptimizer {
     let shapes = Site::ALL.map(|site| spec.shape(site));
     let largest = shapes.iter().fold([0, 0], |[rows, count], shape| [rows.max(shape.0), count.max(shape.0 * shape.1)]);
-    Descent::new(arena, settings.optimizer, pattern, largest, moves_masks)
+    MaskedOptimizer::new(arena, settings.optimizer, pattern, largest, moves_masks)
 }
 
 /// A model's peak rate, from the one that was best at a width of 576. Adam moves all of a row's weights in concert, so
@@ -33,7 +33,7 @@ impl Trainee {
     /// Plans the state of a block, given with its number. A block with no pruned layer is left alone.
     pub fn of_block(
         arena: &mut Arena,
-        descent: &Descent,
+        descent: &MaskedOptimizer,
         (spec, index): (&Spec, u64),
         [block, gradients]: [&Block; 2],
         selection: &Selection,
@@ -50,7 +50,13 @@ impl Trainee {
     }
 
     /// Plans the state of one tensor that is not pruned.
-    pub fn of_dense(arena: &mut Arena, descent: &Descent, name: &str, weights: Matrix, gradient: Matrix) -> Self {
+    pub fn of_dense(
+        arena: &mut Arena,
+        descent: &MaskedOptimizer,
+        name: &str,
+        weights: Matrix,
+        gradient: Matrix,
+    ) -> Self {
         Self(vec![(name.into(), descent.parameter(arena, weights, gradient, false))])
     }
 
@@ -63,7 +69,7 @@ impl Trainee {
     }
 
     /// Starts on weights that were loaded from `model`.
-    pub fn start(&mut self, engine: &Engine, descent: &Descent, model: &Model) -> Result<()> {
+    pub fn start(&mut self, engine: &Engine, descent: &MaskedOptimizer, model: &Model) -> Result<()> {
         self.0.iter_mut().try_for_each(|(name, parameter)| {
             let tensor = model.checkpoint.require(name)?;
             let typical = tensor
@@ -73,7 +79,7 @@ impl Trainee {
         })
     }
 
-    pub fn step(&mut self, engine: &Engine, descent: &Descent, stride: Stride) -> Result<()> {
+    pub fn step(&mut self, engine: &Engine, descent: &MaskedOptimizer, stride: LrSchedule) -> Result<()> {
         self.0.iter_mut().try_for_each(|(_, parameter)| descent.step(engine, parameter, stride))
     }
 

@@ -2,15 +2,15 @@
 //! model's input, and so also makes up for the blocks below it. One block is on the device at a time.
 
 use fastrand::Rng;
-use tb_kernels::ops::{BlockError, Convert, Update};
+use tb_kernels::ops::{BlockError, Convert, Epilogue};
 
 use super::sensitivity::Sensitivity;
 use super::stream::Stream;
 use super::trainee::{Trainee, plan_descent, rate_for};
 use super::{Bench, Curve, Selection, Span, Windows};
-use crate::device::{Arena, Engine, View, product};
+use crate::device::{Arena, Engine, View, gemm};
 use crate::model::{Activations, Angles, Block, Embedder, Gradients, Model, Pass, Spec, Transfer};
-use crate::solvers::{Descent, Stride};
+use crate::solvers::{LrSchedule, MaskedOptimizer};
 use crate::types::{DType, Level, Matrix, Pattern, Progress, Result, TuningSettings};
 
 const WINDOWS_IN_STEP: u64 = 2;
@@ -32,7 +32,7 @@ pub struct Tuner {
     /// Optional: the block's sensitivity `S`, which makes the loss of an error `eᵀ (I + S) e`.
     metric: Matrix,
     losses: Matrix,
-    descent: Descent,
+    descent: MaskedOptimizer,
     /// One for each block, all in the same memory.
     trainees: Vec<Trainee>,
 }
@@ -165,13 +165,13 @@ impl Tuner {
         let probe = || self.mean_error(engine, pass, &held_out[..held_out.len().min(self.windows_in_step())]);
         let mut points = vec![[0.0, probe()?]];
         let mut order: Vec<u64> = (0..windows).collect();
-        let (steps, peak_rate) = (order.chunks(self.windows_in_step()).len() as f64, rate_for(spec, RATE));
+        let (steps, peak_lr) = (order.chunks(self.windows_in_step()).len() as f64, rate_for(spec, RATE));
         for epoch in 0..self.epochs {
             rng.shuffle(&mut order);
             for (step, windows) in order.chunks(self.windows_in_step()).enumerate() {
                 pass.backward(&self.block, &self.gradients, self.compare(engine, pass, windows)?)?;
                 let done = (f64::from(epoch) + (step as f64 + 0.5) / steps) / f64::from(self.epochs);
-                trainee.step(engine, &self.descent, Stride { progress: done, peak_rate })?;
+                trainee.step(engine, &self.descent, LrSchedule { progress: done, peak_lr })?;
                 self.block.repack(engine)?;
                 progress.advance(0)?;
             }
@@ -200,7 +200,7 @@ impl Tuner {
         }
         if self.metric.is_present() {
             let [source, out] = [residual, rounded].map(|all| all.top(tokens));
-            engine.run(product(source, Update::Add, out, self.metric.transposed()))?;
+            engine.run(gemm(source, Epilogue::Add, out, self.metric.transposed()))?;
             engine.run(Convert { source, out, reverse: false })?;
         }
         Ok(tokens)

@@ -7,7 +7,7 @@ use super::{Job, recipe};
 use crate::formats::{Destination, TbFile, mock_tensor, values};
 use crate::pipeline::{Journal, LayerReport};
 use crate::report::Report;
-use crate::solvers::{Goal, plain};
+use crate::solvers::{PruneTarget, plain};
 use crate::types::{Effort, Error, Event, Format, Method, Observer, Plan, Precision, Result, require};
 
 const MOST_WEIGHTS: u64 = 1 << 28;
@@ -65,7 +65,7 @@ pub fn run(job: &Job, count: u64, observer: &dyn Observer, only_plan: bool) -> R
             &mut weights,
             fisher.as_deref_mut(),
             &snapshots[..snapshots.len().min(goal.ehap.history as usize)],
-            &Goal { round, ..goal },
+            &PruneTarget { round, ..goal },
         );
     }
     journal.lap("solve");

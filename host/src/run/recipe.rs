@@ -4,7 +4,7 @@ use super::Job;
 use crate::formats::{Checkpoint, Source, has_extension};
 use crate::model::Model;
 use crate::pipeline::Journal;
-use crate::solvers::Goal;
+use crate::solvers::PruneTarget;
 use crate::types::{Effort, Format, Method, Result, TuningSettings, require};
 
 /// What will be done.
@@ -13,7 +13,7 @@ pub struct Recipe<'a> {
     pub effort: Effort,
     pub format: Format,
     /// That of the first round.
-    pub goal: Goal,
+    pub goal: PruneTarget,
     /// Unless it cannot be run, and need not be.
     pub model: Option<Model<'a>>,
     /// Whether the method itself needs text.
@@ -23,8 +23,8 @@ pub struct Recipe<'a> {
 }
 
 /// The method that a job names or implies, and its first round.
-pub fn check(job: &Job) -> Result<(Method, Goal)> {
-    let goal = Goal {
+pub fn check(job: &Job) -> Result<(Method, PruneTarget)> {
+    let goal = PruneTarget {
         sparsity: job.sparsity.checked()?,
         round: 1,
         ehap: job.ehap.unwrap_or_default(),

@@ -10,7 +10,7 @@ use crate::formats::{Checkpoint, Tensor};
 use crate::pipeline::{
     Author, Bench, Distiller, GradientPruner, Guard, Layerwise, Selection, Span, Tensorwise, Tuner, Windows,
 };
-use crate::solvers::Goal;
+use crate::solvers::PruneTarget;
 use crate::types::{Effort, Error, Method, Result};
 
 /// The plans of a job's stages, which share the arena.
@@ -127,7 +127,7 @@ impl<'a> Stages<'a> {
 
     /// One round of the method.
     fn prune(&self, bench: &mut Bench, source: &Checkpoint, calibration: &Windows, round: u32) -> Result<()> {
-        let goal = Goal { round, ..self.recipe.goal };
+        let goal = PruneTarget { round, ..self.recipe.goal };
         if let Some(layerwise) = &self.layerwise {
             layerwise.run(bench, calibration)?;
         }

@@ -3,10 +3,10 @@
 //! The published round is `w' = (w H + z - u) (H + I)⁻¹`. Here it is `w' = w + (z - u - w) (H + I)⁻¹`, which is the
 //! same but multiplies only the change. So bf16 tensor cores round the change, not the weights.
 
-use tb_kernels::ops::{AdmmProject, Convert, Correlation, MatMul, Update};
+use tb_kernels::ops::{AdmmProject, Convert, Correlation, Epilogue, Gemm};
 
 use super::layer::{LayerSolver, Retry};
-use crate::device::{Engine, View, product};
+use crate::device::{Engine, View, gemm};
 use crate::types::{Matrix, Result};
 
 const ROUNDS: u32 = 40;
@@ -31,7 +31,7 @@ pub fn solve(solver: &LayerSolver, engine: &Engine, gram: Matrix, damping: f32) 
         let share = (f64::from(round) / f64::from(RAMP)).powi(3);
         let drop = if round <= RAMP { 1 + (f64::from(candidates - 1) * share) as u32 } else { AdmmProject::KEEP_MASK };
         engine.run(AdmmProject { dense, state, step, mask, pattern, drop })?;
-        engine.run(MatMul { is_rough: true, ..product(state, Update::Add, step, inverse.transposed()) })?;
+        engine.run(Gemm { allow_int16: true, ..gemm(state, Epilogue::Add, step, inverse.transposed()) })?;
     }
     solver.selector.apply(engine, state)?;
     solver.leave_coordinates(engine)?;

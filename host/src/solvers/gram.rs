@@ -1,14 +1,14 @@
 //! The statistics of a layer's inputs.
 
-use tb_kernels::ops::{Convert, MatMul, Update};
+use tb_kernels::ops::{Convert, Epilogue, Gemm};
 
-use crate::device::{Arena, Engine, View, product};
+use crate::device::{Arena, Engine, View, gemm};
 use crate::types::{DType, Error, Matrix, Result};
 
 /// Starts or continues the lower triangle of `Xᵀ X` with a batch of inputs, one token a row.
 pub fn add_to_gram(engine: &Engine, gram: Matrix, inputs: Matrix, is_first: bool) -> Result<()> {
-    let update = if is_first { Update::Assign } else { Update::Add };
-    engine.run(MatMul { lower_only: true, is_rough: true, ..product(gram, update, inputs.transposed(), inputs) })
+    let epilogue = if is_first { Epilogue::Assign } else { Epilogue::Add };
+    engine.run(Gemm { lower_only: true, allow_int16: true, ..gemm(gram, epilogue, inputs.transposed(), inputs) })
 }
 
 /// The size of each input channel, which sets the solvers' coordinates.

@@ -1,10 +1,10 @@
 //! One solve: the workspace that the methods share, the retries of a factorization, and the error that remains.
 
-use tb_kernels::ops::{Convert, Correlation, GatherColumns, Mix, RowDot, ScaleColumns, Update};
+use tb_kernels::ops::{Convert, Correlation, Epilogue, GatherColumns, GatherRows, RowDot, ScaleColumns};
 
 use super::gram::Norms;
 use super::{Selector, admm, coring, plain, sparsegpt};
-use crate::device::{Arena, DeviceInfo, Engine, View, product};
+use crate::device::{Arena, DeviceInfo, Engine, View, gemm};
 use crate::linalg::Cholesky;
 use crate::types::{CoringSettings, DType, Error, Matrix, Method, Pattern, Result};
 
@@ -94,7 +94,7 @@ impl LayerSolver {
     pub fn reordered_solution(&self, engine: &Engine, order: Matrix) -> Result<Matrix> {
         for top in (0..self.dense.rows).step_by(order.cols as usize) {
             let [table, out] = [self.spare, self.state].map(|all| all.rows_in(top..top + order.cols));
-            engine.run(Mix {
+            engine.run(GatherRows {
                 table,
                 picks: order.reused(DType::U32, order.cols, 1),
                 weights: Matrix::ABSENT,
@@ -204,7 +204,7 @@ impl LayerSolver {
     /// Of the rows of `dense - minus`, with the correlation in the right operand.
     fn squared_outputs(&self, engine: &Engine, minus: Matrix) -> Result<Vec<f32>> {
         self.enter_coordinates(engine, minus, self.step)?;
-        engine.run(product(self.state, Update::Assign, self.step, self.right_operand().transposed()))?;
+        engine.run(gemm(self.state, Epilogue::Assign, self.step, self.right_operand().transposed()))?;
         engine.run(RowDot { a: self.state, b: self.step, out: self.row_sums })?;
         engine.fetch(self.row_sums)
     }

@@ -6,9 +6,9 @@
 mod admm;
 pub mod coring;
 mod cut;
-mod descent;
 mod gram;
 mod layer;
+mod optimizer;
 mod order;
 pub mod plain;
 mod scored;
@@ -16,9 +16,9 @@ mod select;
 mod sparsegpt;
 
 pub use cut::Cut;
-pub use descent::{Descent, Parameter, Stride};
 pub use gram::add_to_gram;
 pub use layer::{LayerSolver, Solution};
+pub use optimizer::{LrSchedule, MaskedOptimizer, Parameter};
 pub use order::ChannelSorter;
-pub use scored::{Curvature, Goal, ScoreSolver};
+pub use scored::{Curvature, PruneTarget, ScoreSolver};
 pub use select::Selector;

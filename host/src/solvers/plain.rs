@@ -4,7 +4,7 @@ use std::cmp::Ordering;
 
 use rayon::prelude::*;
 
-use super::{Goal, coring};
+use super::{PruneTarget, coring};
 use crate::backend::reference::{Picks, operate};
 use crate::types::{Compensation, EhapSettings, Real, Score, Strategy};
 
@@ -129,7 +129,7 @@ pub fn allocate<T: Real>(scores: &[T], length: usize, budget: u64) -> Vec<u32> {
 }
 
 /// Prunes for one round.
-pub fn prune<T: Real>(weights: &mut [T], fisher: Option<&mut [T]>, snapshots: &[Vec<T>], goal: &Goal) {
+pub fn prune<T: Real>(weights: &mut [T], fisher: Option<&mut [T]>, snapshots: &[Vec<T>], goal: &PruneTarget) {
     let (diagonal, count) = (diagonal(fisher, &goal.ehap), weights.len() as u64);
     if goal.ehap.strategy == Strategy::BlockObs {
         return block_obs(weights, &diagonal.unwrap_or_else(|damping| vec![damping; count as usize]), snapshots, goal);
@@ -144,7 +144,7 @@ pub fn prune<T: Real>(weights: &mut [T], fisher: Option<&mut [T]>, snapshots: &[
     apply(weights, &kept);
 }
 
-fn block_obs<T: Real>(weights: &mut [T], diagonal: &Vec<T>, snapshots: &[Vec<T>], goal: &Goal) {
+fn block_obs<T: Real>(weights: &mut [T], diagonal: &Vec<T>, snapshots: &[Vec<T>], goal: &PruneTarget) {
     let (length, count) = (goal.block_length() as usize, weights.len() as u64);
     let quotas = allocate(&scores_of(weights, Some(diagonal), Score::Obd), length, count - goal.kept(count));
     weights.par_chunks_mut(length).enumerate().for_each(|(block, weights)| {

@@ -25,7 +25,7 @@ impl Curvature {
 
 /// One round of pruning.
 #[derive(Clone, Copy)]
-pub struct Goal {
+pub struct PruneTarget {
     /// Where the rounds end.
     pub sparsity: Sparsity,
     /// Which this is, from 1.
@@ -36,7 +36,7 @@ pub struct Goal {
     pub coring: CoringSettings,
 }
 
-impl Goal {
+impl PruneTarget {
     /// How many of `count` weights this round keeps.
     pub fn kept(&self, count: u64) -> u64 {
         self.sparsity.kept_after(count, self.round, self.ehap.round_count())
@@ -75,7 +75,7 @@ impl ScoreSolver {
     }
 
     /// Prunes a row of weights for one round. The rare settings that have no kernel are computed on the host.
-    pub fn prune(&self, engine: &Engine, weights: Matrix, curvature: Curvature, goal: &Goal) -> Result<()> {
+    pub fn prune(&self, engine: &Engine, weights: Matrix, curvature: Curvature, goal: &PruneTarget) -> Result<()> {
         let is_obs = goal.ehap.strategy == Strategy::BlockObs;
         let has_kernels = match is_obs {
             true => goal.block_length() <= BlockObs::MAX_LENGTH && curvature.snapshots.rows <= BlockObs::RANK as u64,
@@ -135,7 +135,14 @@ impl ScoreSolver {
         Ok(total)
     }
 
-    fn operate(&self, engine: &Engine, weights: Matrix, curvature: Curvature, damping: f32, goal: &Goal) -> Result<()> {
+    fn operate(
+        &self,
+        engine: &Engine,
+        weights: Matrix,
+        curvature: Curvature,
+        damping: f32,
+        goal: &PruneTarget,
+    ) -> Result<()> {
         let (Curvature { fisher, mut snapshots }, length) = (curvature, goal.block_length());
         let (scores, mut quotas) = (self.scores.cols_in(0..weights.cols), Matrix::ABSENT);
         if goal.sparsity.pattern().is_none() {
@@ -155,7 +162,7 @@ impl ScoreSolver {
         engine.run(BlockObs { fisher, snapshots, quotas, weights, pattern, length, damping, scales })
     }
 
-    fn prune_on_host(&self, engine: &Engine, weights: Matrix, curvature: Curvature, goal: &Goal) -> Result<()> {
+    fn prune_on_host(&self, engine: &Engine, weights: Matrix, curvature: Curvature, goal: &PruneTarget) -> Result<()> {
         let fetch = |source: Matrix| {
             let out = self.scores.cols_in(0..source.cols);
             engine.run(Convert { source, out, reverse: false }).and_then(|()| engine.fetch::<f32>(out))

@@ -1,9 +1,9 @@
 //! SparseGPT (Frantar and Alistarh 2023): sweep the columns, and push each dropped weight's error onto later ones.
 
-use tb_kernels::ops::{Convert, Correlation, SparseGptSweep, Update};
+use tb_kernels::ops::{Convert, Correlation, Epilogue, SparseGptSweep};
 
 use super::layer::{LayerSolver, Retry};
-use crate::device::{Engine, View, product};
+use crate::device::{Engine, View, gemm};
 use crate::types::{Matrix, Result};
 
 pub fn solve(solver: &LayerSolver, engine: &Engine, gram: Matrix, damping: f32) -> Result<Option<Retry>> {
@@ -25,7 +25,7 @@ pub fn solve(solver: &LayerSolver, engine: &Engine, gram: Matrix, damping: f32) 
         let (factor, errors) = (cholesky.matrix.rows_in(left..right), spare.cols_in(left..right));
         let (weights, mask) = (state.cols_in(left..right), mask.cols_in(left / m..right / m));
         engine.run(SparseGptSweep { weights, factor: factor.cols_in(left..right), errors, mask, pattern })?;
-        engine.run(product(state.cols_in(right..width), Update::Subtract, errors, factor.cols_in(right..width)))?;
+        engine.run(gemm(state.cols_in(right..width), Epilogue::Subtract, errors, factor.cols_in(right..width)))?;
     }
     solver.leave_coordinates(engine)?;
     Ok(retry.map(|retry| Retry { column: width as u32 - 1 - retry.column, ..retry }))

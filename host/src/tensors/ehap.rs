@@ -3,7 +3,7 @@ use tb_kernels::ops::{Convert, FisherAccumulate};
 use super::coring::require_whole_groups;
 use super::{Accelerator, Coring, Mask, Tensor, require_same_length};
 use crate::device::View;
-use crate::solvers::{Curvature, Cut, Goal, ScoreSolver, plain};
+use crate::solvers::{Curvature, Cut, PruneTarget, ScoreSolver, plain};
 use crate::types::{CoringSettings, DType, EhapSettings, Matrix, Real, Result, Sparsity};
 
 /// Prunes one tensor by the curvature of a loss, which it learns from the gradients that it is given.
@@ -154,13 +154,13 @@ impl<T: Real> Ehap<T> {
             self.require_known_size(weights)?;
             self.prune_once(
                 weights,
-                &Goal { sparsity, round, ehap: self.settings, coring: CoringSettings::default() },
+                &PruneTarget { sparsity, round, ehap: self.settings, coring: CoringSettings::default() },
             )?;
         }
         Ok(weights.count() - sparsity.kept(weights.count() as u64) as usize)
     }
 
-    fn prune_once(&mut self, weights: &mut Tensor<T>, goal: &Goal) -> Result<()> {
+    fn prune_once(&mut self, weights: &mut Tensor<T>, goal: &PruneTarget) -> Result<()> {
         let Some((device, row, fisher, gradients)) = self.shared_place(weights) else {
             let snapshots = self.snapshots.iter().map(Tensor::to_vec).collect::<Result<Vec<_>>>()?;
             return weights

@@ -18,27 +18,27 @@ pub struct Attention {
     pub out: Matrix,
     /// Optional output, for the backward pass: [`Self::heads_in_all_windows`] x window, f32. The base-2 logarithm of
     /// each query's sum of `exp(score)`.
-    pub log_totals: Matrix,
+    pub lse: Matrix,
     /// Tokens in a window, which divides the number of tokens.
     pub window: u32,
-    /// At most [`Self::MAX_HEAD_WIDTH`].
-    pub head_width: u32,
+    /// At most [`Self::MAX_HEAD_DIM`].
+    pub head_dim: u32,
     /// Multiplies each score; positive.
     pub scale: f32,
     /// The most tokens that a query sees, itself included; positive.
-    pub reach: u32,
+    pub sliding_window: u32,
     /// Unless it is 0, a scaled score `s` becomes `cap * tanh(s / cap)`.
     pub cap: f32,
 }
 
 impl Attention {
     /// The widest head.
-    pub const MAX_HEAD_WIDTH: u32 = 256;
+    pub const MAX_HEAD_DIM: u32 = 256;
 
     /// Whether it needs nothing that the fastest kernels lack.
     #[inline(always)]
     pub fn is_plain(&self) -> bool {
-        self.head_width <= 128 && self.reach >= self.window && self.cap == 0.0
+        self.head_dim <= 128 && self.sliding_window >= self.window && self.cap == 0.0
     }
 
     /// Query heads in all windows.
@@ -50,7 +50,7 @@ impl Attention {
     /// The queries, keys, values and output of one of [`Self::heads_in_all_windows`].
     #[inline(always)]
     pub fn head(&self, index: u64) -> [Matrix; 4] {
-        let (window, width, heads) = (u64::from(self.window), u64::from(self.head_width), self.heads().max(1));
+        let (window, width, heads) = (u64::from(self.window), u64::from(self.head_dim), self.heads().max(1));
         let (top, head) = (index / heads * window, index % heads);
         let key_head = head / (self.queries.cols / self.keys.cols.max(1)).max(1);
         let part = |matrix: Matrix, head: u64| matrix.known(DType::Bf16).window(top, head * width, window, width);
@@ -59,7 +59,7 @@ impl Attention {
 
     #[inline(always)]
     fn heads(&self) -> u64 {
-        self.queries.cols / u64::from(self.head_width).max(1)
+        self.queries.cols / u64::from(self.head_dim).max(1)
     }
 }
 
@@ -124,9 +124,9 @@ where
             sums.iter_mut().for_each(|sums| Best::settle::<0>(sums));
         }
         for strip in 0..STRIPS {
-            let (first, (factors, log_totals)) = (own_query(strip), softmax[strip].finish());
+            let (first, (factors, lse)) = (own_query(strip), softmax[strip].finish());
             store_strip(&out, first, &sums[strip], factors);
-            store_by_row(&self.0.log_totals, head, first, log_totals);
+            store_by_row(&self.0.lse, head, first, lse);
         }
     }
 }

@@ -20,17 +20,17 @@ pub struct AttentionBackward {
     pub keys: Matrix,
     pub values: Matrix,
     pub out: Matrix,
-    pub log_totals: Matrix,
+    pub lse: Matrix,
     pub d_out: Matrix,
     pub d_queries: Matrix,
     pub d_keys: Matrix,
     pub d_values: Matrix,
-    /// Output: the shape of `log_totals`, f32.
+    /// Output: the shape of `lse`, f32.
     pub deltas: Matrix,
     pub window: u32,
-    pub head_width: u32,
+    pub head_dim: u32,
     pub scale: f32,
-    pub reach: u32,
+    pub sliding_window: u32,
     pub cap: f32,
 }
 
@@ -38,8 +38,8 @@ impl AttentionBackward {
     /// The operation that it is the backward pass of.
     #[inline(always)]
     pub fn forward(&self) -> Attention {
-        let Self { queries, keys, values, out, log_totals, window, head_width, scale, reach, cap, .. } = *self;
-        Attention { queries, keys, values, out, log_totals, window, head_width, scale, reach, cap }
+        let Self { queries, keys, values, out, lse, window, head_dim, scale, sliding_window, cap, .. } = *self;
+        Attention { queries, keys, values, out, lse, window, head_dim, scale, sliding_window, cap }
     }
 
     /// The gradients of the four matrices that [`Attention::head`] gives.
@@ -127,7 +127,7 @@ impl<const PANELS: usize, const FOR_KEYS: bool> FlashBackward<PANELS, FOR_KEYS> 
             fill::<PANELS>(THREADS, index, &source, token * SIDE);
         }
         commit_copies();
-        let log_totals = [0, 8].map(|row| statistic(&self.0.log_totals, head, first + lane() / 4 + row));
+        let lse = [0, 8].map(|row| statistic(&self.0.lse, head, first + lane() / 4 + row));
         Best::receive();
         let deltas = Self::row_dots(own_row);
         store_by_row(&self.0.deltas, head, first, deltas);
@@ -145,7 +145,7 @@ impl<const PANELS: usize, const FOR_KEYS: bool> FlashBackward<PANELS, FOR_KEYS> 
             };
             let [mut weights, mut slopes] =
                 Best::overlap(|| [Self::start_product(0, stage, WHOLE), Self::start_product(1, stage, WHOLE)], fetch);
-            self.finish_weights(&mut weights, WHOLE, step == tile, |_| log_totals);
+            self.finish_weights(&mut weights, WHOLE, step == tile, |_| lse);
             Best::settle::<0>(&mut slopes);
             Self::finish_slopes(&mut slopes, WHOLE, &weights, |_| deltas);
             Best::add_values(&mut sums, &slopes, run::<PANELS>(stage), WHOLE);
@@ -173,10 +173,10 @@ impl<const PANELS: usize, const FOR_KEYS: bool> FlashBackward<PANELS, FOR_KEYS> 
             let mut fetched = 0.0;
             if ahead < steps {
                 let of_member =
-                    |head: Matrix| Matrix { address: head.at(0, (member * self.0.head_width).into()), ..head };
+                    |head: Matrix| Matrix { address: head.at(0, (member * self.0.head_dim).into()), ..head };
                 fill::<PANELS>(THREADS, 2 + ahead % 2 * 2, &of_member(queries), next_tile * SIDE);
                 fill::<PANELS>(THREADS, 3 + ahead % 2 * 2, &of_member(d_out), next_tile * SIDE);
-                let source = if thread_index() < SIDE { self.0.log_totals } else { self.0.deltas };
+                let source = if thread_index() < SIDE { self.0.lse } else { self.0.deltas };
                 fetched = statistic(&source, first_head + member, next_tile * SIDE + thread_index() % SIDE);
             }
             commit_copies();
@@ -222,7 +222,7 @@ impl<const PANELS: usize, const FOR_KEYS: bool> FlashBackward<PANELS, FOR_KEYS> 
         tiles: &mut [Tile; 1],
         quarters: Range<usize>,
         on_diagonal: bool,
-        log_totals: impl Fn(usize) -> [f32; 2],
+        lse: impl Fn(usize) -> [f32; 2],
     ) {
         Best::settle::<1>(tiles);
         let ([tile], own_row) = (tiles, warp() as i32 * 16);
@@ -230,7 +230,7 @@ impl<const PANELS: usize, const FOR_KEYS: bool> FlashBackward<PANELS, FOR_KEYS> 
             hide(tile, |ahead| if FOR_KEYS { ahead < own_row } else { ahead > own_row });
         }
         for j in 2 * quarters.start..2 * quarters.end {
-            let totals = log_totals(j);
+            let totals = lse(j);
             for index in 0..4 {
                 tile[j][index] = fast_exp2(fma(tile[j][index], self.0.scale * LOG2_E, -totals[Self::query_of(index)]));
             }

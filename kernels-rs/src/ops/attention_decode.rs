@@ -21,17 +21,17 @@ pub struct AttentionDecode {
     /// Rows of the cache for each sequence.
     pub capacity: u32,
 
-    /// At most [`Attention::MAX_HEAD_WIDTH`](super::Attention::MAX_HEAD_WIDTH).
-    pub head_width: u32,
+    /// At most [`Attention::MAX_HEAD_DIM`](super::Attention::MAX_HEAD_WIDTH).
+    pub head_dim: u32,
     /// Multiplies each score; positive.
     pub scale: f32,
     /// As for [`Attention`](super::Attention).
-    pub reach: u32,
+    pub sliding_window: u32,
     /// Likewise.
     pub cap: f32,
     /// Asks for the kernel that is quickest for a few sequences. The caller chooses, so that a sequence's bits never
     /// depend on the size of its batch.
-    pub are_few: bool,
+    pub small_batch: bool,
 }
 
 impl AttentionDecode {
@@ -47,13 +47,13 @@ impl AttentionDecode {
     /// Whether [`FlashDecode`] suits it.
     #[inline(always)]
     pub fn goes_by_warps(&self) -> bool {
-        !self.are_few && self.head_width <= 128 && self.cap == 0.0
+        !self.small_batch && self.head_dim <= 128 && self.cap == 0.0
     }
 
     /// The queries of one of [`Self::groups`], a row each, the keys and values that they see, and their outputs.
     #[inline(always)]
     pub unsafe fn group(&self, index: u64) -> [Matrix; 4] {
-        let (width, sharing, key_heads) = (u64::from(self.head_width), self.sharing(), self.key_heads().max(1));
+        let (width, sharing, key_heads) = (u64::from(self.head_dim), self.sharing(), self.key_heads().max(1));
         let parts = sharing.div_ceil(Self::GROUP).max(1);
         let (sequence, key_head, first) =
             (index / parts / key_heads, index / parts % key_heads, index % parts * Self::GROUP);
@@ -62,15 +62,17 @@ impl AttentionDecode {
             Matrix { rows: (sharing - first).min(Self::GROUP), stride: width, ..heads }
         };
         let end = self.positions.known(DType::U32).bits(sequence, 0).min(self.capacity - 1) + 1;
-        let (top, seen) =
-            (sequence * u64::from(self.capacity) + u64::from(end.saturating_sub(self.reach)), end.min(self.reach));
+        let (top, seen) = (
+            sequence * u64::from(self.capacity) + u64::from(end.saturating_sub(self.sliding_window)),
+            end.min(self.sliding_window),
+        );
         let cached = |matrix: Matrix| matrix.known(DType::Bf16).window(top, key_head * width, seen.into(), width);
         [own(self.queries), cached(self.keys), cached(self.values), own(self.out)]
     }
 
     #[inline(always)]
     fn key_heads(&self) -> u64 {
-        self.keys.cols / u64::from(self.head_width).max(1)
+        self.keys.cols / u64::from(self.head_dim).max(1)
     }
 
     #[inline(always)]

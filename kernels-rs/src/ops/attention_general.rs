@@ -47,13 +47,13 @@ entries! {
 
 #[inline(always)]
 fn blocks_in_head(op: &Attention) -> u32 {
-    op.window.div_ceil(SIDE) * op.head_width.div_ceil(SLICE)
+    op.window.div_ceil(SIDE) * op.head_dim.div_ceil(SLICE)
 }
 
 /// This block's head, the first of its 64 tokens, and the first of its channels.
 #[inline(always)]
 unsafe fn own_part(op: &Attention) -> (u32, u32, u32) {
-    let (blocks, slices) = (blocks_in_head(op).max(1), op.head_width.div_ceil(SLICE).max(1));
+    let (blocks, slices) = (blocks_in_head(op).max(1), op.head_dim.div_ceil(SLICE).max(1));
     let index = fresh_block_index();
     (index / blocks, index % blocks / slices * SIDE, index % slices * SLICE)
 }
@@ -103,13 +103,13 @@ fn apply_cap(op: &Attention, scores: &mut Tile) {
 /// The first token of the earliest tile of keys that the tile of queries from `first` on reaches.
 #[inline(always)]
 fn earliest_keys(op: &Attention, first: u32) -> u32 {
-    (first + 1).saturating_sub(op.reach) / SIDE * SIDE
+    (first + 1).saturating_sub(op.sliding_window) / SIDE * SIDE
 }
 
 /// Whether a query sees the key that is so many tokens before it. A later key wraps around.
 #[inline(always)]
 fn sees(op: &Attention, distance: i32) -> bool {
-    (distance as u32) < op.reach.min(1 << 31)
+    (distance as u32) < op.sliding_window.min(1 << 31)
 }
 
 impl Kernel for GeneralAttention {
@@ -128,10 +128,10 @@ impl Kernel for GeneralAttention {
             softmax.absorb(&mut scores, &mut sums[0]);
             add_weighted(&mut sums, scores, &from_channel(&values, channel), other);
         }
-        let (factors, log_totals) = softmax.finish();
+        let (factors, lse) = softmax.finish();
         store_strip(&from_channel(&out, channel), own, &sums[0], factors);
         if channel == 0 {
-            store_by_row(&op.log_totals, head, own, log_totals);
+            store_by_row(&op.lse, head, own, lse);
         }
     }
 }
@@ -147,7 +147,7 @@ where
         let deltas = if GRADIENT == 0 { self.deltas(owner, first + warp() * 16, channel == 0) } else { [0.0; 2] };
         let others = match GRADIENT {
             0 => earliest_keys(op, first)..first + 1,
-            _ => first..op.window.min((first + SIDE - 1).saturating_add(op.reach)),
+            _ => first..op.window.min((first + SIDE - 1).saturating_add(op.sliding_window)),
         };
         for head in owner * self.members()..(owner + 1) * self.members() {
             let mut other = others.start;
@@ -192,7 +192,7 @@ impl<const GRADIENT: usize> GeneralBackward<GRADIENT> {
         for_elements(|j, i| {
             // A hidden score is -∞, and must not turn its weight of 0 into NaN.
             let t = (tile[j][i] * share).max(-1.0);
-            let log_total = statistic(&op.log_totals, head, query(j, i));
+            let log_total = statistic(&op.lse, head, query(j, i));
             tile[j][i] = fast_exp2(fma(tile[j][i], op.scale * LOG2_E, -log_total)) * fma(-t, t, 1.0);
         });
         if GRADIENT != 2 {

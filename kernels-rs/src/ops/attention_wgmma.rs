@@ -37,7 +37,7 @@ impl AttentionPlan {
     #[inline]
     pub fn supports(op: &Attention) -> bool {
         let is_addressable = [op.queries, op.keys, op.values, op.out].iter().all(|matrix| matrix.has_aligned_rows());
-        op.is_plain() && op.head_width.is_multiple_of(64) && is_addressable && (1..1 << 30).contains(&op.queries.rows)
+        op.is_plain() && op.head_dim.is_multiple_of(64) && is_addressable && (1..1 << 30).contains(&op.queries.rows)
     }
 
     /// Plans a supported one. `describe` is as for [`WgmmaPlan::new`](super::WgmmaPlan::new).
@@ -54,7 +54,7 @@ impl AttentionPlan {
                 describe(&op.values, panel::SIDE)?,
             ],
             op: *op,
-            heads: op.queries.cols as u32 / op.head_width,
+            heads: op.queries.cols as u32 / op.head_dim,
             sharing: (op.queries.cols / op.keys.cols) as u32,
             all_heads,
             blocks: multiprocessors.min(all_heads * op.window.div_ceil(TOKENS)),
@@ -261,10 +261,10 @@ mod device {
             }
             release(Queries::at(task).empty());
             start_sums(&mut sums, &weights, turn);
-            let (factors, log_totals) = softmax.finish();
+            let (factors, lse) = softmax.finish();
             settle::<0>(&mut sums, Values::at(turn).empty());
             store(plan, head, tile * TOKENS + 16 * warp(), &sums, factors);
-            store_by_row(&plan.op.log_totals, head, tile * TOKENS + 16 * warp(), log_totals);
+            store_by_row(&plan.op.lse, head, tile * TOKENS + 16 * warp(), lse);
             (task, turn) = (task + 1, turn + 1);
         });
         if group == 0 {
@@ -281,7 +281,7 @@ mod device {
         sums: &[Tile; PANELS],
         factors: [f32; 2],
     ) {
-        let (top, left) = (head / plan.heads.max(1) * plan.op.window, head % plan.heads.max(1) * plan.op.head_width);
+        let (top, left) = (head / plan.heads.max(1) * plan.op.window, head % plan.heads.max(1) * plan.op.head_dim);
         for half in 0..2 {
             let row = first + lane() / 4 + 8 * half as u32;
             let start = plan.op.out.known(DType::Bf16).at((top + row).into(), (left + lane() % 4 * 8).into());

@@ -1,9 +1,9 @@
-use super::{MatMul, Update};
+use super::{Epilogue, Gemm};
 use crate::matrix::{DType, Matrix};
 
 /// A layer's product for inference, `input weightsᵀ` with f32 sums, from dense or packed 2:4 weights.
 ///
-/// Unlike a [`MatMul`], it picks its kernel by the number of tokens, so a token's bits depend on its batch. All rows
+/// Unlike a [`Gemm`], it picks its kernel by the number of tokens, so a token's bits depend on its batch. All rows
 /// but the output's start on 16 bytes, and [`Self::STEP`] divides the depth.
 #[repr(C)]
 #[derive(Clone, Copy, Debug)]
@@ -26,17 +26,18 @@ impl Linear {
 
     /// The same product of dense weights.
     #[inline]
-    pub fn as_product(&self) -> MatMul {
-        let (a, b, update) = (self.input, self.weights, if self.accumulate { Update::Add } else { Update::Assign });
-        MatMul {
+    pub fn as_gemm(&self) -> Gemm {
+        let (a, b, epilogue) =
+            (self.input, self.weights, if self.accumulate { Epilogue::Add } else { Epilogue::Assign });
+        Gemm {
             a,
             b,
             out: self.out,
-            a_depth_major: false,
-            b_depth_major: false,
-            update,
+            a_mn_major: false,
+            b_mn_major: false,
+            epilogue,
             lower_only: false,
-            is_rough: false,
+            allow_int16: false,
         }
     }
 

@@ -18,13 +18,13 @@ const TILE: u64 = 2 * SIDE as u64;
 pub(super) const ANY_INDICES: u32 = 0x4444;
 
 entry!(linear_mma: LinearMma, threads = THREADS, resident = 1, shared = 12 * panel::BYTES,
-    blocks = |this| this.0.as_product().tiling::<TILE>().count().into());
+    blocks = |this| this.0.as_gemm().tiling::<TILE>().count().into());
 
 impl LinearMma {
     /// The block's first token and first feature.
     #[inline(always)]
     unsafe fn corner(&self) -> (u64, u64) {
-        let (row, col) = self.0.as_product().tiling::<TILE>().tile(block_index());
+        let (row, col) = self.0.as_gemm().tiling::<TILE>().tile(block_index());
         (u64::from(row) * TILE, u64::from(col) * TILE)
     }
 

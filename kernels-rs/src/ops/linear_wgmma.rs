@@ -4,7 +4,7 @@
 //! 128 features, and the two of a cluster share 256 tokens. Those pass through a ring of stages, 64 deep. The weights
 //! of two stages fill one swizzled row, so they come with every other one, into slots of their own.
 
-use super::matmul::Tiling;
+use super::gemm::Tiling;
 use super::{Linear, TensorMap};
 use crate::matrix::{DType, Matrix};
 use crate::{Entry, panel};
@@ -42,7 +42,7 @@ impl LinearWgmma {
     /// Whether the copy engine can address its matrices.
     #[inline]
     pub fn supports(op: &Linear) -> bool {
-        op.indices.is_present() && super::WgmmaPlan::supports(&op.as_product())
+        op.indices.is_present() && super::WgmmaPlan::supports(&op.as_gemm())
     }
 
     /// Plans a supported one. `describe` is as for [`WgmmaPlan::new`](super::WgmmaPlan::new); a box of indices is 16
@@ -52,7 +52,7 @@ impl LinearWgmma {
         multiprocessors: u32,
         describe: impl Fn(&Matrix, u32) -> Result<TensorMap, E>,
     ) -> Result<Self, E> {
-        let (tiling, out_is_f32) = (op.as_product().tiling::<{ TILE as u64 }>(), op.out.dtype == DType::F32);
+        let (tiling, out_is_f32) = (op.as_gemm().tiling::<{ TILE as u64 }>(), op.out.dtype == DType::F32);
         Ok(Self {
             maps: [
                 describe(&op.input, TILE / CLUSTER)?,

@@ -28,9 +28,9 @@ pub struct MaskStep {
     /// N and M.
     pub pattern: Nm,
     /// The size of the step.
-    pub rate: f32,
+    pub learning_rate: f32,
     /// β₁ and β₂.
-    pub decays: [f32; 2],
+    pub betas: [f32; 2],
     /// Below 1, so that only a steady gradient brings a weight back.
     pub fade: f32,
     /// Whether the state starts here: `w` is read from `weights`, and `m` and `v` are 0.
@@ -64,7 +64,7 @@ impl MaskStep {
 
     #[inline(always)]
     fn update(&self, g: f32, state: [f32; 3], was_kept: bool) -> [f32; 3] {
-        let [w, m, v] = adam(g, state, self.decays, self.rate, true);
+        let [w, m, v] = adam(g, state, self.betas, self.learning_rate, true);
         [select(was_kept, w, w * self.fade), m, f32::from_bits(pack_bf16(v, 0.0) << 16)]
     }
 

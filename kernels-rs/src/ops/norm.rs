@@ -19,7 +19,7 @@ pub struct Norm {
     /// Output: tokens x (runs x width). In bf16 it is the result; in f32 the result is added to it.
     pub out: Matrix,
     /// Optional output, for the backward pass: `x * scale`, bf16.
-    pub unit: Matrix,
+    pub normalized: Matrix,
     /// Optional output, likewise: tokens x runs, f32.
     pub scales: Matrix,
     /// Keeps an all-zero row finite.
@@ -76,8 +76,9 @@ impl Norm {
     fn run_at(&self, index: u64) -> Self {
         let (width, place) = (self.gain.cols, place_of_run(index, self.out.cols, self.gain.cols));
         let input = if self.input.is_present() { self.input } else { self.out };
-        let [input, out, unit] = [input, self.out, self.unit.known(DType::Bf16)].map(|all| run_of(all, place, width));
-        Self { input, out, unit, scales: run_of(self.scales.known(DType::F32), place, 1), ..*self }
+        let [input, out, normalized] =
+            [input, self.out, self.normalized.known(DType::Bf16)].map(|all| run_of(all, place, width));
+        Self { input, out, normalized, scales: run_of(self.scales.known(DType::F32), place, 1), ..*self }
     }
 
     #[inline(always)]
@@ -85,8 +86,8 @@ impl Norm {
         let scale = 1.0 / sqrt(squares / self.input.cols as f32 + self.epsilon);
         T::for_chunks(self.input.cols, |col| {
             let (x, gain) = (self.input.load(0, col), self.gain.known(DType::F32).load(0, col));
-            let unit = chunk_of(|i| (x[i] - mean) * scale);
-            let mut result = chunk_of(|i| unit[i] * (gain[i] + self.offset));
+            let normalized = chunk_of(|i| (x[i] - mean) * scale);
+            let mut result = chunk_of(|i| normalized[i] * (gain[i] + self.offset));
             if self.bias.is_present() {
                 let bias = self.bias.known(DType::F32).load(0, col);
                 result = chunk_of(|i| result[i] + bias[i]);
@@ -97,8 +98,8 @@ impl Norm {
             } else {
                 self.out.known(DType::Bf16).store(0, col, result);
             }
-            if self.unit.is_present() {
-                self.unit.store(0, col, unit);
+            if self.normalized.is_present() {
+                self.normalized.store(0, col, normalized);
             }
         });
         if self.scales.is_present() && T::leads() {

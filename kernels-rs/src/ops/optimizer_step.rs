@@ -7,7 +7,7 @@ use crate::select::Nm;
 /// weights that the mask keeps.
 ///
 /// For each of those, in order: `m = fma(β₁, m, (1 - β₁) g)`, `v = fma(β₂, v, ((1 - β₂) g) g)` and
-/// `w = fma(-rate, m / (sqrt(v) + EPSILON), w)`. Without `v`, `w = fma(-rate, m, w)`.
+/// `w = fma(-learning_rate, m / (sqrt(v) + EPSILON), w)`. Without `v`, `w = fma(-learning_rate, m, w)`.
 #[repr(C)]
 #[derive(Clone, Copy, Debug)]
 pub struct OptimizerStep {
@@ -26,9 +26,9 @@ pub struct OptimizerStep {
     /// N and M.
     pub pattern: Nm,
     /// The size of the step.
-    pub rate: f32,
+    pub learning_rate: f32,
     /// β₁ and β₂.
-    pub decays: [f32; 2],
+    pub betas: [f32; 2],
     /// Whether the state starts here: `w` is read from `weights`, and `m` and `v` are 0.
     pub is_first: bool,
 }
@@ -57,9 +57,15 @@ impl PerItem for OptimizerStep {
 
 /// One weight's next `[w, m, v]`.
 #[inline(always)]
-pub(super) fn adam(g: f32, [w, m, v]: [f32; 3], [first, second]: [f32; 2], rate: f32, has_variance: bool) -> [f32; 3] {
+pub(super) fn adam(
+    g: f32,
+    [w, m, v]: [f32; 3],
+    [first, second]: [f32; 2],
+    learning_rate: f32,
+    has_variance: bool,
+) -> [f32; 3] {
     let (m, v) = (fma(first, m, (1.0 - first) * g), fma(second, v, (1.0 - second) * g * g));
-    [fma(-rate, if has_variance { m / (sqrt(v) + OptimizerStep::EPSILON) } else { m }, w), m, v]
+    [fma(-learning_rate, if has_variance { m / (sqrt(v) + OptimizerStep::EPSILON) } else { m }, w), m, v]
 }
 
 impl OptimizerStep {
@@ -73,7 +79,7 @@ impl OptimizerStep {
 
     #[inline(always)]
     fn update(&self, g: f32, state: [f32; 3]) -> [f32; 3] {
-        adam(g, state, self.decays, self.rate, self.variance.is_present())
+        adam(g, state, self.betas, self.learning_rate, self.variance.is_present())
     }
 
     #[inline(always)]

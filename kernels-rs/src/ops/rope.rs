@@ -16,7 +16,7 @@ pub struct Rope {
     /// Optional: tokens x 1, u32. Without it, a row's number is its position. Both count modulo the window.
     pub positions: Matrix,
     /// At least the width that turns.
-    pub head_width: u32,
+    pub head_dim: u32,
     /// Whether to negate the sines, which is the backward pass.
     pub inverse: bool,
 }
@@ -26,7 +26,7 @@ per_item_entry!(rope: Rope);
 impl PerItem for Rope {
     #[inline(always)]
     fn extent(&self) -> (u64, u64) {
-        (self.heads.rows, self.heads.cols / u64::from(self.head_width).max(1) * self.chunks_in_half())
+        (self.heads.rows, self.heads.cols / u64::from(self.head_dim).max(1) * self.chunks_in_half())
     }
 
     #[inline(always)]
@@ -35,7 +35,7 @@ impl PerItem for Rope {
         let (head, col) = (index / chunks, index % chunks * CHUNK as u64);
         let position =
             if self.positions.is_present() { self.positions.known(DType::U32).bits(row, 0).into() } else { row };
-        let (position, start) = (position % self.angles.rows.max(1), head * u64::from(self.head_width));
+        let (position, start) = (position % self.angles.rows.max(1), head * u64::from(self.head_dim));
         let heads = |which| self.heads.known(DType::Bf16).window(row, start + which * half, 1, half);
         let angles = |which| self.angles.known(DType::F32).window(position, which * half, 1, half).load(0, col);
         let (x, y, cos, sin) = (heads(0).load(0, col), heads(1).load(0, col), angles(0), angles(1));

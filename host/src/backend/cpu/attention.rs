@@ -42,7 +42,7 @@ unsafe fn attend(tier: Tier, op: &Attention, head: u64, first_query: u64, scratc
     // SAFETY: every part lies inside its matrix, and only this task touches its rows of `out`.
     unsafe {
         tile::load_left(tier, own_queries, &part(queries, first_query), false);
-        let earliest = earliest_keys(first_query, op.reach);
+        let earliest = earliest_keys(first_query, op.sliding_window);
         for first_key in (earliest..=first_query).step_by(SIDE) {
             let count = part(keys, first_key).rows as usize;
             tile::load_right(tier, right, &part(keys, first_key), true);
@@ -53,7 +53,7 @@ unsafe fn attend(tier: Tier, op: &Attention, head: u64, first_query: u64, scratc
                 let extent = Extent { rows, cols: count, depth: width, accumulate: false };
                 tile::multiply(tier, scores, &own_queries[top..], right, extent);
                 for (row, scores) in (top..top + rows).zip(&mut *scores) {
-                    let seen = seen_keys(first_query + row as u64, op.reach, first_key, count);
+                    let seen = seen_keys(first_query + row as u64, op.sliding_window, first_key, count);
                     if !seen.is_empty() {
                         softmaxes[row].absorb(&mut scores[seen.clone()], [op.scale, op.cap], &mut sums[row][..width]);
                     }
@@ -65,8 +65,8 @@ unsafe fn attend(tier: Tier, op: &Attention, head: u64, first_query: u64, scratc
         }
         for (query, (softmax, sums)) in (first_query..).zip(softmaxes.iter().zip(&sums[..rows])) {
             softmax.finish(sums, row_mut(&out, query));
-            if op.log_totals.is_present() {
-                op.log_totals.set(head, query, (softmax.top + ln(softmax.total)) * LOG2_E);
+            if op.lse.is_present() {
+                op.lse.set(head, query, (softmax.top + ln(softmax.total)) * LOG2_E);
             }
         }
     }
@@ -76,14 +76,14 @@ unsafe fn attend(tier: Tier, op: &Attention, head: u64, first_query: u64, scratc
 ///
 /// That of [`Device::execute`](crate::device::Device::execute).
 pub unsafe fn decode(tier: Tier, op: &AttentionDecode) {
-    const WIDEST: usize = Attention::MAX_HEAD_WIDTH as usize;
+    const WIDEST: usize = Attention::MAX_HEAD_DIM as usize;
     tier.for_each(
         op.groups(),
-        u64::from(op.capacity) * u64::from(op.head_width),
+        u64::from(op.capacity) * u64::from(op.head_dim),
         #[inline(always)]
         // SAFETY: the caller's contract; tasks have different queries.
         |group| unsafe {
-            let ([queries, keys, values, out], width) = (op.group(group), op.head_width as usize);
+            let ([queries, keys, values, out], width) = (op.group(group), op.head_dim as usize);
             let ([mut query, mut line], mut scores) = ([[0.0; WIDEST]; 2], [0.0; SIDE]);
             let padded = width.next_multiple_of(LANES);
             for row in 0..queries.rows {
@@ -115,14 +115,14 @@ pub fn part(head: Matrix, first: u64) -> Matrix {
 
 /// The first token of the earliest tile of keys that a tile of queries reaches.
 #[inline(always)]
-pub fn earliest_keys(first_query: u64, reach: u32) -> u64 {
-    (first_query + 1).saturating_sub(reach.into()) / SIDE as u64 * SIDE as u64
+pub fn earliest_keys(first_query: u64, sliding_window: u32) -> u64 {
+    (first_query + 1).saturating_sub(sliding_window.into()) / SIDE as u64 * SIDE as u64
 }
 
 /// Which of `count` keys from `first` on a query sees.
 #[inline(always)]
-pub fn seen_keys(query: u64, reach: u32, first: u64, count: usize) -> Range<usize> {
-    within((query + 1).saturating_sub(reach.into())..query + 1, first, count)
+pub fn seen_keys(query: u64, sliding_window: u32, first: u64, count: usize) -> Range<usize> {
+    within((query + 1).saturating_sub(sliding_window.into())..query + 1, first, count)
 }
 
 /// Which of `count` tokens from `first` on lie in a range.

@@ -49,7 +49,7 @@ unsafe fn gather(
         if keys { [forward[1], forward[2]] } else { [forward[0], backward[3]] }
     };
     let own = side(heads.start, for_keys).map(|matrix| part(matrix, first));
-    let (rows, width) = (own[0].rows as usize, op.head_width as usize);
+    let (rows, width) = (own[0].rows as usize, op.head_dim as usize);
     // SAFETY: every part lies inside its matrix, and only this task writes to its own tokens.
     unsafe {
         tile::load_left(tier, own_scoring, &own[0], false);
@@ -60,11 +60,11 @@ unsafe fn gather(
                 op.deltas.set(heads.start, query, d_out.iter().zip(&out[..width]).map(|(a, b)| a * b).sum());
             }
         }
-        let (mut accumulate, reach, share) =
-            (false, u64::from(op.reach), if op.cap == 0.0 { 0.0 } else { op.scale / op.cap });
+        let (mut accumulate, sliding_window, share) =
+            (false, u64::from(op.sliding_window), if op.cap == 0.0 { 0.0 } else { op.scale / op.cap });
         let others = match for_keys {
-            true => first..(first + rows as u64 - 1 + reach).min(op.window.into()),
-            false => earliest_keys(first, op.reach)..first + 1,
+            true => first..(first + rows as u64 - 1 + sliding_window).min(op.window.into()),
+            false => earliest_keys(first, op.sliding_window)..first + 1,
         };
         for head in heads.clone() {
             for other_first in others.clone().step_by(SIDE) {
@@ -83,16 +83,13 @@ unsafe fn gather(
                     );
                 }
                 let (first_query, queries) = if for_keys { (other_first, count) } else { (first, rows) };
-                let [log_totals, deltas] = [op.log_totals, op.deltas]
-                    .map(|all| row::<f32>(&all.window(head, first_query, 1, queries as u64), 0));
+                let [lse, deltas] =
+                    [op.lse, op.deltas].map(|all| row::<f32>(&all.window(head, first_query, 1, queries as u64), 0));
                 for index in 0..rows {
                     let (weights, slopes) = (&mut weights[index][..count], &mut slopes[index][..count]);
                     apply_cap(weights, op.cap / op.scale);
-                    let statistics = if for_keys {
-                        [log_totals, deltas]
-                    } else {
-                        [&[log_totals[index]; SIDE][..], &[deltas[index]; SIDE]]
-                    };
+                    let statistics =
+                        if for_keys { [lse, deltas] } else { [&[lse[index]; SIDE][..], &[deltas[index]; SIDE]] };
                     for (((p, slope), log_total), delta) in
                         weights.iter_mut().zip(slopes.iter_mut()).zip(statistics[0]).zip(statistics[1])
                     {
@@ -102,8 +99,8 @@ unsafe fn gather(
                     }
                     let token = first + index as u64;
                     let seen = match for_keys {
-                        true => within(token..token + reach, other_first, count),
-                        false => seen_keys(token, op.reach, other_first, count),
+                        true => within(token..token + sliding_window, other_first, count),
+                        false => seen_keys(token, op.sliding_window, other_first, count),
                     };
                     clear_outside(weights, seen.clone());
                     clear_outside(slopes, seen);

@@ -110,8 +110,8 @@ pub unsafe fn norm(tier: Tier, op: &Norm) {
                     *out = narrow(result);
                 }
             }
-            if op.unit.is_present() {
-                map(row_mut(&op.unit, index), input, |x| narrow((x - mean) * scale));
+            if op.normalized.is_present() {
+                map(row_mut(&op.normalized, index), input, |x| narrow((x - mean) * scale));
             }
             if op.scales.is_present() {
                 op.scales.set(index, 0, scale);

@@ -3,7 +3,7 @@
 //! Each function's safety contract is that of `Device::execute`.
 
 use tb_kernels::math::{exp, ln};
-use tb_kernels::ops::{CrossEntropy, Divergence};
+use tb_kernels::ops::{CrossEntropy, KlDivergence};
 use tb_kernels::{SLOTS, sum_of_slots};
 
 use super::Tier;
@@ -55,7 +55,7 @@ pub unsafe fn cross_entropy(tier: Tier, op: &CrossEntropy) {
     );
 }
 
-pub unsafe fn divergence(tier: Tier, op: &Divergence) {
+pub unsafe fn divergence(tier: Tier, op: &KlDivergence) {
     tier.for_each(
         op.student.rows,
         op.student.cols,

@@ -3,7 +3,7 @@
 
 use std::sync::atomic::{AtomicBool, Ordering};
 
-use tb_kernels::ops::MatMul;
+use tb_kernels::ops::Gemm;
 
 use super::dot::{self, Operands};
 use super::tile::{self, Extent, ROWS, SIDE, Scratch, Tile};
@@ -21,7 +21,7 @@ const TILES: u64 = 5;
 /// # Safety
 ///
 /// That of [`Device::execute`](crate::device::Device::execute).
-pub unsafe fn run(tier: Tier, op: &MatMul, packed: &PackedB) -> Result<()> {
+pub unsafe fn run(tier: Tier, op: &Gemm, packed: &PackedB) -> Result<()> {
     let (threads, is_sound) = (rayon::current_num_threads() as u64, AtomicBool::new(true));
     let (down, tiles) = (op.out.rows.div_ceil(HEIGHT), op.out.cols.div_ceil(SIDE as u64));
     // As wide as leaves each thread several tasks, so that none waits long at the end.
@@ -58,7 +58,7 @@ pub unsafe fn run(tier: Tier, op: &MatMul, packed: &PackedB) -> Result<()> {
 #[inline(always)]
 unsafe fn compute_tile(
     tier: Tier,
-    op: &MatMul,
+    op: &Gemm,
     packed: &PackedB,
     [top, left, rows, cols]: [u64; 4],
     scratch: &mut Scratch,
@@ -71,7 +71,7 @@ unsafe fn compute_tile(
             .step_by(SIDE)
             .map(|col| (col, op.out.window(top, col, rows, (left + cols - col).min(SIDE as u64))))
     };
-    let mut extent = Extent { rows: rows as usize, cols: 0, depth: 0, accumulate: op.update.accumulates() };
+    let mut extent = Extent { rows: rows as usize, cols: 0, depth: 0, accumulate: op.epilogue.accumulates() };
     // SAFETY: every window lies inside its matrix, and only this task touches its part of the output.
     unsafe {
         for ((_, out), sums) in tiles().zip(&mut *all_sums).filter(|_| extent.accumulate) {
@@ -86,13 +86,13 @@ unsafe fn compute_tile(
                     operand.window(outer, first, count, depth)
                 }
             };
-            let own = slice(op.a, op.a_depth_major, top, rows);
+            let own = slice(op.a, op.a_mn_major, top, rows);
             extent.depth = depth as usize;
             match takes_pairs {
-                true => load_narrow(tier, narrow_a, &own, op.a_depth_major, extent),
-                false => tile::load_left(tier, a, &own, op.a_depth_major),
+                true => load_narrow(tier, narrow_a, &own, op.a_mn_major, extent),
+                false => tile::load_left(tier, a, &own, op.a_mn_major),
             }
-            if op.update.negates() {
+            if op.epilogue.negates() {
                 a[..extent.rows].as_flattened_mut().iter_mut().for_each(|value| *value = -*value);
             }
             for ((col, out), sums) in tiles().zip(&mut *all_sums) {
@@ -108,7 +108,7 @@ unsafe fn compute_tile(
                         tile::multiply_columns(tier, (sums, col), a, b, extent);
                     }
                 } else {
-                    tile::load_right(tier, b, &slice(op.b, op.b_depth_major, col, out.cols), !op.b_depth_major);
+                    tile::load_right(tier, b, &slice(op.b, op.b_mn_major, col, out.cols), !op.b_mn_major);
                     tile::multiply(tier, sums, a, b, extent);
                 }
             }

@@ -25,12 +25,12 @@ mod vector;
 use std::sync::{Mutex, MutexGuard, PoisonError};
 
 pub use packed::PackedB;
-use tb_kernels::ops::{MatMul, Update};
+use tb_kernels::ops::{Epilogue, Gemm};
 pub use tier::Tier;
 
 use super::Processor;
 use super::reference::Reference;
-use crate::device::{Op, product};
+use crate::device::{Op, gemm};
 use crate::types::{CpuTier, DType, Error, Matrix, Result};
 
 /// The CPU back end. Called from inside rayon's pool, it allocates only when a product's operand is the largest
@@ -63,9 +63,9 @@ impl Cpu {
         let mut rough_sums = vec![0.0f32; rows * cols];
         let [left, right] =
             [(&a, depth), (&plain, cols)].map(|(all, cols)| matrix(all.as_ptr(), all.len() / cols, cols, DType::Bf16));
-        let op = product(matrix(rough_sums.as_mut_ptr(), rows, cols, DType::F32), Update::Assign, left, right);
+        let op = gemm(matrix(rough_sums.as_mut_ptr(), rows, cols, DType::F32), Epilogue::Assign, left, right);
         // SAFETY: each matrix is one of those vectors.
-        unsafe { cpu.execute(&MatMul { is_rough: true, ..op }.into()) }?;
+        unsafe { cpu.execute(&Gemm { allow_int16: true, ..op }.into()) }?;
         let exact = |at: usize| {
             (0..depth)
                 .map(|k| (at / cols * depth + k, k * cols + at % cols))
@@ -91,7 +91,7 @@ impl Cpu {
         let (left, out) =
             (matrix(a.as_ptr(), rows, depth, DType::Bf16), matrix(sums.as_mut_ptr(), rows, cols, DType::F32));
         // SAFETY: both matrices lie in their slices, and a bf16 product reads its right operand from `b` alone.
-        unsafe { matmul::run(self.tier, &product(out, Update::Assign, left, Matrix::ABSENT), b) }.map(|()| sums)
+        unsafe { matmul::run(self.tier, &gemm(out, Epilogue::Assign, left, Matrix::ABSENT), b) }.map(|()| sums)
     }
 }
 
@@ -135,13 +135,13 @@ impl Processor for Cpu {
                 Op::ScaleColumns(op) => shared::items(tier, op),
                 Op::RowDot(op) => shared::rows(tier, op),
                 // AMX runs only where it was asked for, so it gets these too.
-                Op::MatMul(op) if op.is_rough && tier.name() != CpuTier::Amx => {
+                Op::Gemm(op) if op.allow_int16 && tier.name() != CpuTier::Amx => {
                     rough::run(tier, op, &mut lock(&self.quantized))
                 }
-                Op::MatMul(op) => {
+                Op::Gemm(op) => {
                     let mut packed = lock(&self.packed);
                     if op.b.dtype == DType::Bf16 {
-                        packed.pack(&op.b, op.b_depth_major);
+                        packed.pack(&op.b, op.b_mn_major);
                     }
                     matmul::run(tier, op, &packed)?;
                 }
@@ -149,12 +149,12 @@ impl Processor for Cpu {
                     linear::of_few_tokens(tier, op, &mut lock(&self.spread))
                 }
                 Op::Linear(op) if op.indices.is_present() => sparse::run(tier, op),
-                Op::Linear(op) => self.execute(&op.as_product().into())?,
+                Op::Linear(op) => self.execute(&op.as_gemm().into())?,
                 Op::Compress(op) => shared::items(tier, op),
                 Op::AddBias(op) => shared::items(tier, op),
-                Op::Mix(op) => shared::items(tier, op),
+                Op::GatherRows(op) => shared::items(tier, op),
                 Op::SoftCap(op) => shared::items(tier, op),
-                Op::CacheStore(op) => shared::items(tier, op),
+                Op::KvCacheStore(op) => shared::items(tier, op),
                 Op::Im2col(op) => shared::items(tier, op),
                 Op::Col2im(op) => shared::items(tier, op),
                 Op::Norm(op) => elements::norm(tier, op),
@@ -168,7 +168,7 @@ impl Processor for Cpu {
                 Op::EmbedBackward(op) => shared::items(tier, op),
                 Op::NormBackward(op) => shared::rows(tier, op),
                 Op::ActivateBackward(op) => shared::items(tier, op),
-                Op::Divergence(op) => logits::divergence(tier, op),
+                Op::KlDivergence(op) => logits::divergence(tier, op),
                 Op::BlockError(op) => shared::rows(tier, op),
                 Op::MaskStep(op) => shared::items(tier, op),
                 Op::Overlap(op) => solvers::overlap(tier, op),

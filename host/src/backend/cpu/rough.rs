@@ -1,6 +1,6 @@
 //! [Rough](MatMul::is_rough) products: a task takes a square of the output through all runs of both operands.
 
-use tb_kernels::ops::MatMul;
+use tb_kernels::ops::Gemm;
 
 use super::Tier;
 use super::quantized::{Panel, Quantized, TOGETHER};
@@ -16,15 +16,15 @@ const TASK: usize = 2 * TOGETHER * PANEL;
 /// # Safety
 ///
 /// That of [`Device::execute`](crate::device::Device::execute).
-pub unsafe fn run(tier: Tier, op: &MatMul, [left, right]: &mut [Quantized; 2]) {
+pub unsafe fn run(tier: Tier, op: &Gemm, [left, right]: &mut [Quantized; 2]) {
     let identity = |own: Matrix, is_depth_major| (own.address, own.rows, own.cols, own.stride, is_depth_major);
     // SAFETY: the caller's contract.
     let operands: [&Quantized; 2] = unsafe {
-        left.fill(tier, op.a, op.a_depth_major);
-        if identity(op.a, op.a_depth_major) == identity(op.b, op.b_depth_major) {
+        left.fill(tier, op.a, op.a_mn_major);
+        if identity(op.a, op.a_mn_major) == identity(op.b, op.b_mn_major) {
             [left; 2]
         } else {
-            right.fill(tier, op.b, op.b_depth_major);
+            right.fill(tier, op.b, op.b_mn_major);
             [left, right]
         }
     };
@@ -47,12 +47,12 @@ pub unsafe fn run(tier: Tier, op: &MatMul, [left, right]: &mut [Quantized; 2]) {
 }
 
 #[inline(always)]
-unsafe fn square(tier: Tier, op: &MatMul, [a, b]: [&Quantized; 2], [top, left]: [usize; 2], scratch: &mut Scratch) {
+unsafe fn square(tier: Tier, op: &Gemm, [a, b]: [&Quantized; 2], [top, left]: [usize; 2], scratch: &mut Scratch) {
     let [rows, cols] = [op.out.rows as usize - top, op.out.cols as usize - left].map(|rest| rest.min(TASK));
     let (out, sums) = (op.out.window(top as u64, left as u64, rows as u64, cols as u64), &mut scratch.tiles[0]);
     // SAFETY: the caller's contract, and a `Tier` exists only if the CPU has its instructions.
     unsafe {
-        match op.update.accumulates() {
+        match op.epilogue.accumulates() {
             true => tile::load_left(tier, sums, &out, false),
             false => sums[..rows].iter_mut().for_each(|row| row[..cols].fill(0.0)),
         }

@@ -86,10 +86,10 @@ mod tests {
 
     #[test]
     fn a_module_holds_exactly_the_named_entry() {
-        let source = Build::Sm90a.module_source("matmul_wgmma_nt").unwrap();
+        let source = Build::Sm90a.module_source("gemm_wgmma_nt").unwrap();
         assert!(source.starts_with(".version") && source.contains("wgmma.mma_async"));
         assert_eq!(source.matches(".entry").count(), 1);
-        assert_eq!(Build::Sm80.module_source("matmul_wgmma_nt"), None);
-        assert_eq!(Build::Sm80.module_source("matmul"), None);
+        assert_eq!(Build::Sm80.module_source("gemm_wgmma_nt"), None);
+        assert_eq!(Build::Sm80.module_source("gemm"), None);
     }
 }

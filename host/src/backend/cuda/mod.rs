@@ -19,7 +19,7 @@ use graphs::Graphs;
 pub use kernels::Build;
 use kernels::Kernels;
 use relay::Relay;
-use tb_kernels::ops::{AttentionPlan, AttentionWgmma, LinearWgmma, MatMul, MatMulWgmma, WgmmaPlan};
+use tb_kernels::ops::{AttentionPlan, AttentionWgmma, Gemm, GemmWgmma, LinearWgmma, WgmmaPlan};
 use tb_kernels::{Entry, Kernel};
 
 use super::gpu::{self, Launcher, by_layout};
@@ -163,13 +163,13 @@ impl Cuda {
     /// # Safety
     ///
     /// That of [`Kernel::run`], for a product that [`WgmmaPlan`] supports.
-    unsafe fn launch_product(&self, product: &MatMul) -> Result<()> {
+    unsafe fn launch_product(&self, product: &Gemm) -> Result<()> {
         let scratch = self.scratch.as_device_ptr().as_raw();
         let (plan, sum) =
             WgmmaPlan::new(product, self.multiprocessors, scratch, driver::tensor_map).doing("planning a product")?;
         // SAFETY: the same contract, and both were planned from this product and this scratch memory.
         unsafe {
-            by_layout!(product, MatMulWgmma(plan), self.launch_entry)?;
+            by_layout!(product, GemmWgmma(plan), self.launch_entry)?;
             sum.map_or(Ok(()), |sum| self.launch_entry(&sum))
         }
     }
@@ -198,13 +198,13 @@ impl Launcher for Cuda {
         Some(unsafe {
             match op {
                 _ if self.kernels.build() != Build::Sm90a => return None,
-                Op::MatMul(op) if WgmmaPlan::supports(op) => self.launch_product(op),
+                Op::Gemm(op) if WgmmaPlan::supports(op) => self.launch_product(op),
                 Op::Linear(op) if LinearWgmma::supports(op) => LinearWgmma::new(op, count, describe)
                     .doing("planning a product")
                     .and_then(|plan| self.launch_entry(&plan)),
                 Op::Attention(op) if AttentionPlan::supports(op) => AttentionPlan::new(op, count, describe)
                     .doing("planning attention")
-                    .and_then(|plan| match op.head_width {
+                    .and_then(|plan| match op.head_dim {
                         64 => self.launch_entry(&AttentionWgmma::<1>(plan)),
                         _ => self.launch_entry(&AttentionWgmma::<2>(plan)),
                     }),

@@ -16,8 +16,8 @@ fn score(dot: f32, [scale, cap]: [f32; 2]) -> f32 {
     if cap == 0.0 { dot * scale } else { cap * (dot * scale / cap).tanh() }
 }
 
-fn seen(row: u64, reach: u32) -> Range<u64> {
-    (row + 1).saturating_sub(reach.into())..row + 1
+fn seen(row: u64, sliding_window: u32) -> Range<u64> {
+    (row + 1).saturating_sub(sliding_window.into())..row + 1
 }
 
 /// Attends from one query to some keys, and gives its logarithm of the total.
@@ -39,9 +39,9 @@ fn attend([queries, keys, values, out]: [Matrix; 4], row: u64, seen: Range<u64>,
 pub fn forward(op: Attention) {
     for head in 0..op.heads_in_all_windows() {
         for row in 0..op.window.into() {
-            let log_total = attend(op.head(head), row, seen(row, op.reach), [op.scale, op.cap]);
-            if op.log_totals.is_present() {
-                op.log_totals.put(head, row, log_total);
+            let log_total = attend(op.head(head), row, seen(row, op.sliding_window), [op.scale, op.cap]);
+            if op.lse.is_present() {
+                op.lse.put(head, row, log_total);
             }
         }
     }
@@ -55,7 +55,7 @@ pub fn decode(op: AttentionDecode) {
 }
 
 pub fn backward(op: AttentionBackward) {
-    let (window, width, sharing) = (u64::from(op.window), u64::from(op.head_width), u64::from(op.sharing()));
+    let (window, width, sharing) = (u64::from(op.window), u64::from(op.head_dim), u64::from(op.sharing()));
     for first_head in (0..op.forward().heads_in_all_windows()).step_by(sharing as usize) {
         let mut sums = [(); 3].map(|()| vec![0.0; (window * width) as usize]);
         for head in first_head..first_head + sharing {
@@ -64,9 +64,9 @@ pub fn backward(op: AttentionBackward) {
             for row in 0..window {
                 let delta = dot((gradients[3], row), (out, row));
                 op.deltas.put(head, row, delta);
-                for key in seen(row, op.reach) {
+                for key in seen(row, op.sliding_window) {
                     let score = score(dot((queries, row), (keys, key)), [op.scale, op.cap]);
-                    let weight = (score * LOG2_E - op.log_totals.value(head, row)).exp2();
+                    let weight = (score * LOG2_E - op.lse.value(head, row)).exp2();
                     let steepness = if op.cap == 0.0 { 1.0 } else { 1.0 - (score / op.cap).powi(2) };
                     let slope = weight * (dot((gradients[3], row), (values, key)) - delta) * op.scale * steepness;
                     for col in 0..width {

@@ -25,15 +25,15 @@ pub fn row_dot(RowDot { a, b, out }: RowDot) {
     out.put_all(|row, _| slot_sum(a.cols, |sum, col| a.value(row, col).mul_add(b.value(row, col), sum)));
 }
 
-pub fn matmul(op: MatMul) {
+pub fn matmul(op: Gemm) {
     let element = |operand: Matrix, depth_major, outer, depth| {
         if depth_major { operand.value(depth, outer) } else { operand.value(outer, depth) }
     };
     op.out.put_all(|row, col| {
-        let start = if op.update.accumulates() { op.out.value(row, col) } else { 0.0 };
+        let start = if op.epilogue.accumulates() { op.out.value(row, col) } else { 0.0 };
         (0..op.depth()).fold(start, |sum, depth| {
-            let (a, b) = (element(op.a, op.a_depth_major, row, depth), element(op.b, op.b_depth_major, col, depth));
-            (if op.update.negates() { -a } else { a }).mul_add(b, sum)
+            let (a, b) = (element(op.a, op.a_mn_major, row, depth), element(op.b, op.b_mn_major, col, depth));
+            (if op.epilogue.negates() { -a } else { a }).mul_add(b, sum)
         })
     });
 }

@@ -16,10 +16,12 @@ pub fn embed_backward(EmbedBackward { d_out, firsts, nexts, d_table }: EmbedBack
     });
 }
 
-pub fn norm_backward(NormBackward { unit, scales, gain, d_out, d_input, rounded, offset, centers }: NormBackward) {
+pub fn norm_backward(
+    NormBackward { normalized, scales, gain, d_out, d_input, rounded, offset, centers }: NormBackward,
+) {
     let (d_out, width) = (if d_out.is_present() { d_out } else { rounded }, gain.cols);
     for (row, run) in (0..scales.rows).flat_map(|row| (0..scales.cols).map(move |run| (row, run))) {
-        let (left, x) = (run * width, |col| unit.value(row, run * width + col));
+        let (left, x) = (run * width, |col| normalized.value(row, run * width + col));
         let y = |col| d_out.value(row, left + col) * (gain.value(0, col) + offset);
         let along = slot_sum(width, |sum, col| y(col).mul_add(x(col), sum)) / width as f32;
         let mean = if centers { slot_sum(width, |sum, col| sum + y(col)) / width as f32 } else { 0.0 };
@@ -48,7 +50,7 @@ pub fn activate_backward(ActivateBackward { gate, up, d_out, d_gate, d_up, funct
     });
 }
 
-pub fn divergence(Divergence { student, teacher, results, gradient }: Divergence) {
+pub fn divergence(KlDivergence { student, teacher, results, gradient }: KlDivergence) {
     for row in 0..student.rows {
         let tops = [student, teacher].map(|logits| largest(logits.cols, |col| logits.value(row, col)));
         let (s, t) = (|col| student.value(row, col) - tops[0].0, |col| teacher.value(row, col) - tops[1].0);
@@ -75,7 +77,7 @@ pub fn block_error(BlockError { target, output, rounded, losses }: BlockError) {
 }
 
 pub fn optimizer_step(op: OptimizerStep) {
-    let (m, [first_decay, second_decay]) = (u64::from(op.pattern.m), op.decays);
+    let (m, [first_decay, second_decay]) = (u64::from(op.pattern.m), op.betas);
     let is_kept = |col: u64| !op.mask.is_present() || op.mask.word(0, col / m) >> (col % m) & 1 == 1;
     for (slot, col) in (0..).zip((0..op.weights.cols).filter(|&col| is_kept(col))) {
         let (g, old) = (
@@ -90,14 +92,16 @@ pub fn optimizer_step(op: OptimizerStep) {
             direction /= variance.sqrt() + OptimizerStep::EPSILON;
         }
         let weight = if op.is_first { op.weights.value(0, col) } else { op.master.value(0, slot) };
-        op.master.put(0, slot, (-op.rate).mul_add(direction, weight));
+        op.master.put(0, slot, (-op.learning_rate).mul_add(direction, weight));
         op.weights.put(0, col, op.master.value(0, slot));
     }
     (0..op.weights.cols).filter(|&col| !is_kept(col)).for_each(|col| op.weights.put(0, col, 0.0));
 }
 
 pub fn mask_step(op: MaskStep) {
-    let MaskStep { gradient, mask, weights, master, momentum, variance, pattern, rate, decays, is_first, .. } = op;
+    let MaskStep {
+        gradient, mask, weights, master, momentum, variance, pattern, learning_rate, betas, is_first, ..
+    } = op;
     let all = tb_kernels::Matrix::ABSENT;
     optimizer_step(OptimizerStep {
         gradient,
@@ -107,8 +111,8 @@ pub fn mask_step(op: MaskStep) {
         momentum,
         variance,
         pattern,
-        rate,
-        decays,
+        learning_rate,
+        betas,
         is_first,
     });
     let m = u64::from(pattern.m);

@@ -6,7 +6,7 @@ use tb_kernels::ops::*;
 
 use super::elements::{Elements, largest, slot_sum};
 
-pub fn mix(Mix { table, picks, weights, out, scale, accumulate }: Mix) {
+pub fn mix(GatherRows { table, picks, weights, out, scale, accumulate }: GatherRows) {
     out.put_all(|row, col| {
         let known = (0..picks.cols).filter(|&choice| u64::from(picks.word(row, choice)) < table.rows);
         known.fold(if accumulate { out.value(row, col) } else { 0.0 }, |sum, choice| {
@@ -20,7 +20,7 @@ pub fn add_bias(AddBias { bias, out }: AddBias) {
     out.put_all(|row, col| out.value(row, col) + bias.value(0, col));
 }
 
-pub fn norm(Norm { input, gain, bias, out, unit, scales, epsilon, offset, centers }: Norm) {
+pub fn norm(Norm { input, gain, bias, out, normalized, scales, epsilon, offset, centers }: Norm) {
     let (input, width) = (if input.is_present() { input } else { out }, gain.cols);
     for (row, left) in (0..out.rows).flat_map(|row| (0..out.cols).step_by(width as usize).map(move |left| (row, left)))
     {
@@ -29,8 +29,8 @@ pub fn norm(Norm { input, gain, bias, out, unit, scales, epsilon, offset, center
         let x = |col| input.value(row, left + col) - mean;
         let scale = 1.0 / (slot_sum(width, |sum, col| x(col).mul_add(x(col), sum)) / width as f32 + epsilon).sqrt();
         for col in 0..width {
-            if unit.is_present() {
-                unit.put(row, left + col, x(col) * scale);
+            if normalized.is_present() {
+                normalized.put(row, left + col, x(col) * scale);
             }
             let scaled = x(col) * scale * (gain.value(0, col) + offset);
             let result = if bias.is_present() { scaled + bias.value(0, col) } else { scaled };
@@ -46,8 +46,8 @@ pub fn norm(Norm { input, gain, bias, out, unit, scales, epsilon, offset, center
     }
 }
 
-pub fn rope(Rope { heads, angles, positions, head_width, inverse }: Rope) {
-    let (half, width) = (angles.cols / 2, u64::from(head_width));
+pub fn rope(Rope { heads, angles, positions, head_dim, inverse }: Rope) {
+    let (half, width) = (angles.cols / 2, u64::from(head_dim));
     for row in 0..heads.rows {
         let position = if positions.is_present() { positions.word(row, 0).into() } else { row };
         for col in (0..heads.cols).filter(|col| col % width < half) {
@@ -60,7 +60,7 @@ pub fn rope(Rope { heads, angles, positions, head_width, inverse }: Rope) {
     }
 }
 
-pub fn cache_store(CacheStore { source, positions, cache, capacity }: CacheStore) {
+pub fn kv_cache_store(KvCacheStore { source, positions, cache, capacity }: KvCacheStore) {
     for row in (0..source.rows).filter(|&row| positions.word(row, 0) < capacity) {
         let slot = row * u64::from(capacity) + u64::from(positions.word(row, 0));
         (0..source.cols).for_each(|col| cache.put_word(slot, col, source.word(row, col)));

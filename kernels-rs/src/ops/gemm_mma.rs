@@ -1,16 +1,16 @@
-use super::MatMul;
+use super::Gemm;
 use crate::Kernel;
 use crate::intrinsics::*;
 use crate::matrix::Matrix;
 use crate::panel::{self, Panel, store_pair};
 
-/// A bf16 [`MatMul`] by `mma.sync`, for any card from sm_80 up and any alignment.
+/// A bf16 [`Gemm`] by `mma.sync`, for any card from sm_80 up and any alignment.
 ///
 /// A block computes 128 x 128 outputs and each of its four warps 64 x 64, from a ring of three stages that `cp.async`
 /// fills. A stage is 64 deep: two panels of `a`, then two of `b`.
 #[repr(transparent)]
 #[derive(Clone, Copy, Debug)]
-pub struct MatMulMma<const A_DEPTH_MAJOR: bool, const B_DEPTH_MAJOR: bool>(pub MatMul);
+pub struct GemmMma<const A_MN_MAJOR: bool, const B_MN_MAJOR: bool>(pub Gemm);
 
 const THREADS: u32 = 4 * WARP;
 const TILE: u64 = 2 * panel::SIDE as u64;
@@ -20,19 +20,19 @@ const STAGE_PANELS: u32 = 4;
 
 macro_rules! entries {
     ($($name:ident: $a:literal, $b:literal;)*) => {$(
-        entry!($name: MatMulMma<$a, $b>, threads = THREADS, resident = 2, shared = STAGES * STAGE_PANELS * panel::BYTES,
+        entry!($name: GemmMma<$a, $b>, threads = THREADS, resident = 2, shared = STAGES * STAGE_PANELS * panel::BYTES,
             blocks = |this| this.0.tiling::<TILE>().count().into());
     )*};
 }
 
 entries! {
-    matmul_mma_nt: false, false;
-    matmul_mma_nn: false, true;
-    matmul_mma_tt: true, false;
-    matmul_mma_tn: true, true;
+    gemm_mma_nt: false, false;
+    gemm_mma_nn: false, true;
+    gemm_mma_tt: true, false;
+    gemm_mma_tn: true, true;
 }
 
-impl<const A_DEPTH_MAJOR: bool, const B_DEPTH_MAJOR: bool> Kernel for MatMulMma<A_DEPTH_MAJOR, B_DEPTH_MAJOR>
+impl<const A_MN_MAJOR: bool, const B_MN_MAJOR: bool> Kernel for GemmMma<A_MN_MAJOR, B_MN_MAJOR>
 where
     Self: crate::Entry,
 {
@@ -51,13 +51,13 @@ where
             sync_block();
             if ahead < steps {
                 let depth = u64::from(ahead) * u64::from(panel::SIDE);
-                fill_two::<A_DEPTH_MAJOR>(stage_of(ahead), &product.a, top, depth);
-                fill_two::<B_DEPTH_MAJOR>(stage_of(ahead).skip(2), &product.b, left, depth);
+                fill_two::<A_MN_MAJOR>(stage_of(ahead), &product.a, top, depth);
+                fill_two::<B_MN_MAJOR>(stage_of(ahead).skip(2), &product.b, left, depth);
             }
             commit_copies();
             if ahead >= STAGES - 1 {
                 let stage = stage_of(ahead - (STAGES - 1));
-                multiply::<A_DEPTH_MAJOR, B_DEPTH_MAJOR>(&mut sums, stage.skip(warp() / 2), stage.skip(2 + warp() % 2));
+                multiply::<A_MN_MAJOR, B_MN_MAJOR>(&mut sums, stage.skip(warp() / 2), stage.skip(2 + warp() % 2));
             }
         }
 
@@ -66,8 +66,8 @@ where
         for i in 0..4 {
             for j in 0..8 {
                 let ([a, b, c, d], row, col) = (sums[i][j], top + 16 * i as u64, left + 8 * j as u64);
-                store_pair(&product.out, row, col, [a, b], product.update.accumulates());
-                store_pair(&product.out, row + 8, col, [c, d], product.update.accumulates());
+                store_pair(&product.out, row, col, [a, b], product.epilogue.accumulates());
+                store_pair(&product.out, row + 8, col, [c, d], product.epilogue.accumulates());
             }
         }
     }
@@ -83,18 +83,14 @@ unsafe fn fill_two<const DEPTH_MAJOR: bool>(first: Panel, operand: &Matrix, oute
 }
 
 #[inline(always)]
-unsafe fn multiply<const A_DEPTH_MAJOR: bool, const B_DEPTH_MAJOR: bool>(
-    sums: &mut [[[f32; 4]; 8]; 4],
-    a: Panel,
-    b: Panel,
-) {
+unsafe fn multiply<const A_MN_MAJOR: bool, const B_MN_MAJOR: bool>(sums: &mut [[[f32; 4]; 8]; 4], a: Panel, b: Panel) {
     for depth in [0, 16, 32, 48] {
         let mut left = [[0; 4]; 4];
         for i in 0..4 {
-            left[i] = a.left::<A_DEPTH_MAJOR>(16 * i as u32, depth);
+            left[i] = a.left::<A_MN_MAJOR>(16 * i as u32, depth);
         }
         for j in 0..4 {
-            let right = b.right::<B_DEPTH_MAJOR>(16 * j as u32, depth);
+            let right = b.right::<B_MN_MAJOR>(16 * j as u32, depth);
             for i in 0..4 {
                 mma(&mut sums[i][2 * j], left[i], right[0]);
                 mma(&mut sums[i][2 * j + 1], left[i], right[1]);

@@ -1,4 +1,4 @@
-//! A bf16 [`MatMul`] by `wgmma`, for Hopper.
+//! A bf16 [`Gemm`] by `wgmma`, for Hopper.
 //!
 //! The grid is persistent, in clusters of two blocks that share a 256 x 256 tile:
 //!
@@ -8,7 +8,7 @@
 //!   block 0  a  | warpgroup 0, 64 x 256              |   In each block one more warp feeds a ring of four
 //!               | warpgroup 1                        |   stages through the copy engine. Results leave through
 //!               +------------------------------------+   shared memory and the copy engine too, which clips
-//!   block 1  a  | warpgroup 0                        |   ragged edges and does the adding of `Update::Add`,
+//!   block 1  a  | warpgroup 0                        |   ragged edges and does the adding of `Epilogue::Add`,
 //!               | warpgroup 1                        |   once for each element.
 //!               +------------------------------------+
 //! ```
@@ -17,7 +17,7 @@
 //! Its depth is cut into slices, each with a cluster for each tile, and [`SumSlices`] adds them.
 
 use super::SumSlices;
-use super::matmul::{MatMul, Tiling};
+use super::gemm::{Gemm, Tiling};
 use crate::Entry;
 use crate::matrix::{DType, Matrix};
 use crate::panel;
@@ -32,7 +32,7 @@ impl TensorMap {
     pub const BYTES: u64 = size_of::<Self>() as u64;
 }
 
-/// What the kernel needs of a [`MatMul`].
+/// What the kernel needs of a [`Gemm`].
 #[repr(C)]
 #[derive(Clone, Copy, Debug)]
 pub struct WgmmaPlan {
@@ -52,7 +52,7 @@ pub struct WgmmaPlan {
 /// The kernel for one pair of layouts.
 #[repr(transparent)]
 #[derive(Clone, Copy, Debug)]
-pub struct MatMulWgmma<const A_DEPTH_MAJOR: bool, const B_DEPTH_MAJOR: bool>(pub WgmmaPlan);
+pub struct GemmWgmma<const A_MN_MAJOR: bool, const B_MN_MAJOR: bool>(pub WgmmaPlan);
 
 const TILE: u32 = 256;
 const CLUSTER: u32 = 2;
@@ -72,7 +72,7 @@ const BARRIERS_AT: u32 = OUT_BOXES_AT + CONSUMER_WARPS * 2 * OUT_BOX_BYTES;
 impl WgmmaPlan {
     /// Whether the copy engine can address this product's matrices.
     #[inline]
-    pub fn supports(product: &MatMul) -> bool {
+    pub fn supports(product: &Gemm) -> bool {
         let addressable = |matrix: &Matrix| {
             matrix.has_aligned_rows() && [matrix.rows, matrix.cols].iter().all(|side| (1..1 << 30).contains(side))
         };
@@ -87,7 +87,7 @@ impl WgmmaPlan {
     /// Plans a supported product, and the kernel that must follow if it is sliced. `describe` makes the map of a
     /// matrix, for boxes of so many rows by 128 bytes.
     pub fn new<E>(
-        product: &MatMul,
+        product: &Gemm,
         multiprocessors: u32,
         scratch: u64,
         describe: impl Fn(&Matrix, u32) -> Result<TensorMap, E>,
@@ -96,7 +96,7 @@ impl WgmmaPlan {
         let (steps, out) = (product.depth().div_ceil(panel::SIDE.into()) as u32, product.out);
         let pitch = out.rows.next_multiple_of(TILE.into());
         // Only sums over tokens: one token's result must not depend on how many others are in its batch.
-        let room = if product.a_depth_major && out.dtype == DType::F32 {
+        let room = if product.a_mn_major && out.dtype == DType::F32 {
             Self::SCRATCH_BYTES / (4 * pitch * out.cols)
         } else {
             1
@@ -116,7 +116,7 @@ impl WgmmaPlan {
             steps: steps.div_ceil(slices),
             clusters: clusters.min(tiling.count() * slices),
             out_is_f32: out.dtype == DType::F32,
-            accumulate: product.update.accumulates() && slices == 1,
+            accumulate: product.epilogue.accumulates() && slices == 1,
         };
         Ok((plan, sum))
     }
@@ -124,7 +124,7 @@ impl WgmmaPlan {
 
 macro_rules! entries {
     ($($name:ident: $a:literal, $b:literal;)*) => {$(
-        impl Entry for MatMulWgmma<$a, $b> {
+        impl Entry for GemmWgmma<$a, $b> {
             const NAME: &'static str = stringify!($name);
             const THREADS: u32 = THREADS;
             const SHARED_BYTES: u32 = BARRIERS_AT + 2 * STAGES * 8;
@@ -136,17 +136,17 @@ macro_rules! entries {
 
         #[cfg(target_feature = "sm_90a")]
         #[unsafe(no_mangle)]
-        unsafe extern "ptx-kernel" fn $name(args: MatMulWgmma<$a, $b>) {
+        unsafe extern "ptx-kernel" fn $name(args: GemmWgmma<$a, $b>) {
             device::run::<$a, $b>(&args.0, crate::intrinsics::hopper::argument_address!($name));
         }
     )*};
 }
 
 entries! {
-    matmul_wgmma_nt: false, false;
-    matmul_wgmma_nn: false, true;
-    matmul_wgmma_tt: true, false;
-    matmul_wgmma_tn: true, true;
+    gemm_wgmma_nt: false, false;
+    gemm_wgmma_nn: false, true;
+    gemm_wgmma_tt: true, false;
+    gemm_wgmma_tn: true, true;
 }
 
 #[cfg(target_feature = "sm_90a")]
@@ -165,7 +165,7 @@ mod device {
     }
 
     #[inline(always)]
-    pub unsafe fn run<const A_DEPTH_MAJOR: bool, const B_DEPTH_MAJOR: bool>(plan: &WgmmaPlan, maps: u64) {
+    pub unsafe fn run<const A_MN_MAJOR: bool, const B_MN_MAJOR: bool>(plan: &WgmmaPlan, maps: u64) {
         launch_bounds::<THREADS, 1>();
         cluster_size::<CLUSTER>();
         if thread_index() == 0 {
@@ -175,9 +175,9 @@ mod device {
 
         let warp = uniform_warp();
         if warp < CONSUMER_WARPS {
-            consume::<A_DEPTH_MAJOR, B_DEPTH_MAJOR>(plan, maps + 2 * TensorMap::BYTES, warp);
+            consume::<A_MN_MAJOR, B_MN_MAJOR>(plan, maps + 2 * TensorMap::BYTES, warp);
         } else if lane() == 0 {
-            produce::<A_DEPTH_MAJOR, B_DEPTH_MAJOR>(plan, maps, maps + TensorMap::BYTES);
+            produce::<A_MN_MAJOR, B_MN_MAJOR>(plan, maps, maps + TensorMap::BYTES);
         }
         // A block's barriers must outlive its partner's last arrival.
         sync_cluster();
@@ -195,7 +195,7 @@ mod device {
     }
 
     #[inline(always)]
-    unsafe fn produce<const A_DEPTH_MAJOR: bool, const B_DEPTH_MAJOR: bool>(plan: &WgmmaPlan, a: u64, b: u64) {
+    unsafe fn produce<const A_MN_MAJOR: bool, const B_MN_MAJOR: bool>(plan: &WgmmaPlan, a: u64, b: u64) {
         let mut turn = Turn::at(0);
         for_own_tiles(plan, |top, left, slice| {
             for step in slice * plan.steps..(slice + 1) * plan.steps {
@@ -205,14 +205,9 @@ mod device {
                 };
                 let landed = turn.claim(STAGE_BYTES);
                 for half in 0..2 {
-                    load_box(panels(turn).skip(half).0, a, corner(A_DEPTH_MAJOR, top, half), landed);
+                    load_box(panels(turn).skip(half).0, a, corner(A_MN_MAJOR, top, half), landed);
                     let quarter = block_index() % CLUSTER * 2 + half;
-                    load_box_for_pair(
-                        panels(turn).skip(2 + quarter).0,
-                        b,
-                        corner(B_DEPTH_MAJOR, left, quarter),
-                        landed,
-                    );
+                    load_box_for_pair(panels(turn).skip(2 + quarter).0, b, corner(B_MN_MAJOR, left, quarter), landed);
                 }
                 turn.0 += 1;
             }
@@ -220,7 +215,7 @@ mod device {
     }
 
     #[inline(always)]
-    unsafe fn consume<const A_DEPTH_MAJOR: bool, const B_DEPTH_MAJOR: bool>(plan: &WgmmaPlan, out: u64, warp: u32) {
+    unsafe fn consume<const A_MN_MAJOR: bool, const B_MN_MAJOR: bool>(plan: &WgmmaPlan, out: u64, warp: u32) {
         let release = |turn: Turn| {
             if lane() < CLUSTER {
                 turn.empty().arrive_in(lane());
@@ -233,9 +228,9 @@ mod device {
                 turn.receive();
                 wgmma_fence();
                 for part in 0..4 {
-                    let a = panels(turn).skip(warp / 4).descriptor::<A_DEPTH_MAJOR>(part);
-                    let b = panels(turn).skip(2).descriptor::<B_DEPTH_MAJOR>(part);
-                    wgmma_64x256::<A_DEPTH_MAJOR, B_DEPTH_MAJOR>(&mut sums, a, b, part > 0 || step > 0);
+                    let a = panels(turn).skip(warp / 4).descriptor::<A_MN_MAJOR>(part);
+                    let b = panels(turn).skip(2).descriptor::<B_MN_MAJOR>(part);
+                    wgmma_64x256::<A_MN_MAJOR, B_MN_MAJOR>(&mut sums, a, b, part > 0 || step > 0);
                 }
                 wgmma_commit();
                 // One batch stays in flight, so the tensor cores never wait for this thread.

@@ -1,16 +1,16 @@
-use super::MatMul;
+use super::Gemm;
 use crate::Kernel;
 use crate::intrinsics::{SharedFloats, block_index, fma, shared_base, sync_block, thread_index};
 use crate::matrix::{DType, Matrix};
 
-/// An f32 [`MatMul`] at full precision, for factorizations: from the old output or +0, `sum = fma(±a, b, sum)` over
+/// An f32 [`Gemm`] at full precision, for factorizations: from the old output or +0, `sum = fma(±a, b, sum)` over
 /// rising depth.
 ///
 /// A block of 16 x 16 threads computes `64 QUADS` outputs a side, each thread `QUADS` x `QUADS` squares of 4 x 4. The
 /// next slice waits in registers while this one is multiplied from shared memory.
 #[repr(transparent)]
 #[derive(Clone, Copy, Debug)]
-pub struct MatMulF32<const QUADS: usize>(pub MatMul);
+pub struct GemmF32<const QUADS: usize>(pub Gemm);
 
 const THREADS: u32 = 256;
 const SLICE: u32 = 16;
@@ -20,12 +20,12 @@ const fn pitch(quads: usize) -> u32 {
     64 * quads as u32 + 4
 }
 
-entry!(matmul_f32_small: MatMulF32<1>, threads = THREADS, resident = 2, shared = 2 * SLICE * pitch(1) * 4,
+entry!(gemm_f32_small: GemmF32<1>, threads = THREADS, resident = 2, shared = 2 * SLICE * pitch(1) * 4,
     blocks = |this| this.0.tiling::<64>().count().into());
-entry!(matmul_f32_large: MatMulF32<2>, threads = THREADS, resident = 1, shared = 2 * SLICE * pitch(2) * 4,
+entry!(gemm_f32_large: GemmF32<2>, threads = THREADS, resident = 1, shared = 2 * SLICE * pitch(2) * 4,
     blocks = |this| this.0.tiling::<128>().count().into());
 
-impl<const QUADS: usize> Kernel for MatMulF32<QUADS>
+impl<const QUADS: usize> Kernel for GemmF32<QUADS>
 where
     Self: crate::Entry,
 {
@@ -43,7 +43,7 @@ where
         };
 
         let mut sums = [[[[0.0; 4]; 4]; QUADS]; QUADS];
-        if product.update.accumulates() {
+        if product.epilogue.accumulates() {
             for_each_output::<QUADS>(|p, q, i, j| {
                 if let (row, col, true) = place(p, q, i, j) {
                     sums[p][q][i][j] = out.get(row, col);
@@ -52,9 +52,9 @@ where
         }
 
         // Past the end, a is -0 and b is +0: their product changes no sum, not even -0.
-        let sign = if product.update.negates() { 1 << 31 } else { 0 };
-        let a = Operand::<QUADS>::new(&product.a, product.a_depth_major, top, SharedFloats(shared_base()));
-        let b = Operand::<QUADS>::new(&product.b, product.b_depth_major, left, a.slice.skip(SLICE * pitch(QUADS)));
+        let sign = if product.epilogue.negates() { 1 << 31 } else { 0 };
+        let a = Operand::<QUADS>::new(&product.a, product.a_mn_major, top, SharedFloats(shared_base()));
+        let b = Operand::<QUADS>::new(&product.b, product.b_mn_major, left, a.slice.skip(SLICE * pitch(QUADS)));
         let (mut next_a, mut next_b) = (a.fetch(0, sign ^ 1 << 31), b.fetch(0, 0));
         let mut depth = 0;
         while depth < product.depth() {

@@ -6,7 +6,7 @@ use super::Selector;
 use crate::device::{Arena, Engine, View};
 use crate::types::{DType, Matrix, Optimizer, Pattern, Result};
 
-const DECAYS: [f32; 2] = [0.9, 0.95];
+const BETAS: [f32; 2] = [0.9, 0.95];
 /// The share of the steps over which the rate rises.
 const WARM_UP: f64 = 0.05;
 /// The share of the steps in which masks move. The rest let the weights settle.
@@ -18,17 +18,17 @@ const SGD_SHARE: f64 = 0.15;
 
 /// One step's place in a descent.
 #[derive(Clone, Copy)]
-pub struct Stride {
+pub struct LrSchedule {
     /// The share of the descent that is done at the middle of this step.
     pub progress: f64,
     /// The largest step, as a share of a tensor's typical weight.
-    pub peak_rate: f64,
+    pub peak_lr: f64,
 }
 
-impl Stride {
+impl LrSchedule {
     /// Up linearly, then down to nothing.
-    fn rate(self) -> f64 {
-        self.peak_rate * (self.progress / WARM_UP).min(1.0 - self.progress).max(0.0)
+    fn learning_rate(self) -> f64 {
+        self.peak_lr * (self.progress / WARM_UP).min(1.0 - self.progress).max(0.0)
     }
 }
 
@@ -56,7 +56,7 @@ impl Parameter {
 
 /// An optimizer, and the room that all its parameters share.
 #[derive(Clone, Copy)]
-pub struct Descent {
+pub struct MaskedOptimizer {
     optimizer: Optimizer,
     pattern: Pattern,
     selector: Selector,
@@ -64,7 +64,7 @@ pub struct Descent {
     moves_masks: bool,
 }
 
-impl Descent {
+impl MaskedOptimizer {
     /// Plans for tensors of up to so many rows, and sparse ones of up to so many weights. To move masks takes Adam,
     /// and state for the dropped weights too.
     pub fn new(
@@ -104,23 +104,23 @@ impl Descent {
     }
 
     /// Moves a parameter against the gradient that is now in its place.
-    pub fn step(&self, engine: &Engine, parameter: &mut Parameter, stride: Stride) -> Result<()> {
+    pub fn step(&self, engine: &Engine, parameter: &mut Parameter, schedule: LrSchedule) -> Result<()> {
         let pattern = self.pattern.nm();
-        if parameter.is_searching && stride.progress >= SEARCH {
+        if parameter.is_searching && schedule.progress >= SEARCH {
             let state = parameter.state.map(|all| all.cols_in(0..parameter.mask.cols * u64::from(pattern.n)));
             *parameter = Parameter { state, steps: 0, is_searching: false, ..*parameter };
         }
         parameter.steps = parameter.steps.saturating_add(1);
         let Parameter { weights, gradient, mask, state: [master, momentum, variance], steps, .. } = *parameter;
-        let (is_first, [first, second]) = (steps == 1, DECAYS.map(|decay| 1.0 - f64::from(decay).powi(steps)));
+        let (is_first, [first, second]) = (steps == 1, BETAS.map(|decay| 1.0 - f64::from(decay).powi(steps)));
         if is_first && self.optimizer == Optimizer::Sgd {
             parameter.scale *= self.sgd_scale(engine, gradient)?;
         }
         let unbiased = if variance.is_present() { second.sqrt() / first } else { first.recip() };
-        let (rate, decays) = ((stride.rate() * parameter.scale * unbiased) as f32, DECAYS);
+        let (learning_rate, betas) = ((schedule.learning_rate() * parameter.scale * unbiased) as f32, BETAS);
         let (gradient, weights) = (gradient.flat(), weights.flat());
         if parameter.is_searching {
-            let fade = (1.0 - FADE * stride.rate()) as f32;
+            let fade = (1.0 - FADE * schedule.learning_rate()) as f32;
             return engine.run(MaskStep {
                 gradient,
                 mask,
@@ -129,8 +129,8 @@ impl Descent {
                 momentum,
                 variance,
                 pattern,
-                rate,
-                decays,
+                learning_rate,
+                betas,
                 fade,
                 is_first,
             });
@@ -143,8 +143,8 @@ impl Descent {
             momentum,
             variance,
             pattern,
-            rate,
-            decays,
+            learning_rate,
+            betas,
             is_first,
         })
     }

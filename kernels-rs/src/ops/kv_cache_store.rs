@@ -4,7 +4,7 @@ use crate::matrix::{CHUNK, DType, Matrix};
 /// Puts each sequence's new keys and values in its part of a cache. A position beyond that part stores nothing.
 #[repr(C)]
 #[derive(Clone, Copy, Debug)]
-pub struct CacheStore {
+pub struct KvCacheStore {
     /// A row for each sequence, bf16.
     pub source: Matrix,
     /// sequences x 1, u32.
@@ -15,9 +15,9 @@ pub struct CacheStore {
     pub capacity: u32,
 }
 
-per_item_entry!(cache_store: CacheStore);
+per_item_entry!(kv_cache_store: KvCacheStore);
 
-impl PerItem for CacheStore {
+impl PerItem for KvCacheStore {
     #[inline(always)]
     fn extent(&self) -> (u64, u64) {
         self.source.chunks()

@@ -3,7 +3,7 @@ use crate::matrix::Matrix;
 /// What a product does to its output.
 #[repr(u8)]
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum Update {
+pub enum Epilogue {
     /// `out = A B`.
     Assign,
     /// `out += A B`, for f32 outputs.
@@ -14,7 +14,7 @@ pub enum Update {
     Subtract,
 }
 
-impl Update {
+impl Epilogue {
     /// Whether the output's old values count.
     #[inline(always)]
     pub fn accumulates(self) -> bool {
@@ -33,7 +33,7 @@ impl Update {
 /// Each operand is stored outer x depth, as activations and weights are, or else depth-major.
 #[repr(C)]
 #[derive(Clone, Copy, Debug)]
-pub struct MatMul {
+pub struct Gemm {
     /// bf16 or f32.
     pub a: Matrix,
     /// The type of `a`.
@@ -41,30 +41,30 @@ pub struct MatMul {
     /// Output: f32, or bf16 if the operands are.
     pub out: Matrix,
     /// Whether `a` is stored depth x outer.
-    pub a_depth_major: bool,
+    pub a_mn_major: bool,
     /// Whether `b` is stored depth x outer.
-    pub b_depth_major: bool,
+    pub b_mn_major: bool,
     /// What happens to `out`.
-    pub update: Update,
+    pub epilogue: Epilogue,
     /// For a square output: tiles above the diagonal may be skipped, so what lies there is unspecified.
     pub lower_only: bool,
-    /// For bf16 operands: each `a(i, k)` may first move by [`Self::ROUGHNESS`] of the length of `a(i, ·)`, and `b`
+    /// For bf16 operands: each `a(i, k)` may first move by [`Self::INT16_TOLERANCE`] of the length of `a(i, ·)`, and `b`
     /// likewise. That suits statistics and iterations, whose errors count against those lengths anyway. A length counts
     /// as at least 1e-15, and one whose square overflows may give NaN.
-    pub is_rough: bool,
+    pub allow_int16: bool,
 }
 
 /// Rows of tiles that are walked together, column by column, so that the tiles in flight share operands in L2.
 const BAND: u32 = 8;
 
-impl MatMul {
+impl Gemm {
     /// A little over 2^-15.
-    pub const ROUGHNESS: f64 = 1.001 / 32768.0;
+    pub const INT16_TOLERANCE: f64 = 1.001 / 32768.0;
 
     /// The length of each sum.
     #[inline(always)]
     pub fn depth(&self) -> u64 {
-        if self.a_depth_major { self.a.rows } else { self.a.cols }
+        if self.a_mn_major { self.a.rows } else { self.a.cols }
     }
 
     /// The square tiles that cover the output.

@@ -10,7 +10,7 @@ use crate::{PerRow, Team};
 /// order of [`SLOTS`](crate::SLOTS) to `S`, `T` and `C`. The divergence is `C / T + (ln S - ln T)`.
 #[repr(C)]
 #[derive(Clone, Copy, Debug)]
-pub struct Divergence {
+pub struct KlDivergence {
     /// tokens x vocabulary, f32.
     pub student: Matrix,
     /// The same shape, f32.
@@ -21,9 +21,9 @@ pub struct Divergence {
     pub gradient: Matrix,
 }
 
-per_row_entry!(divergence: Divergence);
+per_row_entry!(kl_divergence: KlDivergence);
 
-impl PerRow for Divergence {
+impl PerRow for KlDivergence {
     #[inline(always)]
     fn extent(&self) -> (u64, u64) {
         (self.student.rows, self.student.cols)

@@ -11,16 +11,16 @@ use crate::types::{CoringSettings, DType, Error, Matrix, Method, Pattern, Result
 const STEP_VALUES: u64 = 1 << 25;
 
 /// An engine whose arena is only scratch memory.
-pub struct Guest(Engine);
+pub struct Interop(Engine);
 
 /// A guest with some matrices, for one call.
-pub struct Visit<'a, const N: usize> {
+pub struct BorrowedCall<'a, const N: usize> {
     engine: &'a mut Engine,
     matrices: [Matrix; N],
     stream: u64,
 }
 
-impl Guest {
+impl Interop {
     /// Takes an engine.
     pub fn new(engine: Engine) -> Self {
         Self(engine)
@@ -29,12 +29,12 @@ impl Guest {
     /// # Safety
     ///
     /// That of [`Engine::with_borrowed`], until the visit ends.
-    pub unsafe fn visit<const N: usize>(&mut self, matrices: [Matrix; N], stream: u64) -> Visit<'_, N> {
-        Visit { engine: &mut self.0, matrices, stream }
+    pub unsafe fn visit<const N: usize>(&mut self, matrices: [Matrix; N], stream: u64) -> BorrowedCall<'_, N> {
+        BorrowedCall { engine: &mut self.0, matrices, stream }
     }
 }
 
-impl<const N: usize> Visit<'_, N> {
+impl<const N: usize> BorrowedCall<'_, N> {
     fn with_scratch<S, T>(
         self,
         lay_out: impl FnOnce(&mut Arena, &Engine) -> S,
@@ -43,7 +43,7 @@ impl<const N: usize> Visit<'_, N> {
         let mut arena = Arena::default();
         let scratch = lay_out(&mut arena, self.engine);
         self.engine.reserve(&arena)?;
-        // SAFETY: the contract of `Guest::visit`.
+        // SAFETY: the contract of `Interop::visit`.
         let outcome = unsafe {
             self.engine.with_borrowed(self.matrices, self.stream, |engine, matrices| work(engine, matrices, scratch))
         };
@@ -71,7 +71,7 @@ fn require_groups(weights: Matrix, pattern: Pattern) -> Result<()> {
     ])
 }
 
-impl Visit<'_, 2> {
+impl BorrowedCall<'_, 2> {
     /// Adds rows of inputs, or the patches of images, to the lower triangle of a Gram matrix. Gives their number.
     pub fn add_to_gram(self, convolution: Option<Geometry>) -> Result<u64> {
         let [gram, inputs] = self.matrices;
@@ -148,7 +148,7 @@ impl Visit<'_, 2> {
     }
 }
 
-impl Visit<'_, 3> {
+impl BorrowedCall<'_, 3> {
     /// See [`EhapImportance`].
     pub fn importance(self, damping: f32) -> Result<()> {
         self.run(|[weights, fisher, scores]| EhapImportance {
@@ -166,7 +166,7 @@ impl Visit<'_, 3> {
     }
 }
 
-impl Visit<'_, 4> {
+impl BorrowedCall<'_, 4> {
     /// See [`Linear`].
     pub fn linear(self) -> Result<()> {
         self.run(|[input, weights, indices, out]| Linear { input, weights, indices, out, accumulate: false })

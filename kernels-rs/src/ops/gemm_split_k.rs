@@ -1,20 +1,20 @@
-use super::MatMul;
+use super::Gemm;
 use crate::PerItem;
 use crate::matrix::{CHUNK, DType, Matrix, chunk_of};
 
-/// Finishes a [`MatMul`] whose depth was cut into slices, by adding their sums in order.
+/// Finishes a [`Gemm`] whose depth was cut into slices, by adding their sums in order.
 #[repr(C)]
 #[derive(Clone, Copy, Debug)]
 pub struct SumSlices {
     /// The whole product, whose output is f32.
-    pub product: MatMul,
+    pub product: Gemm,
     /// The sums of each slice, f32, with the output's columns.
     pub partial: Matrix,
     /// Rows from those of one slice to those of the next.
     pub pitch: u64,
 }
 
-per_item_entry!(matmul_sum_slices: SumSlices);
+per_item_entry!(gemm_sum_slices: SumSlices);
 
 impl PerItem for SumSlices {
     #[inline(always)]
@@ -29,7 +29,7 @@ impl PerItem for SumSlices {
             return;
         }
         let (mut sums, mut own) =
-            (if self.product.update.accumulates() { out.load(row, col) } else { [0.0; CHUNK] }, row);
+            (if self.product.epilogue.accumulates() { out.load(row, col) } else { [0.0; CHUNK] }, row);
         while own < self.partial.rows {
             let slice = self.partial.known(DType::F32).load(own, col);
             (sums, own) = (chunk_of(|i| sums[i] + slice[i]), own + self.pitch);

@@ -6,7 +6,7 @@ use crate::matrix::{CHUNK, DType, Matrix, chunk_of};
 /// of a row's picks in turn. A pick that the table lacks adds nothing.
 #[repr(C)]
 #[derive(Clone, Copy, Debug)]
-pub struct Mix {
+pub struct GatherRows {
     /// Any float.
     pub table: Matrix,
     /// A row for each of `out`, u32.
@@ -21,9 +21,9 @@ pub struct Mix {
     pub accumulate: bool,
 }
 
-per_item_entry!(mix: Mix);
+per_item_entry!(gather_rows: GatherRows);
 
-impl PerItem for Mix {
+impl PerItem for GatherRows {
     #[inline(always)]
     fn extent(&self) -> (u64, u64) {
         self.out.chunks()
