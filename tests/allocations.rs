@@ -33,20 +33,23 @@ fn a_step_allocates_nothing() -> tb_prune_host::Result<()> {
     let model = &Model::new(&checkpoint)?;
     let (spec, tokens) = (&model.spec, (0..1024).map(|index| index % 200).collect::<Vec<u32>>());
     let arena = &mut Arena::default();
-    let (transfer, embedder, block) = (Transfer::new(arena), Embedder::new(arena, spec, 1024), Block::new(arena, spec));
-    let (angles, activations) = (Angles::new(arena, spec, 256), Activations::new(arena, spec, 1024));
-    let (residual, gram) =
-        (arena.matrix(DType::F32, 1024, spec.width), arena.matrix(DType::F32, spec.width, spec.width));
+    let (transfer, embedder) = (Transfer::new(arena), Embedder::new(arena, spec, 1024));
+    let block = BlockLayout::DENSE.streamed(arena, spec).remove(0);
+    let (rope, activations) = (RopeTables::new(arena, spec, 256), Activations::new(arena, spec, 1024));
+    let (residual, gram) = (
+        arena.matrix(DType::F32, 1024, spec.hidden_size),
+        arena.matrix(DType::F32, spec.hidden_size, spec.hidden_size),
+    );
     rayon::scope(move |_| {
         let mut engine = Engine::new(Host::new(Cpu::new(Tier::best())));
         engine.reserve(arena)?;
-        embedder.load(&engine, transfer, model)?;
-        block.load(&engine, transfer, model, 0)?;
-        let pass = Pass::new(&engine, spec, angles, activations)?;
+        embedder.load(&engine, transfer, model.checkpoint)?;
+        block.load(&engine, transfer, model.checkpoint)?;
+        let pass = Pass::new(&engine, spec, rope, activations)?;
         let step = || {
             embedder.embed(&engine, &tokens, 256, residual)?;
-            add_to_gram(&engine, gram, pass.input_of(&block, Site::AttentionOut, residual)?.all, true)?;
-            pass.forward(&block, residual)
+            add_to_gram(&engine, gram, block.mixer.input_of(&pass, ProjectionKind::AttentionOut, residual)?.all, true)?;
+            block.forward(&pass, residual)
         };
         // The pool's threads register themselves the first time that they look for work.
         step()?;

@@ -81,6 +81,11 @@ CONFIGS: dict[str, tuple[str, dict[str, Any]]] = {
     "mixtral-stacked": ("mixtral", LLAMA | {"num_local_experts": 4}),
     "qwen3_moe": ("qwen3_moe", QWEN_MOE | {"norm_topk_prob": True}),
     "qwen3_moe-stacked": ("qwen3_moe", QWEN_MOE | SLIDING),
+    # Dense blocks of another width before and after one with experts.
+    "qwen3_moe-mixed": (
+        "qwen3_moe",
+        QWEN_MOE | {"num_hidden_layers": 4, "decoder_sparse_step": 2, "mlp_only_layers": [3], "intermediate_size": 320},
+    ),
 }
 
 

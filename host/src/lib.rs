@@ -37,22 +37,32 @@ mod tensors;
 
 mod model;
 
-mod pipeline;
+mod inference;
+mod journal;
+
+mod calibration;
+
+mod evaluation;
+
+mod stages;
 
 mod report;
 
-mod run;
+mod job;
 
-pub use formats::TbFile;
-pub use pipeline::{
-    Completion, Curve, DecodingSpeed, Evaluation, Fallback, Inspection, LayerReport, Problem, Rates, StageReport,
-    Storage, TensorSummary, Verification,
-};
-pub use report::{Report, Sizes};
-pub use run::{
-    BenchJob, Benchmark, Conversion, ConvertJob, DeviceCheck, Diagnosis, EvalJob, GenerateJob, Generation, Job, bench,
+mod commands;
+
+pub use commands::{
+    BenchJob, Benchmark, Conversion, ConvertJob, DeviceCheck, Diagnosis, EvalJob, GenerateJob, Generation, bench,
     convert, diagnose, evaluate, generate, inspect, plan, prune, verify,
 };
+pub use evaluation::{Evaluation, Inspection, Problem, TensorSummary, Verification};
+pub use formats::TbFile;
+pub use inference::{DecodingSpeed, Rates};
+pub use job::Job;
+pub use journal::{Completion, Curve, Fallback, LayerReport, StageReport};
+pub use report::{Report, Sizes};
+pub use stages::Storage;
 pub use tensors::{Accelerator, Coring, Ehap, Mask, Tensor};
 pub use types::{
     Compensation, CoringSettings, CpuTier, DeviceChoice, Effort, EhapSettings, Error, Event, Format, IndexOverrides,
@@ -64,13 +74,14 @@ pub use types::{
 #[doc(hidden)]
 pub mod internals {
     pub use crate::backend::*;
+    pub use crate::commands::open_device;
     pub use crate::device::*;
     pub use crate::formats::{Checkpoint, exercise_readers, exercise_text_readers};
+    pub use crate::inference::{BatchSampler, DecodeSession, Decoder, DecoderShape};
     pub use crate::interop::{BorrowedCall, Interop};
     pub use crate::linalg::*;
-    pub use crate::model::*;
+    pub use crate::model::{Parameter, *};
     pub use crate::parity::*;
-    pub use crate::run::open_device;
     pub use crate::solvers::*;
     pub use crate::types::{DType, Matrix, human_bytes};
 }

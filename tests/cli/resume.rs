@@ -130,9 +130,13 @@ fn unfinished_work_is_neither_shared_nor_lost_nor_mixed_with_another_job() {
     }
     assert!(first.end("INT").contains("cancelled"));
     sandbox.fail(job, 1, &["--resume", "--force"]);
-    for (flags, word) in
-        [("--seed 1", "seed"), ("--sparsity 4:8", "sparsity"), ("--exclude *.0.*", "layers"), ("--epochs 2", "tuning")]
-    {
+    for (flags, word) in [
+        ("--seed 1", "seed"),
+        ("--effort fast", "effort"),
+        ("--sparsity 4:8", "sparsity"),
+        ("--exclude *.0.*", "layers"),
+        ("--epochs 2", "tuning"),
+    ] {
         sandbox.fail(&format!("{job} --resume {flags}"), 1, &[&format!("another {word}")]);
     }
     let record = format!("{}/resume.json", workplace(&sandbox));
@@ -169,15 +173,31 @@ fn a_job_that_ran_out_of_disk_goes_on_when_there_is_room() {
 
 #[test]
 fn a_job_of_version_1_is_taken_up() {
+    takes_up_the_fixture(1);
+}
+
+#[test]
+fn a_job_of_version_2_is_taken_up() {
+    takes_up_the_fixture(2);
+}
+
+/// The versions differ in resume.json alone, so they share the other files of version 1.
+fn takes_up_the_fixture(version: u32) {
     let sandbox = Sandbox::new();
-    let stored = std::path::Path::new(ROOT).join("tests/fixtures/resume-v1");
-    for file in ["resume.json", "text.u32", "distil.state", "draft-0/model.safetensors"] {
-        sandbox.write(&format!(".tb-prune-partial-8bb391102a99f3c9/{file}"), std::fs::read(stored.join(file)).unwrap());
+    for (file, version) in
+        [("resume.json", version), ("text.u32", 1), ("distil.state", 1), ("draft-0/model.safetensors", 1)]
+    {
+        let stored = std::fs::read(format!("{ROOT}/tests/fixtures/resume-v{version}/{file}")).unwrap();
+        sandbox.write(&format!(".tb-prune-partial-8bb391102a99f3c9/{file}"), stored);
     }
     // Both compute as the CPU that began it did.
     let tier = if cfg!(target_arch = "aarch64") { "neon" } else { "avx2" };
     let job = "--model tiny --include *.3.mlp.down_proj --samples 16 --seq-len 64 --effort max --distill-tokens 16000";
-    let [report, log] = sandbox.succeed(&format!("{job} --device cpu:{tier} --output out --resume -v --json"));
+    let resumed = format!("{job} --device cpu:{tier} --output out --resume");
+    for (flags, word) in [("--keep-order", "reorders_channels"), ("--epochs 2", "tuning"), ("--seed 1", "seed")] {
+        sandbox.fail(&format!("{resumed} {flags}"), 1, &[&format!("another {word}")]);
+    }
+    let [report, log] = sandbox.succeed(&format!("{resumed} -v --json"));
     assert!(log.contains("resuming after 2 stages") && !log.contains("distilled on 5120 "), "{log}");
     // Weights that were read back wrongly would be far from the dense model.
     let report: serde_json::Value = serde_json::from_str(&report).unwrap();

@@ -38,11 +38,10 @@ fn matches_transformers(engine: &mut Engine, folder: &Path, config: &str) -> Res
     checkpoint.config = serde_json::from_slice(&std::fs::read(folder.join(config)).unwrap()).unwrap();
     let rig = Rig::new(engine, &checkpoint, &expected)?;
 
-    let (decoding, vocabulary) =
-        (rig.decoder.start(engine, (&rig.spec, &rig.network), 2)?, rig.spec.vocabulary as usize);
+    let (decoding, vocabulary) = (rig.decoder.start(engine, &rig.network, 2)?, rig.network.spec.vocab_size as usize);
     let (windows, theirs, mut ours): (Vec<_>, _, _) =
         (rig.tokens.chunks(WINDOW as usize).collect(), floats(&expected, "logits"), Vec::new());
-    (0..).zip(&windows).try_for_each(|(sequence, ids)| decoding.read_prompt(sequence, &ids[..PROMPT]))?;
+    (0..).zip(&windows).try_for_each(|(sequence, ids)| decoding.prefill(sequence, &ids[..PROMPT]))?;
     for (position, (&first, &second)) in windows[0].iter().zip(windows[1]).enumerate().skip(PROMPT) {
         decoding.fetch_logits(&mut ours)?;
         for (sequence, ours) in ours.chunks(decoding.logits().stride as usize).enumerate() {
@@ -55,7 +54,7 @@ fn matches_transformers(engine: &mut Engine, folder: &Path, config: &str) -> Res
 
     let (mut ours, recomputed) = (rig.backward(engine, &rig.tapes[0])?, rig.backward(engine, &rig.tapes[1])?);
     // No job trains the table, and the rig's gradient of it holds only for a tied one with no scale.
-    ours.remove(&rig.spec.embedding);
+    ours.remove(&rig.network.spec.embedding.name);
     let largest = ours.values().map(|(_, gradient)| dot(gradient, gradient)).fold(0.0, f64::max);
     for (name, (_, gradient)) in &ours {
         let theirs = floats(&expected, name);

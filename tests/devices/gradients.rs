@@ -72,15 +72,16 @@ fn match_finite_differences(engine: &mut Engine) -> Result<()> {
 fn draws_what_a_whole_pass_predicts(engine: &mut Engine) -> Result<()> {
     let mut rig = built_in(engine)?;
     let draw = |seeds: &[u32]| {
-        let mut sequences = vec![[&rig.tokens[..3], &[Sampler::OPEN; WINDOW as usize - 3]].concat(); seeds.len()];
-        rig.sampler.fill(engine, (&rig.spec, &rig.network), &mut sequences, seeds, || Ok(())).map(|()| sequences)
+        let mut sequences = vec![[&rig.tokens[..3], &[BatchSampler::OPEN; WINDOW as usize - 3]].concat(); seeds.len()];
+        rig.sampler.fill(engine, &rig.network, &mut sequences, seeds, || Ok(())).map(|()| sequences)
     };
     let (three, two) = (draw(&[5, 6, 7])?, draw(&[6, 7])?);
     assert!(three[1..] == two && two[0] != two[1] && two[0][..3] == rig.tokens[..3]);
     rig.tokens = two.concat();
     rig.forward(engine, &rig.tapes[0])?;
-    let (head, width) = (rig.network.head, rig.spec.width as usize);
-    let (outputs, gain, table) = (get(engine, rig.residual), get(engine, head.norm.gain), get(engine, head.weights));
+    let (head, width) = (&rig.network.head, rig.network.spec.hidden_size as usize);
+    let (outputs, gain, table) =
+        (get(engine, rig.residual), get(engine, head.norm.gain.value), get(engine, head.weights));
     for (row, output) in outputs.chunks(width).enumerate().filter(|(row, _)| (2..99).contains(&(row % 100))) {
         let scale = (dot(output, output) / width as f64).sqrt().recip() as f32;
         let normed: Vec<f32> = output.iter().zip(&gain).map(|(x, gain)| x * scale * gain).collect();

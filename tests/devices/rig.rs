@@ -13,17 +13,16 @@ pub const WINDOW: u64 = 100;
 const TOKENS: u64 = 2 * WINDOW;
 
 pub struct Rig {
-    pub spec: Spec,
     pub tokens: Vec<u32>,
     pub network: Network,
-    angles: Angles,
+    rope: RopeTables,
     /// One that keeps its activations, and one that computes them again.
     pub tapes: [Tape; 2],
     gradients: Gradients,
     loss: Loss,
     pub residual: Matrix,
     d_table: Matrix,
-    pub sampler: Sampler,
+    pub sampler: BatchSampler,
     pub decoder: Decoder,
 }
 
@@ -32,8 +31,9 @@ impl Rig {
     pub fn new(engine: &mut Engine, checkpoint: &Checkpoint, fixture: &Checkpoint) -> Result<Self> {
         let (model, arena) = (Model::new(checkpoint)?, &mut Arena::default());
         let (spec, transfer) = (&model.spec, Transfer::new(arena));
+        let gradients = Gradients::new(arena, spec, TOKENS);
+        let shape = DecoderShape { sequences: 2, seq_len: WINDOW, prefill: WINDOW };
         let rig = Self {
-            spec: spec.clone(),
             tokens: fixture
                 .bytes(fixture.require("tokens")?)
                 .as_chunks()
@@ -41,57 +41,51 @@ impl Rig {
                 .iter()
                 .map(|&id| u32::from_le_bytes(id))
                 .collect(),
-            network: Network::new(arena, spec, TOKENS),
-            angles: Angles::new(arena, spec, WINDOW),
-            tapes: [false, true].map(|recompute| Tape::new(arena, spec, [TOKENS, WINDOW], recompute)),
-            gradients: Gradients::new(arena, spec, TOKENS),
-            loss: Loss::new(arena, spec, TOKENS, false, true),
-            residual: arena.matrix(DType::F32, TOKENS, spec.width),
-            d_table: arena.matrix(DType::F32, spec.vocabulary, spec.width),
-            sampler: Sampler::new(arena, spec, 3, WINDOW),
-            decoder: Decoder::for_prompts(arena, spec, [2, WINDOW], WINDOW),
+            network: Network::new(arena, spec, TOKENS, BlockLayout::trainable(&gradients)),
+            rope: RopeTables::new(arena, spec, WINDOW),
+            tapes: [false, true].map(|checkpoints| Tape::new(arena, spec, TOKENS, checkpoints)),
+            gradients,
+            loss: Loss::new(arena, spec, TOKENS, LossOptions { has_teacher: false, has_gradients: true }),
+            residual: arena.matrix(DType::F32, TOKENS, spec.hidden_size),
+            d_table: arena.matrix(DType::F32, spec.vocab_size, spec.hidden_size),
+            sampler: BatchSampler::new(arena, spec, 3, WINDOW),
+            decoder: Decoder::new(arena, spec, shape, KernelPolicy::LowLatency),
         };
         engine.reserve(arena)?;
-        rig.network.load(engine, transfer, &model).map(|()| rig)
+        rig.network.load(engine, transfer, checkpoint).map(|()| rig)
     }
 
     /// Each token's loss.
     pub fn forward(&self, engine: &Engine, tape: &Tape) -> Result<Vec<f32>> {
         self.network.embedder.embed(engine, &self.tokens, WINDOW, self.residual)?;
-        tape.forward(&Pass::new(engine, &self.spec, self.angles, tape.spare())?, &self.network.blocks, self.residual)?;
-        let places = LossGradients { below: &self.gradients, weights: self.d_table };
+        tape.forward(
+            &Pass::new(engine, &self.network.spec, self.rope, tape.spare())?,
+            &self.network.blocks,
+            self.residual,
+        )?;
+        let places = LossGradients { below: &self.gradients, head: self.d_table };
         self.loss.compute(
             engine,
-            (&self.spec, &self.network.head, self.residual),
+            Prediction { head: &self.network.head, residual: self.residual },
             Target::text(&self.tokens, WINDOW),
             Some(places),
         )?;
-        Ok(self.loss.fetch(engine, TOKENS)?.iter().map(|token| token.losses[0]).collect())
+        Ok(self.loss.fetch(engine, TOKENS)?.iter().map(|token| token.cross_entropy).collect())
     }
 
     /// Each tensor's place and the gradient of the summed loss, by its name.
     pub fn backward(&self, engine: &Engine, tape: &Tape) -> Result<BTreeMap<String, (Matrix, Vec<f32>)>> {
         self.forward(engine, tape)?;
-        let Network { embedder, blocks, head } = &self.network;
-        let mut all = BTreeMap::from([(self.spec.final_gain(), (head.norm.gain, get(engine, self.loss.d_norm.gain)))]);
-        tape.backward(
-            &Pass::new(engine, &self.spec, self.angles, tape.spare())?,
-            blocks,
-            (&self.gradients, TOKENS),
-            0,
-            |index| {
-                let [own, gradients] =
-                    [&blocks[index], &self.gradients.block].map(|block| block.tensors(&self.spec, index as u64));
-                all.extend(
-                    own.into_iter()
-                        .zip(gradients)
-                        .map(|((name, weights), (_, gradient))| (name, (weights, get(engine, gradient)))),
-                );
-                Ok(())
-            },
-        )?;
+        let Network { spec, embedder, blocks, head } = &self.network;
+        let fetched = |(name, own): (String, Parameter)| (name, (own.value, get(engine, own.gradient)));
+        let mut all = BTreeMap::from([fetched((spec.head.norm.name.clone(), head.norm.gain))]);
+        let pass = Pass::new(engine, spec, self.rope, tape.spare())?;
+        tape.backward(&pass, blocks, &self.gradients, TOKENS, 0, |index| {
+            all.extend(blocks[index].tensors().into_iter().map(fetched));
+            Ok(())
+        })?;
         embedder.backward(engine, &self.tokens, self.gradients.residual, self.d_table)?;
-        all.insert(self.spec.embedding.clone(), (embedder.table, get(engine, self.d_table)));
+        all.insert(spec.embedding.name.clone(), (embedder.table, get(engine, self.d_table)));
         Ok(all)
     }
 }

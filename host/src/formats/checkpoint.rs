@@ -10,7 +10,7 @@ use serde_json::{Map, Value};
 use xxhash_rust::xxh3::xxh3_64;
 
 use super::shard::{MOST_JSON_BYTES, PICKLE_REMEDY, Shard, map_file};
-use super::tensor::{Encoding, mark_transposed};
+use super::tensor::{Encoding, SparseWeight, StoredWeight, mark_transposed};
 use super::{BUNDLE, CONFIG, INDEX, SIDE_FILES, Tensor, WEIGHTS, has_extension, packed, tb, tbm, values};
 use crate::types::{Error, Pattern, Result};
 
@@ -210,17 +210,29 @@ impl Checkpoint {
 
     /// The values of one of its tensors, zeros included, in rows of its [width](Tensor::width).
     pub fn bytes(&self, tensor: &Tensor) -> Cow<'_, [u8]> {
-        let (map, own) = (&self.shards[tensor.shard].map, self.as_stored(tensor));
-        match (&tensor.encoding, tensor.pattern) {
-            (Encoding::Packed(indices), Some(pattern)) => {
-                packed::Layout::of(tensor, pattern).unpack(own, &map[indices.clone()]).into()
+        match self.stored_weight(tensor) {
+            StoredWeight::Sparse(SparseWeight { pattern, values, indices }) => {
+                packed::Layout::of(tensor, pattern).unpack(values, indices).into()
             }
-            (Encoding::Plain, _) if tensor.is_transposed => tensor.turned(own, true).into(),
-            _ => own.into(),
+            StoredWeight::Transposed(bytes) => tensor.turned(bytes, true).into(),
+            StoredWeight::Dense(bytes) => bytes.into(),
         }
     }
 
-    /// The same in any order, and perhaps without zeros.
+    /// One of its tensors in the form that its file holds it in.
+    pub fn stored_weight(&self, tensor: &Tensor) -> StoredWeight<'_> {
+        let values = self.as_stored(tensor);
+        match (&tensor.encoding, tensor.pattern) {
+            (Encoding::Packed(indices), Some(pattern)) => {
+                let indices = &self.shards[tensor.shard].map[indices.clone()];
+                StoredWeight::Sparse(SparseWeight { pattern, values, indices })
+            }
+            (Encoding::Plain, _) if tensor.is_transposed => StoredWeight::Transposed(values),
+            _ => StoredWeight::Dense(values),
+        }
+    }
+
+    /// The values of one of its tensors in the order of its file, which may leave out zeros.
     pub fn as_stored(&self, tensor: &Tensor) -> &[u8] {
         &self.shards[tensor.shard].map[tensor.range.clone()]
     }

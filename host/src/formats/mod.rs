@@ -32,7 +32,7 @@ pub use staging::{Destination, Staged, flush, replace_file};
 pub use tb::TbFile;
 pub use tb_writer::TbWriter;
 pub use tbm::exercise_readers;
-pub use tensor::Tensor;
+pub use tensor::{StoredWeight, Tensor};
 pub use tokenizer::Tokenizer;
 pub use write_behind::WriteBehind;
 

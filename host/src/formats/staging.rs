@@ -17,7 +17,7 @@ pub struct Destination {
 }
 
 /// A result in the making, which no other job can have at the same time. Dropped, it leaves nothing unless it holds a
-/// [`Self::BOOKMARK`].
+/// [`Self::RESUME_STATE`].
 pub struct Staged {
     destination: Destination,
     workplace: PathBuf,
@@ -95,7 +95,7 @@ impl Destination {
 
 impl Staged {
     /// The file that says how far a job has come.
-    pub const BOOKMARK: &str = "resume.json";
+    pub const RESUME_STATE: &str = "resume.json";
 
     /// The hidden folder.
     pub fn workplace(&self) -> &Path {
@@ -103,13 +103,13 @@ impl Staged {
     }
 
     pub fn is_resumable(&self) -> bool {
-        self.workplace.join(Self::BOOKMARK).exists()
+        self.workplace.join(Self::RESUME_STATE).exists()
     }
 
-    /// Removes all that is in it, the bookmark first.
+    /// Removes all that is in it, the resume state first.
     pub fn empty(&self) -> Result<()> {
         let remove_all = || {
-            remove(&self.workplace.join(Self::BOOKMARK))?;
+            remove(&self.workplace.join(Self::RESUME_STATE))?;
             for entry in self.workplace.read_dir()? {
                 let path = entry?.path();
                 if !path.ends_with(LOCK) {

@@ -34,8 +34,28 @@ pub(super) enum Encoding {
     Plain,
     /// In rows along its inputs, whatever its shape.
     Rows,
-    /// Likewise, but only the kept ones, whose indices are here.
+    /// Only the kept values of each row. Their indices are in this range of the file.
     Packed(Range<usize>),
+}
+
+/// A tensor's bytes in the form that its file holds them in. Values have the tensor's [stored](Tensor::stored) type.
+pub enum StoredWeight<'a> {
+    /// Every value, in rows along the inputs.
+    Dense(&'a [u8]),
+    /// Every value, in rows along the outputs.
+    Transposed(&'a [u8]),
+    /// The kept values of an N:M layer.
+    Sparse(SparseWeight<'a>),
+}
+
+/// An N:M layer in the packed format.
+pub struct SparseWeight<'a> {
+    /// N and M.
+    pub pattern: Pattern,
+    /// The kept values of each row along the inputs, in order.
+    pub values: &'a [u8],
+    /// Each value's place in its group, in `ceil(log2 M)` bits. A row is filled up to a whole byte.
+    pub indices: &'a [u8],
 }
 
 impl Tensor {
@@ -94,6 +114,16 @@ impl Tensor {
     /// Whether it holds the weights of linear layers, by its type and shape.
     pub fn is_weight_matrix(&self) -> bool {
         (self.shape.len() == 2 || self.is_stack_of_experts()) && self.count() > 0 && self.precision().is_some()
+    }
+
+    /// Whether it is the weight of a linear layer, other than a router, in a numbered block of a language model.
+    pub fn is_block_linear(&self) -> bool {
+        let words: Vec<&str> = self.name.split('.').collect();
+        let in_block =
+            words.windows(2).any(|pair| ["layers", "h", "blocks"].contains(&pair[0]) && pair[1].parse::<u32>().is_ok());
+        let is_linear = matches!(words[..], [.., layer, "weight"] if !layer.ends_with("gate") && layer != "router" && !layer.contains("norm"));
+        let sees_images = words.iter().any(|word| word.starts_with("vision_") || *word == "visual");
+        self.is_weight_matrix() && in_block && (is_linear || self.is_stack_of_experts()) && !sees_images
     }
 
     /// Its bytes in its file, with any indices.

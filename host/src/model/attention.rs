@@ -1,128 +1,252 @@
-//! From a block's normed input to its heads' outputs.
+//! Causal attention, forward and backward: the QKV projection, QK norms, RoPE, the KV cache and the output projection.
 
-use tb_kernels::ops::{Attention, AttentionDecode, Convert, KvCacheStore, Rope};
+use tb_kernels::ops::{self, AttentionBackward, AttentionDecode, Convert, KvCacheStore, Rope};
 
-use super::{Block, Inputs, Pass, Site};
-use crate::device::View;
+use super::norm::{Norm, NormGradients, NormStats};
+use super::parameter::Placer;
+use super::pass::{BatchShape, Gradients, KvAccess, Pass};
+use super::projection::Projection;
+use super::spec::{AttentionSpec, Half};
+use super::weight::KernelPolicy;
+use crate::device::{Arena, Engine, View};
 use crate::types::{DType, Matrix, Result};
 
-/// What a pass does with a block's cache, in which a row is one position's keys and then its values.
-#[derive(Clone, Copy)]
-pub(super) enum Memory {
-    /// It has none.
-    None,
-    /// The batch is one window, whose keys and values go into these rows.
-    Fill(Matrix),
-    /// The batch is one token of each sequence, at these positions.
-    Step { cache: Matrix, positions: Matrix },
+#[derive(Clone)]
+pub(super) struct Attention {
+    spec: AttentionSpec,
+    pub qkv: Projection,
+    pub out: Projection,
+    /// Those of the queries and of the keys, or none.
+    pub qk_norms: Vec<Norm>,
 }
 
-impl Pass<'_> {
-    pub(super) fn attend(&self, block: &Block, normed: &Inputs, out: Matrix) -> Result<()> {
-        let (engine, saved) = (self.engine, &self.activations);
-        let projected = saved.projected[0].top(out.rows);
-        if self.spec.family.interleaves_heads {
-            self.project(block, Site::AttentionIn, normed, saved.spare.top(out.rows))?;
-            for [source, out] in self.interleaved_parts(saved.spare.top(out.rows), projected) {
-                engine.run(Convert { source, out, reverse: false })?;
+/// The activations of one batch.
+pub(super) struct AttentionBuffers {
+    /// Optional: the QKV projection's output, if its heads are interleaved.
+    interleaved: Matrix,
+    qkv: Matrix,
+    qk_stats: [NormStats; 2],
+    /// The heads' outputs.
+    context: Matrix,
+    /// Optional: the log-sum-exp of each query's scores.
+    lse: Matrix,
+}
+
+/// The gradients of those activations.
+pub(super) struct AttentionScratch {
+    d_interleaved: Matrix,
+    d_qkv: Matrix,
+    d_context: Matrix,
+    /// For each query, the dot product of its output with that output's gradient.
+    deltas: Matrix,
+}
+
+impl AttentionBuffers {
+    pub fn new(arena: &mut Arena, spec: &AttentionSpec, BatchShape { tokens, for_backward }: BatchShape) -> Self {
+        let mut stats = |norm, heads| NormStats::new(arena, for_backward, norm, tokens, heads);
+        Self {
+            qk_stats: match &spec.qk_norms {
+                Some([queries, keys]) => [stats(queries, spec.heads), stats(keys, spec.kv_heads)],
+                None => [NormStats::NONE; 2],
+            },
+            interleaved: arena.optional(spec.interleaves_heads, DType::Bf16, tokens, spec.qkv.outputs),
+            qkv: arena.matrix(DType::Bf16, tokens, spec.qkv.outputs),
+            context: arena.matrix(DType::Bf16, tokens, spec.query_width()),
+            lse: arena.optional(for_backward, DType::F32, tokens, spec.heads),
+        }
+    }
+}
+
+impl AttentionScratch {
+    pub fn new(arena: &mut Arena, spec: &AttentionSpec, tokens: u64) -> Self {
+        Self {
+            d_interleaved: arena.optional(spec.interleaves_heads, DType::Bf16, tokens, spec.qkv.outputs),
+            d_qkv: arena.matrix(DType::Bf16, tokens, spec.qkv.outputs),
+            d_context: arena.matrix(DType::Bf16, tokens, spec.query_width()),
+            deltas: arena.matrix(DType::F32, tokens, spec.heads),
+        }
+    }
+}
+
+impl Attention {
+    pub fn new(placer: &mut Placer, spec: &AttentionSpec) -> Self {
+        Self {
+            spec: spec.clone(),
+            qkv: Projection::new(placer, &spec.qkv),
+            out: Projection::new(placer, &spec.out),
+            qk_norms: spec.qk_norms.iter().flatten().map(|norm| Norm::new(placer, norm)).collect(),
+        }
+    }
+
+    fn buffers(&self, pass: &Pass, tokens: u64) -> AttentionBuffers {
+        pass.activations
+            .of_operator(Half::Mixer, tokens, |arena, shape| AttentionBuffers::new(arena, &self.spec, shape))
+    }
+
+    /// Computes the heads' outputs, which are the input of the output projection.
+    pub fn attend(&self, pass: &Pass, normed: Matrix) -> Result<Matrix> {
+        let (engine, buffers) = (pass.engine, self.buffers(pass, normed.rows));
+        if self.spec.interleaves_heads {
+            self.qkv.forward(pass, &normed.into(), buffers.interleaved)?;
+            for (source, out) in self.interleaved_parts(buffers.interleaved, buffers.qkv) {
+                copy(engine, source, out)?;
             }
         } else {
-            self.project(block, Site::AttentionIn, normed, projected)?;
+            self.qkv.forward(pass, &normed.into(), buffers.qkv)?;
         }
-        let op = self.attention(block, out);
-        for ((norm, trace), heads) in block.norms[2].iter().zip(saved.traces[2]).zip([op.queries, op.keys]) {
-            if norm.gain.is_present() {
-                engine.run(norm.forward(self.spec, Matrix::ABSENT, heads, trace))?;
-            }
+        let op = self.attention_op(pass, &buffers);
+        for ((norm, stats), heads) in self.qk_norms.iter().zip(buffers.qk_stats).zip([op.queries, op.keys]) {
+            norm.forward(engine, Matrix::ABSENT, heads, stats)?;
         }
-        self.rotate(block, projected, false)?;
-
-        let halves = |cache: Matrix| [0, 1].map(|half| cache.cols_in(half * op.keys.cols..(half + 1) * op.keys.cols));
-        match self.memory {
-            Memory::None => engine.run(op),
-            Memory::Fill(rows) => {
-                [op.keys, op.values]
-                    .into_iter()
-                    .zip(halves(rows))
-                    .try_for_each(|(source, out)| engine.run(Convert { source, out, reverse: false }))?;
-                engine.run(op)
+        self.rotate(pass, buffers.qkv, false)?;
+        match pass.kv_cache {
+            KvAccess::None => engine.run(op)?,
+            KvAccess::Prefill(rows) => {
+                let [keys, values] = self.split_cache(rows);
+                copy(engine, op.keys, keys)?;
+                copy(engine, op.values, values)?;
+                engine.run(op)?;
             }
-            Memory::Step { cache, positions } => {
-                let (Attention { queries, head_dim, scale, sliding_window, cap, .. }, [keys, values]) =
-                    (op, halves(cache));
-                let capacity = (cache.rows / out.rows) as u32;
-                let store = |source, cache| engine.run(KvCacheStore { source, positions, cache, capacity });
-                match self.spec.family.interleaves_heads {
-                    true => store(op.keys, keys).and_then(|()| store(op.values, values))?,
-                    false => store(projected.cols_in(queries.cols..projected.cols), cache)?,
-                }
-                let small_batch = self.is_urgent;
-                engine.run(AttentionDecode {
-                    queries,
-                    keys,
-                    values,
-                    positions,
-                    out,
-                    capacity,
-                    head_dim,
-                    scale,
-                    sliding_window,
-                    cap,
-                    small_batch,
-                })
-            }
+            KvAccess::Decode { cache, positions } => self.decode(pass, op, buffers.qkv, cache, positions)?,
         }
+        Ok(buffers.context)
     }
 
-    /// Turns the queries and the keys, or their gradients back.
-    pub(super) fn rotate(&self, block: &Block, projected: Matrix, inverse: bool) -> Result<()> {
-        let angles = self.angles.table(self.spec.is_local[block.number() as usize]);
-        let positions = if let Memory::Step { positions, .. } = self.memory { positions } else { Matrix::ABSENT };
-        let turn =
-            |heads| self.engine.run(Rope { heads, angles, positions, head_dim: self.spec.head_dim as u32, inverse });
-        match self.split_attention(projected) {
-            _ if !angles.is_present() => Ok(()),
-            [queries, keys, _] if self.spec.family.interleaves_heads => turn(queries).and_then(|()| turn(keys)),
-            [queries, keys, _] => turn(projected.cols_in(0..queries.cols + keys.cols)),
+    /// Appends each sequence's new key and value to the cache, and attends to the cache.
+    fn decode(&self, pass: &Pass, op: ops::Attention, qkv: Matrix, cache: Matrix, positions: Matrix) -> Result<()> {
+        let ops::Attention { queries, out, head_dim, scale, sliding_window, cap, .. } = op;
+        let ([keys, values], capacity) = (self.split_cache(cache), (cache.rows / out.rows) as u32);
+        let store = |source, cache| pass.engine.run(KvCacheStore { source, positions, cache, capacity });
+        if self.spec.interleaves_heads {
+            store(op.keys, keys)?;
+            store(op.values, values)?;
+        } else {
+            store(qkv.cols_in(queries.cols..qkv.cols), cache)?;
         }
+        pass.engine.run(AttentionDecode {
+            queries,
+            keys,
+            values,
+            positions,
+            out,
+            capacity,
+            head_dim,
+            scale,
+            sliding_window,
+            cap,
+            small_batch: pass.policy == KernelPolicy::LowLatency,
+        })
     }
 
-    pub(super) fn attention(&self, block: &Block, out: Matrix) -> Attention {
-        let (spec, number, window) = (self.spec, block.number(), self.angles.window());
-        let [queries, keys, values] = self.split_attention(self.activations.projected[0].top(out.rows));
-        Attention {
+    /// From the gradient of the output projection's result, computes that of `normed` and those of all weights.
+    pub fn backward(
+        &self,
+        pass: &Pass,
+        gradients: &Gradients,
+        normed: Matrix,
+        d_out: Matrix,
+        d_normed: Matrix,
+    ) -> Result<()> {
+        let (engine, buffers) = (pass.engine, self.buffers(pass, normed.rows));
+        let scratch = gradients.scratch.lay_out(|arena| AttentionScratch::new(arena, &self.spec, normed.rows));
+        self.out.backward(engine, gradients, buffers.context, &d_out.into(), scratch.d_context)?;
+
+        let ops::Attention { queries, keys, values, out, lse, window, head_dim, scale, sliding_window, cap } =
+            self.attention_op(pass, &buffers);
+        let [d_queries, d_keys, d_values] = self.split_qkv(scratch.d_qkv);
+        engine.run(AttentionBackward {
             queries,
             keys,
             values,
             out,
-            lse: self.activations.lse.top(out.rows / window * spec.heads),
-            window: window as u32,
+            lse,
+            d_out: scratch.d_context,
+            d_queries,
+            d_keys,
+            d_values,
+            deltas: scratch.deltas.reused(DType::F32, lse.rows, lse.cols),
+            window,
+            head_dim,
+            scale,
+            sliding_window,
+            cap,
+        })?;
+        self.rotate(pass, scratch.d_qkv, true)?;
+        for ((norm, stats), rounded) in self.qk_norms.iter().zip(buffers.qk_stats).zip([d_queries, d_keys]) {
+            let in_place = NormGradients { d_out: Matrix::ABSENT, d_input: Matrix::ABSENT, rounded };
+            norm.backward(engine, gradients, stats, in_place)?;
+        }
+
+        let mut d_qkv = scratch.d_qkv;
+        if self.spec.interleaves_heads {
+            for (out, source) in self.interleaved_parts(scratch.d_interleaved, scratch.d_qkv) {
+                copy(engine, source, out)?;
+            }
+            d_qkv = scratch.d_interleaved;
+        }
+        self.qkv.backward(engine, gradients, normed, &d_qkv.into(), d_normed)
+    }
+
+    /// Applies RoPE to the queries and keys, or its inverse to their gradients.
+    fn rotate(&self, pass: &Pass, qkv: Matrix, inverse: bool) -> Result<()> {
+        let Some(angles) = self.spec.rope.map(|variant| pass.rope.table(variant)) else { return Ok(()) };
+        let positions = if let KvAccess::Decode { positions, .. } = pass.kv_cache { positions } else { Matrix::ABSENT };
+        let head_dim = self.spec.head_dim as u32;
+        let rotate = |heads| pass.engine.run(Rope { heads, angles, positions, head_dim, inverse });
+        let [queries, keys, _] = self.split_qkv(qkv);
+        if self.spec.interleaves_heads {
+            rotate(queries).and_then(|()| rotate(keys))
+        } else {
+            rotate(qkv.cols_in(0..queries.cols + keys.cols))
+        }
+    }
+
+    fn attention_op(&self, pass: &Pass, buffers: &AttentionBuffers) -> ops::Attention {
+        let (spec, seq_len, mut lse) = (&self.spec, pass.rope.seq_len(), buffers.lse);
+        if lse.is_present() {
+            lse = lse.reused(DType::F32, lse.rows / seq_len * spec.heads, seq_len);
+        }
+        let [queries, keys, values] = self.split_qkv(buffers.qkv);
+        ops::Attention {
+            queries,
+            keys,
+            values,
+            out: buffers.context,
+            lse,
+            window: seq_len as u32,
             head_dim: spec.head_dim as u32,
-            scale: spec.score_scale / if spec.scales_by_depth { number as f32 + 1.0 } else { 1.0 },
-            sliding_window: if spec.is_local[number as usize] { spec.sliding_window } else { u32::MAX },
-            cap: spec.score_cap,
+            scale: spec.scale,
+            sliding_window: spec.sliding_window.unwrap_or(u32::MAX),
+            cap: spec.soft_cap,
         }
     }
 
-    /// The queries, keys and values. Those that come interleaved lie one after another, and the others side by side.
-    pub(super) fn split_attention(&self, projected: Matrix) -> [Matrix; 3] {
-        let ((queries, keys), tokens) = (self.spec.attention_widths(), projected.rows);
-        match self.spec.family.interleaves_heads {
-            true => [0, 1, 2].map(|part| {
-                projected.reused(DType::Bf16, 3 * tokens, queries).rows_in(part * tokens..(part + 1) * tokens)
-            }),
-            false => [0..queries, queries..queries + keys, queries + keys..projected.cols]
-                .map(|cols| projected.cols_in(cols)),
+    /// The queries, keys and values. They lie side by side, or one below another if they came interleaved.
+    fn split_qkv(&self, qkv: Matrix) -> [Matrix; 3] {
+        let (queries, keys, tokens) = (self.spec.query_width(), self.spec.kv_width(), qkv.rows);
+        if self.spec.interleaves_heads {
+            let stacked = qkv.reused(DType::Bf16, 3 * tokens, queries);
+            return [0, 1, 2].map(|part| stacked.rows_in(part * tokens..(part + 1) * tokens));
         }
+        [0..queries, queries..queries + keys, queries + keys..qkv.cols].map(|cols| qkv.cols_in(cols))
     }
 
-    /// Each of the three with a row for each head: where it is in the layer's output, and where in `projected`.
-    pub(super) fn interleaved_parts(&self, output: Matrix, projected: Matrix) -> [[Matrix; 2]; 3] {
-        let (heads, width, parts) =
-            (output.rows * self.spec.heads, self.spec.head_dim, self.split_attention(projected));
-        let output = output.reused(DType::Bf16, heads, 3 * width);
+    /// The keys and the values in rows of the KV cache.
+    fn split_cache(&self, rows: Matrix) -> [Matrix; 2] {
+        let width = self.spec.kv_width();
+        [rows.cols_in(0..width), rows.cols_in(width..2 * width)]
+    }
+
+    /// For the queries, the keys and the values, with a row for each head: their places in `interleaved` and in `qkv`.
+    fn interleaved_parts(&self, interleaved: Matrix, qkv: Matrix) -> [(Matrix, Matrix); 3] {
+        let (heads, width, parts) = (qkv.rows * self.spec.heads, self.spec.head_dim, self.split_qkv(qkv));
+        let by_head = interleaved.reused(DType::Bf16, heads, 3 * width);
         [0, 1, 2].map(|part| {
-            [output.cols_in(part * width..(part + 1) * width), parts[part as usize].reused(DType::Bf16, heads, width)]
+            (by_head.cols_in(part * width..(part + 1) * width), parts[part as usize].reused(DType::Bf16, heads, width))
         })
     }
+}
+
+fn copy(engine: &Engine, source: Matrix, out: Matrix) -> Result<()> {
+    engine.run(Convert { source, out, reverse: false })
 }

@@ -1,178 +1,106 @@
-//! The weights of one transformer block. Matrices are bf16, and vectors f32.
+//! One transformer block on the device, forward and backward.
+//!
+//! Backward passes are written by hand. Every sum has a fixed order, so they give the same bits each time.
 
-use std::cell::Cell;
+use super::parameter::Parameter;
+use super::pass::{Gradients, Pass};
+use super::projection::{Inputs, Projection};
+use super::sublayer::Sublayer;
+use super::transfer::Transfer;
+use crate::device::Engine;
+use crate::formats::Checkpoint;
+use crate::types::{Matrix, Result};
 
-use tb_kernels::ops::{Compress, Linear};
-
-use super::{Model, NormWeights, Site, Spec, Transfer};
-use crate::device::{Arena, DeviceInfo, Engine, View};
-use crate::types::{DType, Matrix, Result};
-
-/// A place on the device for a block's weights, which remembers what it was last given.
+/// The weights of a [`BlockSpec`](super::BlockSpec) on the device.
 #[derive(Clone)]
 pub struct Block {
-    /// For each site.
-    pub weights: [Matrix; 4],
-    /// Optional: one row for each site.
-    pub biases: [Matrix; 4],
-    /// Before each half, after each half, and of the heads' queries and keys.
-    pub(super) norms: [[NormWeights; 2]; 3],
-    /// Optional: experts x width.
-    pub(super) router: Matrix,
-    /// For each site that has room for them: its kept weights and their indices.
-    packed: [Option<[Matrix; 2]>; 4],
-    /// Whether those sites are packed whatever they hold, because their dense weights do not stay.
-    pub(super) always_packs: bool,
-    is_packed: Cell<[bool; 4]>,
-    number: Cell<u64>,
+    /// The sublayer through which tokens see one another.
+    pub mixer: Sublayer,
+    /// The sublayer that works on each token alone.
+    pub ffn: Sublayer,
+    /// Whether both sublayers read the block's input.
+    pub is_parallel: bool,
 }
 
 impl Block {
-    /// Plans one.
-    pub fn new(arena: &mut Arena, spec: &Spec) -> Self {
-        Self::of_type(arena, spec, DType::Bf16)
+    /// Both sublayers, in the order that data reaches them.
+    pub fn sublayers(&self) -> [&Sublayer; 2] {
+        [&self.mixer, &self.ffn]
     }
 
-    /// Plans a value of another type for each weight.
-    pub fn of_type(arena: &mut Arena, spec: &Spec, dtype: DType) -> Self {
-        let weights = Site::ALL.map(|site| spec.shape(site)).map(|(rows, cols)| arena.matrix(dtype, rows, cols));
-        Self::around(arena, spec, weights)
+    /// The projections of both sublayers, in the order that data reaches them.
+    pub fn projections(&self) -> impl Iterator<Item = &Projection> {
+        self.sublayers().into_iter().flat_map(Sublayer::projections)
     }
 
-    /// Plans all but the sites' weights.
-    pub(super) fn around(arena: &mut Arena, spec: &Spec, weights: [Matrix; 4]) -> Self {
-        let norms = [
-            (true, spec.width),
-            (spec.family.post_norms.is_some(), spec.width),
-            (spec.family.head_norms.is_some(), spec.head_dim),
-        ];
-        Self {
-            weights,
-            biases: Site::ALL.map(|site| arena.optional(spec.biases[site as usize], DType::F32, 1, spec.shape(site).0)),
-            norms: norms.map(|(is_there, width)| [(); 2].map(|()| NormWeights::new(arena, spec, is_there, width))),
-            router: arena.optional(spec.is_mixture(), weights[0].dtype, spec.experts_in(Site::MlpIn), spec.width),
-            packed: [None; 4],
-            always_packs: false,
-            is_packed: Cell::default(),
-            number: Cell::default(),
+    /// Its tensors by their names: the projections' weights, then each sublayer's norms, biases and router.
+    ///
+    /// Distillation stores its optimizer state in this order, so the order is part of the resume format.
+    pub fn tensors(&self) -> Vec<(String, Parameter)> {
+        let small = self.sublayers().into_iter().flat_map(Sublayer::small_tensors);
+        self.projections().flat_map(Projection::weight_tensors).chain(small).collect()
+    }
+
+    /// Loads all its tensors.
+    pub fn load(&self, engine: &Engine, transfer: Transfer, checkpoint: &Checkpoint) -> Result<()> {
+        self.sublayers().iter().try_for_each(|sublayer| sublayer.load(engine, transfer, checkpoint))
+    }
+
+    /// Updates the compressed copies of its weights, after a change to the dense ones that kept their patterns.
+    pub fn recompress(&self, engine: &Engine) -> Result<()> {
+        self.projections().try_for_each(|own| own.weights_changed(engine, |format| format == own.weight().format()))
+    }
+
+    /// Takes a batch of the residual stream through the block, in place.
+    pub fn forward(&self, pass: &Pass, residual: Matrix) -> Result<()> {
+        let [mixed, hidden] = self.last_inputs(pass, residual)?;
+        if self.is_parallel {
+            self.mixer.finish(pass, &mixed, residual)?;
         }
+        self.ffn.finish(pass, &hidden, residual)
     }
 
-    /// Whether the sparse products take a site's shape.
-    pub fn can_pack(spec: &Spec, site: Site) -> bool {
-        spec.shape(site).1.is_multiple_of(Linear::STEP)
-    }
-
-    /// Adds room to pack some sites. Whenever such a site is 2:4, forward passes then use the sparse products.
-    pub fn packing(mut self, arena: &mut Arena, spec: &Spec, is_wanted: impl Fn(Site) -> bool) -> Self {
-        self.packed = Site::ALL.map(|site| {
-            let (rows, cols) = spec.shape(site);
-            (is_wanted(site) && Self::can_pack(spec, site)).then(|| {
-                let indices = arena.matrix(DType::U16, rows, (cols / 16).next_multiple_of(8)).cols_in(0..cols / 16);
-                [arena.matrix(DType::Bf16, rows, cols / 2), indices]
-            })
-        });
-        self
-    }
-
-    /// Each of its tensors, by the name that it has in the block with this number: the layers, then the norms, the
-    /// biases and the router.
-    pub fn tensors(&self, spec: &Spec, index: u64) -> Vec<(String, Matrix)> {
-        let layers = Site::ALL.into_iter().flat_map(|site| {
-            spec.layers(index, site)
-                .into_iter()
-                .map(move |layer| (layer.name, self.weights[site as usize].rows_in(layer.rows)))
-        });
-        layers.chain((0..2).flat_map(|half| self.small_tensors(spec, index, half))).collect()
-    }
-
-    fn small_tensors(&self, spec: &Spec, index: u64, half: usize) -> Vec<(String, Matrix)> {
-        let (family, mut all) = (spec.family, Vec::new());
-        let places = [(0, half), (1, half)].into_iter().chain([(2, 0), (2, 1)].into_iter().filter(|_| half == 0));
-        for (kind, which) in places {
-            if let Some(names) = [Some(family.norms), family.post_norms, family.head_norms][kind] {
-                all.extend(self.norms[kind][which].tensors(spec.name_in(index, &format!("{}.weight", names[which]))));
-            }
+    /// Runs the forward pass as far as the input of each sublayer's last projection.
+    fn last_inputs(&self, pass: &Pass, residual: Matrix) -> Result<[Inputs; 2]> {
+        let mixed = self.mixer.input_of(pass, self.mixer.last_kind(), residual)?;
+        if !self.is_parallel {
+            self.mixer.finish(pass, &mixed, residual)?;
         }
-        for &site in &Site::ALL[2 * half..][..2] {
-            all.extend(
-                spec.bias_layers(index, site)
-                    .into_iter()
-                    .map(|bias| (bias.name, self.biases[site as usize].cols_in(bias.rows))),
-            );
-        }
-        let router = spec.experts.filter(|_| half == 1);
-        all.extend(
-            router.map(|experts| (spec.name_in(index, &format!("{}.gate.weight", experts.module)), self.router)),
-        );
-        all
+        Ok([mixed, self.ffn.input_of(pass, self.ffn.last_kind(), residual)?])
     }
 
-    /// Makes it the model's block with this number.
-    pub fn load(&self, engine: &Engine, transfer: Transfer, model: &Model, index: u64) -> Result<()> {
-        (0..2).try_for_each(|half| self.load_half(engine, transfer, model, (index, half), false))
-    }
-
-    /// Likewise for one half. If it `is_early`, that goes on beside the work since the engine was last synchronized,
-    /// which must not use that half.
-    pub fn load_half(
+    /// Shows `visit` the input of each projection in turn, and leaves the residual stream unspecified.
+    pub fn visit_inputs(
         &self,
-        engine: &Engine,
-        transfer: Transfer,
-        model: &Model,
-        (index, half): (u64, usize),
-        is_early: bool,
+        pass: &Pass,
+        residual: Matrix,
+        mut visit: impl FnMut(&Inputs) -> Result<()>,
     ) -> Result<()> {
-        for &site in &Site::ALL[2 * half..][..2] {
-            for layer in model.spec.layers(index, site) {
-                let (tensor, out) =
-                    (model.checkpoint.require(&layer.name)?, self.weights[site as usize].rows_in(layer.rows));
-                match is_early && tensor.dtype() == Some(out.dtype) {
-                    true => engine.upload_early(out, &model.checkpoint.bytes(tensor))?,
-                    false => transfer.load(engine, model.checkpoint, &layer.name, out)?,
+        for (sublayer, feeds_the_next) in [(&self.mixer, !self.is_parallel), (&self.ffn, false)] {
+            for projection in sublayer.projections() {
+                let inputs = sublayer.input_of(pass, projection.spec.kind, residual)?;
+                visit(&inputs)?;
+                if feeds_the_next && projection.spec.kind == sublayer.last_kind() {
+                    sublayer.finish(pass, &inputs, residual)?;
                 }
             }
-            self.set_sparse(
-                engine,
-                site,
-                self.packed[site as usize].is_some() && (self.always_packs || model.is_two_of_four(index, site)),
-            )?;
         }
-        // Only attention depends on it.
-        if half == 0 {
-            self.number.set(index);
+        Ok(())
+    }
+
+    /// Computes only the activations that a backward pass needs, and leaves the residual stream unspecified.
+    pub(super) fn recompute(&self, pass: &Pass, residual: Matrix) -> Result<()> {
+        if self.sublayers().iter().any(|sublayer| sublayer.backward_needs_output()) {
+            return self.forward(pass, residual);
         }
-        transfer.load_all(engine, model.checkpoint, &self.small_tensors(&model.spec, index, half))
+        self.last_inputs(pass, residual).map(drop)
     }
 
-    /// Must follow any change to a site's weights, and says whether they are now 2:4.
-    pub fn set_sparse(&self, engine: &Engine, site: Site, is_two_of_four: bool) -> Result<()> {
-        let (room, mut is_packed) = (self.packed[site as usize].filter(|_| is_two_of_four), self.is_packed.get());
-        is_packed[site as usize] = room.is_some();
-        self.is_packed.set(is_packed);
-        room.map_or(Ok(()), |[values, indices]| {
-            engine.run(Compress { dense: self.weights[site as usize], values, indices })
-        })
-    }
-
-    /// Adds room to pack all sites, if that makes products of many tokens faster on a device.
-    pub fn packing_if_it_pays(self, arena: &mut Arena, spec: &Spec, device: &DeviceInfo) -> Self {
-        self.packing(arena, spec, |_| spec.width >= device.packs_from)
-    }
-
-    /// Like [`Self::set_sparse`], after a change to all sites that kept their patterns.
-    pub fn repack(&self, engine: &Engine) -> Result<()> {
-        Site::ALL.into_iter().try_for_each(|site| self.set_sparse(engine, site, self.is_packed.get()[site as usize]))
-    }
-
-    /// A site's weights for a forward pass, with their indices if they are packed.
-    pub(super) fn operands(&self, site: Site) -> [Matrix; 2] {
-        self.packed[site as usize]
-            .filter(|_| self.is_packed.get()[site as usize])
-            .unwrap_or([self.weights[site as usize], Matrix::ABSENT])
-    }
-
-    pub(super) fn number(&self) -> u64 {
-        self.number.get()
+    /// Follows [`Self::forward`] on so many tokens. It turns the gradient of the block's output into that of its input,
+    /// and leaves those of its parameters.
+    pub fn backward(&self, pass: &Pass, gradients: &Gradients, tokens: u64) -> Result<()> {
+        // A parallel mixer still needs the rounded gradient of the block's output.
+        self.ffn.backward(pass, gradients, tokens, !self.is_parallel)?;
+        self.mixer.backward(pass, gradients, tokens, true)
     }
 }

@@ -1,76 +1,130 @@
-//! A norm's weights, and what it leaves for the backward pass.
+//! RMSNorm and LayerNorm, forward and backward.
 
-use tb_kernels::ops::{Norm, NormBackward};
+use tb_kernels::ops;
 
-use super::Spec;
-use crate::device::{Arena, View};
-use crate::types::{DType, Matrix};
+use super::parameter::{Parameter, Placer};
+use super::pass::Gradients;
+use super::spec::{NormKind, NormSpec, bias_name};
+use crate::device::{Arena, Engine, View};
+use crate::types::{DType, Matrix, Result};
 
-/// A norm's weights, or their gradients. Both are absent for a norm that the model lacks.
-#[derive(Clone, Copy)]
-pub struct NormWeights {
-    /// One row of f32.
-    pub gain: Matrix,
-    /// Optional: the same.
-    pub bias: Matrix,
+/// A norm's weights on the device.
+#[derive(Clone)]
+pub struct Norm {
+    spec: NormSpec,
+    /// One row.
+    pub gain: Parameter,
+    /// Optional: one row.
+    bias: Parameter,
 }
 
-/// Optional: a norm's result before its gain, and its scales.
+/// Optional: what a norm's forward pass keeps for its backward pass.
 #[derive(Clone, Copy)]
-pub(super) struct Trace([Matrix; 2]);
+pub(super) struct NormStats {
+    /// The result before the gain.
+    normalized: Matrix,
+    /// The reciprocal standard deviation of each run of channels.
+    rstd: Matrix,
+}
 
-impl NormWeights {
-    pub(super) fn new(arena: &mut Arena, spec: &Spec, is_there: bool, width: u64) -> Self {
-        let [gain, bias] =
-            [is_there, is_there && spec.family.centers].map(|is_there| arena.optional(is_there, DType::F32, 1, width));
-        Self { gain, bias }
+/// The gradients around a norm, as [`ops::NormBackward`] takes them.
+pub(super) struct NormGradients {
+    /// Optional: that of the output. Without it, the gradient is read from `rounded`.
+    pub d_out: Matrix,
+    /// Optional: an f32 gradient to which that of the input is added.
+    pub d_input: Matrix,
+    /// Optional: receives the result in bf16.
+    pub rounded: Matrix,
+}
+
+impl NormStats {
+    pub const NONE: Self = Self { normalized: Matrix::ABSENT, rstd: Matrix::ABSENT };
+
+    /// Plans for tokens that have so many runs of the norm's size, if the statistics are wanted.
+    pub fn new(arena: &mut Arena, is_wanted: bool, spec: &NormSpec, tokens: u64, runs: u64) -> Self {
+        Self {
+            normalized: arena.optional(is_wanted, DType::Bf16, tokens, runs * spec.size),
+            rstd: arena.optional(is_wanted, DType::F32, tokens, runs),
+        }
     }
 
-    /// Its tensors, given the name of its gain.
-    pub(super) fn tensors(self, gain: String) -> impl Iterator<Item = (String, Matrix)> {
-        let bias = format!("{}bias", gain.trim_end_matches("weight"));
-        [(gain, self.gain), (bias, self.bias)].into_iter().filter(|(_, matrix)| matrix.is_present())
+    pub fn top(self, tokens: u64) -> Self {
+        Self { normalized: self.normalized.top(tokens), rstd: self.rstd.top(tokens) }
+    }
+}
+
+impl Norm {
+    pub(super) fn new(placer: &mut Placer, spec: &NormSpec) -> Self {
+        Self {
+            spec: spec.clone(),
+            gain: placer.vector(true, spec.size),
+            bias: placer.vector(spec.kind == NormKind::Layer, spec.size),
+        }
     }
 
-    pub(super) fn forward(self, spec: &Spec, input: Matrix, out: Matrix, trace: Trace) -> Norm {
-        let (Self { gain, bias }, [normalized, scales]) = (self, trace.0.map(|all| all.top(out.rows)));
-        Norm {
+    /// Plans a norm outside the blocks, whose gradients have places of their own.
+    pub(super) fn with_gradients(arena: &mut Arena, spec: &NormSpec) -> Self {
+        let mut vector = |is_there| {
+            let [value, gradient] = [(); 2].map(|()| arena.optional(is_there, DType::F32, 1, spec.size));
+            Parameter { value, gradient }
+        };
+        Self { spec: spec.clone(), gain: vector(true), bias: vector(spec.kind == NormKind::Layer) }
+    }
+
+    /// Its tensors, by their names.
+    pub(super) fn tensors(&self) -> impl Iterator<Item = (String, Parameter)> {
+        let all = [(self.spec.name.clone(), self.gain), (bias_name(&self.spec.name), self.bias)];
+        all.into_iter().filter(|(_, parameter)| parameter.value.is_present())
+    }
+
+    fn offset(&self) -> f32 {
+        (self.spec.kind == NormKind::RmsZeroCentered).into()
+    }
+
+    /// The result replaces a bf16 `out`, and is added to an f32 one. With no `input`, `out` is normed in place.
+    pub(super) fn forward(&self, engine: &Engine, input: Matrix, out: Matrix, stats: NormStats) -> Result<()> {
+        engine.run(ops::Norm {
             input,
-            gain,
-            bias,
+            gain: self.gain.value,
+            bias: self.bias.value,
             out,
-            normalized,
-            scales,
-            epsilon: spec.norm_epsilon,
-            offset: spec.family.is_gemma.into(),
-            centers: spec.family.centers,
-        }
+            normalized: stats.normalized,
+            scales: stats.rstd,
+            epsilon: self.spec.epsilon,
+            offset: self.offset(),
+            centers: self.spec.kind == NormKind::Layer,
+        })
     }
 
-    /// Takes the gradient in `rounded` back in place; the caller may set other places.
-    pub(super) fn backward(self, spec: &Spec, rounded: Matrix, trace: Trace) -> NormBackward {
-        let Norm { normalized, scales, gain, offset, centers, .. } = self.forward(spec, Matrix::ABSENT, rounded, trace);
-        NormBackward {
-            normalized,
-            scales,
-            gain,
-            d_out: Matrix::ABSENT,
-            d_input: Matrix::ABSENT,
+    /// Computes the gradients of the gain, the bias and the input.
+    pub(super) fn backward(
+        &self,
+        engine: &Engine,
+        gradients: &Gradients,
+        stats: NormStats,
+        NormGradients { d_out, d_input, rounded }: NormGradients,
+    ) -> Result<()> {
+        let (incoming, runs, sums) =
+            (if d_out.is_present() { d_out } else { rounded }, stats.rstd.cols, gradients.sums);
+        if runs == 1 {
+            sums.sum(engine, incoming, stats.normalized, self.gain.gradient)?;
+        } else {
+            sums.sum(engine, incoming, stats.normalized, gradients.by_head.cols_in(0..incoming.cols))?;
+            let by_head = gradients.by_head.reused(DType::F32, runs, self.spec.size);
+            sums.sum(engine, by_head, Matrix::ABSENT, self.gain.gradient)?;
+        }
+        if self.bias.gradient.is_present() {
+            sums.sum(engine, incoming, Matrix::ABSENT, self.bias.gradient)?;
+        }
+        engine.run(ops::NormBackward {
+            normalized: stats.normalized,
+            scales: stats.rstd,
+            gain: self.gain.value,
+            d_out,
+            d_input,
             rounded,
-            offset,
-            centers,
-        }
-    }
-}
-
-impl Trace {
-    pub const NONE: Self = Self([Matrix::ABSENT; 2]);
-
-    /// Plans for tokens of so many runs of this width.
-    pub fn new(arena: &mut Arena, is_wanted: bool, tokens: u64, [runs, width]: [u64; 2]) -> Self {
-        Self([
-            arena.optional(is_wanted, DType::Bf16, tokens, runs * width),
-            arena.optional(is_wanted, DType::F32, tokens, runs),
-        ])
+            offset: self.offset(),
+            centers: self.spec.kind == NormKind::Layer,
+        })
     }
 }

@@ -1,4 +1,4 @@
-//! Moves tensors between a checkpoint's types and the device's.
+//! Copies between a checkpoint and the device, which converts the values' type on the way.
 
 use tb_kernels::ops::Convert;
 
@@ -6,6 +6,7 @@ use crate::device::{Arena, Engine, View};
 use crate::formats::{Checkpoint, Tensor};
 use crate::types::{DType, Error, Matrix, Result};
 
+/// A tensor's type, if a device can compute with it.
 pub(super) fn dtype_of(tensor: &Tensor) -> Result<DType> {
     let Tensor { name, stored, .. } = tensor;
     tensor
@@ -13,14 +14,28 @@ pub(super) fn dtype_of(tensor: &Tensor) -> Result<DType> {
         .ok_or_else(|| Error::Model(format!("{name} is stored as {stored:?}; give a model in f32, f16 or bf16")))
 }
 
-/// A buffer through which values pass in their stored type.
+/// A device buffer through which values pass in their stored type, a piece at a time.
 #[derive(Clone, Copy)]
-pub struct Transfer(Matrix);
+pub struct Transfer {
+    buffer: Matrix,
+    prefetches: bool,
+}
 
 impl Transfer {
-    /// Plans it; any tensor passes through in pieces.
+    /// Plans the buffer, whose size does not depend on the model.
     pub fn new(arena: &mut Arena) -> Self {
-        Self(arena.matrix(DType::F32, 1, 2 << 20))
+        Self { buffer: arena.matrix(DType::F32, 1, 2 << 20), prefetches: false }
+    }
+
+    /// Makes uploads that need no conversion overlap the work since the engine was last synchronized. That work must
+    /// not use their destinations.
+    pub fn prefetching(self) -> Self {
+        Self { prefetches: true, ..self }
+    }
+
+    /// Undoes [`Self::prefetching`], for a destination that is used again and again.
+    pub(super) fn in_order(self) -> Self {
+        Self { prefetches: false, ..self }
     }
 
     /// Fills a gapless matrix with a tensor's values.
@@ -29,21 +44,13 @@ impl Transfer {
         self.upload(engine, &checkpoint.bytes(tensor), dtype_of(tensor)?, out)
     }
 
-    pub(super) fn load_all(
-        &self,
-        engine: &Engine,
-        checkpoint: &Checkpoint,
-        tensors: &[(String, Matrix)],
-    ) -> Result<()> {
-        tensors.iter().try_for_each(|(name, matrix)| self.load(engine, checkpoint, name, *matrix))
-    }
-
-    /// Likewise with a tensor's rows from `first` on.
+    /// Fills a gapless matrix with a tensor's rows from `first` on.
     pub fn load_rows(
         &self,
         engine: &Engine,
         checkpoint: &Checkpoint,
-        (tensor, first): (&Tensor, u64),
+        tensor: &Tensor,
+        first: u64,
         out: Matrix,
     ) -> Result<()> {
         let (dtype, bytes) = (dtype_of(tensor)?, checkpoint.bytes(tensor));
@@ -51,16 +58,28 @@ impl Transfer {
         self.upload(engine, &bytes[start..end], dtype, out)
     }
 
-    /// Fills a gapless matrix with values stored as `dtype`.
+    /// Fills a gapless matrix with values that are stored as `dtype`.
     pub fn upload(&self, engine: &Engine, bytes: &[u8], dtype: DType, out: Matrix) -> Result<()> {
         if dtype == out.dtype {
-            return engine.upload(out, bytes);
+            return if self.prefetches { engine.upload_early(out, bytes) } else { engine.upload(out, bytes) };
         }
         for ((source, out), bytes) in self.pieces(out, dtype).zip(bytes.chunks(self.piece_bytes(dtype))) {
             engine.upload(source, bytes)?;
             engine.run(Convert { source, out, reverse: false })?;
         }
         Ok(())
+    }
+
+    /// Fills a matrix whose rows may be padded, and its padding, from gapless rows of its own type.
+    pub(super) fn upload_strided(&self, engine: &Engine, bytes: &[u8], out: Matrix) -> Result<()> {
+        if out.stride == out.cols {
+            return self.upload(engine, bytes, out.dtype, out);
+        }
+        let whole = Matrix { cols: out.stride, ..out };
+        let [width, stride] = [out.cols, out.stride].map(|count| (count * out.dtype.bytes()) as usize);
+        let mut padded = vec![0; whole.bytes()];
+        padded.chunks_mut(stride).zip(bytes.chunks(width)).for_each(|(to, from)| to[..width].copy_from_slice(from));
+        self.upload(engine, &padded, out.dtype, whole)
     }
 
     /// Replaces `bytes` with the values of a gapless matrix, in the type of `tensor`.
@@ -78,12 +97,12 @@ impl Transfer {
     }
 
     fn piece_bytes(&self, dtype: DType) -> usize {
-        (self.0.cols * dtype.bytes()) as usize
+        (self.buffer.cols * dtype.bytes()) as usize
     }
 
-    /// The buffer beside each piece of a matrix.
+    /// Cuts a matrix into pieces that fit the buffer, and pairs each with the buffer as `dtype`.
     fn pieces(&self, matrix: Matrix, dtype: DType) -> impl Iterator<Item = (Matrix, Matrix)> {
-        let (buffer, flat) = (self.0, matrix.flat());
+        let (buffer, flat) = (self.buffer, matrix.flat());
         (0..flat.cols).step_by(buffer.cols as usize).map(move |first| {
             let piece = flat.cols_in(first..flat.cols.min(first + buffer.cols));
             (buffer.reused(dtype, 1, piece.cols), piece)

@@ -3,7 +3,7 @@
 use serde_json::{Value, json};
 
 use super::figures::{figure, short};
-use crate::pipeline::Curve;
+use crate::journal::Curve;
 
 struct Axis {
     /// Round values from its start to its end, evenly spaced on it.

@@ -5,7 +5,7 @@ use std::collections::{BTreeMap, BTreeSet};
 use serde_json::{Value, json};
 
 use super::figures::figure;
-use crate::pipeline::LayerReport;
+use crate::journal::LayerReport;
 
 const WORST_SHOWN: usize = 5;
 /// With more blocks, a cell has no room for its figure.

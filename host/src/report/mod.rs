@@ -15,7 +15,7 @@ use serde::{Deserialize, Serialize};
 pub use sizes::Sizes;
 
 use crate::formats::{cannot_write, read_json};
-use crate::pipeline::{Completion, Curve, Fallback, Journal, LayerReport, StageReport};
+use crate::journal::{Completion, Curve, Fallback, LayerReport, Results, StageReport};
 use crate::types::{Error, Plan, Result};
 
 /// What a job did, and how well.
@@ -29,9 +29,9 @@ pub struct Report {
     /// What was planned, and so done. In JSON its keys stand among the report's.
     #[serde(flatten)]
     pub plan: Plan,
-    /// Of the source on the held-out windows, if there was text.
+    /// The perplexity of the source on the held-out windows, if there was text.
     pub dense_perplexity: Option<f64>,
-    /// Of the written result on the same windows.
+    /// The perplexity of the written result on the same windows.
     pub pruned_perplexity: Option<f64>,
     /// The score after each stage.
     #[serde(default)]
@@ -49,13 +49,13 @@ pub struct Report {
     /// The command that repeats the job, quoted for a POSIX shell.
     #[serde(default)]
     pub command: Option<String>,
-    /// Of the weights, unless the result is the mock tensor.
+    /// The bytes of the weights, unless the result is the mock tensor.
     #[serde(default)]
     pub sizes: Option<Sizes>,
-    /// Of block tuning and distillation.
+    /// The training curves of block tuning and distillation.
     #[serde(default)]
     pub curves: Vec<Curve>,
-    /// Of the source and the result, side by side.
+    /// What the source and the result write after the same prompts.
     #[serde(default)]
     pub completions: Vec<Completion>,
     /// Each pruned layer.
@@ -68,23 +68,24 @@ impl Report {
     pub(crate) const PAGE: &str = "report.html";
     pub(crate) const CARD: &str = "README.md";
 
-    pub(crate) fn new(plan: Plan, [dense_perplexity, pruned_perplexity]: [Option<f64>; 2], journal: Journal) -> Self {
+    pub(crate) fn new(plan: Plan, results: Results) -> Self {
+        let scored = results.best_stage().zip(results.dense_perplexity);
         Self {
             format_version: Self::VERSION,
             generator: concat!("tb-prune ", env!("CARGO_PKG_VERSION")).into(),
             plan,
-            dense_perplexity,
-            pruned_perplexity,
-            stages: journal.found.stages,
-            distilled_tokens: journal.found.distilled_tokens,
-            seconds: journal.found.seconds,
-            fallbacks: journal.found.fallbacks,
+            dense_perplexity: scored.map(|(_, dense)| dense),
+            pruned_perplexity: scored.and_then(|(best, _)| best.perplexity),
+            stages: results.stages,
+            distilled_tokens: results.distilled_tokens,
+            seconds: results.seconds,
+            fallbacks: results.fallbacks,
             hub_model: None,
             command: None,
             sizes: None,
-            curves: journal.found.curves,
-            completions: journal.found.completions,
-            layers: journal.found.layers,
+            curves: results.curves,
+            completions: results.completions,
+            layers: results.layers,
         }
     }
 

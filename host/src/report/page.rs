@@ -7,7 +7,7 @@ use super::Report;
 use super::chart::chart;
 use super::error_map::error_map;
 use super::figures::{duration, figure};
-use crate::pipeline::Curve;
+use crate::journal::Curve;
 use crate::types::{Error, Result, human_bytes};
 
 pub fn page(report: &Report) -> Result<String> {

@@ -6,7 +6,7 @@ use serde::{Deserialize, Serialize};
 
 use crate::formats::packed::Layout;
 use crate::formats::{Checkpoint, Tensor};
-use crate::pipeline::LayerReport;
+use crate::journal::LayerReport;
 use crate::types::Sparsity;
 
 /// The bytes of all tensors.

@@ -1,0 +1,161 @@
+//! Text, cut into windows of tokens.
+
+use crate::device::DeviceInfo;
+use crate::formats::Corpus;
+use crate::journal::Journal;
+use crate::model::{Model, Spec};
+use crate::types::{Error, Level, Observer, Result};
+
+/// The sequence length that the pruning papers calibrate and score with.
+const USUAL_LENGTH: u64 = 2048;
+/// With fewer tokens than this, statistics and scores mean nothing.
+const FEWEST_TOKENS: u64 = 32;
+
+/// Whole windows of one length, one after another.
+#[derive(Clone, Default)]
+pub struct Windows {
+    pub tokens: Vec<u32>,
+    pub seq_len: u64,
+}
+
+/// Something of the text that a job calibrates on, and of the text that it is judged on.
+#[derive(Clone, Copy, Default)]
+pub struct Split<T> {
+    pub calibration: T,
+    pub held_out: T,
+}
+
+/// The size of some windows, which is all that a plan needs of them.
+#[derive(Clone, Copy, Default)]
+pub struct TextSize {
+    pub tokens: u64,
+    pub seq_len: u64,
+}
+
+impl TextSize {
+    /// Tokens in a batch of whole windows: enough to fill a GPU, or few enough to stay near a CPU's cache.
+    pub fn batch(self, device: &DeviceInfo) -> u64 {
+        let wanted: u64 = if device.is_gpu { 16_384 } else { 4096 };
+        ((wanted / self.seq_len).max(1) * self.seq_len).min(self.tokens)
+    }
+}
+
+/// How much text a job wants, in windows.
+#[derive(Clone, Copy)]
+pub struct TextBudget {
+    pub seq_len: u64,
+    pub calibration: u64,
+    pub held_out: u64,
+}
+
+impl Windows {
+    /// The length that was asked for, or the usual one as far as the model's context allows.
+    pub fn choose_length(spec: &Spec, asked: Option<u64>) -> Result<u64> {
+        match asked.unwrap_or(USUAL_LENGTH.min(spec.context_length)) {
+            length if (2..=spec.context_length).contains(&length) => Ok(length),
+            length => Err(Error::Usage(format!(
+                "--seq-len is {length}, but this model takes windows of 2 to {} tokens",
+                spec.context_length
+            ))),
+        }
+    }
+
+    /// Follows the protocol of the pruning papers: join the documents, tokenize once, and cut windows that do not overlap.
+    pub fn for_scoring(
+        model: &Model,
+        mut corpus: Corpus,
+        length: u64,
+        most: Option<u64>,
+        observer: &dyn Observer,
+    ) -> Result<Self> {
+        let mut tokens = model.tokenizer()?.join(&mut corpus, most.unwrap_or(u64::MAX).saturating_mul(length))?;
+        let (path, found) = (corpus.name(), tokens.len() as u64);
+        if found < 2 {
+            return Err(Error::Text(format!("{path} has too little text to score; give at least a sentence")));
+        }
+        let count = (found / length).max(1);
+        if found < length || most > Some(count) {
+            observer
+                .say(Level::Warn, format!("{path} has only {found} tokens; scoring {count} x {}", length.min(found)));
+        }
+        tokens.truncate((count.min(most.unwrap_or(count)) * length) as usize);
+        Ok(Self { tokens, seq_len: length.min(found) })
+    }
+
+    /// Packs documents into windows to calibrate on, and later ones to hold out.
+    pub fn for_calibration(
+        model: &Model,
+        mut corpus: Corpus,
+        budget: TextBudget,
+        journal: &mut Journal,
+    ) -> Result<Split<Self>> {
+        let wanted = budget.calibration.saturating_add(budget.held_out).saturating_mul(budget.seq_len);
+        let mut tokens = model.tokenizer()?.pack(&mut corpus, model.spec.end_token, wanted)?;
+        let (path, found) = (corpus.name(), tokens.len() as u64);
+        if found < FEWEST_TOKENS.min(wanted) {
+            return Err(Error::Text(format!(
+                "{path} has {found} tokens, too few to calibrate on; give at least a few pages"
+            )));
+        }
+        let TextBudget { seq_len: length, calibration, held_out } = budget.within(found);
+        if found < wanted {
+            let message = format!(
+                "{path} has only {found} tokens: calibrating on {calibration} x {length}, and holding out {held_out} x {length}"
+            );
+            journal.fall_back("calibration", message);
+        }
+        tokens.truncate(((calibration + held_out) * length) as usize);
+        Ok(Self { tokens, seq_len: length }.split(calibration))
+    }
+
+    /// The first so many windows to calibrate on, and the others to hold out.
+    pub fn split(mut self, calibration: u64) -> Split<Self> {
+        let held_out = Self { tokens: self.tokens.split_off((calibration * self.seq_len) as usize), ..self };
+        Split { calibration: self, held_out }
+    }
+
+    pub fn size(&self) -> TextSize {
+        TextSize { tokens: self.tokens.len() as u64, seq_len: self.seq_len }
+    }
+
+    pub fn iter(&self) -> std::slice::Chunks<'_, u32> {
+        self.tokens.chunks(self.seq_len as usize)
+    }
+}
+
+impl TextBudget {
+    /// The size of all its windows together.
+    pub fn whole(self) -> TextSize {
+        TextSize { tokens: (self.calibration + self.held_out) * self.seq_len, seq_len: self.seq_len }
+    }
+
+    pub fn sizes(self) -> Split<TextSize> {
+        let size = |windows: u64| TextSize { tokens: windows.saturating_mul(self.seq_len), seq_len: self.seq_len };
+        Split { calibration: size(self.calibration), held_out: size(self.held_out) }
+    }
+
+    /// The nearest budget that so many tokens allow. Calibration comes first, but a window is always held out.
+    fn within(self, tokens: u64) -> Self {
+        let length = self.seq_len.min(tokens / 2);
+        let windows = tokens / length;
+        let held_out = self.held_out.min(windows.saturating_sub(self.calibration).max(windows / 9).max(1));
+        Self { seq_len: length, calibration: self.calibration.min(windows - held_out), held_out }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::TextBudget;
+
+    #[test]
+    fn little_text_is_shared_out_and_never_used_twice() {
+        let within = |tokens| {
+            let TextBudget { seq_len: length, calibration, held_out } =
+                TextBudget { seq_len: 100, calibration: 128, held_out: 16 }.within(tokens);
+            assert!(held_out >= 1 && calibration >= 1 && (calibration + held_out) * length <= tokens);
+            [length, calibration, held_out]
+        };
+        assert_eq!([14_400, 1850, 250, 33].map(within), [[100, 128, 16], [100, 16, 2], [100, 1, 1], [16, 1, 1]]);
+        (32..15_000).for_each(|tokens| _ = within(tokens));
+    }
+}

@@ -1,0 +1,21 @@
+//! One entry point for each subcommand. This is the only place that picks a back end.
+
+mod devices;
+mod pool;
+
+mod bench;
+mod convert;
+mod doctor;
+mod evaluate;
+mod examine;
+mod generate;
+mod prune;
+
+pub use bench::{BenchJob, Benchmark, bench};
+pub use convert::{Conversion, ConvertJob, convert};
+pub use devices::open as open_device;
+pub use doctor::{DeviceCheck, Diagnosis, diagnose};
+pub use evaluate::{EvalJob, evaluate};
+pub use examine::{inspect, verify};
+pub use generate::{GenerateJob, Generation, generate};
+pub use prune::{plan, prune};

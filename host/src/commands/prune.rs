@@ -1,0 +1,44 @@
+//! The main job: plan, prune, repair, verify, score, and only then give the result its name.
+
+use super::devices;
+use super::pool::in_pool;
+use crate::device::Engine;
+use crate::job::{Inputs, Job, MockJob, PlannedJob, Recipe};
+use crate::journal::Journal;
+use crate::report::Report;
+use crate::types::{Event, Observer, Plan, Result};
+
+/// Prunes a model. On any failure there is no output, and an earlier one is untouched.
+///
+/// A job that is cancelled, or whose disk or device fails, leaves its work in a hidden folder for [`Job::resume`].
+pub fn prune(job: &Job, observer: &dyn Observer) -> Result<Report> {
+    in_pool(|| match job.mock_size {
+        Some(count) => MockJob::plan(job, count, observer)?.execute(),
+        None => with_plan(job, observer, |planned, engine, journal| planned.execute(engine, journal)),
+    })
+}
+
+/// Checks a job's inputs and gives its plan, but computes and writes nothing.
+pub fn plan(job: &Job, observer: &dyn Observer) -> Result<Plan> {
+    in_pool(|| match job.mock_size {
+        Some(count) => Ok(MockJob::plan(job, count, observer)?.plan),
+        None => with_plan(job, observer, |planned, _, _| Ok(planned.plan)),
+    })
+}
+
+/// Plans a job, which borrows the inputs that are opened here, and hands it to `then`.
+fn with_plan<T>(
+    job: &Job,
+    observer: &dyn Observer,
+    then: impl FnOnce(PlannedJob, &mut Engine, Journal) -> Result<T>,
+) -> Result<T> {
+    let mut journal = Journal::new(observer);
+    let inputs = Inputs::open(job, observer)?;
+    let mut engine = devices::open(job.device, observer)?;
+    engine.limit(job.max_memory.unwrap_or(u64::MAX));
+    let recipe = Recipe::new(job, &inputs, &engine, &mut journal)?;
+    let planned = PlannedJob::new(&recipe, &mut journal)?;
+    observer.notify(Event::Planned(&planned.plan));
+    engine.check_fits(&planned.arena)?;
+    then(planned, &mut engine, journal)
+}

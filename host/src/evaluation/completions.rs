@@ -1,0 +1,53 @@
+//! A few prompts, continued by the dense and by the pruned model, for the report.
+
+use crate::device::{Arena, Engine};
+use crate::formats::Checkpoint;
+use crate::inference::{Generator, Sampling};
+use crate::journal::{Completion, Journal};
+use crate::model::{BlockLayout, Model, Spec};
+use crate::types::{Error, Result};
+
+/// The prompts are fixed, because a report gets shared and the calibration text may be private.
+const PROMPTS: [&str; 3] = ["Once upon a time", "The capital of France is", "The best way to learn a language is"];
+const TOKENS: u64 = 24;
+const LONGEST_PROMPT: u64 = 40;
+
+/// The memory to continue the prompts.
+pub struct Completions(Generator);
+
+impl Completions {
+    /// Gives none unless the whole model fits in the memory that the job takes anyway.
+    pub fn new(arena: &Arena, spec: &Spec) -> Option<Self> {
+        let (mut own, seq_len) = (Arena::default(), LONGEST_PROMPT + TOKENS);
+        let generator = Generator::new(&mut own, spec, BlockLayout::DENSE, LONGEST_PROMPT, seq_len);
+        (own.peak() <= arena.peak() && seq_len <= spec.context_length).then_some(Self(generator))
+    }
+
+    /// Records both models' completions. It overwrites the whole arena.
+    pub fn run(&self, engine: &Engine, model: &Model, pruned: &Checkpoint, journal: &mut Journal) -> Result<()> {
+        let (tokenizer, mut texts) = (model.tokenizer()?, [Vec::new(), Vec::new()]);
+        let encoded = PROMPTS.into_iter().filter_map(|prompt| Some((prompt, tokenizer.encode(prompt, true).ok()?)));
+        let prompts: Vec<_> = encoded.filter(|(_, ids)| (1..=LONGEST_PROMPT as usize).contains(&ids.len())).collect();
+        for (checkpoint, texts) in [model.checkpoint, pruned].into_iter().zip(&mut texts) {
+            self.0.load(engine, checkpoint)?;
+            for (_, prompt) in &prompts {
+                let mut ids = prompt.clone();
+                let outcome = self.0.run(engine, prompt, TOKENS, Sampling::GREEDY, |token| {
+                    let goes_on = !model.spec.stop_tokens.contains(&token);
+                    ids.extend(goes_on.then_some(token));
+                    journal.observer.stop_if_cancelled().map(|()| goes_on)
+                });
+                // A model that overflows just ends there; the guard has reported it.
+                outcome.or_else(|error| if matches!(error, Error::Numerical(_)) { Ok(()) } else { Err(error) })?;
+                let (before, all) = (tokenizer.decode(prompt)?, tokenizer.decode(&ids)?);
+                texts.push(all.strip_prefix(&before).unwrap_or(&all).to_owned());
+            }
+        }
+        let [dense, pruned] = texts;
+        let both = prompts.into_iter().zip(dense.into_iter().zip(pruned));
+        journal.results.completions =
+            both.map(|((prompt, _), (dense, pruned))| Completion { prompt: prompt.into(), dense, pruned }).collect();
+        journal.lap("score");
+        Ok(())
+    }
+}

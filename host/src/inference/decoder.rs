@@ -1,0 +1,133 @@
+//! Prefill and the decode step of a batch of sequences. On a GPU, a step is one CUDA graph.
+
+use super::kv_cache::KvCache;
+use crate::device::{Arena, Engine, Recording, View};
+use crate::model::{Activations, Head, KernelPolicy, Network, Pass, RopeTables, Spec};
+use crate::types::{DType, Matrix, Result};
+
+/// The most that a [`Decoder`] takes.
+#[derive(Clone, Copy)]
+pub struct DecoderShape {
+    /// Sequences in a batch.
+    pub sequences: u64,
+    /// Tokens in a sequence, its prompt included.
+    pub seq_len: u64,
+    /// Tokens in a prompt that is read at once.
+    pub prefill: u64,
+}
+
+/// The memory to decode a batch of sequences.
+pub struct Decoder {
+    policy: KernelPolicy,
+    rope: RopeTables,
+    activations: Activations,
+    kv_cache: KvCache,
+    residual: Matrix,
+    normed: Matrix,
+    logits: Matrix,
+    /// The sequences' newest tokens and then their positions, together so that a step takes one upload.
+    step_inputs: Matrix,
+}
+
+/// A decoder at work on some sequences of one model.
+pub struct DecodeSession<'a> {
+    decoder: &'a Decoder,
+    network: &'a Network,
+    pass: Pass<'a>,
+    sequences: u64,
+    /// The decode step, unless it needs the host on the way, as a mixture's router does.
+    recording: Option<Recording>,
+}
+
+impl Decoder {
+    /// Plans for a model's spec.
+    pub fn new(arena: &mut Arena, spec: &Spec, shape: DecoderShape, policy: KernelPolicy) -> Self {
+        let DecoderShape { sequences, seq_len, prefill } = shape;
+        Self {
+            policy,
+            rope: RopeTables::new(arena, spec, seq_len),
+            activations: Activations::new(arena, spec, sequences.max(prefill)),
+            kv_cache: KvCache::new(arena, spec, sequences, seq_len),
+            residual: arena.matrix(DType::F32, sequences.max(prefill), spec.hidden_size),
+            normed: arena.matrix(DType::Bf16, sequences, spec.hidden_size),
+            logits: Head::plan_logits(arena, spec, DType::F32, sequences),
+            step_inputs: arena.matrix(DType::U32, 2 * sequences, 1),
+        }
+    }
+
+    /// The most sequences in a batch.
+    pub fn batch(&self) -> u64 {
+        self.logits.rows
+    }
+
+    /// Starts on so many sequences, with a network whose weights are loaded.
+    pub fn start<'a>(&'a self, engine: &'a Engine, network: &'a Network, sequences: u64) -> Result<DecodeSession<'a>> {
+        let pass = Pass { policy: self.policy, ..Pass::new(engine, &network.spec, self.rope, self.activations)? };
+        let mut session = DecodeSession { decoder: self, network, pass, sequences, recording: None };
+        if !network.spec.has_experts() {
+            session.recording = Some(engine.record(|| session.run_step())?);
+        }
+        Ok(session)
+    }
+}
+
+impl DecodeSession<'_> {
+    /// For each sequence, the logits that follow its newest token.
+    pub fn logits(&self) -> Matrix {
+        self.decoder.logits.top(self.sequences)
+    }
+
+    /// Where the next step reads each sequence's token.
+    pub(super) fn tokens(&self) -> Matrix {
+        self.decoder.step_inputs.top(self.sequences)
+    }
+
+    /// Where the next step reads each sequence's position.
+    pub(super) fn positions(&self) -> Matrix {
+        self.decoder.step_inputs.rows_in(self.sequences..2 * self.sequences)
+    }
+
+    /// Reads the start of one sequence at once. The network's embedder must take that many tokens.
+    pub fn prefill(&self, sequence: u64, prompt: &[u32]) -> Result<()> {
+        let tokens = prompt.len() as u64;
+        let (residual, rope) = (self.decoder.residual.top(tokens), self.pass.rope.truncated(tokens));
+        self.network.embedder.embed(self.pass.engine, prompt, tokens, residual)?;
+        for (block, kv_cache) in self.network.blocks.iter().zip(self.decoder.kv_cache.prefill(sequence, tokens)) {
+            block.forward(&Pass { rope, kv_cache, ..self.pass }, residual)?;
+        }
+        self.predict(residual.rows_in(tokens - 1..tokens), self.logits().rows_in(sequence..sequence + 1))
+    }
+
+    /// Adds a token to each sequence, all at one position.
+    pub fn append(&self, tokens: &[u32], position: u64) -> Result<()> {
+        let inputs = [tokens, &vec![position as u32; tokens.len()]].concat();
+        self.pass.engine.upload(self.decoder.step_inputs.top(2 * self.sequences), &inputs)?;
+        self.step()
+    }
+
+    /// Adds the tokens that are in [`Self::tokens`], at [`Self::positions`].
+    pub(super) fn step(&self) -> Result<()> {
+        self.recording.as_ref().map_or_else(|| self.run_step(), |recording| self.pass.engine.replay(recording))
+    }
+
+    /// Replaces `rows` with the logits. Each row is as long as their stride.
+    pub fn fetch_logits(&self, rows: &mut Vec<f32>) -> Result<()> {
+        let whole = Matrix { cols: self.logits().stride, ..self.logits() };
+        rows.resize(whole.bytes() / size_of::<f32>(), 0.0);
+        self.pass.engine.download(whole, rows)
+    }
+
+    fn run_step(&self) -> Result<()> {
+        let residual = self.decoder.residual.top(self.sequences);
+        self.network.embedder.look_up(self.pass.engine, self.tokens(), self.positions(), residual)?;
+        for (block, kv_cache) in self.network.blocks.iter().zip(self.decoder.kv_cache.decode(self.positions())) {
+            block.forward(&Pass { kv_cache, ..self.pass }, residual)?;
+        }
+        self.predict(residual, self.logits())
+    }
+
+    fn predict(&self, residual: Matrix, logits: Matrix) -> Result<()> {
+        let normed = self.decoder.normed.top(residual.rows);
+        self.network.head.forward(self.pass.engine, self.pass.policy, residual, normed, logits)
+    }
+}

@@ -1,0 +1,194 @@
+//! Times prefill and decoding with dense and with 2:4 weights, on the paths that `generate` takes.
+
+use std::time::Instant;
+
+use rayon::prelude::*;
+use serde::Serialize;
+use tb_kernels::ops::{Convert, Fill};
+
+use super::decoder::{Decoder, DecoderShape};
+use super::sampling::argmax;
+use crate::device::{Arena, Engine, View};
+use crate::formats::Checkpoint;
+use crate::model::{BlockLayout, KernelPolicy, Network, Placement, Spec, Transfer, WeightFormat};
+use crate::types::{DType, Matrix, Progress, Result};
+
+const ROUNDS: usize = 3;
+
+/// Tokens a second.
+#[derive(Clone, Copy, Debug, PartialEq, Serialize)]
+#[non_exhaustive]
+pub struct Rates {
+    /// With dense weights.
+    pub dense: f64,
+    /// With packed 2:4 weights.
+    pub sparse: f64,
+    /// The sparse rate over the dense one.
+    pub speed_up: f64,
+}
+
+/// How fast a batch is continued.
+#[derive(Clone, Copy, Debug, PartialEq, Serialize)]
+#[non_exhaustive]
+pub struct DecodingSpeed {
+    /// The sequences that are decoded at once.
+    pub batch: u64,
+    /// The tokens a second of all sequences together.
+    #[serde(flatten)]
+    pub rates: Rates,
+}
+
+impl Rates {
+    fn new(dense: f64, sparse: f64) -> Self {
+        Self { dense, sparse, speed_up: sparse / dense }
+    }
+}
+
+/// What is timed.
+#[derive(Clone, Copy)]
+pub struct Workload<'a> {
+    /// The tokens of the prompt whose prefill is timed.
+    pub prefill: u64,
+    /// The tokens of each sequence before the decode steps that are timed.
+    pub context: u64,
+    /// The number of those steps.
+    pub steps: u64,
+    /// The batch sizes that decoding is timed at.
+    pub batches: &'a [u64],
+}
+
+/// What was measured.
+pub struct Throughput {
+    /// The speed of the prefill.
+    pub prefill: Rates,
+    /// The speed of decoding at each batch size.
+    pub decoding: Vec<DecodingSpeed>,
+    /// The bytes of dense weights that a token is multiplied by.
+    pub dense_bytes: u64,
+    /// The bytes of 2:4 weights that a token is multiplied by.
+    pub sparse_bytes: u64,
+}
+
+/// The memory of the benchmark. One format of the model is on the device at a time.
+pub struct ThroughputBench<'a> {
+    workload: Workload<'a>,
+    transfer: Transfer,
+    dense: Variant,
+    sparse: Variant,
+    copy: [Matrix; 2],
+}
+
+/// The model in one weight format.
+struct Variant {
+    network: Network,
+    prefill: Decoder,
+    batches: Vec<Decoder>,
+}
+
+fn median_seconds(mut work: impl FnMut() -> Result<f64>) -> Result<f64> {
+    // The first round loads the kernels.
+    work()?;
+    let mut seconds = (0..ROUNDS).map(|_| work()).collect::<Result<Vec<_>>>()?;
+    seconds.sort_by(f64::total_cmp);
+    Ok(seconds[ROUNDS / 2])
+}
+
+fn timed(engine: &Engine, work: impl FnOnce() -> Result<()>) -> Result<f64> {
+    engine.synchronize()?;
+    let start = Instant::now();
+    work().and_then(|()| engine.synchronize()).map(|()| start.elapsed().as_secs_f64())
+}
+
+impl<'a> ThroughputBench<'a> {
+    /// Plans for a model's spec.
+    pub fn new(arena: &mut Arena, spec: &Spec, workload: Workload<'a>) -> Self {
+        let (transfer, Workload { prefill, context, steps, batches }) = (Transfer::new(arena), workload);
+        let [dense, sparse] = [WeightFormat::Dense, WeightFormat::Sparse24].map(|format| {
+            arena.phase(|arena| {
+                let layout = BlockLayout { placement: &|_| Placement::Fixed(format), gradients: None };
+                let network = Network::new(arena, spec, prefill.max(context), layout);
+                let mut decoder = |sequences, seq_len, prefill| {
+                    let shape = DecoderShape { sequences, seq_len, prefill };
+                    arena.phase(|arena| Decoder::new(arena, spec, shape, KernelPolicy::LowLatency))
+                };
+                Variant {
+                    network,
+                    prefill: decoder(1, prefill, prefill),
+                    batches: batches.iter().map(|&batch| decoder(batch, context + steps, context)).collect(),
+                }
+            })
+        });
+        // The copy is no larger than the model, so that a cache helps both alike.
+        let copy = arena.phase(|arena| {
+            let count = (arena.peak() / 8).min(1 << 28);
+            [(); 2].map(|()| arena.matrix(DType::F32, 1, count))
+        });
+        Self { workload, transfer, dense, sparse, copy }
+    }
+
+    /// The bytes that a plain copy reads and writes in a second.
+    pub fn copy_rate(&self, engine: &Engine) -> Result<f64> {
+        let [source, out] = self.copy;
+        engine.run(Fill { out: source, value: 1.0 })?;
+        let copies = || (0..8).try_for_each(|_| engine.run(Convert { source, out, reverse: false }));
+        Ok(16.0 * source.bytes() as f64 / median_seconds(|| timed(engine, copies))?)
+    }
+
+    /// Times both formats. `progress` counts one step for each rate.
+    pub fn run(&self, engine: &Engine, checkpoint: &Checkpoint, progress: &mut Progress) -> Result<Throughput> {
+        let (dense_prefill, dense_decoding) = self.rates(engine, &self.dense, checkpoint, progress)?;
+        let (sparse_prefill, sparse_decoding) = self.rates(engine, &self.sparse, checkpoint, progress)?;
+        let rates = dense_decoding.into_iter().zip(sparse_decoding).map(|(dense, sparse)| Rates::new(dense, sparse));
+        Ok(Throughput {
+            prefill: Rates::new(dense_prefill, sparse_prefill),
+            decoding: self
+                .workload
+                .batches
+                .iter()
+                .zip(rates)
+                .map(|(&batch, rates)| DecodingSpeed { batch, rates })
+                .collect(),
+            dense_bytes: self.dense.network.weight_bytes(),
+            sparse_bytes: self.sparse.network.weight_bytes(),
+        })
+    }
+
+    /// The tokens a second of one format's prefill, and of its decoding at each batch size.
+    fn rates(
+        &self,
+        engine: &Engine,
+        Variant { network, prefill, batches }: &Variant,
+        checkpoint: &Checkpoint,
+        progress: &mut Progress,
+    ) -> Result<(f64, Vec<f64>)> {
+        network.load(engine, self.transfer, checkpoint)?;
+        let (session, tokens) = (prefill.start(engine, network, 1)?, self.workload.prefill);
+        let prompt = random_prompt(&mut fastrand::Rng::with_seed(0), &network.spec, tokens);
+        let prefill_rate = tokens as f64 / median_seconds(|| timed(engine, || session.prefill(0, &prompt)))?;
+        progress.advance(1)?;
+        let decode_rate =
+            |decoder| self.decode_rate(engine, network, decoder).and_then(|rate| progress.advance(1).map(|()| rate));
+        Ok((prefill_rate, batches.iter().map(decode_rate).collect::<Result<_>>()?))
+    }
+
+    fn decode_rate(&self, engine: &Engine, network: &Network, decoder: &Decoder) -> Result<f64> {
+        let (session, Workload { context, steps, .. }) =
+            (decoder.start(engine, network, decoder.batch())?, self.workload);
+        let (mut rng, mut logits) = (fastrand::Rng::with_seed(0), Vec::new());
+        for sequence in 0..decoder.batch() {
+            session.prefill(sequence, &random_prompt(&mut rng, &network.spec, context))?;
+        }
+        let vocab_size = network.spec.vocab_size as usize;
+        let mut step = |position: u64| {
+            session.fetch_logits(&mut logits)?;
+            let rows = logits.par_chunks(session.logits().stride as usize);
+            session.append(&rows.map(|row| argmax(&row[..vocab_size])).collect::<Result<Vec<_>>>()?, position)
+        };
+        let seconds = median_seconds(|| timed(engine, || (context..context + steps).try_for_each(&mut step)))?;
+        Ok((steps * decoder.batch()) as f64 / seconds)
+    }
+}
+
+fn random_prompt(rng: &mut fastrand::Rng, spec: &Spec, tokens: u64) -> Vec<u32> {
+    (0..tokens).map(|_| rng.u32(..spec.vocab_size as u32)).collect()
+}

@@ -1,0 +1,148 @@
+//! A job as the command line that asks for it.
+
+use std::ffi::OsStr;
+use std::fmt::Display;
+
+use super::settings::Job;
+use crate::stages::Storage;
+use crate::types::{CoringSettings, DeviceChoice, EhapSettings, IndexOverrides, Plan, TuningSettings};
+
+impl Job {
+    /// The command for a POSIX shell. It names the device, which decides the defaults, and tokens to distil on in place of minutes.
+    pub(crate) fn command(&self, plan: &Plan, distilled_tokens: u64) -> String {
+        // Every struct is taken apart whole, so that a new setting cannot be forgotten.
+        let Self {
+            model,
+            mock_size,
+            sparsity,
+            output,
+            format,
+            storage,
+            method,
+            keep_order,
+            ehap,
+            fisher,
+            coring,
+            effort,
+            tuning,
+            calibration,
+            text_field,
+            save_calibration,
+            max_memory,
+            samples,
+            seq_len,
+            seed,
+            device,
+            include,
+            exclude,
+            force: _,
+            resume: _,
+        } = self;
+        let mut line = Line("tb-prune".into());
+        line.names("model", model).values("mock-size", mock_size).values("sparsity", [sparsity]);
+        line.values("method", method).values("effort", effort).switch("keep-order", *keep_order);
+        line.names("calibration", calibration).names("text-field", text_field);
+        line.names("save-calibration", save_calibration).values("samples", samples).values("seq-len", seq_len);
+        line.names("include", include).names("exclude", exclude).names("fisher", fisher).values("seed", [seed]);
+        let TuningSettings { optimizer, epochs, minutes, distill_tokens } = *tuning;
+        let tokens = distill_tokens.or((distilled_tokens > 0).then_some(distilled_tokens));
+        let usual = TuningSettings::default();
+        line.values("optimizer", (optimizer != usual.optimizer).then_some(optimizer)).values("epochs", epochs);
+        line.values("minutes", (tokens.is_none() && minutes != usual.minutes).then_some(minutes));
+        line.values("distill-tokens", tokens);
+        if let Some(settings) = ehap {
+            line.ehap(settings);
+        }
+        if let Some(CoringSettings { selection, rounds, redistribution }) = coring {
+            line.values("selection", [selection]).values("swap-rounds", [rounds]);
+            line.values("redistribution", [redistribution]);
+        }
+        let tier = if let DeviceChoice::CpuWith(tier) = device { format!(":{tier}") } else { String::new() };
+        line.values("device", [plan.device.clone() + &tier]).values("max-memory", max_memory);
+        line.values("format", format).storage(storage);
+        line.names("output", output);
+        line.0
+    }
+}
+
+struct Line(String);
+
+impl Line {
+    fn switch(&mut self, flag: &str, is_on: bool) -> &mut Self {
+        self.0.extend(is_on.then(|| format!(" --{flag}")));
+        self
+    }
+
+    /// The flag once for each name.
+    fn names(&mut self, flag: &str, names: impl IntoIterator<Item = impl AsRef<OsStr>>) -> &mut Self {
+        for name in names {
+            let bytes = name.as_ref().as_encoded_bytes();
+            self.0 += &format!(" --{flag}{}{}", if bytes.starts_with(b"-") { '=' } else { ' ' }, quoted(bytes));
+        }
+        self
+    }
+
+    fn values(&mut self, flag: &str, values: impl IntoIterator<Item = impl Display>) -> &mut Self {
+        self.names(flag, values.into_iter().map(|value| value.to_string()))
+    }
+
+    fn ehap(&mut self, settings: &EhapSettings) {
+        let EhapSettings {
+            damping,
+            absolute_damping,
+            ema_decay,
+            normalize_fisher,
+            score,
+            strategy,
+            rounds,
+            compensation,
+            block_size,
+            history,
+            off_diagonal,
+        } = *settings;
+        self.values("strategy", [strategy]).values("score", [score]).values("damping", [damping]);
+        self.switch("absolute-damping", absolute_damping).switch("normalize-fisher", normalize_fisher);
+        self.values("ema-decay", [ema_decay]).values("compensation", [compensation]).values("rounds", [rounds]);
+        self.values("obs-block-size", [block_size]).values("gradient-history", [history]);
+        self.values("obs-off-diagonal", [off_diagonal]);
+    }
+
+    fn storage(&mut self, Storage { dtype, tbm_only, index }: &Storage) {
+        let IndexOverrides {
+            architecture,
+            num_layers,
+            hidden_size,
+            num_heads,
+            num_kv_heads,
+            intermediate_size,
+            vocab_size,
+            max_seq_len,
+            norm_eps,
+            rope_theta,
+        } = index;
+        self.values("dtype", dtype).switch("tbm-only", *tbm_only).names("architecture", architecture);
+        self.values("num-layers", num_layers).values("hidden-size", hidden_size).values("num-heads", num_heads);
+        self.values("num-kv-heads", num_kv_heads).values("intermediate-size", intermediate_size);
+        self.values("vocab-size", vocab_size).values("max-seq-len", max_seq_len);
+        self.values("norm-eps", norm_eps).values("rope-theta", rope_theta);
+    }
+}
+
+/// One word of a shell. What JSON or a page could not carry is spelt out for `printf`.
+fn quoted(bytes: &[u8]) -> String {
+    if !bytes.is_empty() && bytes.iter().all(|byte| byte.is_ascii_alphanumeric() || b"-_./:@+".contains(byte)) {
+        return String::from_utf8_lossy(bytes).into();
+    }
+    let spelt = |byte: u8| format!("'\"$(printf '\\{byte:03o}')\"'");
+    let mut word = String::new();
+    for chunk in bytes.utf8_chunks() {
+        word.extend(chunk.valid().chars().map(|letter| match letter {
+            '\'' => r"'\''".into(),
+            // A substitution would drop a newline.
+            _ if letter.is_control() && letter != '\n' => letter.to_string().bytes().map(spelt).collect(),
+            _ => letter.to_string(),
+        }));
+        word.extend(chunk.invalid().iter().copied().map(spelt));
+    }
+    format!("'{word}'")
+}

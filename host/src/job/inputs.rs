@@ -1,0 +1,36 @@
+//! Opens the files that a job names, and checks where its result will go.
+
+use super::output::Output;
+use super::settings::Job;
+use super::validate::validate;
+use crate::formats::{Checkpoint, Source, has_extension, local_text_files};
+use crate::types::{Format, Observer, Result, require};
+
+/// A job's model and Fisher diagonals, and its output.
+pub struct Inputs {
+    pub source: Source,
+    pub checkpoint: Checkpoint,
+    pub fishers: Option<Checkpoint>,
+    pub output: Output,
+}
+
+impl Inputs {
+    pub fn open(job: &Job, observer: &dyn Observer) -> Result<Self> {
+        // What is quick to refuse comes before any download.
+        validate(job)?;
+        require(&[(job.text_field.is_none() || !job.calibration.is_empty(), "--text-field needs --calibration")])?;
+        local_text_files(&job.calibration)?;
+        let fishers = job.fisher.as_deref().map(Checkpoint::open).transpose()?;
+
+        let source = job.model.as_ref().map_or_else(Source::built_in, |name| Source::find(name, observer))?;
+        let checkpoint = Checkpoint::open(&source.path)?;
+        let format = job.format.unwrap_or(if is_lone_file(&source) { Format::Tb } else { Format::Hf });
+        let output = Output::choose(job, format, &source, &checkpoint)?;
+        Ok(Self { source, checkpoint, fishers, output })
+    }
+}
+
+/// Whether the model was named as one safetensors file, which is how tensorbit-core took its models.
+pub fn is_lone_file(source: &Source) -> bool {
+    source.path.is_file() && has_extension(&source.path, "safetensors")
+}

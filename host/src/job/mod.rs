@@ -1,0 +1,29 @@
+//! A job: from what was asked for to a list of stages, and from that list to a verified result.
+//!
+//! Planning, resuming, the guard and the report are written once here, and know no stage by name. Only the recipe does.
+
+// Each module imports only from those above it.
+mod settings;
+
+mod command;
+mod guard;
+mod output;
+mod resume;
+mod validate;
+
+mod inputs;
+mod mock;
+
+mod recipe;
+
+mod text;
+
+mod runner;
+
+mod plan;
+
+pub use inputs::Inputs;
+pub use mock::MockJob;
+pub use plan::PlannedJob;
+pub use recipe::Recipe;
+pub use settings::Job;

@@ -1,0 +1,75 @@
+//! Where a job's result goes, and what it may replace.
+
+use std::io::Read;
+use std::path::{Path, PathBuf};
+
+use super::settings::Job;
+use crate::formats::{
+    BUILT_IN, BUNDLE, Checkpoint, Destination, SIDE_FILES, Source, has_extension, local_text_files, tb,
+};
+use crate::report::Report;
+use crate::types::{Format, Result};
+
+/// The output's name in the `tb` format, which is tensorbit-core's default.
+pub const TB_OUTPUT: &str = "output.tb";
+
+/// Where a job's result goes.
+pub struct Output {
+    /// The path as the user gave it, or the usual one.
+    pub path: PathBuf,
+    pub format: Format,
+    pub destination: Destination,
+}
+
+impl Output {
+    /// Names the output, and refuses a path that it may not take.
+    pub fn choose(job: &Job, format: Format, source: &Source, checkpoint: &Checkpoint) -> Result<Self> {
+        let usual = || match format {
+            Format::Tb => TB_OUTPUT.into(),
+            Format::Hf | Format::Packed => {
+                format!("{}-{}", source.stem, job.sparsity.to_string().replace(':', "of")).into()
+            }
+        };
+        let path = job.output.clone().unwrap_or_else(usual);
+        let inputs: Vec<_> = checkpoint
+            .files()
+            .into_iter()
+            .chain(local_text_files(&job.calibration)?)
+            .chain([&job.fisher, &job.save_calibration].into_iter().flatten().cloned())
+            .collect();
+        let is_ours = match format {
+            Format::Tb => is_earlier_tb(&path),
+            Format::Hf | Format::Packed => {
+                source.is_built_in() && earlier_report(&path).is_some_and(|report| report.plan.model == BUILT_IN)
+            }
+        };
+        let destination = Destination::check(&path, job.force || is_ours, &inputs)?;
+        Ok(Self { path, format, destination })
+    }
+}
+
+/// Whether a path is our own earlier folder in the `tb` format, or a lone `.tb` file, as the mock tensor is.
+pub fn is_earlier_tb(path: &Path) -> bool {
+    let mut magic = [0; 4];
+    let opens_as_tb = path.is_file()
+        && std::fs::File::open(path).and_then(|mut file| file.read_exact(&mut magic)).is_ok()
+        && magic == *tb::MAGIC;
+    (opens_as_tb && !has_extension(path, "tbm"))
+        || earlier_report(path).is_some_and(|report| report.plan.format == Format::Tb)
+}
+
+/// The report of a folder that holds our own earlier result, and nothing that someone has added.
+fn earlier_report(folder: &Path) -> Option<Report> {
+    let is_ours = |file: PathBuf| {
+        let mut names =
+            [Report::FILE, Report::PAGE, Report::CARD, BUNDLE, "model.safetensors", "model.packed.safetensors"]
+                .into_iter()
+                .chain(SIDE_FILES);
+        file.is_file() && (has_extension(&file, "tb") || names.any(|name| file.ends_with(name)))
+    };
+    folder
+        .read_dir()
+        .ok()?
+        .all(|entry| entry.is_ok_and(|entry| is_ours(entry.path())))
+        .then(|| Report::load(folder).ok().filter(|report| report.edited_card(folder).is_none()))?
+}

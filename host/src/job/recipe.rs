@@ -1,0 +1,117 @@
+//! From what a job asks for to what will be done: its defaults, the tensors to prune and the list of stages.
+
+use super::inputs::{Inputs, is_lone_file};
+use super::settings::Job;
+use super::validate::validate;
+use crate::device::{DeviceInfo, Engine};
+use crate::journal::Journal;
+use crate::model::{Model, OperatorSpec};
+use crate::stages::{Distil, Prune, Selection, Stage, TextNeed, Tune};
+use crate::types::{Effort, Method, Result, TuningSettings, require};
+
+/// What a job will do, with every default resolved.
+pub struct Recipe<'a> {
+    pub job: &'a Job,
+    pub inputs: &'a Inputs,
+    pub device: DeviceInfo,
+    /// The most bytes that the arena may take.
+    pub room: u64,
+    /// The source, unless it cannot be run and need not be.
+    pub model: Option<Model<'a>>,
+    pub selection: Selection<'a>,
+    pub prune: Prune,
+    pub effort: Effort,
+    /// The settings of the repairs, if there are any.
+    pub tuning: Option<TuningSettings>,
+    /// The stages, in the order that they run.
+    pub stages: Vec<Box<dyn Stage>>,
+}
+
+impl<'a> Recipe<'a> {
+    pub fn new(job: &'a Job, inputs: &'a Inputs, engine: &Engine, journal: &mut Journal) -> Result<Self> {
+        let (method, target) = validate(job)?;
+        let (model, method) = runnable_model(job, inputs, method, journal)?;
+        // A method that is named is the published one, with nothing added.
+        let is_default = method == Method::Admm && job.method.is_none();
+        let sets_tuning = job.tuning != TuningSettings::default();
+        let usual = if is_default && (engine.info().is_gpu || sets_tuning) { Effort::Balanced } else { Effort::Fast };
+        let effort = job.effort.unwrap_or(usual);
+        require(&[(effort > Effort::Fast || !sets_tuning, "--optimizer and --epochs need --effort balanced or max")])?;
+
+        let is_scored = matches!(method, Method::Ehap | Method::Magnitude);
+        let prune = Prune {
+            method,
+            ehap: is_scored.then_some(target.ehap),
+            coring: (is_scored || method == Method::Wanda).then_some(target.coring),
+            reorders_channels: is_default && !job.keep_order && model.as_ref().is_some_and(|own| can_reorder(job, own)),
+            calibrates: calibrates(job, method),
+        };
+        let tuning = model.as_ref().filter(|_| effort > Effort::Fast).map(|model| TuningSettings {
+            epochs: job.tuning.epochs.or(Some(Tune::usual_epochs(&model.spec))),
+            ..job.tuning
+        });
+
+        let mut stages: Vec<Box<dyn Stage>> = vec![Box::new(prune)];
+        if let Some(tuning) = tuning {
+            stages.push(Box::new(Tune { tuning }));
+            if effort == Effort::Max {
+                stages.push(Box::new(Distil { tuning }));
+            }
+        }
+
+        let selection = Selection::new(&inputs.checkpoint, job.sparsity, &job.include, &job.exclude, journal)?;
+        journal.lap("open");
+        let (device, room) = (engine.info().clone(), engine.room());
+        Ok(Self { job, inputs, device, room, model, selection, prune, effort, tuning, stages })
+    }
+
+    /// The most that any stage needs.
+    pub fn text_need(&self) -> TextNeed {
+        self.stages.iter().map(|stage| stage.info().text).fold(TextNeed::None, Ord::max)
+    }
+}
+
+/// Whether a method runs the model on text.
+fn calibrates(job: &Job, method: Method) -> bool {
+    method != Method::Magnitude && job.fisher.is_none()
+}
+
+/// Whether every block has a dense MLP whose inner channels are whole groups.
+fn can_reorder(job: &Job, model: &Model) -> bool {
+    model.spec.blocks.iter().all(|block| match &block.ffn.operator {
+        OperatorSpec::Mlp(mlp) => job.sparsity.fits(mlp.intermediate_size()),
+        _ => false,
+    })
+}
+
+/// The source as a model that can be run, and the method that will prune it. Where the job allows it, a source that
+/// cannot be run is pruned by magnitude.
+fn runnable_model<'a>(
+    job: &Job,
+    Inputs { source, checkpoint, .. }: &'a Inputs,
+    method: Method,
+    journal: &mut Journal,
+) -> Result<(Option<Model<'a>>, Method)> {
+    let error = match Model::new(checkpoint).and_then(|model| model.require_tokenizer().map(|()| model)) {
+        Ok(model) => return Ok((Some(model), method)),
+        Err(error) => error,
+    };
+    let asks_for_a_run = job.effort > Some(Effort::Fast)
+        || job.method.is_some_and(|method| !matches!(method, Method::Ehap | Method::Magnitude));
+    // A folder that has a config is expected to run, so a fault in it is an error and not a reason to do less.
+    let is_unknown = method == Method::Magnitude && Model::spec_of(checkpoint).is_err();
+    let may_do_without = is_lone_file(source)
+        || is_unknown
+        || (method == Method::Ehap || !calibrates(job, method)) && !Model::is_described(checkpoint);
+    if asks_for_a_run || !may_do_without {
+        return Err(error);
+    }
+    if calibrates(job, method) {
+        journal.fall_back("method", format!("pruning by magnitude, because the model cannot be run: {error}"));
+        return Ok((None, Method::Magnitude));
+    }
+    if !job.calibration.is_empty() {
+        journal.fall_back("calibration", format!("the result is not scored, because the model cannot be run: {error}"));
+    }
+    Ok((None, method))
+}

@@ -1,0 +1,103 @@
+//! Runs a job's stages in turn. Each round of a stage is a step, which writes a whole draft of the model. The draft is
+//! verified and scored before the next step starts, and only the best draft so far is kept.
+
+use std::path::PathBuf;
+
+use super::guard::Guard;
+use super::resume::ResumeState;
+use crate::calibration::{Split, TextSampler, Windows};
+use crate::device::Engine;
+use crate::evaluation::verify;
+use crate::formats::{Checkpoint, HfWriter, WriteBehind, cannot_write, flush};
+use crate::journal::Journal;
+use crate::stages::{ResumePoints, Selection, StageContext, StageInfo, StagePlan};
+use crate::types::{Error, Result};
+
+/// A stage whose memory is laid out.
+pub struct PlannedStage<'a> {
+    pub info: StageInfo,
+    pub plan: Box<dyn StagePlan + 'a>,
+}
+
+/// What all steps share.
+pub struct Runner<'a, 'b> {
+    pub engine: &'a Engine,
+    pub source: &'a Checkpoint,
+    pub selection: &'a Selection<'a>,
+    pub text: &'a Split<Windows>,
+    pub text_sampler: Option<&'a TextSampler>,
+    pub guard: Option<&'a Guard<'a>>,
+    pub resume: ResumeState,
+    pub journal: &'a mut Journal<'b>,
+}
+
+impl Runner<'_, '_> {
+    /// Takes the steps that no earlier job has finished, and gives the best draft.
+    pub fn run(mut self, stages: &mut [PlannedStage]) -> Result<Checkpoint> {
+        let finished = self.resume.steps;
+        let mut best = (finished > 0).then(|| Checkpoint::open(&self.draft_folder(self.resume.best))).transpose()?;
+        let steps = stages.iter().enumerate().flat_map(|(index, own)| (1..=own.info.rounds).map(move |n| (index, n)));
+        for (index, round) in Vec::from_iter(steps.skip(finished)) {
+            let stage = &mut stages[index];
+            let (draft, mut files) = self.write_draft(stage, best.as_ref().unwrap_or(self.source), round)?;
+            let is_better = round < stage.info.rounds || self.judge(stage.info, &draft)?;
+            files.flushed()?;
+            flush(&draft.folder)?;
+            self.journal.lap("write");
+            self.resume.finish_step(is_better, self.journal)?;
+            if let Some(beaten) = if is_better { best.replace(draft) } else { Some(draft) } {
+                // The whole hidden folder is removed in the end; this only frees the disk sooner.
+                std::fs::remove_dir_all(&beaten.folder).ok();
+            }
+        }
+        best.ok_or_else(|| Error::Internal("a job took no step".into()))
+    }
+
+    fn draft_folder(&self, step: usize) -> PathBuf {
+        self.resume.folder().join(format!("draft-{step}"))
+    }
+
+    /// Lets a stage write the next draft, or the rest of it. The draft can be read while its files are being flushed.
+    fn write_draft(
+        &mut self,
+        stage: &mut PlannedStage,
+        input: &Checkpoint,
+        round: u32,
+    ) -> Result<(Checkpoint, WriteBehind)> {
+        let folder = self.draft_folder(self.resume.steps);
+        let partial_output = (self.resume.finished_blocks() > 0).then(|| Checkpoint::open(&folder)).transpose()?;
+        std::fs::create_dir_all(&folder).map_err(cannot_write(&folder))?;
+        let mut context = StageContext {
+            engine: self.engine,
+            selection: self.selection,
+            text: self.text,
+            text_sampler: self.text_sampler,
+            journal: self.journal,
+            resume: &mut self.resume,
+            writer: HfWriter::create(input, &folder, None)?,
+            partial_output: partial_output.as_ref(),
+        };
+        stage.plan.run(&mut context, input, round)?;
+        let files = context.writer.finish()?;
+        self.journal.lap("write");
+        Ok((Checkpoint::open(&folder)?, files))
+    }
+
+    /// Whether a stage's draft is sound, and replaces the best one so far.
+    fn judge(&mut self, stage: StageInfo, draft: &Checkpoint) -> Result<bool> {
+        let verification = verify(draft, self.selection.sparsity, |tensor| self.selection.contains(&tensor.name));
+        self.journal.lap("verify");
+        let Some(problem) = verification.problems.first() else {
+            let approves = |guard: &Guard| guard.approves(self.engine, stage, draft, &self.text.held_out, self.journal);
+            return self.guard.map_or(Ok(true), approves);
+        };
+        let fault = format!("{} {}", problem.tensor, problem.message);
+        if !stage.is_repair {
+            return Err(Error::Numerical(format!(
+                "the pruned {fault}; try --method wanda, which changes no kept weight"
+            )));
+        }
+        self.journal.fall_back(&format!("effort {}", stage.effort), format!("its stage was dropped, because {fault}"));
+        Ok(false)
+    }
+}

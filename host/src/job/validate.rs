@@ -1,0 +1,59 @@
+//! Refuses settings that are out of range or contradict each other, before any file is opened.
+
+use super::settings::Job;
+use crate::formats::has_extension;
+use crate::solvers::PruneTarget;
+use crate::types::{Effort, Method, Result, TuningSettings, require};
+
+/// Gives the method that a valid job names or implies, and the target of its first round.
+pub fn validate(job: &Job) -> Result<(Method, PruneTarget)> {
+    let target = PruneTarget {
+        sparsity: job.sparsity.checked()?,
+        round: 1,
+        ehap: job.ehap.unwrap_or_default(),
+        coring: job.coring.unwrap_or_default(),
+    };
+    target.ehap.check()?;
+    job.tuning.check()?;
+    let is_structured = job.sparsity.pattern().is_some();
+    let implies_ehap =
+        job.ehap.is_some() || job.coring.is_some() || job.fisher.is_some() || job.mock_size.is_some() || !is_structured;
+    let method = job.method.unwrap_or(if implies_ehap { Method::Ehap } else { Method::Admm });
+    let is_scored = matches!(method, Method::Ehap | Method::Magnitude);
+    let usual = TuningSettings::default();
+    let sets_distillation = (job.tuning.minutes, job.tuning.distill_tokens) != (usual.minutes, None);
+    require(&[
+        (
+            job.samples.is_none_or(|samples| (1..1 << 24).contains(&samples)),
+            "--samples must be at least 1, and below 2^24",
+        ),
+        (
+            is_scored || is_structured,
+            "only --method ehap and magnitude take a share as --sparsity; the others need N:M",
+        ),
+        (
+            is_scored || job.ehap.is_none(),
+            "--strategy, --damping and EHAP's other flags need --method ehap or magnitude",
+        ),
+        (method == Method::Ehap || job.fisher.is_none(), "--fisher needs --method ehap"),
+        (
+            is_scored || method == Method::Wanda || job.coring.is_none(),
+            "--selection and --redistribution need --method wanda, ehap or magnitude",
+        ),
+        (is_structured || job.coring.is_none(), "--selection and --redistribution need an N:M --sparsity"),
+        (
+            is_structured || job.effort <= Some(Effort::Fast),
+            "only --effort fast takes a share as --sparsity; the others need N:M",
+        ),
+        (job.effort == Some(Effort::Max) || !sets_distillation, "--minutes and --distill-tokens need --effort max"),
+        (
+            job.calibration.is_empty() || job.save_calibration.is_none(),
+            "--save-calibration saves the model's own text; leave out --calibration",
+        ),
+        (
+            job.save_calibration.as_ref().is_none_or(|path| has_extension(path, "jsonl")),
+            "--save-calibration needs a .jsonl file",
+        ),
+    ])?;
+    Ok((method, target))
+}

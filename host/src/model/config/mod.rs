@@ -1,0 +1,114 @@
+//! From config.json, as transformers 4 or 5 writes it, to a [`Spec`]. A key that changes the arithmetic in a way that
+//! is not implemented is refused by name.
+
+mod blocks;
+mod family;
+mod fields;
+mod rope;
+
+use serde_json::{Map, Value, json};
+
+use self::blocks::BlockParser;
+use self::family::{FAMILIES, Family};
+use self::fields::{Fields, Parsed, first_or_usual, unsupported};
+use super::spec::{EmbeddingSpec, HeadSpec, LearnedPositions, RopeSpec, Spec};
+use crate::formats::Checkpoint;
+
+/// Whether a config names a family of models that can be run.
+pub fn knows_family(config: &Map<String, Value>) -> bool {
+    FAMILIES.iter().any(|family| config.get("model_type").is_some_and(|name| name == family.model_type))
+}
+
+/// The family that a config names, and the part of it that describes the language model.
+fn text_model(config: &Map<String, Value>) -> Parsed<(&'static Family, Map<String, Value>)> {
+    let mut config = config.clone();
+    if config.get("model_type").is_some_and(|name| name == "gemma3") {
+        config.extend(config.get("text_config").and_then(Value::as_object).cloned().unwrap_or_default());
+        config.insert("model_type".into(), "gemma3_text".into());
+    }
+    // transformers 4 and 5 spell this key differently.
+    for [key, other] in [["num_experts", "num_local_experts"], ["num_local_experts", "num_experts"]] {
+        config.extend(config.get(other).filter(|_| !config.contains_key(key)).map(|count| (key.into(), count.clone())));
+    }
+    let name = config.get("model_type").ok_or("model_type is missing; restore the model's own config")?;
+    let known = || format!("these are: {}", Vec::from_iter(FAMILIES.iter().map(|family| family.model_type)).join(", "));
+    let family = FAMILIES
+        .iter()
+        .find(|family| name == family.model_type)
+        .ok_or_else(|| unsupported("model_type", name, &known()))?;
+    Ok((family, config))
+}
+
+/// Reads a config. The checkpoint tells which of its family's spellings the tensors' names have.
+pub fn parse(config: &Map<String, Value>, checkpoint: &Checkpoint) -> Parsed<Spec> {
+    let (family, config) = text_model(config)?;
+    let fields = &Fields::new(config, family)?;
+    let has = |name: String| checkpoint.get(&name).is_some();
+    let prefix = first_or_usual(family.prefixes, |prefix| has(format!("{prefix}{}.weight", family.final_norm)));
+    let hidden_size = fields.size("hidden_size", None)?;
+    refuse_the_unimplemented(fields, hidden_size)?;
+    let parser = BlockParser::new(fields, family, checkpoint, prefix, hidden_size)?;
+    let vocab_size = fields.size("vocab_size", None)?;
+    let context_length = fields.size_up_to("max_position_embeddings", Some(2048), u64::MAX)?.min(1 << 30);
+    let ropes = match family.positions {
+        Some(_) => Vec::new(),
+        None => RopeSpec::parse(fields, parser.head_dim(), context_length)?,
+    };
+
+    let head = first_or_usual(family.lm_heads, |head| has(format!("{head}.weight")));
+    let (embedding, head) = tables(
+        checkpoint,
+        format!("{prefix}{}.weight", family.embedding),
+        format!("{head}.weight"),
+        fields.flag("tie_word_embeddings", false)?,
+    );
+    let tokens = |key| -> Vec<u32> {
+        let ids = fields.get(key).map(|ids| ids.as_array().map_or(std::slice::from_ref(ids), Vec::as_slice));
+        ids.into_iter().flatten().filter_map(Value::as_u64).filter(|&id| id < vocab_size).map(|id| id as u32).collect()
+    };
+    Ok(Spec {
+        hidden_size,
+        vocab_size,
+        context_length,
+        start_token: tokens("bos_token_id").first().copied(),
+        end_token: tokens("eos_token_id").first().copied(),
+        stop_tokens: tokens("eos_token_id"),
+        embedding: EmbeddingSpec {
+            name: embedding,
+            scale: if family.scales_embedding { (hidden_size as f32).sqrt() } else { 1.0 },
+            positions: family.positions.map(|table| LearnedPositions {
+                name: format!("{prefix}{}.weight", table.name),
+                rows: table.offset + context_length,
+                offset: table.offset,
+            }),
+        },
+        blocks: parser.blocks(ropes.len())?,
+        head: HeadSpec {
+            name: head,
+            norm: parser.norm(format!("{prefix}{}", family.final_norm), hidden_size),
+            soft_cap: fields.soft_cap("final_logit_softcapping")?,
+        },
+        ropes,
+    })
+}
+
+/// The names of the embedding table and of the LM head. Tied ones may be stored under either name, or both.
+fn tables(checkpoint: &Checkpoint, embedding: String, head: String, is_tied: bool) -> (String, String) {
+    match [&embedding, &head].map(|name| checkpoint.get(name).map(|tensor| checkpoint.bytes(tensor))) {
+        [None, Some(_)] if is_tied => (head.clone(), head),
+        [first, second] if is_tied && (second.is_none() || first == second) => (embedding.clone(), embedding),
+        _ => (embedding, head),
+    }
+}
+
+fn refuse_the_unimplemented(fields: &Fields, hidden_size: u64) -> Parsed<()> {
+    let usual = json!({
+        "rope_interleaved": false, "alibi": false, "use_bidirectional_attention": false, "add_cross_attention": false,
+        "do_layer_norm_before": true, "_remove_final_layer_norm": false, "layer_norm_elementwise_affine": true,
+        "word_embed_proj_dim": hidden_size, "decoder_sparse_step": 1, "mlp_only_layers": [], "clip_qkv": null,
+        "dual_chunk_attention_config": null, "is_causal": true, "attn_logit_softcapping": null,
+        "final_logit_softcapping": null,
+    });
+    let mut unread = usual.as_object().into_iter().flatten().filter(|(key, _)| !fields.knows(key));
+    unread.try_for_each(|(key, usual)| fields.only(key, usual.clone()))
+}

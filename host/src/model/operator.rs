@@ -1,0 +1,117 @@
+//! The kinds of sublayer behind one interface. A new mixer or feed-forward network gets an arm in each `match` here.
+
+use super::attention::{Attention, AttentionBuffers, AttentionScratch};
+use super::mlp::{Mlp, MlpBuffers};
+use super::moe::{Moe, MoeBuffers, MoeScratch};
+use super::norm::Norm;
+use super::parameter::{Parameter, Placer};
+use super::pass::{BatchShape, Gradients, Pass};
+use super::projection::{Inputs, Projection};
+use super::spec::{OperatorSpec, ProjectionKind};
+use crate::device::Arena;
+use crate::types::{Matrix, Result};
+
+/// The weights of an [`OperatorSpec`] on the device.
+#[derive(Clone)]
+pub(super) enum Operator {
+    Attention(Attention),
+    Mlp(Mlp),
+    Moe(Moe),
+}
+
+impl Operator {
+    pub fn new(placer: &mut Placer, spec: &OperatorSpec) -> Self {
+        match spec {
+            OperatorSpec::Attention(spec) => Self::Attention(Attention::new(placer, spec)),
+            OperatorSpec::Mlp(spec) => Self::Mlp(Mlp::new(placer, spec)),
+            OperatorSpec::Moe(spec) => Self::Moe(Moe::new(placer, spec)),
+        }
+    }
+
+    /// Lays out the activations of a forward pass, to size their workspace.
+    pub fn plan_buffers(arena: &mut Arena, spec: &OperatorSpec, shape: BatchShape) {
+        match spec {
+            OperatorSpec::Attention(spec) => _ = AttentionBuffers::new(arena, spec, shape),
+            OperatorSpec::Mlp(spec) => _ = MlpBuffers::new(arena, spec, shape.tokens),
+            OperatorSpec::Moe(spec) => _ = MoeBuffers::new(arena, spec, shape.tokens),
+        }
+    }
+
+    /// Lays out the scratch memory of a backward pass, to size its workspace.
+    pub fn plan_scratch(arena: &mut Arena, spec: &OperatorSpec, tokens: u64) {
+        match spec {
+            OperatorSpec::Attention(spec) => _ = AttentionScratch::new(arena, spec, tokens),
+            OperatorSpec::Mlp(spec) => _ = MlpBuffers::new(arena, spec, tokens),
+            OperatorSpec::Moe(spec) => _ = MoeScratch::new(arena, spec, tokens),
+        }
+    }
+
+    /// Its projections, in the order that data reaches them.
+    pub fn projections(&self) -> Vec<&Projection> {
+        match self {
+            Self::Attention(attention) => vec![&attention.qkv, &attention.out],
+            Self::Mlp(mlp) | Self::Moe(Moe { experts: mlp, .. }) => vec![&mlp.gate_up, &mlp.down],
+        }
+    }
+
+    /// The projection that computes its output.
+    pub fn last_projection(&self) -> &Projection {
+        match self {
+            Self::Attention(attention) => &attention.out,
+            Self::Mlp(mlp) | Self::Moe(Moe { experts: mlp, .. }) => &mlp.down,
+        }
+    }
+
+    /// All its tensors but the projections' weights, by their names.
+    pub fn small_tensors(&self) -> Vec<(String, Parameter)> {
+        let biases = self.projections().into_iter().flat_map(Projection::bias_tensors);
+        match self {
+            Self::Attention(attention) => attention.qk_norms.iter().flat_map(Norm::tensors).chain(biases).collect(),
+            Self::Mlp(_) => biases.collect(),
+            Self::Moe(moe) => biases.chain([moe.router_tensor()]).collect(),
+        }
+    }
+
+    /// Runs the forward pass as far as the input of one of its projections.
+    pub fn input_of(&self, pass: &Pass, kind: ProjectionKind, normed: Matrix) -> Result<Inputs> {
+        match (self, kind) {
+            (Self::Attention(attention), ProjectionKind::AttentionOut) => {
+                attention.attend(pass, normed).map(Into::into)
+            }
+            (Self::Mlp(mlp), ProjectionKind::Down) => mlp.activate(pass, normed.into(), mlp.buffers(pass, normed.rows)),
+            (Self::Moe(moe), ProjectionKind::Down) => moe.activate(pass, normed),
+            (Self::Moe(moe), _) => moe.dispatch(pass, normed),
+            (Self::Attention(_) | Self::Mlp(_), _) => Ok(normed.into()),
+        }
+    }
+
+    /// Ends the forward pass, given the last projection's input. The result replaces a bf16 `out`, and is added to an
+    /// f32 one.
+    pub fn finish(&self, pass: &Pass, inputs: &Inputs, out: Matrix) -> Result<()> {
+        match self {
+            Self::Attention(_) | Self::Mlp(_) => self.last_projection().forward(pass, inputs, out),
+            Self::Moe(moe) => moe.combine(pass, inputs, out),
+        }
+    }
+
+    /// Whether the backward pass reads what [`Self::finish`] computes.
+    pub fn backward_needs_output(&self) -> bool {
+        matches!(self, Self::Moe(_))
+    }
+
+    /// From the gradient of its output, computes that of its input and those of its weights.
+    pub fn backward(
+        &self,
+        pass: &Pass,
+        gradients: &Gradients,
+        normed: Matrix,
+        d_out: Matrix,
+        d_normed: Matrix,
+    ) -> Result<()> {
+        match self {
+            Self::Attention(attention) => attention.backward(pass, gradients, normed, d_out, d_normed),
+            Self::Mlp(mlp) => mlp.backward(pass, gradients, mlp.tape(pass, gradients, normed), d_out.into(), d_normed),
+            Self::Moe(moe) => moe.backward(pass, gradients, normed, d_out, d_normed),
+        }
+    }
+}

@@ -1,0 +1,180 @@
+//! A projection on the device: its weights and bias, with its forward and backward passes.
+
+use std::cell::Cell;
+use std::ops::Range;
+
+use tb_kernels::ops::{AddBias, Epilogue};
+
+use super::parameter::{Parameter, Placement, Placer};
+use super::pass::{Gradients, Pass};
+use super::spec::ProjectionSpec;
+use super::transfer::Transfer;
+use super::weight::{Weight, WeightFormat};
+use super::workspace::Workspace;
+use crate::device::{Engine, View, gemm};
+use crate::formats::Checkpoint;
+use crate::types::{DType, Matrix, Result};
+
+/// The rows that a projection reads for a batch, or the gradients of those that it writes.
+#[derive(Clone)]
+pub struct Inputs {
+    /// One row for each token, or in a mixture for each token of one expert after another.
+    pub all: Matrix,
+    /// Where each expert's rows end. It is empty outside a mixture.
+    pub(super) expert_ends: Vec<u64>,
+}
+
+impl From<Matrix> for Inputs {
+    fn from(all: Matrix) -> Self {
+        Self { all, expert_ends: Vec::new() }
+    }
+}
+
+impl Inputs {
+    /// The rows of each expert.
+    pub fn expert_rows(&self) -> impl Iterator<Item = Range<u64>> {
+        let ends = self.expert_ends.iter().copied().chain(self.expert_ends.is_empty().then_some(self.all.rows));
+        ends.scan(0, |start, end| Some(std::mem::replace(start, end)..end))
+    }
+
+    /// Another matrix, whose rows belong to the same experts.
+    pub(super) fn with(self, all: Matrix) -> Self {
+        Self { all, ..self }
+    }
+}
+
+/// The smallest format that holds all of a projection's tensors in a checkpoint.
+pub fn smallest_format(spec: &ProjectionSpec, checkpoint: &Checkpoint) -> WeightFormat {
+    let fits = |format: &WeightFormat| format.supports(spec.inputs) && holds(*format, spec, checkpoint);
+    WeightFormat::COMPRESSED.into_iter().find(fits).unwrap_or(WeightFormat::Dense)
+}
+
+/// Whether a format holds all of a projection's tensors in a checkpoint.
+pub fn holds(format: WeightFormat, spec: &ProjectionSpec, checkpoint: &Checkpoint) -> bool {
+    spec.layers().iter().all(|layer| checkpoint.get(&layer.name).is_some_and(|tensor| format.holds(checkpoint, tensor)))
+}
+
+/// The memory of a projection's weights, for each [`Placement`].
+#[derive(Clone, Copy)]
+enum Storage {
+    Fixed(Weight),
+    Smallest(Workspace),
+    Editable { copy: Weight },
+}
+
+/// The linear layers that share one input.
+#[derive(Clone)]
+pub struct Projection {
+    /// Its shape and the names of its tensors.
+    pub spec: ProjectionSpec,
+    /// The stacked weights in bf16. They are absent if the placement may hold compressed weights alone.
+    pub dense: Parameter,
+    /// Optional: one row.
+    pub bias: Parameter,
+    storage: Storage,
+    staging: Matrix,
+    /// What forward passes multiply by, which depends on what was last loaded.
+    active: Cell<Weight>,
+}
+
+impl Projection {
+    pub(super) fn new(placer: &mut Placer, spec: &ProjectionSpec) -> Self {
+        let (rows, cols) = (spec.rows(), spec.inputs);
+        let is_compressed = |format: WeightFormat| format != WeightFormat::Dense && format.supports(cols);
+        let (dense, storage) = match (placer.placement)(spec) {
+            Placement::Smallest => {
+                let dense_room = |arena: &mut _, ()| Weight::new(arena, WeightFormat::Dense, rows, cols);
+                (Parameter::ABSENT, Storage::Smallest(Workspace::new(placer.values, [()], dense_room)))
+            }
+            Placement::Fixed(format) if is_compressed(format) => {
+                (Parameter::ABSENT, Storage::Fixed(Weight::new(placer.values, format, rows, cols)))
+            }
+            Placement::Editable(format) if is_compressed(format) => {
+                (placer.matrix(rows, cols), Storage::Editable { copy: Weight::new(placer.values, format, rows, cols) })
+            }
+            Placement::Fixed(_) | Placement::Editable(_) => {
+                let dense = placer.matrix(rows, cols);
+                (dense, Storage::Fixed(Weight::Dense(dense.value)))
+            }
+        };
+        Self {
+            spec: spec.clone(),
+            dense,
+            bias: placer.vector(spec.has_bias, rows),
+            storage,
+            staging: placer.staging,
+            active: Cell::new(if let Storage::Fixed(weight) = storage { weight } else { Weight::Dense(dense.value) }),
+        }
+    }
+
+    /// The weights that forward passes multiply by.
+    pub fn weight(&self) -> Weight {
+        self.active.get()
+    }
+
+    /// Its weight tensors, by their names.
+    pub fn weight_tensors(&self) -> impl Iterator<Item = (String, Parameter)> {
+        self.spec.layers().into_iter().map(|layer| (layer.name, self.dense.rows_in(layer.rows)))
+    }
+
+    /// Its bias tensors, by their names.
+    pub fn bias_tensors(&self) -> impl Iterator<Item = (String, Parameter)> {
+        self.spec.bias_layers().into_iter().map(|layer| (layer.name, self.bias.cols_in(layer.rows)))
+    }
+
+    /// Loads the weights, but not the bias.
+    pub(super) fn load(&self, engine: &Engine, transfer: Transfer, checkpoint: &Checkpoint) -> Result<()> {
+        let spec = &self.spec;
+        let weight = match self.storage {
+            Storage::Fixed(weight) => weight,
+            Storage::Smallest(room) => {
+                room.lay_out(|arena| Weight::new(arena, smallest_format(spec, checkpoint), spec.rows(), spec.inputs))
+            }
+            Storage::Editable { .. } => Weight::Dense(self.dense.value),
+        };
+        for layer in spec.layers() {
+            let tensor = checkpoint.require(&layer.name)?;
+            weight.rows_in(layer.rows).load(engine, transfer, checkpoint, tensor, self.staging)?;
+        }
+        self.active.set(weight);
+        self.weights_changed(engine, |format| holds(format, spec, checkpoint))
+    }
+
+    /// Must follow any change to [`Self::dense`]. `now_holds` says whether a format holds the new weights.
+    pub fn weights_changed(&self, engine: &Engine, now_holds: impl FnOnce(WeightFormat) -> bool) -> Result<()> {
+        let Storage::Editable { copy } = self.storage else { return Ok(()) };
+        self.active.set(if now_holds(copy.format()) { copy } else { Weight::Dense(self.dense.value) });
+        self.weight().compress(engine, self.dense.value)
+    }
+
+    /// Computes the layers' outputs, which replace a bf16 `out` and are added to an f32 one.
+    pub(super) fn forward(&self, pass: &Pass, inputs: &Inputs, out: Matrix) -> Result<()> {
+        for (expert, rows) in (0..).zip(inputs.expert_rows()).filter(|(_, rows)| !rows.is_empty()) {
+            let weight = self.weight().rows_in(self.spec.expert_rows(expert));
+            let [input, out] = [inputs.all, out].map(|all| all.rows_in(rows.clone()));
+            weight.apply(pass.engine, pass.policy, input, out, out.dtype == DType::F32)?;
+        }
+        if self.bias.value.is_present() { pass.engine.run(AddBias { bias: self.bias.value, out }) } else { Ok(()) }
+    }
+
+    /// From the gradient of the output, computes those of the weights, the bias and the input.
+    pub(super) fn backward(
+        &self,
+        engine: &Engine,
+        gradients: &Gradients,
+        input: Matrix,
+        d_out: &Inputs,
+        d_input: Matrix,
+    ) -> Result<()> {
+        for (expert, rows) in (0..).zip(d_out.expert_rows()) {
+            let weights = self.dense.rows_in(self.spec.expert_rows(expert));
+            let [d_out, input, d_input] = [d_out.all, input, d_input].map(|all| all.rows_in(rows.clone()));
+            engine.run(gemm(weights.gradient, Epilogue::Assign, d_out.transposed(), input))?;
+            engine.run(gemm(d_input, Epilogue::Assign, d_out, weights.value))?;
+        }
+        if self.bias.gradient.is_present() {
+            gradients.sums.sum(engine, d_out.all, Matrix::ABSENT, self.bias.gradient)?;
+        }
+        Ok(())
+    }
+}

@@ -1,0 +1,170 @@
+//! The spec of one transformer block.
+
+use tb_kernels::Activation;
+
+use super::projection::ProjectionSpec;
+
+/// A token mixer and a feed-forward network, each of which adds to the residual stream.
+#[derive(Clone, Debug)]
+pub struct BlockSpec {
+    /// What the names of its tensors start with, such as `model.layers.3`.
+    pub name: String,
+    /// The sublayer through which tokens see one another.
+    pub mixer: SublayerSpec,
+    /// The sublayer that works on each token alone.
+    pub ffn: SublayerSpec,
+    /// Whether both sublayers read the block's input, as in GPT-NeoX.
+    pub is_parallel: bool,
+}
+
+/// `residual += post_norm(operator(norm(residual)))`.
+#[derive(Clone, Debug)]
+pub struct SublayerSpec {
+    /// The norm of the operator's input.
+    pub norm: NormSpec,
+    /// What the sublayer computes.
+    pub operator: OperatorSpec,
+    /// A norm of the operator's output, as in Gemma.
+    pub post_norm: Option<NormSpec>,
+}
+
+/// Which of a block's two sublayers something belongs to.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Half {
+    /// The token mixer.
+    Mixer,
+    /// The feed-forward network.
+    Ffn,
+}
+
+/// What a sublayer computes between its norms.
+#[derive(Clone, Debug)]
+pub enum OperatorSpec {
+    /// Causal softmax attention.
+    Attention(AttentionSpec),
+    /// One MLP for all tokens.
+    Mlp(MlpSpec),
+    /// A mixture of experts.
+    Moe(MoeSpec),
+}
+
+/// Multi-head attention, which is GQA if it has fewer KV heads than query heads.
+#[derive(Clone, Debug)]
+pub struct AttentionSpec {
+    pub(in crate::model) qkv: ProjectionSpec,
+    pub(in crate::model) out: ProjectionSpec,
+    /// The norms of each head's query and of each head's key.
+    pub(in crate::model) qk_norms: Option<[NormSpec; 2]>,
+    pub(in crate::model) heads: u64,
+    pub(in crate::model) kv_heads: u64,
+    pub(in crate::model) head_dim: u64,
+    /// Whether a head's query, key and value are neighbours in the projection's output, as in GPT-NeoX.
+    pub(in crate::model) interleaves_heads: bool,
+    /// Which of the model's RoPE variants rotates queries and keys.
+    pub(in crate::model) rope: Option<usize>,
+    /// Multiplies the scores before the softmax.
+    pub(in crate::model) scale: f32,
+    /// The bound of the scores' tanh soft cap, or 0 for none.
+    pub(in crate::model) soft_cap: f32,
+    pub(in crate::model) sliding_window: Option<u32>,
+}
+
+/// `down(activation(gate) * up)`, or without a gate `down(activation(up))`.
+#[derive(Clone, Debug)]
+pub struct MlpSpec {
+    /// The gate's rows, then those of the up projection.
+    pub gate_up: ProjectionSpec,
+    /// The projection back to the residual stream.
+    pub down: ProjectionSpec,
+    pub(in crate::model) activation: Activation,
+}
+
+/// MLPs of one shape, of which a softmax router chooses the top k for each token.
+#[derive(Clone, Debug)]
+pub struct MoeSpec {
+    /// The name of the router's weight.
+    pub(in crate::model) router: String,
+    /// All experts, stacked.
+    pub(in crate::model) experts: MlpSpec,
+    pub(in crate::model) top_k: u64,
+    /// Whether the chosen experts' weights are scaled to sum to 1.
+    pub(in crate::model) normalizes_top_k: bool,
+}
+
+/// A norm over runs of `size` channels.
+#[derive(Clone, Debug)]
+pub struct NormSpec {
+    /// The name of its gain.
+    pub name: String,
+    pub(in crate::model) kind: NormKind,
+    pub(in crate::model) size: u64,
+    pub(in crate::model) epsilon: f32,
+}
+
+/// The arithmetic of a norm.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum NormKind {
+    /// RMSNorm.
+    Rms,
+    /// RMSNorm whose gain is stored less 1, as in Gemma.
+    RmsZeroCentered,
+    /// LayerNorm, which subtracts the mean and has a bias.
+    Layer,
+}
+
+impl BlockSpec {
+    /// Both sublayers, in the order that data reaches them.
+    pub fn sublayers(&self) -> [&SublayerSpec; 2] {
+        [&self.mixer, &self.ffn]
+    }
+
+    /// The projections of both sublayers, in the order that data reaches them.
+    pub fn projections(&self) -> impl Iterator<Item = &ProjectionSpec> {
+        self.sublayers().into_iter().flat_map(|sublayer| sublayer.operator.projections())
+    }
+
+    /// The values that the KV cache holds for one token.
+    pub fn kv_cache_width(&self) -> u64 {
+        match &self.mixer.operator {
+            OperatorSpec::Attention(attention) => 2 * attention.kv_width(),
+            OperatorSpec::Mlp(_) | OperatorSpec::Moe(_) => 0,
+        }
+    }
+}
+
+impl OperatorSpec {
+    /// The sublayer that it serves as.
+    pub fn half(&self) -> Half {
+        match self {
+            Self::Attention(_) => Half::Mixer,
+            Self::Mlp(_) | Self::Moe(_) => Half::Ffn,
+        }
+    }
+
+    /// Its projections, in the order that data reaches them.
+    pub fn projections(&self) -> Vec<&ProjectionSpec> {
+        match self {
+            Self::Attention(attention) => vec![&attention.qkv, &attention.out],
+            Self::Mlp(mlp) | Self::Moe(MoeSpec { experts: mlp, .. }) => vec![&mlp.gate_up, &mlp.down],
+        }
+    }
+}
+
+impl AttentionSpec {
+    /// The width of all queries of a token.
+    pub(in crate::model) fn query_width(&self) -> u64 {
+        self.heads * self.head_dim
+    }
+
+    /// The width of all keys of a token, and of all its values.
+    pub(in crate::model) fn kv_width(&self) -> u64 {
+        self.kv_heads * self.head_dim
+    }
+}
+
+impl MlpSpec {
+    /// The inner width of one expert.
+    pub fn intermediate_size(&self) -> u64 {
+        self.down.inputs
+    }
+}

@@ -1,0 +1,114 @@
+//! An architecture as data: the sizes, the options and the tensor names of each part of a model.
+//!
+//! Every block has a spec of its own, so a model may mix kinds of blocks.
+
+mod block;
+mod projection;
+
+pub use block::{AttentionSpec, BlockSpec, Half, MlpSpec, MoeSpec, NormKind, NormSpec, OperatorSpec, SublayerSpec};
+pub use projection::{Layer, LayerNames, ProjectionKind, ProjectionSpec, bias_name};
+
+/// A decoder-only language model.
+#[derive(Clone, Debug)]
+pub struct Spec {
+    /// The width of the residual stream.
+    pub hidden_size: u64,
+    /// The number of token ids.
+    pub vocab_size: u64,
+    /// The longest sequence that the model was made for.
+    pub context_length: u64,
+    /// The token that opens a document.
+    pub start_token: Option<u32>,
+    /// The token that ends a document.
+    pub end_token: Option<u32>,
+    /// The tokens that end an answer.
+    pub stop_tokens: Vec<u32>,
+    /// From token ids to the residual stream.
+    pub embedding: EmbeddingSpec,
+    /// The transformer blocks, in the order that data reaches them. There is at least one.
+    pub blocks: Vec<BlockSpec>,
+    /// From the residual stream to logits.
+    pub head: HeadSpec,
+    /// The RoPE variants that the blocks' attention refers to by index.
+    pub(super) ropes: Vec<RopeSpec>,
+}
+
+/// The embedding tables.
+#[derive(Clone, Debug)]
+pub struct EmbeddingSpec {
+    /// The name of the token table.
+    pub name: String,
+    /// Multiplies each token's row.
+    pub(super) scale: f32,
+    pub(super) positions: Option<LearnedPositions>,
+}
+
+/// A table of position embeddings, which older models have in place of RoPE.
+#[derive(Clone, Debug)]
+pub(super) struct LearnedPositions {
+    pub name: String,
+    pub rows: u64,
+    /// The row of position 0.
+    pub offset: u64,
+}
+
+/// The final norm and the LM head.
+#[derive(Clone, Debug)]
+pub struct HeadSpec {
+    /// The name of the output matrix, which is that of the token table if the two are tied.
+    pub name: String,
+    /// The norm before it.
+    pub norm: NormSpec,
+    /// The bound of the logits' tanh soft cap, or 0 for none.
+    pub(super) soft_cap: f32,
+}
+
+/// The frequencies of rotary position embedding.
+#[derive(Clone, Debug)]
+pub(super) struct RopeSpec {
+    /// Radians a token, for each pair of a head's channels that is rotated.
+    pub frequencies: Vec<f64>,
+    /// LongRoPE's other frequencies, for sequences longer than the given length.
+    pub long: Option<(u64, Vec<f64>)>,
+    /// Multiplies the cosines and sines.
+    pub magnitude: f64,
+}
+
+impl Spec {
+    /// The number of blocks.
+    pub fn depth(&self) -> u64 {
+        self.blocks.len() as u64
+    }
+
+    /// What the names of the tensors of the block with this index start with.
+    pub(super) fn block_name(&self, index: u64) -> String {
+        format!("{}{index}", self.blocks[0].name.trim_end_matches('0'))
+    }
+
+    /// Whether the LM head is the token table.
+    pub fn is_tied(&self) -> bool {
+        self.embedding.name == self.head.name
+    }
+
+    /// Whether any block is a mixture of experts.
+    pub fn has_experts(&self) -> bool {
+        self.sublayers().any(|sublayer| matches!(sublayer.operator, OperatorSpec::Moe(_)))
+    }
+
+    /// The sublayers of all blocks, in the order that data reaches them.
+    pub fn sublayers(&self) -> impl Iterator<Item = &SublayerSpec> {
+        self.blocks.iter().flat_map(BlockSpec::sublayers)
+    }
+
+    /// The projections of all blocks, in the order that data reaches them.
+    pub fn projections(&self) -> impl Iterator<Item = &ProjectionSpec> {
+        self.blocks.iter().flat_map(BlockSpec::projections)
+    }
+
+    /// Whether another model has the same vocabulary, learned positions and shapes of projections.
+    pub fn has_shape_of(&self, other: &Self) -> bool {
+        let sizes = |spec: &Self| (spec.vocab_size, spec.embedding.positions.as_ref().map(|table| table.rows));
+        let shape = |projection: &ProjectionSpec| (projection.experts, projection.outputs, projection.inputs);
+        sizes(self) == sizes(other) && self.projections().map(shape).eq(other.projections().map(shape))
+    }
+}

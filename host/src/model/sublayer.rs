@@ -1,0 +1,123 @@
+//! One half of a block, forward and backward: `residual += post_norm(operator(norm(residual)))`.
+
+use super::norm::{Norm, NormGradients, NormStats};
+use super::operator::Operator;
+use super::parameter::{Parameter, Placer};
+use super::pass::{BatchShape, Gradients, Pass};
+use super::projection::{Inputs, Projection};
+use super::spec::{ProjectionKind, SublayerSpec};
+use super::transfer::Transfer;
+use crate::device::{Arena, Engine, View};
+use crate::formats::Checkpoint;
+use crate::types::{DType, Matrix, Result};
+
+/// The weights of a [`SublayerSpec`] on the device.
+#[derive(Clone)]
+pub struct Sublayer {
+    /// Its shape and the names of its tensors.
+    pub spec: SublayerSpec,
+    norm: Norm,
+    operator: Operator,
+    post_norm: Option<Norm>,
+}
+
+/// The activations around the operator.
+pub(super) struct NormBuffers {
+    normed: Matrix,
+    stats: NormStats,
+    /// Optional: the operator's output, before the post norm.
+    unnormed: Matrix,
+    post_stats: NormStats,
+}
+
+impl NormBuffers {
+    pub fn new(arena: &mut Arena, spec: &SublayerSpec, BatchShape { tokens, for_backward }: BatchShape) -> Self {
+        let has_post_norm = spec.post_norm.is_some();
+        Self {
+            normed: arena.matrix(DType::Bf16, tokens, spec.norm.size),
+            stats: NormStats::new(arena, for_backward, &spec.norm, tokens, 1),
+            unnormed: arena.optional(has_post_norm, DType::Bf16, tokens, spec.norm.size),
+            post_stats: NormStats::new(arena, for_backward && has_post_norm, &spec.norm, tokens, 1),
+        }
+    }
+}
+
+impl Sublayer {
+    pub(super) fn new(placer: &mut Placer, spec: &SublayerSpec) -> Self {
+        Self {
+            spec: spec.clone(),
+            norm: Norm::new(placer, &spec.norm),
+            operator: Operator::new(placer, &spec.operator),
+            post_norm: spec.post_norm.as_ref().map(|norm| Norm::new(placer, norm)),
+        }
+    }
+
+    /// Its projections, in the order that data reaches them.
+    pub fn projections(&self) -> Vec<&Projection> {
+        self.operator.projections()
+    }
+
+    /// The kind of the projection that computes its output.
+    pub fn last_kind(&self) -> ProjectionKind {
+        self.operator.last_projection().spec.kind
+    }
+
+    /// All its tensors but the projections' weights, by their names.
+    pub(super) fn small_tensors(&self) -> impl Iterator<Item = (String, Parameter)> {
+        [&self.norm].into_iter().chain(&self.post_norm).flat_map(Norm::tensors).chain(self.operator.small_tensors())
+    }
+
+    /// Loads all its tensors.
+    pub fn load(&self, engine: &Engine, transfer: Transfer, checkpoint: &Checkpoint) -> Result<()> {
+        self.projections().iter().try_for_each(|projection| projection.load(engine, transfer, checkpoint))?;
+        self.small_tensors().try_for_each(|(name, own)| transfer.in_order().load(engine, checkpoint, &name, own.value))
+    }
+
+    fn buffers(&self, pass: &Pass, tokens: u64) -> NormBuffers {
+        let (workspace, shape) = (pass.activations.norms.of(self.spec.operator.half()), pass.activations.shape(tokens));
+        workspace.lay_out(|arena| NormBuffers::new(arena, &self.spec, shape))
+    }
+
+    /// Takes a batch of the residual stream through the sublayer, in place.
+    pub fn forward(&self, pass: &Pass, residual: Matrix) -> Result<()> {
+        self.finish(pass, &self.input_of(pass, self.last_kind(), residual)?, residual)
+    }
+
+    /// Runs the forward pass as far as the input of one of its projections, and leaves the residual stream as it is.
+    pub fn input_of(&self, pass: &Pass, kind: ProjectionKind, residual: Matrix) -> Result<Inputs> {
+        let NormBuffers { normed, stats, .. } = self.buffers(pass, residual.rows);
+        self.norm.forward(pass.engine, residual, normed, stats)?;
+        self.operator.input_of(pass, kind, normed)
+    }
+
+    /// Ends the forward pass, given the last projection's input.
+    pub fn finish(&self, pass: &Pass, inputs: &Inputs, residual: Matrix) -> Result<()> {
+        let Some(post_norm) = &self.post_norm else { return self.operator.finish(pass, inputs, residual) };
+        let NormBuffers { unnormed, post_stats, .. } = self.buffers(pass, residual.rows);
+        self.operator.finish(pass, inputs, unnormed)?;
+        post_norm.forward(pass.engine, unnormed, residual, post_stats)
+    }
+
+    /// Whether the backward pass reads what [`Self::finish`] computes.
+    pub(super) fn backward_needs_output(&self) -> bool {
+        self.post_norm.is_some() || self.operator.backward_needs_output()
+    }
+
+    /// Reads the gradient of its output from [`Gradients::rounded`], and adds that of its input to
+    /// [`Gradients::residual`]. With `rounds_result`, the sum then replaces the former.
+    pub(super) fn backward(&self, pass: &Pass, gradients: &Gradients, tokens: u64, rounds_result: bool) -> Result<()> {
+        let (engine, buffers) = (pass.engine, self.buffers(pass, tokens));
+        let [residual, rounded, d_normed] =
+            [gradients.residual, gradients.rounded, gradients.normed].map(|all| all.top(tokens));
+        let mut d_out = rounded;
+        if let Some(post_norm) = &self.post_norm {
+            d_out = gradients.unnormed.top(tokens);
+            let around = NormGradients { d_out: rounded, d_input: Matrix::ABSENT, rounded: d_out };
+            post_norm.backward(engine, gradients, buffers.post_stats, around)?;
+        }
+        self.operator.backward(pass, gradients, buffers.normed, d_out, d_normed)?;
+        let rounded = if rounds_result { rounded } else { Matrix::ABSENT };
+        let around = NormGradients { d_out: d_normed, d_input: residual, rounded };
+        self.norm.backward(engine, gradients, buffers.stats, around)
+    }
+}

@@ -1,0 +1,210 @@
+//! A matrix of weights on the device, in one of the formats that the GEMM kernels read.
+//!
+//! All that depends on the format is here: its layout, how it is loaded, and which kernel multiplies by it.
+
+use std::ops::Range;
+
+use tb_kernels::ops::{Compress, Gemm, Linear};
+
+use super::transfer::{Transfer, dtype_of};
+use crate::device::{Arena, DeviceInfo, Engine, View};
+use crate::formats::{Checkpoint, StoredWeight, Tensor};
+use crate::types::{DType, Matrix, Pattern, Result};
+
+/// How weights lie in device memory.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum WeightFormat {
+    /// Every weight, in bf16.
+    Dense,
+    /// Two bf16 weights of every four, each with a 2-bit index, as the sparse tensor cores take them.
+    Sparse24,
+}
+
+/// Weights of outputs x inputs.
+#[derive(Clone, Copy)]
+pub enum Weight {
+    /// In [`WeightFormat::Dense`].
+    Dense(Matrix),
+    /// In [`WeightFormat::Sparse24`], as [`Compress`] writes it.
+    Sparse24 {
+        /// The kept weights.
+        values: Matrix,
+        /// Their places in their groups.
+        indices: Matrix,
+    },
+}
+
+/// What a caller allows when a kernel is chosen for dense weights.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub enum KernelPolicy {
+    /// A token's result has the same bits in any batch.
+    #[default]
+    BatchInvariant,
+    /// The kernel is the fastest one for the number of tokens.
+    LowLatency,
+    /// The result only feeds statistics, so a CPU [may use int16](Gemm::allow_int16).
+    Statistics,
+}
+
+impl WeightFormat {
+    /// The compressed formats, the smallest first.
+    pub const COMPRESSED: [Self; 1] = [Self::Sparse24];
+
+    /// The format for weights that are pruned to a pattern.
+    pub fn for_pattern(pattern: Pattern) -> Self {
+        if pattern == Pattern::TWO_OF_FOUR { Self::Sparse24 } else { Self::Dense }
+    }
+
+    /// Whether a device multiplies many tokens by compressed weights faster than by dense ones, in a model this wide.
+    pub fn compression_pays(device: &DeviceInfo, hidden_size: u64) -> bool {
+        hidden_size >= device.packs_from
+    }
+
+    /// Whether the format's kernels take so many input features.
+    pub fn supports(self, inputs: u64) -> bool {
+        match self {
+            Self::Dense => true,
+            Self::Sparse24 => inputs.is_multiple_of(Linear::STEP),
+        }
+    }
+
+    /// Whether a tensor loses no more in this format than it does in dense bf16.
+    pub fn holds(self, checkpoint: &Checkpoint, tensor: &Tensor) -> bool {
+        match self {
+            Self::Dense => true,
+            Self::Sparse24 => checkpoint.has_pattern(tensor, Pattern::TWO_OF_FOUR),
+        }
+    }
+}
+
+impl Weight {
+    /// Plans weights of a shape that the format supports. No format takes more of the arena than the dense one.
+    pub fn new(arena: &mut Arena, format: WeightFormat, outputs: u64, inputs: u64) -> Self {
+        match format {
+            WeightFormat::Dense => Self::Dense(arena.matrix(DType::Bf16, outputs, inputs)),
+            WeightFormat::Sparse24 => {
+                // The kernels need each row of indices to start on 16 bytes.
+                let (index_words, stride) = (inputs / 16, (inputs / 16).next_multiple_of(8));
+                let value_bytes = outputs * inputs;
+                let bytes = arena.matrix(DType::U8, 1, value_bytes + 2 * outputs * stride);
+                let indices = bytes.cols_in(value_bytes..bytes.cols).reused(DType::U16, outputs, stride);
+                Self::Sparse24 {
+                    values: bytes.reused(DType::Bf16, outputs, inputs / 2),
+                    indices: indices.cols_in(0..index_words),
+                }
+            }
+        }
+    }
+
+    /// Its format.
+    pub fn format(self) -> WeightFormat {
+        match self {
+            Self::Dense(_) => WeightFormat::Dense,
+            Self::Sparse24 { .. } => WeightFormat::Sparse24,
+        }
+    }
+
+    /// The weights of some output features.
+    pub fn rows_in(self, rows: Range<u64>) -> Self {
+        match self {
+            Self::Dense(weights) => Self::Dense(weights.rows_in(rows)),
+            Self::Sparse24 { values, indices } => {
+                Self::Sparse24 { values: values.rows_in(rows.clone()), indices: indices.rows_in(rows) }
+            }
+        }
+    }
+
+    /// The bytes that a GEMM reads of it.
+    pub fn bytes(self) -> u64 {
+        match self {
+            Self::Dense(weights) => weights.bytes() as u64,
+            Self::Sparse24 { values, indices } => (values.bytes() + indices.bytes()) as u64,
+        }
+    }
+
+    /// Fills it from a tensor of its shape.
+    ///
+    /// A tensor that is stored in this format is copied as it is. Any other is compressed on the device, as many rows
+    /// at a time as fit in `staging`, which is bf16. Weights that the format cannot hold are then lost.
+    pub fn load(
+        self,
+        engine: &Engine,
+        transfer: Transfer,
+        checkpoint: &Checkpoint,
+        tensor: &Tensor,
+        staging: Matrix,
+    ) -> Result<()> {
+        let dtype = dtype_of(tensor)?;
+        match (self, checkpoint.stored_weight(tensor)) {
+            (Self::Dense(out), _) => transfer.upload(engine, &checkpoint.bytes(tensor), dtype, out),
+            (Self::Sparse24 { values, indices }, StoredWeight::Sparse(stored))
+                if stored.pattern == Pattern::TWO_OF_FOUR =>
+            {
+                transfer.upload(engine, stored.values, dtype, values)?;
+                transfer.upload_strided(engine, stored.indices, indices)
+            }
+            _ => {
+                let (inputs, bytes) = (tensor.width(), checkpoint.bytes(tensor));
+                let (step, row_bytes) = (staging.cols / inputs, inputs * dtype.bytes());
+                for (top, bytes) in (0..).step_by(step as usize).zip(bytes.chunks((step * row_bytes) as usize)) {
+                    let dense = staging.reused(DType::Bf16, bytes.len() as u64 / row_bytes, inputs);
+                    transfer.in_order().upload(engine, bytes, dtype, dense)?;
+                    self.rows_in(top..top + dense.rows).compress(engine, dense)?;
+                }
+                Ok(())
+            }
+        }
+    }
+
+    /// Fills compressed weights from dense ones on the device.
+    pub fn compress(self, engine: &Engine, dense: Matrix) -> Result<()> {
+        match self {
+            Self::Dense(_) => Ok(()),
+            Self::Sparse24 { values, indices } => engine.run(Compress { dense, values, indices }),
+        }
+    }
+
+    /// Computes `input weightsᵀ` into `out`, or with `accumulate` adds it to an f32 `out`.
+    ///
+    /// This is the one place where a forward pass chooses its GEMM kernel.
+    pub fn apply(
+        self,
+        engine: &Engine,
+        policy: KernelPolicy,
+        input: Matrix,
+        out: Matrix,
+        accumulate: bool,
+    ) -> Result<()> {
+        match self {
+            Self::Sparse24 { values, indices } => {
+                engine.run(Linear { input, weights: values, indices, out, accumulate })
+            }
+            Self::Dense(weights) => {
+                let linear = Linear { input, weights, indices: Matrix::ABSENT, out, accumulate };
+                match policy {
+                    KernelPolicy::LowLatency if input.cols.is_multiple_of(Linear::STEP) => engine.run(linear),
+                    _ => engine.run(Gemm { allow_int16: policy == KernelPolicy::Statistics, ..linear.as_gemm() }),
+                }
+            }
+        }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn no_format_takes_more_memory_than_the_dense_one() {
+        let peak = |format, outputs, inputs| {
+            let mut arena = Arena::default();
+            Weight::new(&mut arena, format, outputs, inputs);
+            arena.peak()
+        };
+        for (format, outputs) in WeightFormat::COMPRESSED.into_iter().flat_map(|own| (1..9).map(move |n| (own, n))) {
+            for inputs in (1..700).filter(|&inputs| format.supports(inputs)) {
+                assert!(peak(format, outputs, inputs) <= peak(WeightFormat::Dense, outputs, inputs), "{format:?}");
+            }
+        }
+    }
+}

@@ -1,0 +1,99 @@
+//! What a running stage works with, and how it writes its weights.
+
+use std::path::{Path, PathBuf};
+
+use tb_kernels::ops::Convert;
+
+use super::selection::Selection;
+use crate::calibration::{Split, TextSampler, Windows};
+use crate::device::Engine;
+use crate::formats::{Checkpoint, HfWriter, Tensor, values};
+use crate::journal::Journal;
+use crate::model::{Block, Transfer};
+use crate::types::{DType, Matrix, Result};
+
+/// How a stage records its progress, so that a killed job goes on from the middle of it.
+pub trait ResumePoints {
+    /// The job's hidden folder, in which a stage may keep files of its own.
+    fn folder(&self) -> &Path;
+
+    /// The blocks that the stage has finished.
+    fn finished_blocks(&self) -> u64;
+
+    /// Counts so many blocks as finished. Gives the path and the contents of a file that says so, which must be written
+    /// only after those blocks are on disk.
+    fn finish_blocks(&mut self, count: u64, journal: &Journal) -> Result<(PathBuf, Vec<u8>)>;
+}
+
+/// The surroundings of one run of a stage.
+pub struct StageContext<'a, 'b> {
+    pub engine: &'a Engine,
+    pub selection: &'a Selection<'a>,
+    pub text: &'a Split<Windows>,
+    /// It is there for a stage that needs [`TextNeed::Sampled`](super::TextNeed::Sampled).
+    pub text_sampler: Option<&'a TextSampler>,
+    pub journal: &'a mut Journal<'b>,
+    pub resume: &'a mut dyn ResumePoints,
+    /// Writes the stage's output, in which every tensor that the stage leaves alone is copied from its input.
+    pub writer: HfWriter<'a>,
+    /// That output as an earlier job left it, if that job finished some of its blocks.
+    pub partial_output: Option<&'a Checkpoint>,
+}
+
+impl StageContext<'_, '_> {
+    /// Writes a tensor's new rows, as [`HfWriter::write`] does. A value beyond f16's range becomes the nearest inside.
+    pub fn write(&mut self, tensor: &Tensor, fill: impl FnOnce(&mut Vec<u8>) -> Result<()>) -> Result<()> {
+        self.write_and_show(tensor, fill, |_| Ok(()))
+    }
+
+    fn write_and_show(
+        &mut self,
+        tensor: &Tensor,
+        fill: impl FnOnce(&mut Vec<u8>) -> Result<()>,
+        look: impl FnOnce(&[u8]) -> Result<()>,
+    ) -> Result<()> {
+        self.writer.write(tensor, |bytes| {
+            fill(bytes)?;
+            if tensor.dtype() == Some(DType::F16) && values::first_non_finite(tensor.stored, bytes).is_some() {
+                let count = values::saturate_f16(bytes);
+                self.journal.fall_back(
+                    &tensor.name,
+                    format!("{count} of its new values were too large for f16, and were cut to ±65504"),
+                );
+            }
+            look(bytes)
+        })
+    }
+
+    /// Writes a tensor's new values from `source`, and leaves in `place` what loading them back would. A job that is
+    /// resumed then computes what an unbroken one does.
+    pub fn store(&mut self, transfer: Transfer, tensor: &Tensor, mut source: Matrix, place: Matrix) -> Result<()> {
+        let (engine, other_type) = (self.engine, tensor.dtype().filter(|&stored| stored != place.dtype));
+        if other_type.is_none() && source.address != place.address {
+            engine.run(Convert { source, out: place, reverse: false })?;
+            source = place;
+        }
+        let reload = |bytes: &[u8]| other_type.map_or(Ok(()), |stored| transfer.upload(engine, bytes, stored, place));
+        self.write_and_show(tensor, |bytes| transfer.download(engine, source, tensor, bytes), reload)
+    }
+
+    /// If an earlier job finished the block with this index, loads its result and gives true.
+    pub fn load_finished(&mut self, transfer: Transfer, block: &Block, index: u64) -> Result<bool> {
+        let Some(output) = self.partial_output.filter(|_| index < self.resume.finished_blocks()) else {
+            return Ok(false);
+        };
+        block.tensors().iter().for_each(|(name, _)| self.writer.skip(name));
+        block.load(self.engine, transfer, output).map(|()| true)
+    }
+
+    /// Ends the block with this index. Its tensors that were not written are copied from `input`, and a later job can
+    /// go on after it.
+    pub fn finish_block(&mut self, block: &Block, input: &Checkpoint, index: u64) -> Result<()> {
+        for (name, _) in block.tensors() {
+            self.writer.keep(input.require(&name)?)?;
+        }
+        self.journal.lap("write");
+        let (path, contents) = self.resume.finish_blocks(index + 1, self.journal)?;
+        self.writer.mark(path, contents)
+    }
+}

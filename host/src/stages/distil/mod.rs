@@ -1,0 +1,226 @@
+//! Distillation: the whole sparse model learns the dense model's token distributions, on fresh text of the latter's.
+//!
+//! Sampling and training take turns in the same memory. Each block takes its optimizer step as soon as the backward
+//! pass has left it, so only one block's gradients exist at a time.
+
+mod snapshot;
+
+use std::time::Instant;
+
+use serde::Serialize;
+
+use self::snapshot::Position;
+use super::context::StageContext;
+use super::parameter_group::{ParameterGroup, peak_lr_for, plan_optimizer};
+use super::stage::{Stage, StageInfo, StageInputs, StagePlan, TextNeed};
+use crate::calibration::{TextSampler, TextSize, Windows};
+use crate::device::{Arena, View};
+use crate::formats::Checkpoint;
+use crate::inference::BatchSampler;
+use crate::journal::Curve;
+use crate::model::{
+    BlockLayout, Gradients, Loss, LossGradients, LossOptions, Network, Pass, Prediction, RopeTables, Tape, Target,
+    Transfer,
+};
+use crate::solvers::{LrSchedule, MaskedOptimizer, Parameter};
+use crate::types::{DType, Effort, Error, Level, Matrix, Progress, Result, TuningSettings};
+
+/// The progress bar's steps.
+const TICKS: u64 = 1000;
+/// The report's curve gets a point after so many of those steps.
+const TICKS_IN_POINT: u64 = 20;
+const CURVE: &str = "distillation";
+const SNAPSHOT: &str = "distil.state";
+/// The time from one snapshot to the next, which is far longer than a disk needs for it.
+const SNAPSHOT_SECONDS: f64 = 60.0;
+const SNAPSHOT_SECONDS_FOR_A_GB: f64 = 15.0;
+const WINDOWS_IN_STEP: u64 = 4;
+/// The peak learning rate, as a share of a tensor's typical weight.
+const PEAK_LR: f64 = 0.008;
+/// The most windows that are sampled at once. With its spare documents, this fills the sampler's largest batch.
+const MOST_IN_ROUND: u64 = 496;
+
+/// The settings of distillation.
+#[derive(Clone, Copy, Serialize)]
+pub struct Distil {
+    pub tuning: TuningSettings,
+}
+
+/// The memory of distillation.
+struct DistilPlan<'a> {
+    dense: &'a Checkpoint,
+    settings: TuningSettings,
+    transfer: Transfer,
+    rope: RopeTables,
+    teacher: Network,
+    student: Network,
+    teacher_residual: Matrix,
+    student_residual: Matrix,
+    gradients: Gradients,
+    tape: Tape,
+    loss: Loss,
+    /// It shares its memory with the tape.
+    sampler: BatchSampler,
+    /// The most text that is sampled at once.
+    round: TextSize,
+    optimizer: MaskedOptimizer,
+    /// One group for each block, and then one for the final norm's gain.
+    groups: Vec<ParameterGroup>,
+}
+
+impl Stage for Distil {
+    fn info(&self) -> StageInfo {
+        StageInfo { name: "distil", effort: Effort::Max, is_repair: true, rounds: 1, text: TextNeed::Sampled }
+    }
+
+    fn plan<'a>(&self, arena: &mut Arena, inputs: StageInputs<'a>) -> Result<Box<dyn StagePlan + 'a>> {
+        let (dense, TextSize { tokens, seq_len }) = (inputs.dense_model()?, inputs.text.calibration);
+        let (spec, pattern) = (&dense.spec, inputs.selection.sparsity.pattern().unwrap_or_default());
+        let round = TextSize { tokens: (tokens / seq_len).saturating_mul(4).min(MOST_IN_ROUND) * seq_len, seq_len };
+        // The batch is the same on every device, so that memory changes the time and not the result.
+        let batch = (WINDOWS_IN_STEP * seq_len).min(tokens);
+
+        Ok(Box::new(arena.first_fit(inputs.room, [false, true], |arena, checkpoints| {
+            let gradients = Gradients::new(arena, spec, batch);
+            let student = Network::new(arena, spec, batch, BlockLayout::trainable(&gradients));
+            let optimizer = plan_optimizer(arena, spec, self.tuning.optimizer, pattern, false);
+            let of_block = |block| ParameterGroup::of_block(arena, &optimizer, block, inputs.selection);
+            let mut groups: Vec<_> = student.blocks.iter().map(of_block).collect();
+            groups.push(ParameterGroup::of_dense(arena, &optimizer, &spec.head.norm.name, student.head.norm.gain));
+            DistilPlan {
+                dense: dense.checkpoint,
+                settings: self.tuning,
+                teacher: Network::new(arena, spec, batch, BlockLayout::DENSE),
+                loss: Loss::new(arena, spec, batch, LossOptions { has_teacher: true, has_gradients: true }),
+                transfer: Transfer::new(arena),
+                rope: RopeTables::new(arena, spec, seq_len),
+                teacher_residual: arena.matrix(DType::F32, batch, spec.hidden_size),
+                student_residual: arena.matrix(DType::F32, batch, spec.hidden_size),
+                sampler: arena.phase(|arena| TextSampler::plan(arena, inputs.room, spec, round)),
+                tape: arena.phase(|arena| Tape::new(arena, spec, batch, checkpoints)),
+                student,
+                gradients,
+                round,
+                optimizer,
+                groups,
+            }
+        })))
+    }
+}
+
+impl StagePlan for DistilPlan<'_> {
+    fn run(&mut self, context: &mut StageContext, sparse: &Checkpoint, _: u32) -> Result<()> {
+        let (engine, path) = (context.engine, context.resume.folder().join(SNAPSHOT));
+        self.teacher.load(engine, self.transfer, self.dense)?;
+        self.student.load(engine, self.transfer, sparse)?;
+        self.groups.iter_mut().try_for_each(|group| group.start(engine, &self.optimizer, sparse))?;
+        let mut at =
+            if path.exists() { snapshot::restore(engine, &path, &mut self.parameters())? } else { Position::default() };
+        let outcome = self.train(context, &mut at);
+        if matches!(outcome, Err(Error::Cancelled)) && at.tokens > 0 {
+            snapshot::save(engine, &path, at, &self.parameters())?;
+        }
+        outcome?;
+        context.journal.results.distilled_tokens = at.tokens;
+        self.groups.iter().try_for_each(|group| group.write(context, self.transfer, sparse))
+    }
+}
+
+impl DistilPlan<'_> {
+    fn parameters(&mut self) -> Vec<&mut Parameter> {
+        self.groups.iter_mut().flat_map(ParameterGroup::parameters).collect()
+    }
+
+    /// Goes on from `at`, which is always the position after the last whole step.
+    fn train(&mut self, context: &mut StageContext, at: &mut Position) -> Result<()> {
+        let (engine, observer, batch) = (context.engine, context.journal.observer, self.student_residual.rows as usize);
+        let (mut progress, mut ticks) = (Progress::start(observer, "distilling", TICKS), 0);
+        let pass = Pass::new(engine, &self.student.spec, self.rope, self.tape.spare())?;
+        let (TuningSettings { distill_tokens, minutes, .. }, started, earlier) =
+            (self.settings, Instant::now(), at.seconds);
+        let seconds = || earlier + started.elapsed().as_secs_f64();
+        let share_done =
+            |tokens: u64| distill_tokens.map_or(seconds() / 60.0 / minutes, |all| tokens as f64 / all as f64);
+        let state_bytes: usize = self.parameters().iter().flat_map(|own| own.matrices()).map(View::bytes).sum();
+        let (interval, mut saved) =
+            (SNAPSHOT_SECONDS.max(SNAPSHOT_SECONDS_FOR_A_GB * state_bytes as f64 / 1e9), earlier);
+        let peak_lr = peak_lr_for(&self.student.spec, PEAK_LR);
+        loop {
+            let text = self.text_of_round(context, at)?;
+            context.journal.lap("sample");
+            for ids in text.tokens.get(at.done_in_round as usize..).unwrap_or_default().chunks(batch) {
+                let (share, tokens) = (share_done(at.tokens), at.tokens + ids.len() as u64);
+                if share >= 1.0 && at.tokens > 0 {
+                    break;
+                }
+                self.step(&pass, ids, LrSchedule { progress: share.midpoint(share_done(tokens)), peak_lr })?;
+                *at =
+                    Position { tokens, done_in_round: at.done_in_round + ids.len() as u64, seconds: seconds(), ..*at };
+                if at.seconds > saved + interval {
+                    snapshot::save(engine, &context.resume.folder().join(SNAPSHOT), *at, &self.parameters())?;
+                    saved = seconds();
+                }
+                let now = ((share * TICKS as f64) as u64).min(TICKS);
+                if at.tokens == ids.len() as u64 || now / TICKS_IN_POINT > ticks / TICKS_IN_POINT {
+                    self.plot(context, ids.len() as u64, at.tokens)?;
+                }
+                progress.advance(now - std::mem::replace(&mut ticks, now))?;
+            }
+            engine.synchronize()?;
+            observer.say(Level::Debug, format!("distilled on {} tokens", at.tokens));
+            context.journal.lap("distil");
+            // The next round has as much text as the rest of the budget allows at the pace so far.
+            let share = share_done(at.tokens);
+            let affordable = (at.tokens as f64 * (1.0 - share) / share).min(self.round.tokens as f64).ceil() as u64;
+            if share >= 1.0 || (distill_tokens.is_none() && affordable < self.round.tokens / 16) {
+                return Ok(());
+            }
+            *at = Position {
+                round: at.round + 1,
+                round_tokens: affordable.next_multiple_of(self.round.seq_len),
+                done_in_round: 0,
+                ..*at
+            };
+        }
+    }
+
+    /// The first round is the calibration text, and the teacher samples each later one.
+    fn text_of_round(&self, context: &StageContext, at: &Position) -> Result<Windows> {
+        if at.round == 0 {
+            return Ok(context.text.calibration.clone());
+        }
+        let sampler = context.text_sampler.ok_or_else(|| Error::Internal("distillation has no text sampler".into()))?;
+        let size = TextSize { tokens: at.round_tokens, ..self.round };
+        let progress = &mut Progress::unseen(context.journal.observer);
+        Ok(sampler.sample(context.engine, &self.teacher, &self.sampler, at.round, size, progress)?.windows)
+    }
+
+    /// Adds the KL divergence of the last step, which had `in_step` tokens, to the report's curve.
+    fn plot(&self, context: &mut StageContext, in_step: u64, so_far: u64) -> Result<()> {
+        let sum: f64 = self.loss.fetch(context.engine, in_step)?.iter().map(|own| f64::from(own.kl_divergence)).sum();
+        let (point, curves) = ([so_far as f64, sum / in_step as f64], &mut context.journal.results.curves);
+        match curves.last_mut().filter(|curve| curve.name == CURVE) {
+            Some(curve) => curve.points.push(point),
+            None => curves.push(Curve { name: CURVE.into(), points: vec![point] }),
+        }
+        Ok(())
+    }
+
+    /// One optimizer step on a batch.
+    fn step(&mut self, pass: &Pass, ids: &[u32], schedule: LrSchedule) -> Result<()> {
+        let (engine, tokens, seq_len) = (pass.engine, ids.len() as u64, self.round.seq_len);
+        let teacher = Prediction { head: &self.teacher.head, residual: self.teacher_residual.top(tokens) };
+        self.teacher.embedder.embed(engine, ids, seq_len, teacher.residual)?;
+        self.teacher.blocks.iter().try_for_each(|block| block.forward(pass, teacher.residual))?;
+
+        let student = Prediction { head: &self.student.head, residual: self.student_residual.top(tokens) };
+        self.student.embedder.embed(engine, ids, seq_len, student.residual)?;
+        self.tape.forward(pass, &self.student.blocks, student.residual)?;
+
+        let places = LossGradients { below: &self.gradients, head: Matrix::ABSENT };
+        self.loss.compute(engine, student, Target { teacher: Some(teacher), text: None }, Some(places))?;
+        let mut step_group = |index: usize| self.groups[index].step(engine, &self.optimizer, schedule);
+        self.tape.backward(pass, &self.student.blocks, &self.gradients, tokens, 0, &mut step_group)?;
+        step_group(self.student.blocks.len())
+    }
+}

@@ -1,0 +1,67 @@
+//! Distillation's state on disk: a line of JSON, then each parameter's weights and optimizer state as the device has
+//! them.
+
+use std::fs::File;
+use std::io::{BufRead, BufReader, Read, Write};
+use std::path::Path;
+
+use serde::{Deserialize, Serialize};
+
+use crate::device::{Engine, View};
+use crate::formats::{cannot_write, replace_file};
+use crate::solvers::Parameter;
+use crate::types::{Error, Result};
+
+/// How far distillation has come.
+#[derive(Clone, Copy, Default, Serialize, Deserialize)]
+pub struct Position {
+    /// The round of text. Round 0 is the calibration text.
+    pub round: u64,
+    /// The tokens that the round has, and those of them that are done.
+    pub round_tokens: u64,
+    pub done_in_round: u64,
+    /// The tokens that are done in all rounds.
+    pub tokens: u64,
+    pub seconds: f64,
+}
+
+/// The file has the version of the `resume.json` beside it.
+#[derive(Serialize, Deserialize)]
+struct Header {
+    position: Position,
+    scales_and_steps: Vec<(f64, i32)>,
+}
+
+pub fn save(engine: &Engine, path: &Path, position: Position, parameters: &[&mut Parameter]) -> Result<()> {
+    let header = Header { position, scales_and_steps: parameters.iter().map(|own| (own.scale, own.steps)).collect() };
+    replace_file(path, |file| {
+        let mut bytes = serde_json::to_vec(&header).map_err(|error| Error::Internal(error.to_string()))?;
+        file.write_all(&bytes).and_then(|()| file.write_all(b"\n")).map_err(cannot_write(path))?;
+        parameters.iter().flat_map(|own| own.matrices()).try_for_each(|matrix| {
+            bytes.resize(matrix.bytes(), 0);
+            engine.download(matrix, &mut bytes)?;
+            file.write_all(&bytes).map_err(cannot_write(path))
+        })
+    })
+}
+
+pub fn restore(engine: &Engine, path: &Path, parameters: &mut [&mut Parameter]) -> Result<Position> {
+    let damaged = |why: &dyn std::fmt::Display| {
+        Error::Output(format!("cannot resume from {}: {why}; remove it to distil from the start", path.display()))
+    };
+    let (mut file, mut bytes) = (BufReader::new(File::open(path).map_err(|error| damaged(&error))?), Vec::new());
+    file.read_until(b'\n', &mut bytes).map_err(|error| damaged(&error))?;
+    let header: Header = serde_json::from_slice(&bytes).map_err(|error| damaged(&error))?;
+    if header.scales_and_steps.len() != parameters.len() {
+        return Err(damaged(&"it is another model's"));
+    }
+    for (own, saved) in parameters.iter_mut().zip(header.scales_and_steps) {
+        (own.scale, own.steps) = saved;
+        for matrix in own.matrices() {
+            bytes.resize(matrix.bytes(), 0);
+            file.read_exact(&mut bytes).map_err(|error| damaged(&error))?;
+            engine.upload(matrix, &bytes)?;
+        }
+    }
+    Ok(header.position)
+}

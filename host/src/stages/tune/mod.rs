@@ -1,0 +1,254 @@
+//! Block tuning. From the sparse model's input, each block learns to give what the dense block gives from the dense
+//! model's input, and so also makes up for the blocks below it. One block is on the device at a time.
+
+mod sensitivity;
+
+use fastrand::Rng;
+use serde::Serialize;
+use tb_kernels::ops::{BlockError, Convert, Epilogue};
+
+use self::sensitivity::Sensitivity;
+use super::context::StageContext;
+use super::parameter_group::{ParameterGroup, peak_lr_for, plan_optimizer};
+use super::residual_stream::ResidualStream;
+use super::stage::{Stage, StageInfo, StageInputs, StagePlan, TextNeed};
+use crate::calibration::{Split, TextSize};
+use crate::device::{Arena, View, gemm};
+use crate::formats::Checkpoint;
+use crate::journal::Curve;
+use crate::model::{
+    Activations, Block, BlockLayout, Embedder, Gradients, Model, Pass, Placement, RopeTables, Spec, Transfer,
+    WeightFormat,
+};
+use crate::solvers::{LrSchedule, MaskedOptimizer};
+use crate::types::{DType, Effort, Level, Matrix, Progress, Result, TuningSettings};
+
+const WINDOWS_IN_STEP: u64 = 2;
+/// The peak learning rate, as a share of a tensor's typical weight.
+const PEAK_LR: f64 = 0.07;
+
+/// The settings of block tuning.
+#[derive(Clone, Copy, Serialize)]
+pub struct Tune {
+    pub tuning: TuningSettings,
+}
+
+impl Tune {
+    /// The epochs of a job that names none. A small model loses more, and costs little.
+    pub fn usual_epochs(spec: &Spec) -> u32 {
+        if spec.hidden_size < 2048 { 6 } else { 4 }
+    }
+}
+
+/// The memory of block tuning.
+struct TunePlan<'a> {
+    dense: &'a Model<'a>,
+    epochs: u32,
+    seed: u64,
+    /// The indices of the windows in the two streams. Held-out ones are last.
+    windows: Split<Vec<u64>>,
+    sensitivity: Option<Sensitivity>,
+    transfer: Transfer,
+    rope: RopeTables,
+    /// The sparse model's residual stream before the block.
+    inputs: ResidualStream,
+    /// The dense model's residual stream after the block.
+    targets: ResidualStream,
+    embedder: Embedder,
+    activations: Activations,
+    gradients: Gradients,
+    /// Optional: the block's sensitivity `S`, which makes the loss of an error `eᵀ (I + S) e`.
+    metric: Matrix,
+    /// The plain squared error of each token of a step.
+    losses: Matrix,
+    optimizer: MaskedOptimizer,
+    /// Each block with its optimizer state, all in the same memory.
+    blocks: Vec<(Block, ParameterGroup)>,
+}
+
+impl Stage for Tune {
+    fn info(&self) -> StageInfo {
+        StageInfo { name: "tune", effort: Effort::Balanced, is_repair: true, rounds: 1, text: TextNeed::Calibration }
+    }
+
+    fn plan<'a>(&self, arena: &mut Arena, inputs: StageInputs<'a>) -> Result<Box<dyn StagePlan + 'a>> {
+        let (dense, Split { calibration, held_out }) = (inputs.dense_model()?, inputs.text);
+        let (spec, pattern) = (&dense.spec, inputs.selection.sparsity.pattern().unwrap_or_default());
+        let all = TextSize { tokens: calibration.tokens + held_out.tokens, ..calibration };
+        let step = (WINDOWS_IN_STEP * all.seq_len).min(calibration.tokens);
+        let (batch, trained) = (all.batch(inputs.device).max(step), calibration.tokens / all.seq_len);
+        let compresses = WeightFormat::compression_pays(inputs.device, spec.hidden_size);
+        let placement = if compresses { Placement::Editable(WeightFormat::Sparse24) } else { Placement::DENSE };
+
+        Ok(Box::new(arena.first_fit(inputs.room, [false, true], |arena, is_on_host| {
+            let sensitivity = arena.phase(|arena| Sensitivity::new(arena, spec, calibration));
+            let [sparse_stream, dense_stream] =
+                [(); 2].map(|()| ResidualStream::new(arena, all.tokens, batch, spec.hidden_size, is_on_host));
+            let transfer = Transfer::new(arena);
+            let embedder = arena.phase(|arena| Embedder::new(arena, spec, batch));
+            let gradients = Gradients::new(arena, spec, step);
+            let blocks = BlockLayout { placement: &|_| placement, gradients: Some(&gradients) }.streamed(arena, spec);
+            let optimizer = plan_optimizer(arena, spec, self.tuning.optimizer, pattern, true);
+            let with_state = |arena: &mut Arena, block: Block| {
+                let group = arena.phase(|arena| ParameterGroup::of_block(arena, &optimizer, &block, inputs.selection));
+                (block, group)
+            };
+            TunePlan {
+                dense,
+                epochs: self.tuning.epochs.unwrap_or(Self::usual_epochs(spec)),
+                seed: inputs.seed,
+                windows: Split {
+                    calibration: (0..trained).collect(),
+                    held_out: (trained..all.tokens / all.seq_len).collect(),
+                },
+                rope: RopeTables::new(arena, spec, all.seq_len),
+                activations: Activations::for_backward(arena, spec, batch),
+                metric: arena.optional(sensitivity.is_some(), DType::Bf16, spec.hidden_size, spec.hidden_size),
+                losses: arena.matrix(DType::F32, step, 1),
+                blocks: blocks.into_iter().map(|block| with_state(arena, block)).collect(),
+                sensitivity,
+                transfer,
+                inputs: sparse_stream,
+                targets: dense_stream,
+                embedder,
+                gradients,
+                optimizer,
+            }
+        })))
+    }
+}
+
+impl StagePlan for TunePlan<'_> {
+    fn run(&mut self, context: &mut StageContext, sparse: &Checkpoint, _: u32) -> Result<()> {
+        let (engine, spec, Split { calibration, held_out }) = (context.engine, &self.dense.spec, context.text);
+        let mut progress = Progress::start(context.journal.observer, "tuning", spec.depth() * u64::from(self.epochs));
+        let metrics = match &self.sensitivity {
+            Some(plan) => plan.measure(engine, self.dense, calibration, &mut progress)?,
+            None => Vec::new(),
+        };
+        let pass = Pass::new(engine, spec, self.rope, self.activations)?;
+        let tokens = [&calibration.tokens[..], &held_out.tokens].concat();
+        for (checkpoint, residual) in [(self.dense.checkpoint, &self.targets), (sparse, &self.inputs)] {
+            self.embedder.load(engine, self.transfer, checkpoint)?;
+            residual.embed(engine, &self.embedder, &tokens, calibration.seq_len)?;
+        }
+        let mut seeds = Rng::with_seed(self.seed);
+        for (index, (block, group)) in (0..).zip(std::mem::take(&mut self.blocks)) {
+            block.load(engine, self.transfer, self.dense.checkpoint)?;
+            self.targets.update(engine, |batch| block.forward(&pass, batch))?;
+            metrics.get(index as usize).map_or(Ok(()), |metric| engine.upload(self.metric, metric))?;
+            // Each block takes its seed even if it is skipped, so that a resumed job shuffles as an unbroken one does.
+            let mut trainer = BlockTrainer { plan: self, pass, block: &block, group, rng: seeds.fork() };
+            if context.load_finished(self.transfer, &block, index)? {
+                progress.advance(self.epochs.into())?;
+            } else {
+                trainer.tune(context, sparse, index, &mut progress)?;
+                context.finish_block(&block, sparse, index)?;
+            }
+            self.inputs.update(engine, |batch| block.forward(&pass, batch))?;
+        }
+        self.inputs.close();
+        self.targets.close();
+        Ok(())
+    }
+}
+
+/// The tuning of one block.
+struct BlockTrainer<'a> {
+    plan: &'a TunePlan<'a>,
+    pass: Pass<'a>,
+    block: &'a Block,
+    group: ParameterGroup,
+    rng: Rng,
+}
+
+impl BlockTrainer<'_> {
+    /// Loads the sparse block and trains it. The result is kept only if it has a lower held-out error.
+    fn tune(
+        &mut self,
+        context: &mut StageContext,
+        sparse: &Checkpoint,
+        index: u64,
+        progress: &mut Progress,
+    ) -> Result<()> {
+        let (plan, engine, name) = (self.plan, context.engine, format!("block {index}"));
+        self.block.load(engine, plan.transfer, sparse)?;
+        if self.group.is_empty() {
+            return progress.advance(plan.epochs.into());
+        }
+        let before = self.mean_error(&plan.windows.held_out)?;
+        self.group.start(engine, &plan.optimizer, sparse)?;
+        let points = self.train(progress)?;
+        context.journal.results.curves.push(Curve { name: name.clone(), points });
+        let after = self.mean_error(&plan.windows.held_out)?;
+        context
+            .journal
+            .observer
+            .say(Level::Debug, format!("{name}: held-out error {before:.5}, after tuning {after:.5}"));
+        context.journal.lap("tune");
+        if after < before {
+            self.group.write(context, plan.transfer, sparse)?;
+            self.block.recompress(engine)
+        } else {
+            context.journal.fall_back(&name, "its tuning was dropped, because it did not lower the held-out error");
+            self.block.load(engine, plan.transfer, sparse)
+        }
+    }
+
+    /// Runs all epochs. Gives the error on one step's worth of held-out windows, by the epochs done.
+    fn train(&mut self, progress: &mut Progress) -> Result<Vec<[f64; 2]>> {
+        let (plan, engine, in_step) = (self.plan, self.pass.engine, self.windows_in_step());
+        let probe = &plan.windows.held_out[..plan.windows.held_out.len().min(in_step)];
+        let (mut points, mut order) = (vec![[0.0, self.mean_error(probe)?]], plan.windows.calibration.clone());
+        let (steps, peak_lr) = (order.chunks(in_step).len() as f64, peak_lr_for(&plan.dense.spec, PEAK_LR));
+        for epoch in 0..plan.epochs {
+            self.rng.shuffle(&mut order);
+            for (step, windows) in order.chunks(in_step).enumerate() {
+                let tokens = self.forward(windows)?;
+                self.block.backward(&self.pass, &plan.gradients, tokens)?;
+                let done = (f64::from(epoch) + (step as f64 + 0.5) / steps) / f64::from(plan.epochs);
+                self.group.step(engine, &plan.optimizer, LrSchedule { progress: done, peak_lr })?;
+                self.block.recompress(engine)?;
+                progress.advance(0)?;
+            }
+            points.push([f64::from(epoch + 1), self.mean_error(probe)?]);
+            progress.advance(1)?;
+        }
+        Ok(points)
+    }
+
+    fn windows_in_step(&self) -> usize {
+        (self.plan.losses.rows / self.plan.rope.seq_len()) as usize
+    }
+
+    /// Takes some windows through the block, and leaves their plain errors and the loss's gradient. Gives their tokens.
+    fn forward(&self, windows: &[u64]) -> Result<u64> {
+        let (plan, engine, seq_len) = (self.plan, self.pass.engine, self.plan.rope.seq_len());
+        let Gradients { residual, rounded, .. } = plan.gradients;
+        let rows = |window: u64| window * seq_len..(window + 1) * seq_len;
+        for (slot, &window) in (0..).zip(windows) {
+            plan.inputs.copy(engine, rows(window), residual.rows_in(rows(slot)))?;
+        }
+        let tokens = windows.len() as u64 * seq_len;
+        self.block.forward(&self.pass, residual.top(tokens))?;
+        for (slot, &window) in (0..).zip(windows) {
+            let [output, rounded, losses] = [residual, rounded, plan.losses].map(|all| all.rows_in(rows(slot)));
+            engine.run(BlockError { target: plan.targets.bring(engine, rows(window))?, output, rounded, losses })?;
+        }
+        if plan.metric.is_present() {
+            let [source, out] = [residual, rounded].map(|all| all.top(tokens));
+            engine.run(gemm(source, Epilogue::Add, out, plan.metric.transposed()))?;
+            engine.run(Convert { source, out, reverse: false })?;
+        }
+        Ok(tokens)
+    }
+
+    fn mean_error(&self, windows: &[u64]) -> Result<f64> {
+        let mut sum = 0.0;
+        for windows in windows.chunks(self.windows_in_step()) {
+            let losses = self.plan.losses.top(self.forward(windows)?);
+            sum += self.pass.engine.fetch::<f32>(losses)?.into_iter().map(f64::from).sum::<f64>();
+        }
+        Ok(sum / (windows.len() as u64 * self.plan.rope.seq_len()) as f64)
+    }
+}
