@@ -159,7 +159,7 @@ fn limits_are_named() {
     let megabytes = |letter: &str, count: usize| gzip(letter.repeat(1 << 20)).repeat(count);
     for (file, bytes, word) in [
         ("deep.json", "[".repeat(100_000).into(), "nested over 64"),
-        ("wide.jsonl", format!("[{}0]", "0,".repeat(1 << 20)).into(), "million values"),
+        ("wide.jsonl", format!("[[{}0]]", "0,".repeat(1 << 20)).into(), "million values"),
         ("long.jsonl", format!("\"{}", "a".repeat(65 << 20)).into(), "over 64 MiB"),
         ("long.txt", "a".repeat(65 << 20).into(), "--windows"),
         ("bomb.json.gz", megabytes(" ", 5000), "200 times"),

@@ -14,7 +14,6 @@ const KINDS: &str = ".txt, .jsonl or .json, with or without .gz, or .parquet";
 #[derive(Clone, Copy, PartialEq)]
 pub enum Layout {
     Plain,
-    JsonLines,
     Json,
     Parquet,
 }
@@ -38,8 +37,7 @@ impl TextFile {
         let inner = if is_gzipped { name.with_extension("") } else { name.into() };
         let layout = match inner.extension()?.to_ascii_lowercase().to_str()? {
             "txt" => Layout::Plain,
-            "jsonl" | "ndjson" => Layout::JsonLines,
-            "json" => Layout::Json,
+            "json" | "jsonl" | "ndjson" => Layout::Json,
             "parquet" if !is_gzipped => Layout::Parquet,
             _ => return None,
         };

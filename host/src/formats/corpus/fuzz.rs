@@ -22,16 +22,16 @@ pub fn exercise_text_readers(bytes: &[u8]) -> bool {
     let lines = || Lines::new(Cursor::new(bytes.to_vec()), bytes.starts_with(b"\x1f\x8b"));
     let mut plain = lines();
     while plain.passage().is_ok_and(|text| !text.is_empty()) {}
-    let free = count(JsonRows::free(lines(), None));
+    let json = count(JsonRows::new(lines(), None));
     if let Ok(list) = serde_json::from_slice::<Vec<Value>>(bytes) {
         let is_shallow = bytes.iter().filter(|byte| b"[{".contains(byte)).count() < 64;
         let whole = list.iter().all(|row| Row::of_json(row.clone(), None).is_ok()).then_some(list.len().min(MOST_ROWS));
-        assert!(free == whole || !is_shallow, "{free:?} rows, where there are {whole:?}");
+        assert!(json == whole || !is_shallow, "{json:?} rows, where there are {whole:?}");
     }
     // The fixtures keep their chats in `turns`.
     let [texts, chats] =
         [None, Some("turns")].map(|field| ParquetRows::open(Bytes::copy_from_slice(bytes), field).ok().and_then(count));
-    [free, texts, chats, count(JsonRows::one_a_line(lines(), None))].iter().any(|&rows| rows > Some(0))
+    [json, texts, chats].iter().any(|&rows| rows > Some(0))
 }
 
 fn count(mut rows: impl Rows) -> Option<usize> {

@@ -1,10 +1,19 @@
-//! Rows of JSON. Each is cut out and measured before it is parsed, so that a file of any size takes little memory.
+//! Rows of JSON, parsed one at a time so that a file of any size takes little memory.
+//!
+//! The parser is `jiter`. Unlike `serde_json`, it can stop after one item of a list, and it takes the `NaN` and
+//! `Infinity` that Python writes.
+
+use bytes::Bytes;
+use jiter::{Jiter, JiterError, JiterErrorType, JsonErrorType, Peek};
+use serde_json::{Map, Value};
 
 use super::lines::Lines;
-use super::row::{MAX_VALUES, Row, Rows, TOO_LONG};
+use super::row::{MAX_VALUES, Row, Rows, TOO_LONG, TOO_MANY_VALUES};
 use super::{Fault, MAX_TEXT_BYTES};
 
 const MAX_DEPTH: usize = 64;
+/// A syntax error this close to the end of the buffer may only mean that a token is cut in two.
+const LONGEST_TOKEN: usize = r"\ud83d\udc08".len();
 
 /// What may come next, between rows.
 #[derive(Clone, Copy, PartialEq)]
@@ -17,45 +26,60 @@ enum Expected {
     Nothing,
 }
 
+/// One list of rows, or rows one after another. Line breaks may be anywhere, so this reads JSON Lines too.
 pub struct JsonRows {
     lines: Lines,
     field: Option<String>,
-    is_one_a_line: bool,
     expected: Expected,
-    /// A line or a part of one, and how much of it is used.
-    part: String,
+    buffer: String,
+    /// The number of bytes at the start of `buffer` that are parsed.
     used: usize,
-    /// Of the last row's start, or of its fault.
-    line: Option<u64>,
+    /// The line on which the unparsed text starts.
+    next_line: u64,
+    /// The line on which the last row started, or on which reading failed.
+    line: u64,
 }
 
 impl JsonRows {
-    /// Of a `.jsonl` file.
-    pub fn one_a_line(lines: Lines, field: Option<String>) -> Self {
-        Self { is_one_a_line: true, expected: Expected::Row, ..Self::free(lines, field) }
+    pub fn new(lines: Lines, field: Option<String>) -> Self {
+        Self { lines, field, expected: Expected::RowOrList, buffer: String::new(), used: 0, next_line: 1, line: 1 }
     }
 
-    /// Of a `.json` file: one list of rows, or rows one after another, with line breaks anywhere.
-    pub fn free(lines: Lines, field: Option<String>) -> Self {
-        Self { lines, field, is_one_a_line: false, expected: Expected::RowOrList, part: "".into(), used: 0, line: None }
+    fn unparsed(&self) -> &str {
+        &self.buffer[self.used..]
     }
 
-    /// Empty only at the end of the file.
-    fn unused(&mut self) -> Result<&str, Fault> {
-        while self.used == self.part.len() {
-            let Some(part) = self.lines.part()? else { break };
-            (self.part, self.used) = (part, 0);
+    fn consume(&mut self, bytes: usize) {
+        self.next_line += self.unparsed()[..bytes].matches('\n').count() as u64;
+        self.used += bytes;
+    }
+
+    /// Doubles the unparsed text, so that parsing a row again and again takes linear time. It stops at the row's first
+    /// line break, where most rows end. Returns `false` at the end of the file.
+    fn read_more(&mut self) -> Result<bool, Fault> {
+        self.buffer.drain(..std::mem::take(&mut self.used));
+        let (before, is_first_line) = (self.buffer.len(), !self.buffer.contains('\n'));
+        while self.buffer.len() <= (2 * before).min(MAX_TEXT_BYTES) {
+            let Some(part) = self.lines.part().inspect_err(|_| self.line = self.lines.number())? else { break };
+            self.buffer += &part;
+            if is_first_line && part.ends_with('\n') {
+                break;
+            }
         }
-        Ok(&self.part[self.used..])
+        Ok(self.buffer.len() > before)
     }
 
-    /// Passes what lies between rows, and tells whether one follows.
+    /// Skips what lies between rows, and tells whether another row follows.
     fn find_row(&mut self) -> Result<bool, Fault> {
         use Expected::*;
         loop {
-            let next = self.unused()?.chars().next();
+            self.consume(self.unparsed().len() - self.unparsed().trim_start().len());
+            let next = self.unparsed().chars().next();
+            if next.is_none() && self.read_more()? {
+                continue;
+            }
+            self.line = if next.is_some() { self.next_line } else { self.lines.number() };
             self.expected = match (self.expected, next) {
-                (same, Some(letter)) if letter.is_whitespace() => same,
                 (RowOrList | Row | Nothing, None) => return Ok(false),
                 (_, None) => return Err("the list has no end, so the file is cut short; fetch it again".into()),
                 (RowOrList, Some('[')) => FirstItem,
@@ -65,29 +89,40 @@ impl JsonRows {
                 (Nothing, _) => {
                     return Err("more follows the list of rows; write one list, or one object a line".into());
                 }
-                (outside_or_in, _) => {
-                    self.expected = if matches!(outside_or_in, RowOrList | Row) { Row } else { Comma };
+                (place, _) => {
+                    self.expected = if matches!(place, RowOrList | Row) { Row } else { Comma };
                     return Ok(true);
                 }
             };
-            self.used += next.map_or(0, char::len_utf8);
+            self.consume(1);
         }
     }
 
-    fn cut_row(&mut self) -> Result<String, Fault> {
-        let (mut row, mut nesting, is_one_a_line) = (String::new(), Nesting::default(), self.is_one_a_line);
+    fn parse_row(&mut self) -> Result<Value, Fault> {
         loop {
-            let unused = self.unused()?;
-            let end = nesting.find_end(unused, is_one_a_line)?;
-            let taken = &unused[..end.unwrap_or(unused.len())];
-            if row.len() + taken.len() > MAX_TEXT_BYTES {
+            let (outcome, base, length) = {
+                let mut parser = RowParser::new(self.unparsed().as_bytes());
+                (parser.row(), parser.base, parser.position())
+            };
+            let error = match outcome {
+                Ok(_) if length > MAX_TEXT_BYTES => return Err(TOO_LONG.into()),
+                Ok(row) => {
+                    self.consume(length);
+                    return Ok(row);
+                }
+                Err(ParseError::Limit(fault)) => return Err(fault),
+                Err(ParseError::Syntax(error)) => error,
+            };
+            let (at, buffered) = (base + error.index, self.unparsed().len());
+            let may_be_cut = at + LONGEST_TOKEN >= buffered;
+            if may_be_cut && buffered > MAX_TEXT_BYTES {
                 return Err(TOO_LONG.into());
             }
-            row += taken;
-            let count = taken.len();
-            self.used += count;
-            if end.is_some() || count == 0 {
-                return Ok(row);
+            if !(may_be_cut && self.read_more()?) {
+                let line =
+                    self.next_line + self.unparsed().bytes().take(at).filter(|&byte| byte == b'\n').count() as u64;
+                let place = if line == self.line { String::new() } else { format!(" on line {line}") };
+                return Err(format!("it is not JSON ({}{place}); mend it", error.error_type));
             }
         }
     }
@@ -95,58 +130,110 @@ impl JsonRows {
 
 impl Rows for JsonRows {
     fn next_row(&mut self) -> Result<Option<Row>, Fault> {
-        self.line = None;
         if !self.find_row()? {
             return Ok(None);
         }
-        let first_line = *self.line.insert(self.lines.number());
-        let row = serde_json::from_str(&self.cut_row()?).map_err(|error| {
-            self.line = Some(first_line + error.line().saturating_sub(1) as u64);
-            let (words, remedy) =
-                (error.to_string(), if self.is_one_a_line { "write one object a line" } else { "mend it" });
-            format!("it is not JSON ({}); {remedy}", words.split(" at line ").next().unwrap_or_default())
-        })?;
-        Row::of_json(row, self.field.as_deref()).map(Some)
+        Row::of_json(self.parse_row()?, self.field.as_deref()).map(Some)
     }
 
     fn place(&self) -> String {
-        format!("line {}", self.line.unwrap_or(self.lines.number()))
+        format!("line {}", self.line)
     }
 }
 
-/// Where in a row its text so far has led.
-#[derive(Default)]
-struct Nesting {
-    depth: usize,
-    values: usize,
-    is_in_string: bool,
-    is_escaped: bool,
+enum ParseError {
+    Syntax(JiterError),
+    Limit(Fault),
 }
 
-impl Nesting {
-    /// Where the row ends in its next stretch of text, if there. What is not JSON is left to the parser.
-    fn find_end(&mut self, text: &str, is_one_a_line: bool) -> Result<Option<usize>, Fault> {
-        for (at, byte) in text.bytes().enumerate() {
-            match (self.is_in_string, byte) {
-                (_, b'\n') if is_one_a_line || self.is_in_string => return Ok(Some(at)),
-                (true, _) if self.is_escaped => self.is_escaped = false,
-                (true, b'\\') => self.is_escaped = true,
-                (_, b'"') => self.is_in_string ^= true,
-                (true, _) => {}
-                (_, b',' | b']' | b'\n') if self.depth == 0 && !is_one_a_line => return Ok(Some(at)),
-                (_, b'[' | b'{') => self.depth += 1,
-                (_, b']' | b'}') if self.depth == 1 && !is_one_a_line => return Ok(Some(at + 1)),
-                (_, b']' | b'}') => self.depth = self.depth.saturating_sub(1),
-                (_, b',') => self.values += 1,
-                _ => {}
-            }
-            self.values += usize::from(!self.is_in_string && matches!(byte, b'[' | b'{'));
-            if self.depth > MAX_DEPTH {
-                return Err(format!("the row is nested over {MAX_DEPTH} deep; keep only its text"));
-            } else if self.values > MAX_VALUES {
-                return Err("the row has over a million values; keep only its text".into());
-            }
+impl From<JiterError> for ParseError {
+    fn from(error: JiterError) -> Self {
+        Self::Syntax(error)
+    }
+}
+
+/// Builds the value at the start of a text, within the limits on a row's depth and number of values.
+struct RowParser<'a> {
+    text: &'a [u8],
+    jiter: Jiter<'a>,
+    /// Where in `text` the input of `jiter` starts.
+    base: usize,
+    values: usize,
+}
+
+impl<'a> RowParser<'a> {
+    fn new(text: &'a [u8]) -> Self {
+        Self { text, jiter: Jiter::new(text).with_allow_inf_nan(), base: 0, values: 0 }
+    }
+
+    fn position(&self) -> usize {
+        self.base + self.jiter.current_index()
+    }
+
+    fn row(&mut self) -> Result<Value, ParseError> {
+        let first = self.jiter.peek()?;
+        self.value(first, 0)
+    }
+
+    fn value(&mut self, kind: Peek, depth: usize) -> Result<Value, ParseError> {
+        self.values += 1;
+        if self.values > MAX_VALUES + 1 {
+            return Err(ParseError::Limit(TOO_MANY_VALUES.into()));
         }
-        Ok(None)
+        Ok(match kind {
+            Peek::Array | Peek::Object if depth == MAX_DEPTH => {
+                return Err(ParseError::Limit(format!("the row is nested over {MAX_DEPTH} deep; keep only its text")));
+            }
+            Peek::Array => {
+                let (mut items, mut next) = (Vec::new(), self.jiter.known_array()?);
+                while let Some(kind) = next {
+                    items.push(self.value(kind, depth + 1)?);
+                    next = self.jiter.array_step()?;
+                }
+                items.into()
+            }
+            Peek::Object => {
+                let (mut fields, mut next) = (Map::new(), self.jiter.known_object()?.map(String::from));
+                while let Some(key) = next {
+                    let kind = self.jiter.peek()?;
+                    fields.insert(key, self.value(kind, depth + 1)?);
+                    next = self.jiter.next_key()?.map(String::from);
+                }
+                fields.into()
+            }
+            Peek::String => self.string()?.into(),
+            Peek::True | Peek::False => self.jiter.known_bool(kind)?.into(),
+            Peek::Null => self.jiter.known_null().map(|()| Value::Null)?,
+            // NaN and the infinities have no `Value`. They become null, which is what pandas means by NaN.
+            _ => serde_json::from_slice(self.jiter.known_number_bytes(kind)?).unwrap_or_default(),
+        })
+    }
+
+    /// Text that was cut within an emoji has half of a surrogate pair. `jiter` refuses that, so `serde_json` reads
+    /// such a string, and the half becomes U+FFFD.
+    fn string(&mut self) -> Result<String, JiterError> {
+        use JsonErrorType::{EofWhileParsingString, LoneLeadingSurrogateInHexEscape, UnexpectedEndOfHexEscape};
+        let start = self.position();
+        let error = match self.jiter.known_str() {
+            Ok(text) => return Ok(text.into()),
+            Err(error) => error,
+        };
+        let JiterErrorType::JsonError(LoneLeadingSurrogateInHexEscape | UnexpectedEndOfHexEscape) = error.error_type
+        else {
+            return Err(error);
+        };
+        let mut strings = serde_json::Deserializer::from_slice(&self.text[start..]).into_iter::<Bytes>();
+        match strings.next() {
+            Some(Ok(wtf8)) => {
+                self.base = start + strings.byte_offset();
+                self.jiter = Jiter::new(&self.text[self.base..]).with_allow_inf_nan();
+                Ok(String::from_utf8_lossy(&wtf8).replace("\u{fffd}\u{fffd}\u{fffd}", "\u{fffd}"))
+            }
+            Some(Err(cause)) if cause.is_eof() => Err(JiterError {
+                error_type: JiterErrorType::JsonError(EofWhileParsingString),
+                index: self.text.len() - self.base,
+            }),
+            _ => Err(error),
+        }
     }
 }

@@ -1,4 +1,7 @@
-//! From a file's bytes to its text, as a Unix editor would have saved it.
+//! Decodes a file into UTF-8 text with Unix line endings.
+//!
+//! `BufRead::read_until` finds the lines. The code around it hands over a long line in parts, because a corpus may be
+//! one line of gigabytes, and `BufRead::lines` would hold all of it in memory.
 
 use std::io::{self, BufRead, BufReader, Read, Take};
 

@@ -122,8 +122,7 @@ impl<'a> Corpus<'a> {
         let (field, lines) = (self.field.clone(), |bytes| Lines::new(bytes, file.is_gzipped));
         let reader = match file.layout {
             Layout::Plain => Reader::Plain(lines(bytes)),
-            Layout::JsonLines => Reader::Rows(Box::new(JsonRows::one_a_line(lines(bytes), field))),
-            Layout::Json => Reader::Rows(Box::new(JsonRows::free(lines(bytes), field))),
+            Layout::Json => Reader::Rows(Box::new(JsonRows::new(lines(bytes), field))),
             Layout::Parquet => Reader::Rows(Box::new(ParquetRows::open(bytes, field.as_deref()).map_err(fail)?)),
         };
         Ok(Some((file.name, reader)))

@@ -1,4 +1,8 @@
-//! The pages of a Parquet column, within limits. The `parquet` crate would allocate whatever a header claims.
+//! Decompresses the pages of a Parquet column, within limits.
+//!
+//! The `parquet` crate parses and decodes the pages, but its own decompression has no limit and no setting for one. It
+//! allocates whatever size a page header claims, and inflates gzip to the end whatever the header claims, so a file of
+//! a few megabytes takes gigabytes. Its zstd codec also needs a C library.
 
 use std::io::Read;
 use std::sync::Arc;

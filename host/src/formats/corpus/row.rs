@@ -9,6 +9,7 @@ const USUAL_FIELDS: [&str; 2] = ["text", "messages"];
 /// The most values in a row. Each takes far more memory than its bytes.
 pub const MAX_VALUES: usize = 1 << 20;
 pub const TOO_LONG: &str = "the row is over 64 MiB long; split it";
+pub const TOO_MANY_VALUES: &str = "the row has over a million values; keep only its text";
 
 pub enum Row {
     Null,
