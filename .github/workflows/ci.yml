@@ -12,9 +12,12 @@ permissions:
 jobs:
   cpu:
     runs-on: ubuntu-latest
-    timeout-minutes: 30
+    timeout-minutes: 45
     steps:
       - uses: actions/checkout@v4
+        with:
+          # The check of the public API compares with the last release.
+          fetch-depth: 0
       - uses: mamba-org/setup-micromamba@v2
       - run: rustup toolchain install && rustup component add rustfmt clippy
       - run: .ci/run
