@@ -4,9 +4,9 @@ use tempfile::TempDir;
 
 use crate::types::{Error, Result};
 
-/// Its name in plans and reports.
+/// The built-in model's name in plans and reports.
 pub const BUILT_IN: &str = "built-in";
-/// Text of the kind it learnt, in its folder.
+/// A file in the built-in model's folder, with text like its training data.
 pub const BUILT_IN_TEXT: &str = "stories.jsonl";
 
 macro_rules! files {
@@ -16,7 +16,7 @@ macro_rules! files {
 const FILES: [(&str, &[u8]); 5] =
     files!("config.json", "model.safetensors", "tokenizer.json", "tokenizer_config.json", "stories.jsonl");
 
-/// Writes it to a temporary folder, from where it takes the path of any other model.
+/// Writes the built-in model to a temporary folder, so that it can be loaded like any other model.
 pub fn unpack() -> Result<TempDir> {
     let write = || {
         let folder = TempDir::with_prefix("tb-prune-")?;

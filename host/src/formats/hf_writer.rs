@@ -14,7 +14,7 @@ use super::write_behind::{Task, WriteBehind};
 use super::{CONFIG, Checkpoint, INDEX, SIDE_FILES, Tensor, cannot_write, read_json, values};
 use crate::types::{Error, Precision, Result};
 
-/// A copy of a checkpoint in the making.
+/// A copy of a checkpoint that is being written.
 pub struct HfWriter<'a> {
     source: &'a Checkpoint,
     precision: Option<Precision>,
@@ -24,7 +24,7 @@ pub struct HfWriter<'a> {
 }
 
 impl<'a> HfWriter<'a> {
-    /// Starts the copy in an existing folder, or takes up one that was started there. Floats keep their types unless a
+    /// Starts the copy in an existing folder, or resumes one that was started there. Floats keep their types unless a
     /// precision is given.
     pub fn create(source: &'a Checkpoint, folder: &Path, precision: Option<Precision>) -> Result<Self> {
         let (mut files, mut missing) = (Vec::new(), HashMap::new());
@@ -84,7 +84,7 @@ impl<'a> HfWriter<'a> {
         })
     }
 
-    /// Takes a tensor as written by an earlier job.
+    /// Marks a tensor as already written, as when a job is resumed.
     pub fn skip(&mut self, name: &str) {
         self.missing.remove(name);
     }
@@ -101,7 +101,7 @@ impl<'a> HfWriter<'a> {
     }
 }
 
-/// A copy of the source's index, if it has one, for files with these names.
+/// Writes a copy of the source's shard index, if it has one, with the shards named by `file_name`.
 pub(super) fn write_index(
     source: &Checkpoint,
     path: &Path,
@@ -141,7 +141,7 @@ fn write_json(path: &Path, object: Map<String, Value>) -> Result<()> {
     fs::write(path, format!("{:#}\n", Value::Object(object))).map_err(cannot_write(path))
 }
 
-/// Refuses a value that the new precision is too narrow for.
+/// Converts a tensor's bytes to `precision`, and fails if a value overflows it.
 pub(super) fn convert<'b>(tensor: &Tensor, bytes: &'b [u8], precision: Option<Precision>) -> Result<Cow<'b, [u8]>> {
     let Some((from, to)) = tensor.precision().zip(precision) else { return Ok(bytes.into()) };
     let converted = values::convert(from, bytes, to);
@@ -155,7 +155,8 @@ pub(super) fn convert<'b>(tensor: &Tensor, bytes: &'b [u8], precision: Option<Pr
     Ok(converted)
 }
 
-/// Without a config.json, a folder is not known to be the model's own, and nothing is taken from it.
+/// Copies the files that accompany the weights. A folder without a config.json may not be the model's own, so nothing
+/// is copied from it.
 pub(super) fn copy_side_files(source: &Checkpoint, folder: &Path) -> Result<()> {
     let present = |name: &&str| source.folder.join(name).is_file() && source.folder.join(CONFIG).is_file();
     for name in SIDE_FILES.into_iter().filter(present) {

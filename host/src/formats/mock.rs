@@ -2,7 +2,7 @@
 
 use rand_mt::Mt;
 
-/// Its weights, and their gradient.
+/// Returns the mock tensor's weights and their gradient.
 pub fn mock_tensor(count: usize) -> (Vec<f32>, Vec<f32>) {
     let mut twister = Mt::new(42);
     let mut signed = move || 2.0 * (twister.next_u32() as f32 / 4_294_967_296.0).min(1f32.next_down()) - 1.0;

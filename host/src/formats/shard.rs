@@ -12,11 +12,11 @@ use serde_json::{Map, Value, json};
 use super::Tensor;
 use crate::types::{Error, Result};
 
-/// Of a header, a config or an index: some 200,000 tensors, which no real model comes near.
+/// The size limit of a header, a config or an index. It allows some 200,000 tensors, far more than real models have.
 pub const MOST_JSON_BYTES: u64 = 32 << 20;
 
 pub struct Shard {
-    /// In a copy.
+    /// The file name that this shard gets in a copy of the checkpoint.
     pub name: String,
     pub path: PathBuf,
     pub map: Mmap,
@@ -24,7 +24,7 @@ pub struct Shard {
 }
 
 impl Shard {
-    /// With its tensors in the order of their bytes, as those of the shard with this number.
+    /// Maps a file and lists its tensors in the order of their bytes. `number` is the shard's index in its checkpoint.
     pub fn open(path: &Path, name: String, number: usize) -> Result<(Self, Vec<Tensor>)> {
         let map = map_file(path)?;
         let claimed = map.first_chunk().map_or(0, |&length| u64::from_le_bytes(length));
@@ -39,7 +39,7 @@ impl Shard {
         entries.sort_by(|a, b| (a.1.data_offsets, &a.0).cmp(&(b.1.data_offsets, &b.0)));
         let mut tensors = Vec::new();
         for (name, info) in entries {
-            // An empty tensor passes the check of lengths with any other sides.
+            // A tensor with one dimension of zero passes the crate's length check, however large the others are.
             if info.shape.iter().try_fold(1usize, |count, &side| count.checked_mul(side.max(1))).is_none() {
                 return Err(Error::Model(format!(
                     "{} gives {name} an impossible shape; fetch it again",
@@ -60,7 +60,7 @@ impl Shard {
     }
 }
 
-/// The start of a file with these tensors, and the place of each in it.
+/// Returns the header of a file with these tensors, and the byte range of each tensor in that file.
 pub fn lay_out(
     metadata: &BTreeMap<String, String>,
     tensors: &[(String, Dtype, Vec<u64>)],
@@ -68,7 +68,7 @@ pub fn lay_out(
     let (mut header, mut places, mut end) = (Map::new(), vec![0..0; tensors.len()], 0);
     header.extend((!metadata.is_empty()).then(|| ("__metadata__".into(), json!(metadata))));
     let mut order: Vec<_> = tensors.iter().zip(&mut places).collect();
-    // The widest types first, so that every tensor is aligned.
+    // The widest types come first, so that every tensor is aligned.
     order.sort_by_key(|((_, dtype, _), _)| std::cmp::Reverse(dtype.bitsize()));
     for ((name, dtype, shape), place) in order {
         *place = end..end + shape.iter().product::<u64>() * dtype.bitsize() as u64 / 8;

@@ -1,4 +1,4 @@
-//! From what a user calls a model to files on disk.
+//! Resolves a model's name to files on disk.
 
 use std::path::{Path, PathBuf};
 
@@ -10,13 +10,13 @@ use crate::types::{Error, Observer, Result};
 
 /// A model that is on disk.
 pub struct Source {
-    /// As the user named it.
+    /// The model's name as the user gave it.
     pub label: String,
-    /// Its last word, for naming the output.
+    /// The last part of the name, after which the output is named.
     pub stem: String,
     /// A folder, a file of weights or a shard index.
     pub path: PathBuf,
-    /// Its name on the hub, without a revision.
+    /// The model's name on the hub, without a revision.
     pub hub_name: Option<String>,
     unpacked: Option<TempDir>,
 }
@@ -53,7 +53,7 @@ impl Source {
         })
     }
 
-    /// Whether it is the built-in model.
+    /// Whether this is the built-in model.
     pub fn is_built_in(&self) -> bool {
         self.unpacked.is_some()
     }

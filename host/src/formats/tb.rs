@@ -9,7 +9,7 @@ use crate::types::{Error, Pattern, Precision, Real, Result};
 pub const MAGIC: &[u8; 4] = b"TB01";
 const VERSION: u32 = 1;
 const HEADER_BYTES: usize = 4096;
-/// By the value of the header's precision byte.
+/// The header's precision byte is an index into this table.
 const PRECISIONS: [Precision; 4] = [Precision::F32, Precision::F16, Precision::Bf16, Precision::F64];
 
 /// A header whose every length and offset was checked against the bytes that follow it.
@@ -23,7 +23,7 @@ pub(super) struct Entry {
     mask: Range<usize>,
 }
 
-fn mask_bytes([n, m]: [u32; 2], count: u64) -> Result<u64, String> {
+fn mask_bytes(n: u32, m: u32, count: u64) -> Result<u64, String> {
     match (n, m) {
         (0, 0) => Ok(0),
         _ if n == 0 || n > m || m > tb_kernels::MAX_GROUP => Err(format!("{n}:{m} is no pattern")),
@@ -45,7 +45,7 @@ pub(super) fn parse(bytes: &[u8]) -> Result<Entry, String> {
     }
     let precision = *PRECISIONS.get(usize::from(header[48])).ok_or(format!("{} is no precision", header[48]))?;
     let (label, count) = ([number(8, 4) as u32, number(12, 4) as u32], number(16, 8));
-    if mask_bytes(label, count)? != number(24, 8) {
+    if mask_bytes(label[0], label[1], count)? != number(24, 8) {
         return Err(format!(
             "a mask of {} bytes does not fit {count} weights at {}:{}",
             number(24, 8),
@@ -82,18 +82,17 @@ impl Entry {
         self.mask.end
     }
 
-    /// As a tensor of a file in which it starts at `offset`.
+    /// Describes the entry as a tensor, given that the entry starts at `offset` in its file.
     pub fn to_tensor(&self, name: String, shape: Vec<u64>, offset: usize) -> Tensor {
-        let (pattern, moved) = (Pattern::new(self.label[0], self.label[1]).ok(), |part: &Range<usize>| {
-            offset + part.start..offset + part.end
-        });
+        let pattern = Pattern::new(self.label[0], self.label[1]).ok();
+        let moved = |part: &Range<usize>| offset + part.start..offset + part.end;
         let (stored, mask) = (self.precision.stored(), pattern.map(|_| moved(&self.mask)));
         Tensor { pattern, mask, ..Tensor::plain(name, stored, shape, 0, moved(&self.weights)) }
     }
 }
 
-/// The header of weights and a mask that follow it at once.
-pub(super) fn header(precision: Precision, [n, m]: [u32; 2], weights: &[u8], mask: &[u8]) -> Vec<u8> {
+/// Builds the header of an entry whose weights and mask follow it without padding.
+pub(super) fn header(precision: Precision, n: u32, m: u32, weights: &[u8], mask: &[u8]) -> Vec<u8> {
     let mut header = MAGIC.to_vec();
     header.extend([VERSION, n, m].iter().flat_map(|number| number.to_le_bytes()));
     let sizes = [weights.len() / precision.bytes(), mask.len(), HEADER_BYTES, HEADER_BYTES + weights.len()];
@@ -126,7 +125,7 @@ impl TbFile {
     pub fn new<T: Real>(weights: &[T], precision: Precision, pruned: Option<(Pattern, Vec<u8>)>) -> Result<Self> {
         let (label, mask) =
             pruned.map_or(([0, 0], Vec::new()), |(pattern, mask)| ([pattern.kept(), pattern.group()], mask));
-        match mask_bytes(label, weights.len() as u64).map_err(Error::Usage)? {
+        match mask_bytes(label[0], label[1], weights.len() as u64).map_err(Error::Usage)? {
             wanted if wanted == mask.len() as u64 => {
                 Ok(Self { precision, label, weights: values::encode(precision, weights), mask })
             }
@@ -143,7 +142,8 @@ impl TbFile {
 
     /// The whole file.
     pub fn to_bytes(&self) -> Vec<u8> {
-        [&header(self.precision, self.label, &self.weights, &self.mask)[..], &self.weights, &self.mask].concat()
+        let [n, m] = self.label;
+        [&header(self.precision, n, m, &self.weights, &self.mask)[..], &self.weights, &self.mask].concat()
     }
 
     /// Reads a file.

@@ -10,12 +10,12 @@ use super::tbm::{self, Listing};
 use super::{BUNDLE, Checkpoint, Tensor, cannot_write, hf_writer, tb, values};
 use crate::types::{Error, IndexOverrides, Pattern, Precision, Result};
 
-/// tensorbit-run's limits.
+// tensorbit-run refuses a file that passes either of these two limits.
 const MOST_TENSORS: usize = 512;
 const LONGEST_NAME: usize = 127;
 const PROJECTIONS: [&str; 7] = ["q_proj", "k_proj", "v_proj", "o_proj", "gate_proj", "up_proj", "down_proj"];
 
-/// What to write.
+/// The checkpoint to write in tensorbit's format, and the settings to write it with.
 pub struct TbWriter<'a> {
     pub source: &'a Checkpoint,
     pub precision: Precision,
@@ -32,7 +32,7 @@ struct Stored<'a> {
 }
 
 impl TbWriter<'_> {
-    /// Fills a folder. `pattern_of` tells which tensors are N:M, and `warn` hears of what the format cannot hold.
+    /// Fills a folder. `pattern_of` tells which tensors are N:M, and `warn` is told what the format cannot hold.
     pub fn write(
         &self,
         folder: &Path,
@@ -60,13 +60,13 @@ impl TbWriter<'_> {
                 CheckedFile::create(&folder.join(file_name(&tensor.name, &mut file_names)))?
                     .append_entry(self.precision, &stored)?;
             }
-            // The engine reads a byte for every four weights of a projection, whatever its label says.
+            // tensorbit-run reads a mask byte for every four weights of a projection, whatever its label says.
             let is_projection = PROJECTIONS.iter().any(|part| tensor.name.ends_with(&format!("{part}.weight")));
             let is_relabelled = is_projection && stored.label[1] != 4 && tensor.width().is_multiple_of(4);
             if is_relabelled {
                 (stored.label, stored.mask) = ([4, 4], vec![0x0f; tensor.count() as usize / 4].into());
             }
-            // It also reads weights in place, so they must be aligned.
+            // tensorbit-run reads weights in place, so they must be aligned.
             let alignment = self.precision.bytes().max(4) as u64;
             bundle.append(&vec![0; (bundle.length.next_multiple_of(alignment) - bundle.length) as usize])?;
             let rows = tensor.shape.first().copied().unwrap_or(1);
@@ -158,7 +158,7 @@ impl CheckedFile {
     }
 
     fn append_entry(&mut self, precision: Precision, Stored { weights, label, mask }: &Stored) -> Result<()> {
-        [&tb::header(precision, *label, weights, mask)[..], weights, mask]
+        [&tb::header(precision, label[0], label[1], weights, mask)[..], weights, mask]
             .into_iter()
             .try_for_each(|part| self.append(part))
     }

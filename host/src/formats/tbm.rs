@@ -9,7 +9,7 @@ use super::tensor::Encoding;
 use super::{Checkpoint, Tensor, tb};
 use crate::types::{IndexOverrides, Pattern, Precision};
 
-/// Well above the index of any real model.
+/// The size limit of the index, well above that of any real model.
 const MAX_INDEX_BYTES: usize = 64 << 20;
 
 #[derive(Serialize, Deserialize)]
@@ -31,13 +31,13 @@ pub struct Listing {
     pub dtype: String,
     pub num_weights: u64,
     pub num_mask_bytes: u64,
-    /// Ours: the shape, where two numbers cannot tell it.
+    /// An extension of tb-prune's: the whole shape, where `shape` cannot express it.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub full_shape: Option<Vec<u64>>,
-    /// Ours: the pattern of the zeros in an entry that is labelled 4:4.
+    /// An extension of tb-prune's: the pattern of the zeros in an entry that is labelled 4:4.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub pattern: Option<Pattern>,
-    /// Ours: whether `shape` and the weights are the transpose of the tensor's.
+    /// An extension of tb-prune's: whether `shape` and the weights are the transpose of the tensor's.
     #[serde(default, skip_serializing_if = "std::ops::Not::not")]
     pub transposed: bool,
 }
@@ -46,7 +46,7 @@ pub fn dtype_name(precision: Precision) -> String {
     if precision == Precision::Bf16 { precision.to_string() } else { precision.to_string().replace('f', "fp") }
 }
 
-/// The shape that a listing's own stands for: `[n, 1]` is a vector.
+/// The tensor shape that a listed shape stands for. A listed `[n, 1]` is a vector.
 pub fn implied_shape(listed: &[u64]) -> &[u64] {
     if let [_, 1] = listed { &listed[..1] } else { listed }
 }
@@ -63,8 +63,8 @@ const SIZES: [(&str, &str, u64); 7] = [
 ];
 const REALS: [(&str, &str, f64); 2] = [("norm_eps", "rms_norm_eps", 1e-5), ("rope_theta", "rope_theta", 1e4)];
 
-/// What the tensors' names and shapes tell of one of [`SIZES`].
-fn evident(tensors: &[Tensor], key: &str) -> Option<u64> {
+/// Infers one of [`SIZES`] from the tensors' names and shapes.
+fn infer_size(tensors: &[Tensor], key: &str) -> Option<u64> {
     let side = |suffix: &str, axis: usize| {
         tensors.iter().find(|tensor| tensor.name.ends_with(suffix))?.shape.get(axis).copied()
     };
@@ -104,7 +104,7 @@ pub fn describe(source: &Checkpoint, given: &IndexOverrides) -> (Index, Vec<&'st
         max_seq_len,
     ]) {
         let shared_heads = own["num_attention_heads"].as_u64().filter(|_| key == "num_kv_heads");
-        let known = given.or(own[name].as_u64()).or(shared_heads).or(evident(source.tensors(), key));
+        let known = given.or(own[name].as_u64()).or(shared_heads).or(infer_size(source.tensors(), key));
         assumed.extend(known.is_none().then_some(key));
         config.insert(key.into(), known.unwrap_or(usual).into());
     }
@@ -129,7 +129,7 @@ fn config_of(index: &Index, tensors: &[Tensor]) -> Option<Map<String, Value>> {
     for (key, name) in
         SIZES.map(|(key, name, _)| (key, name)).into_iter().chain(REALS.map(|(key, name, _)| (key, name)))
     {
-        config[name] = evident(tensors, key).map(Value::from).or(index.config.get(key).cloned())?;
+        config[name] = infer_size(tensors, key).map(Value::from).or(index.config.get(key).cloned())?;
     }
     config.as_object().cloned()
 }

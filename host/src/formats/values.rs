@@ -23,7 +23,7 @@ impl Precision {
     }
 }
 
-/// Stored floats as numbers.
+/// Decodes little-endian floats of the given precision.
 pub fn decode<T: Real>(precision: Precision, bytes: &[u8]) -> Vec<T> {
     fn each<const SIZE: usize, T: Real>(bytes: &[u8], widen: impl Fn([u8; SIZE]) -> f64) -> Vec<T> {
         bytes.as_chunks().0.iter().map(|&element| T::of(widen(element))).collect()
@@ -36,7 +36,7 @@ pub fn decode<T: Real>(precision: Precision, bytes: &[u8]) -> Vec<T> {
     }
 }
 
-/// Numbers as stored floats, rounded to nearest.
+/// Encodes numbers as little-endian floats, rounding to nearest.
 pub fn encode<T: Real>(precision: Precision, values: &[T]) -> Vec<u8> {
     fn each<const SIZE: usize, T: Real>(values: &[T], narrow: impl Fn(f64) -> [u8; SIZE]) -> Vec<u8> {
         values.iter().map(|value| narrow(value.wide())).collect::<Vec<_>>().into_flattened()
@@ -49,7 +49,7 @@ pub fn encode<T: Real>(precision: Precision, values: &[T]) -> Vec<u8> {
     }
 }
 
-/// Stored floats in another precision.
+/// Converts stored floats to another precision.
 pub fn convert(from: Precision, bytes: &[u8], to: Precision) -> Cow<'_, [u8]> {
     if from == to {
         return bytes.into();
@@ -97,7 +97,7 @@ macro_rules! magnitudes {
         }
     )*};
 }
-// Signed, because every CPU has vector comparisons for those.
+// The integers are signed because every CPU has SIMD comparisons for signed ones.
 magnitudes!(i16, i32, i64);
 
 /// Calls a function with the elements of a float tensor and the bits of its infinity; other types give `None`.
@@ -117,14 +117,16 @@ macro_rules! with_floats {
     }};
 }
 
+/// The number of elements that one parallel task scans.
 const RUN: usize = 1 << 14;
 
 /// The index of the first NaN or infinity.
 pub fn first_non_finite(dtype: Dtype, bytes: &[u8]) -> Option<u64> {
     with_floats!(dtype, bytes, |elements, infinity| {
-        // Without an early exit, a run is scanned by vectors.
-        let spoilt = |run: &[_]| run.iter().map(|&element| Magnitude::magnitude(element)).fold(0, Ord::max) >= infinity;
-        let start = RUN * elements.par_chunks(RUN).position_first(spoilt)?;
+        // The scan of a run has no early exit, so that the compiler can vectorize it.
+        let has_non_finite =
+            |run: &[_]| run.iter().map(|&element| Magnitude::magnitude(element)).fold(0, Ord::max) >= infinity;
+        let start = RUN * elements.par_chunks(RUN).position_first(has_non_finite)?;
         Some((start + elements[start..].iter().position(|element| element.magnitude() >= infinity)?) as u64)
     })
 }

@@ -10,21 +10,21 @@ use std::thread::{self, JoinHandle};
 use super::{cannot_write, replace_file};
 use crate::types::{Error, Result};
 
-/// About a block's tensors.
+/// The queue holds about as many tensors as a transformer block has.
 const QUEUE: usize = 8;
-/// After so many bytes the disk is set to work, so that it has little left to do at the end.
+/// The files are synced each time this many bytes are written, so that the last sync has little left to do.
 const FLUSH_BYTES: usize = 1 << 30;
 
-/// A small file that vouches for all that was written before it, and so follows that onto the disk.
+/// The path and contents of a small file that records progress. It is written only after earlier writes are synced.
 type Mark = (PathBuf, Vec<u8>);
 
 pub enum Task {
-    /// A file's number, a place in it, and the bytes.
+    /// Holds the index of a file, an offset in it, and the bytes to write there.
     Write(usize, u64, Vec<u8>),
     Mark(Mark),
 }
 
-/// One thread writes, and another waits for the disk.
+/// A queue of writes. One thread performs them, and another syncs the files to disk.
 pub struct WriteBehind {
     writer: Option<(SyncSender<Task>, JoinHandle<Result<()>>)>,
     flusher: Option<JoinHandle<Result<()>>>,
@@ -44,12 +44,12 @@ impl WriteBehind {
         Self { writer: Some((queue, thread::spawn(move || write_all(&files, tasks, give_back, wake)))), flusher, used }
     }
 
-    /// One that has been written, whose pages are mapped already, or else an empty one.
+    /// Returns the buffer of a finished write, whose pages are already faulted in, or else an empty buffer.
     pub(super) fn buffer(&self) -> Vec<u8> {
         self.used.try_recv().unwrap_or_default()
     }
 
-    /// A failure may be that of an earlier task.
+    /// Queues a task. An error may come from an earlier task.
     pub(super) fn push(&mut self, task: Task) -> Result<()> {
         match self.writer.as_ref().is_some_and(|(queue, _)| queue.send(task).is_ok()) {
             true => Ok(()),
@@ -98,7 +98,7 @@ fn write_all(
         };
         if mark.is_some() || unflushed > FLUSH_BYTES {
             unflushed = 0;
-            // If the other thread has failed, its error is the job's.
+            // If the syncing thread has failed, joining it reports the error.
             if wake.send(mark).is_err() {
                 break;
             }

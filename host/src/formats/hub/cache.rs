@@ -8,7 +8,7 @@ use crate::types::Result;
 
 pub struct Cache {
     root: PathBuf,
-    /// Such as `models--owner--name`.
+    /// The repository's folder in the cache, such as `models--owner--name`.
     name: String,
 }
 
@@ -38,7 +38,7 @@ impl Cache {
         self.root.join(&self.name).join(name)
     }
 
-    /// What a branch or tag last stood for. Anything else is taken as a commit.
+    /// The commit that a branch or tag last pointed to. Any other revision is taken to be a commit.
     pub fn commit_of(&self, revision: &str) -> String {
         fs::read_to_string(self.part("refs").join(revision)).map_or(revision.into(), |commit| commit.trim().into())
     }
@@ -73,18 +73,18 @@ mod writing {
             &self.root
         }
 
-        /// The place of the bytes that have this tag, in whatever commits.
+        /// The path of the blob with this ETag, which all commits share.
         pub fn blob(&self, tag: &str) -> Result<PathBuf> {
             with_folder(self.part("blobs").join(tag))
         }
 
-        /// The file that whoever writes a blob locks.
+        /// Opens the file that a process locks while it writes a blob.
         pub fn lock_file(&self, tag: &str) -> Result<File> {
             let path = with_folder(self.root.join(".locks").join(&self.name).join(format!("{tag}.lock")))?;
             File::options().append(true).create(true).open(path)
         }
 
-        /// Gives a blob its name in a commit.
+        /// Links a blob into a commit's snapshot under the file's name.
         pub fn link(&self, tag: &str, commit: &str, file: &str) -> Result<()> {
             let name = with_folder(self.snapshot(commit).join(file))?;
             #[cfg(unix)]

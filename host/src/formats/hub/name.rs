@@ -2,7 +2,7 @@
 
 /// `[owner/]name[@revision]`.
 pub struct Repository {
-    /// Without the revision.
+    /// The repository's name, without the revision.
     pub id: String,
     pub(super) revision: String,
     pub(super) is_dataset: bool,
@@ -32,18 +32,18 @@ impl Repository {
         is_valid.then(|| Self { id: id.into(), revision: revision.into(), is_dataset })
     }
 
-    /// Without its owner.
+    /// The repository's name, without its owner.
     pub fn name(&self) -> &str {
         self.id.rsplit('/').next().unwrap_or_default()
     }
 }
 
 impl DatasetFile {
-    /// From what follows `hf://`.
+    /// Parses what follows `hf://`.
     pub fn parse(address: &str) -> Option<Self> {
         let address = address.replace("@~parquet/", "@refs/convert/parquet/");
         let words: Vec<_> = address.strip_prefix("datasets/")?.split('/').collect();
-        // As in `name@refs/pr/7`. Any other revision spells its slashes as %2F.
+        // A revision such as `name@refs/pr/7` takes two more words. Any other revision spells its slashes as %2F.
         let (name, path) = words.split_at_checked(if words.get(1)?.ends_with("@refs") { 4 } else { 2 })?;
         let repository = Repository::new(&name.join("/").replace("%2F", "/"), true)?;
         let is_plain = |word: &&str| !["", ".", ".."].contains(word) && !word.contains(['\\', ':']);
