@@ -6,25 +6,36 @@ use tb_kernels::ops::*;
 use crate::device::Op;
 use crate::types::{DType, Result};
 
-/// Starts kernels. Each method's safety contract is that of [`Kernel::run`].
+/// Launches kernels on a real or a simulated GPU.
 pub(super) trait Launcher {
+    /// The number of streaming multiprocessors (SMs).
     fn multiprocessors(&self) -> u32;
 
+    /// Launches one kernel with the grid that it asks for.
+    ///
+    /// # Safety
+    ///
+    /// The kernel's matrices are allocated on this GPU with the shapes and types that it documents, and no output
+    /// overlaps another argument.
     unsafe fn launch<K: Kernel + 'static>(&self, kernel: &K) -> Result<()>;
 
-    /// Starts an operation with instructions that only this card has, if it has any that suit.
+    /// Launches an operation with a kernel for this card's own architecture, or returns `None` if none supports it.
+    ///
+    /// # Safety
+    ///
+    /// The operation meets its contract, its matrices lie in the arena, and none that it writes overlaps another.
     unsafe fn launch_native(&self, _: &Op) -> Option<Result<()>> {
         None
     }
 }
 
-/// Up to so many tokens, the kernels that read weights straight into registers are the faster ones.
+/// Up to this many tokens, the kernels that read weights straight into registers are the faster ones.
 const THIN_TOKENS: u64 = 32;
 
-/// Calls `$launch` with the one of a product's four kernels that suits its layouts.
+/// Calls `$launch` with the instance of a GEMM kernel that matches the layouts of both operands.
 macro_rules! by_layout {
-    ($product:expr, $kernel:ident($arguments:expr), $launcher:ident.$launch:ident) => {
-        match ($product.a_mn_major, $product.b_mn_major) {
+    ($gemm:expr, $kernel:ident($arguments:expr), $launcher:ident.$launch:ident) => {
+        match ($gemm.a_mn_major, $gemm.b_mn_major) {
             (false, false) => $launcher.$launch(&$kernel::<false, false>($arguments)),
             (false, true) => $launcher.$launch(&$kernel::<false, true>($arguments)),
             (true, false) => $launcher.$launch(&$kernel::<true, false>($arguments)),
@@ -35,102 +46,131 @@ macro_rules! by_layout {
 #[cfg(feature = "cuda")]
 pub(super) use by_layout;
 
-/// # Safety
-///
-/// That of [`Device::execute`](crate::device::Device::execute).
-pub(super) unsafe fn execute(gpu: &impl Launcher, op: &Op) -> Result<()> {
-    // SAFETY: an operation's contract is its kernel's, and each variant is chosen within its own limits.
-    unsafe {
-        match op {
-            Op::FisherDiagonal(op) => gpu.launch(op),
-            Op::FisherAccumulate(op) => gpu.launch(op),
-            Op::EhapImportance(op) => gpu.launch(op),
-            Op::NmMask24(op) => gpu.launch(op),
-            Op::NmMaskGeneric(op) => gpu.launch(op),
-            Op::ApplyMask(op) => gpu.launch(op),
-            Op::Convert(op) => gpu.launch(op),
-            Op::Split(op) => gpu.launch(op),
-            Op::Fill(op) => gpu.launch(op),
-            Op::ScaleColumns(op) => gpu.launch(op),
-            Op::RowDot(op) => gpu.launch(op),
-            Op::Gemm(op) if op.a.dtype == DType::F32 => {
-                // Large tiles reuse more, but only pay once they fill the card.
-                let large_tiles = op.out.rows.div_ceil(128) * op.out.cols.div_ceil(128);
-                if large_tiles >= gpu.multiprocessors().into() {
-                    gpu.launch(&GemmF32::<2>(*op))
-                } else {
-                    gpu.launch(&GemmF32::<1>(*op))
+/// Defines `execute` from the table of operations. The match is exhaustive, so a cooperative kernel needs an arm here.
+macro_rules! define_execute {
+    (per_item { $($item:ident $_i:tt;)* } per_row { $($row:ident $_r:tt;)* } cooperative $_c:tt) => {
+        /// Launches the kernels that compute an operation.
+        ///
+        /// # Safety
+        ///
+        /// The operation meets its contract, its matrices lie in the arena, and none that it writes overlaps another.
+        pub(super) unsafe fn execute(gpu: &impl Launcher, op: &Op) -> Result<()> {
+            // SAFETY: an operation's contract is also that of each kernel that computes it.
+            unsafe {
+                match op {
+                    Op::AdmmProject(op) => gpu.launch(op),
+                    Op::Attention(op) => attention(gpu, op),
+                    Op::AttentionBackward(op) => attention_backward(gpu, op),
+                    Op::AttentionDecode(op) => attention_decode(gpu, op),
+                    Op::BlockObs(op) => gpu.launch(op),
+                    Op::CholeskyTile(op) => gpu.launch(op),
+                    Op::Gemm(op) => gemm(gpu, op),
+                    Op::Linear(op) => linear(gpu, op),
+                    Op::Norm(op) if prefers_block_per_row(op) => gpu.launch(&NormByBlock(*op)),
+                    Op::SparseGptSweep(op) => gpu.launch(op),
+                    $(Op::$item(op) => gpu.launch(op),)*
+                    $(Op::$row(op) => gpu.launch(op),)*
                 }
             }
-            Op::Gemm(product) => {
-                gpu.launch_native(op).unwrap_or_else(|| by_layout!(product, GemmMma(*product), gpu.launch))
-            }
-            Op::Linear(linear) => match (linear.indices.is_present(), linear.out.rows) {
-                (false, ..=8) => gpu.launch(&LinearThin::<false, 1>(*linear)),
-                (true, ..=8) => gpu.launch(&LinearThin::<true, 1>(*linear)),
-                (false, ..=THIN_TOKENS) => gpu.launch(&LinearThin::<false, 2>(*linear)),
-                (true, ..=THIN_TOKENS) => gpu.launch(&LinearThin::<true, 2>(*linear)),
-                (false, _) => execute(gpu, &linear.as_gemm().into()),
-                (true, _) => gpu.launch_native(op).unwrap_or_else(|| gpu.launch(&LinearMma(*linear))),
-            },
-            Op::Compress(op) => gpu.launch(op),
-            Op::AddBias(op) => gpu.launch(op),
-            Op::GatherRows(op) => gpu.launch(op),
-            Op::SoftCap(op) => gpu.launch(op),
-            Op::KvCacheStore(op) => gpu.launch(op),
-            Op::Im2col(op) => gpu.launch(op),
-            Op::Col2im(op) => gpu.launch(op),
+        }
+    };
+}
 
-            Op::Norm(op)
-                if op.input.is_present()
-                    && op.input.dtype == DType::F32
-                    && (op.gain.cols >= 2048 || op.out.rows < 8) =>
-            {
-                gpu.launch(&NormByBlock(*op))
-            }
-            Op::Norm(op) => gpu.launch(op),
-            Op::Rope(op) => gpu.launch(op),
-            Op::Attention(attention) => gpu.launch_native(op).unwrap_or_else(|| match attention.head_dim {
-                _ if !attention.is_plain() => gpu.launch(&GeneralAttention(*attention)),
-                ..=64 => gpu.launch(&FlashAttention::<1, 2>(*attention)),
-                _ => gpu.launch(&FlashAttention::<2, 1>(*attention)),
-            }),
-            Op::Activate(op) => gpu.launch(op),
-            Op::CrossEntropy(op) => gpu.launch(op),
-            Op::Threshold(op) => gpu.launch(op),
-            Op::BlockObs(op) => gpu.launch(op),
-            Op::ColumnDot(op) => gpu.launch(op),
-            Op::Sample(op) => gpu.launch(op),
-            Op::EmbedBackward(op) => gpu.launch(op),
-            Op::NormBackward(op) => gpu.launch(op),
-            Op::ActivateBackward(op) => gpu.launch(op),
-            Op::KlDivergence(op) => gpu.launch(op),
-            Op::BlockError(op) => gpu.launch(op),
-            Op::MaskStep(op) => gpu.launch(op),
-            Op::Overlap(op) => gpu.launch(op),
-            Op::GatherColumns(op) => gpu.launch(op),
-            Op::OptimizerStep(op) => gpu.launch(op),
-            Op::AttentionDecode(op) => match (op.goes_by_warps(), op.head_dim) {
-                (true, ..=64) => gpu.launch(&FlashDecode::<1>(*op)),
-                (true, _) => gpu.launch(&FlashDecode::<2>(*op)),
-                (false, ..=128) => gpu.launch(&DecodeByBlock::<2>(*op)),
-                (false, _) => gpu.launch(&DecodeByBlock::<4>(*op)),
-            },
-            Op::AttentionBackward(op) if !op.forward().is_plain() => {
-                gpu.launch(&GeneralBackward::<0>(*op))?;
-                gpu.launch(&GeneralBackward::<1>(*op))?;
-                gpu.launch(&GeneralBackward::<2>(*op))
-            }
-            Op::AttentionBackward(op) if op.head_dim <= 64 => {
-                gpu.launch(&FlashBackward::<1, false>(*op)).and_then(|()| gpu.launch(&FlashBackward::<1, true>(*op)))
-            }
-            Op::AttentionBackward(op) => {
-                gpu.launch(&FlashBackward::<2, false>(*op)).and_then(|()| gpu.launch(&FlashBackward::<2, true>(*op)))
-            }
-            Op::Correlation(op) => gpu.launch(op),
-            Op::CholeskyTile(op) => gpu.launch(op),
-            Op::SparseGptSweep(op) => gpu.launch(op),
-            Op::AdmmProject(op) => gpu.launch(op),
+tb_kernels::with_operations!(define_execute);
+
+/// A warp for each row would leave the card idle when rows are long or few. The block kernel reads only f32.
+fn prefers_block_per_row(op: &Norm) -> bool {
+    op.input.is_present() && op.input.dtype == DType::F32 && (op.gain.cols >= 2048 || op.out.rows < 8)
+}
+
+/// Runs a bf16 GEMM on tensor cores, and an f32 GEMM on CUDA cores.
+///
+/// # Safety
+///
+/// The operation meets its contract, its matrices lie in the arena, and none that it writes overlaps another.
+unsafe fn gemm(gpu: &impl Launcher, op: &Gemm) -> Result<()> {
+    // Large tiles reuse more, but only pay once they fill the card.
+    let fills_card = op.out.rows.div_ceil(128) * op.out.cols.div_ceil(128) >= gpu.multiprocessors().into();
+    // SAFETY: the caller guarantees the contract, and each kernel gets the type and the layouts that it is built for.
+    unsafe {
+        match op.a.dtype {
+            DType::F32 if fills_card => gpu.launch(&GemmF32::<2>(*op)),
+            DType::F32 => gpu.launch(&GemmF32::<1>(*op)),
+            _ => gpu.launch_native(&Op::Gemm(*op)).unwrap_or_else(|| by_layout!(op, GemmMma(*op), gpu.launch)),
+        }
+    }
+}
+
+/// Picks a linear layer's kernel by the number of tokens, and by whether its weights are packed 2:4.
+///
+/// # Safety
+///
+/// The operation meets its contract, its matrices lie in the arena, and none that it writes overlaps another.
+unsafe fn linear(gpu: &impl Launcher, op: &Linear) -> Result<()> {
+    // SAFETY: the caller guarantees the contract, and each kernel gets the weight format that it is built for.
+    unsafe {
+        match (op.indices.is_present(), op.out.rows) {
+            (false, ..=8) => gpu.launch(&LinearThin::<false, 1>(*op)),
+            (true, ..=8) => gpu.launch(&LinearThin::<true, 1>(*op)),
+            (false, ..=THIN_TOKENS) => gpu.launch(&LinearThin::<false, 2>(*op)),
+            (true, ..=THIN_TOKENS) => gpu.launch(&LinearThin::<true, 2>(*op)),
+            (false, _) => gemm(gpu, &op.as_gemm()),
+            (true, _) => gpu.launch_native(&Op::Linear(*op)).unwrap_or_else(|| gpu.launch(&LinearMma(*op))),
+        }
+    }
+}
+
+/// Runs FlashAttention where the operation allows it, and the general kernel otherwise.
+///
+/// # Safety
+///
+/// The operation meets its contract, its matrices lie in the arena, and none that it writes overlaps another.
+unsafe fn attention(gpu: &impl Launcher, op: &Attention) -> Result<()> {
+    // SAFETY: the caller guarantees the contract, and each kernel gets a `head_dim` and options that it supports.
+    unsafe {
+        gpu.launch_native(&Op::Attention(*op)).unwrap_or_else(|| match op.head_dim {
+            _ if !op.is_plain() => gpu.launch(&GeneralAttention(*op)),
+            ..=64 => gpu.launch(&FlashAttention::<1, 2>(*op)),
+            _ => gpu.launch(&FlashAttention::<2, 1>(*op)),
+        })
+    }
+}
+
+/// Picks the kernel that attends from one new token of each sequence to its KV cache.
+///
+/// # Safety
+///
+/// The operation meets its contract, its matrices lie in the arena, and none that it writes overlaps another.
+unsafe fn attention_decode(gpu: &impl Launcher, op: &AttentionDecode) -> Result<()> {
+    // SAFETY: the caller guarantees the contract, and each kernel gets a `head_dim` and options that it supports.
+    unsafe {
+        match (op.goes_by_warps(), op.head_dim) {
+            (true, ..=64) => gpu.launch(&FlashDecode::<1>(*op)),
+            (true, _) => gpu.launch(&FlashDecode::<2>(*op)),
+            (false, ..=128) => gpu.launch(&DecodeByBlock::<2>(*op)),
+            (false, _) => gpu.launch(&DecodeByBlock::<4>(*op)),
+        }
+    }
+}
+
+/// Launches the passes of attention's backward kernel in order, since the later ones read the first one's deltas.
+///
+/// # Safety
+///
+/// The operation meets its contract, its matrices lie in the arena, and none that it writes overlaps another.
+unsafe fn attention_backward(gpu: &impl Launcher, op: &AttentionBackward) -> Result<()> {
+    // SAFETY: the caller guarantees the contract, and each kernel gets a `head_dim` and options that it supports.
+    unsafe {
+        if !op.forward().is_plain() {
+            gpu.launch(&GeneralBackward::<0>(*op))?;
+            gpu.launch(&GeneralBackward::<1>(*op))?;
+            gpu.launch(&GeneralBackward::<2>(*op))
+        } else if op.head_dim <= 64 {
+            gpu.launch(&FlashBackward::<1, false>(*op))?;
+            gpu.launch(&FlashBackward::<1, true>(*op))
+        } else {
+            gpu.launch(&FlashBackward::<2, false>(*op))?;
+            gpu.launch(&FlashBackward::<2, true>(*op))
         }
     }
 }

@@ -8,23 +8,29 @@ use crate::device::{Device, DeviceInfo, Op};
 use crate::types::{Error, Result, human_bytes};
 
 /// The arithmetic of all processors that compute in f32.
-pub(super) const PLAIN: &str = "f32 fma";
+pub(super) const F32_FMA: &str = "f32 fma";
 
 /// Code that computes operations on host memory.
 pub trait Processor {
-    /// What it is, for people.
+    /// The name that reports show.
     fn name(&self) -> String;
 
-    /// See [`DeviceInfo::arithmetic`].
+    /// The value of [`DeviceInfo::arithmetic`].
     fn arithmetic(&self) -> &str {
-        PLAIN
+        F32_FMA
+    }
+
+    /// The value of [`Device::uses_int16_gemm`].
+    fn uses_int16_gemm(&self) -> bool {
+        false
     }
 
     /// Computes an operation.
     ///
     /// # Safety
     ///
-    /// That of [`Device::execute`].
+    /// The operation meets its contract, its matrices are allocated in host memory, none that it writes overlaps
+    /// another, and no other thread uses them during the call.
     unsafe fn execute(&self, op: &Op) -> Result<()>;
 }
 
@@ -43,15 +49,15 @@ impl<P: Processor> Host<P> {
             name: processor.name(),
             arithmetic: processor.arithmetic().into(),
             is_gpu: false,
-            // The tiers that multiply in bf16 are faster dense.
-            packs_from: if processor.arithmetic() == PLAIN { 0 } else { u64::MAX },
+            // The tiers with bf16 instructions are faster on dense weights.
+            packs_from: if processor.arithmetic() == F32_FMA { 0 } else { u64::MAX },
             free_bytes: available_bytes(),
         };
         Self { processor, info, arena: None }
     }
 }
 
-/// Known on Linux, which would grant more and then kill the process.
+/// Free memory and swap on Linux, which would otherwise overcommit and then kill the process.
 fn available_bytes() -> Option<u64> {
     let text = std::fs::read_to_string("/proc/meminfo").ok()?;
     let field = |name| text.split_once(name)?.1.split_whitespace().next()?.parse::<u64>().ok();
@@ -63,19 +69,23 @@ impl<P: Processor> Device for Host<P> {
         &self.info
     }
 
+    fn uses_int16_gemm(&self) -> bool {
+        self.processor.uses_int16_gemm()
+    }
+
     fn reserve(&mut self, bytes: u64) -> Result<u64> {
         self.arena = None;
         let arena = MmapMut::map_anon(bytes as usize).map_err(|error| {
             Error::Device(format!("cannot allocate {}: {error}; lower --samples or --seq-len", human_bytes(bytes)))
         })?;
-        // Only a hint: strided walks then miss the TLB less.
+        // Huge pages spare strided accesses many TLB misses. They are only a hint, so a refusal is ignored.
         #[cfg(target_os = "linux")]
         arena.advise(memmap2::Advice::HugePage).ok();
         Ok(self.arena.insert(arena).as_mut_ptr().expose_provenance() as u64)
     }
 
     unsafe fn execute(&self, op: &Op) -> Result<()> {
-        // SAFETY: the same contract.
+        // SAFETY: the caller guarantees a valid operation in the arena, which is host memory.
         unsafe { self.processor.execute(op) }
     }
 
@@ -90,28 +100,4 @@ impl<P: Processor> Device for Host<P> {
         unsafe { copy_nonoverlapping(with_exposed_provenance(address as usize), bytes.as_mut_ptr(), bytes.len()) };
         Ok(())
     }
-}
-
-/// The elements of one row of a matrix in host memory.
-///
-/// # Safety
-///
-/// The matrix is an argument of the operation being executed, `T` has the size of its elements, the row exists, and
-/// nothing writes to the row while the slice lives.
-#[inline(always)]
-pub(super) unsafe fn row<'a, T>(matrix: &crate::types::Matrix, row: u64) -> &'a [T] {
-    // SAFETY: as the caller promises.
-    unsafe { std::slice::from_raw_parts(with_exposed_provenance(matrix.at(row, 0) as usize), matrix.cols as usize) }
-}
-
-/// Like [`row`], for an output.
-///
-/// # Safety
-///
-/// As for [`row`], and nothing else reads the row either.
-#[inline(always)]
-pub(super) unsafe fn row_mut<'a, T>(matrix: &crate::types::Matrix, row: u64) -> &'a mut [T] {
-    let start = with_exposed_provenance_mut(matrix.at(row, 0) as usize);
-    // SAFETY: as the caller promises.
-    unsafe { std::slice::from_raw_parts_mut(start, matrix.cols as usize) }
 }

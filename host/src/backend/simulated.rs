@@ -1,7 +1,9 @@
+//! A GPU simulated on the host.
+
 use tb_kernels::{Kernel, simulator};
 
-use super::Processor;
 use super::gpu::{self, Launcher};
+use super::host::Processor;
 use crate::device::Op;
 use crate::types::Result;
 
@@ -10,12 +12,12 @@ pub struct SimulatedGpu;
 
 impl Launcher for SimulatedGpu {
     fn multiprocessors(&self) -> u32 {
-        // So few that small tests reach the kernels meant for large problems.
+        // The count is this low so that small tests reach the kernels meant for large problems.
         2
     }
 
     unsafe fn launch<K: Kernel + 'static>(&self, kernel: &K) -> Result<()> {
-        // SAFETY: the same contract.
+        // SAFETY: the caller guarantees the kernel's contract, and the arena is host memory.
         unsafe { simulator::launch(kernel) };
         Ok(())
     }
@@ -27,7 +29,7 @@ impl Processor for SimulatedGpu {
     }
 
     unsafe fn execute(&self, op: &Op) -> Result<()> {
-        // SAFETY: the same contract.
+        // SAFETY: the caller guarantees a valid operation whose matrices lie in the arena.
         unsafe { gpu::execute(self, op) }
     }
 }

@@ -1,3 +1,5 @@
+//! Planning memory before it exists.
+
 use crate::types::{DType, Matrix};
 
 /// Lays out matrices one after another. It holds no memory: an [`Engine`](super::Engine) reserves its peak afterwards.

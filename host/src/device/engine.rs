@@ -1,4 +1,4 @@
-//! The safe face of a device: every call is checked here, once, for all back ends.
+//! The safe interface to a device: every call is checked here, once, for all back ends.
 
 use std::cell::RefCell;
 use std::ops::Range;
@@ -6,8 +6,10 @@ use std::sync::atomic::{AtomicU64, Ordering};
 
 use bytemuck::Pod;
 
-use super::view::is_gapless;
-use super::{Access, Arena, Device, DeviceInfo, Op, View, contracts};
+use super::arena::Arena;
+use super::interface::{Device, DeviceInfo};
+use super::ops::{Access, Op};
+use super::view::{View, is_contiguous};
 use crate::types::{Error, Matrix, Result, human_bytes};
 
 /// A device with its arena.
@@ -16,11 +18,11 @@ pub struct Engine {
     base: u64,
     capacity: u64,
     room: u64,
-    /// The addresses of memory that belongs to someone else, while it may be used.
+    /// The address ranges of another library's matrices, during [`Self::with_borrowed`].
     borrowed: Vec<Range<u64>>,
-    /// Tells its present arena from every other.
+    /// Identifies the present allocation, so that a recording made for another one is refused.
     arena_number: u64,
-    /// While it records: the operations so far.
+    /// The operations so far, during [`Self::record`].
     recorded: RefCell<Option<Vec<Op>>>,
 }
 
@@ -50,12 +52,17 @@ impl Engine {
         }
     }
 
-    /// What its device is.
+    /// The device's properties.
     pub fn info(&self) -> &DeviceInfo {
         self.device.info()
     }
 
-    /// The most that an arena may take.
+    /// Whether the device rounds the operands of a GEMM to int16 where `Gemm::allow_int16` permits.
+    pub fn uses_int16_gemm(&self) -> bool {
+        self.device.uses_int16_gemm()
+    }
+
+    /// The most bytes that an arena may take.
     pub fn room(&self) -> u64 {
         self.room
     }
@@ -91,8 +98,8 @@ impl Engine {
         self.base + matrix.address
     }
 
-    /// Lets `work` use matrices at the device's own addresses. It comes after all that a CUDA stream has been given so
-    /// far, and before all that it is given later.
+    /// Lets `work` use matrices at the device's own addresses. It runs after everything already queued on the CUDA
+    /// `stream`, and before everything queued there later.
     ///
     /// # Safety
     ///
@@ -107,7 +114,7 @@ impl Engine {
         self.borrowed
             .extend(matrices.iter().map(|own| own.address..own.address.saturating_add(span(own).unwrap_or(0))));
         let offsets = matrices.map(|own| Matrix { address: own.address.wrapping_sub(self.base), ..own });
-        // SAFETY: the caller's stream.
+        // SAFETY: the caller guarantees that the stream is alive.
         let order = |comes_first| unsafe { self.device.order_with(stream, comes_first) };
         let (outcome, handed_back) = (order(false).and_then(|()| work(self, offsets)), order(true));
         self.borrowed.clear();
@@ -118,7 +125,7 @@ impl Engine {
     pub fn run(&self, op: impl Into<Op>) -> Result<()> {
         let planned = op.into();
         let mut placed = planned;
-        let mut fault = (!contracts::holds(&planned)).then_some("its shapes or types do not fit");
+        let mut fault = (!planned.is_valid()).then_some("its shapes or types do not fit");
         placed.for_each_matrix(|name, matrix, access| {
             if !self.contains(matrix) {
                 fault = Some("a matrix lies outside the arena");
@@ -156,28 +163,28 @@ impl Engine {
         unsafe { self.device.repeat(recording.number, &recording.ops) }
     }
 
-    /// Fills a gapless matrix with the bytes of `values`.
+    /// Fills a contiguous matrix with the bytes of `values`.
     pub fn upload<T: Pod>(&self, matrix: Matrix, values: &[T]) -> Result<()> {
         let address = self.locate_copy(&matrix, size_of_val(values))?;
         // SAFETY: `locate_copy` checked that so many bytes lie in the arena.
         unsafe { self.device.upload(address, bytemuck::cast_slice(values)) }
     }
 
-    /// Like [`Self::upload`], beside the work since the last [`Self::synchronize`], which must not use the matrix.
+    /// Fills a contiguous matrix while the work since the last [`Self::synchronize`] runs. That work must not use it.
     pub fn upload_early(&self, matrix: Matrix, bytes: &[u8]) -> Result<()> {
         let address = self.locate_copy(&matrix, bytes.len())?;
         // SAFETY: `locate_copy` checked that so many bytes lie in the arena.
         unsafe { self.device.upload_early(address, bytes) }
     }
 
-    /// Fills `values` with the bytes of a gapless matrix.
+    /// Fills `values` with the bytes of a contiguous matrix.
     pub fn download<T: Pod>(&self, matrix: Matrix, values: &mut [T]) -> Result<()> {
         let address = self.locate_copy(&matrix, size_of_val(values))?;
         // SAFETY: `locate_copy` checked that so many bytes lie in the arena.
         unsafe { self.device.download(address, bytemuck::cast_slice_mut(values)) }
     }
 
-    /// The bytes of a gapless matrix, as a new vector.
+    /// The bytes of a contiguous matrix, as a new vector.
     pub fn fetch<T: Pod>(&self, matrix: Matrix) -> Result<Vec<T>> {
         let mut values = vec![T::zeroed(); matrix.bytes() / size_of::<T>()];
         self.download(matrix, &mut values)?;
@@ -192,7 +199,7 @@ impl Engine {
     fn locate_copy(&self, matrix: &Matrix, bytes: usize) -> Result<u64> {
         if self.recorded.borrow().is_none()
             && self.contains(matrix)
-            && is_gapless(matrix)
+            && is_contiguous(matrix)
             && span(matrix) == Some(bytes as u64)
         {
             return Ok(matrix.address.wrapping_add(self.base));
@@ -220,7 +227,7 @@ fn span(matrix: &Matrix) -> Option<u64> {
     (matrix.rows - 1).checked_mul(matrix.stride)?.checked_add(matrix.cols)?.checked_mul(matrix.dtype.bytes())
 }
 
-/// Exact for parts of one matrix; others overlap if their spans do.
+/// Whether two matrices share memory. The answer is exact for equal row strides, and conservative otherwise.
 fn overlap(a: &Matrix, b: &Matrix) -> bool {
     let (first, second) = if a.address <= b.address { (a, b) } else { (b, a) };
     let gap = second.address - first.address;

@@ -1,4 +1,4 @@
-//! Parts of matrices, and the spelling of products.
+//! Views of matrices, and a constructor for GEMMs.
 
 use std::ops::Range;
 
@@ -8,23 +8,23 @@ use crate::types::{DType, Matrix};
 
 /// Other ways to see a matrix's memory. A view outside its matrix is a fault of the caller, and panics.
 pub trait View {
-    /// Some rows.
+    /// A range of rows.
     fn rows_in(self, rows: Range<u64>) -> Matrix;
-    /// Some columns.
+    /// A range of columns.
     fn cols_in(self, cols: Range<u64>) -> Matrix;
-    /// The start of a gapless matrix's memory, as a matrix of any type and shape that fits.
+    /// The start of a contiguous matrix's memory, as a matrix of any type and shape that fits.
     fn reused(self, dtype: DType, rows: u64, cols: u64) -> Matrix;
-    /// A gapless matrix as one row.
+    /// A contiguous matrix as one row.
     fn flat(self) -> Matrix;
 
     /// The first rows. An absent matrix stays so.
     fn top(self, rows: u64) -> Matrix;
 
-    /// Some rows. An absent matrix stays so.
+    /// A range of rows. An absent matrix stays so.
     fn rows_if_any(self, rows: Range<u64>) -> Matrix;
     /// The bytes of its elements.
     fn bytes(self) -> usize;
-    /// As an operand of a [`gemm`]: transposed.
+    /// Its transpose, as an operand of [`gemm`].
     fn transposed(self) -> Operand;
 }
 
@@ -41,7 +41,7 @@ impl View for Matrix {
 
     fn reused(self, dtype: DType, rows: u64, cols: u64) -> Matrix {
         let fits = rows * cols * dtype.bytes() <= self.rows * self.cols * self.dtype.bytes();
-        assert!(fits && is_gapless(&self), "{rows} x {cols} of {dtype:?} in {self:?}");
+        assert!(fits && is_contiguous(&self), "{rows} x {cols} of {dtype:?} in {self:?}");
         Matrix { address: self.address, rows, cols, stride: cols, dtype }
     }
 
@@ -66,7 +66,7 @@ impl View for Matrix {
     }
 }
 
-pub(super) fn is_gapless(matrix: &Matrix) -> bool {
+pub(super) fn is_contiguous(matrix: &Matrix) -> bool {
     matrix.rows <= 1 || matrix.stride == matrix.cols
 }
 
@@ -83,7 +83,7 @@ impl From<Matrix> for Operand {
     }
 }
 
-/// `out`, updated by the product `a b` as mathematics writes it.
+/// The GEMM that computes `a b`, with `a` as M x K and `b` as K x N, and applies `epilogue` to `out`.
 pub fn gemm(out: Matrix, epilogue: Epilogue, a: impl Into<Operand>, b: impl Into<Operand>) -> Gemm {
     let (a, b) = (a.into(), b.into());
     let (a_mn_major, b_mn_major) = (a.transposed, !b.transposed);

@@ -5,7 +5,7 @@ use std::cmp::Ordering;
 use rayon::prelude::*;
 
 use super::{PruneTarget, coring};
-use crate::backend::reference::{Picks, operate};
+use crate::device::{Removals, obs_prune};
 use crate::types::{Compensation, EhapSettings, Real, Score, Strategy};
 
 /// What scales a Fisher diagonal with this sum of squares to a norm of 1.
@@ -154,8 +154,10 @@ fn block_obs<T: Real>(weights: &mut [T], diagonal: &Vec<T>, snapshots: &[Vec<T>]
             values.map_or(&*weights, |values| &values[own.clone()]).iter().map(|&value| value * T::of(scale)).collect()
         };
         let columns: Vec<Vec<T>> = (0..snapshots.len().max(1)).map(column).collect();
-        let picks =
-            goal.sparsity.pattern().map_or(Picks::Count(quotas[block] as usize), |pattern| Picks::Until(pattern.nm()));
-        operate(weights, &diagonal[own], &columns, picks);
+        let removals = goal
+            .sparsity
+            .pattern()
+            .map_or(Removals::Count(quotas[block] as usize), |pattern| Removals::Until(pattern.nm()));
+        obs_prune(weights, &diagonal[own], &columns, removals);
     });
 }

@@ -23,9 +23,6 @@ mod convert;
 mod correlation;
 mod cross_entropy;
 mod ehap_importance;
-mod kl_divergence;
-mod kv_cache_store;
-
 mod embed_backward;
 mod fill;
 mod fisher_accumulate;
@@ -38,6 +35,8 @@ mod gemm_mma;
 mod gemm_split_k;
 mod gemm_wgmma;
 mod im2col;
+mod kl_divergence;
+mod kv_cache_store;
 mod linear;
 mod linear_mma;
 mod linear_thin;
@@ -79,9 +78,6 @@ pub use convert::Convert;
 pub use correlation::Correlation;
 pub use cross_entropy::CrossEntropy;
 pub use ehap_importance::EhapImportance;
-pub use kl_divergence::KlDivergence;
-pub use kv_cache_store::KvCacheStore;
-
 pub use embed_backward::EmbedBackward;
 pub use fill::Fill;
 pub use fisher_accumulate::FisherAccumulate;
@@ -94,6 +90,8 @@ pub use gemm_mma::GemmMma;
 pub use gemm_split_k::SumSlices;
 pub use gemm_wgmma::{GemmWgmma, TensorMap, WgmmaPlan};
 pub use im2col::{Axis, Geometry, Im2col};
+pub use kl_divergence::KlDivergence;
+pub use kv_cache_store::KvCacheStore;
 pub use linear::Linear;
 pub use linear_mma::LinearMma;
 pub use linear_thin::LinearThin;
@@ -113,3 +111,70 @@ pub use soft_cap::SoftCap;
 pub use sparsegpt_sweep::SparseGptSweep;
 pub use split::Split;
 pub use threshold::Threshold;
+
+/// The table of operations. It calls the macro `$define` with the whole table, and the host generates from that its
+/// `Op` enum, its bounds and overlap checks, and the default dispatch of each back end.
+///
+/// A line is `Arguments(matrices that it only reads => matrices that it writes)`, and must name every matrix of the
+/// struct. Its section says how it runs:
+///
+/// - `per_item` and `per_row` kernels implement [`PerItem`](crate::PerItem) or [`PerRow`](crate::PerRow). A GPU
+///   launches them and the CPU loops over them, unless that back end has a faster version.
+/// - `cooperative` kernels use shared memory or warp instructions. Each back end must say how it runs them.
+#[macro_export]
+macro_rules! with_operations {
+    ($define:ident) => {
+        $define! {
+            per_item {
+                Activate(gate, up => out);
+                ActivateBackward(gate, up, d_out => d_gate, d_up);
+                AddBias(bias => out);
+                ApplyMask(mask => weights);
+                Col2im(patches => images);
+                ColumnDot(a, b => out);
+                Compress(dense => values, indices);
+                Convert(source => out);
+                Correlation(lower, scales => out);
+                EhapImportance(weights, fisher => scores);
+                EmbedBackward(d_out, firsts, nexts => d_table);
+                Fill(=> out);
+                FisherAccumulate(gradients => fisher);
+                FisherDiagonal(gradients => fisher);
+                GatherColumns(source, order => out);
+                GatherRows(table, picks, weights => out);
+                Im2col(images => patches);
+                KvCacheStore(source, positions => cache);
+                MaskStep(gradient => mask, weights, master, momentum, variance);
+                NmMask24(scores => mask);
+                NmMaskGeneric(scores => mask);
+                OptimizerStep(gradient, mask => weights, master, momentum, variance);
+                Overlap(scores => out);
+                Rope(angles, positions => heads);
+                ScaleColumns(source, minus, scales => out);
+                SoftCap(=> logits, gradient);
+                Split(source => high, low);
+                Threshold(scores, safe => counts, passed);
+            }
+            per_row {
+                BlockError(target => output, rounded, losses);
+                CrossEntropy(logits, targets => losses, gradient);
+                KlDivergence(student, teacher => results, gradient);
+                Norm(input, gain, bias => out, normalized, scales);
+                NormBackward(normalized, scales, gain, d_out => d_input, rounded);
+                RowDot(a, b => out);
+                Sample(logits, seeds => tokens);
+            }
+            cooperative {
+                AdmmProject(dense => state, step, mask);
+                Attention(queries, keys, values => out, lse);
+                AttentionBackward(queries, keys, values, out, lse, d_out => d_queries, d_keys, d_values, deltas);
+                AttentionDecode(queries, keys, values, positions => out);
+                BlockObs(fisher, snapshots, quotas => weights);
+                CholeskyTile(=> matrix, inverse, failure);
+                Gemm(a, b => out);
+                Linear(input, weights, indices => out);
+                SparseGptSweep(factor => weights, errors, mask);
+            }
+        }
+    };
+}

@@ -9,7 +9,7 @@ use tb_kernels::ops::{Attention, AttentionDecode};
 
 use super::Tier;
 use super::tile::{self, Extent, SIDE, Scratch, narrow, reduce, widen_row};
-use crate::backend::host::row_mut;
+use crate::device::rows::row_mut;
 
 /// Queries that go through both products together. Their scores stay near, and few lie beyond the diagonal.
 const BAND: usize = 8 * tile::STRIP;

@@ -1,4 +1,5 @@
-//! The gradients of attention, split as on the GPU: a task owns a tile of queries or of keys, and the other side passes.
+//! The gradients of attention, split as on the GPU: a task owns a tile of queries or of keys, and the other side
+//! passes.
 
 use std::f32::consts::LN_2;
 
@@ -7,7 +8,7 @@ use tb_kernels::ops::AttentionBackward;
 use super::Tier;
 use super::attention::{apply_cap, clear_outside, earliest_keys, part, seen_keys, weight, within};
 use super::tile::{self, Extent, SIDE, Scratch, narrow};
-use crate::backend::host::{row, row_mut};
+use crate::device::rows::{row, row_mut};
 
 /// # Safety
 ///

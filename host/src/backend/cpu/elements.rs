@@ -7,7 +7,7 @@ use tb_kernels::{Activation, SLOTS, sum_of_slots};
 
 use super::tile::{narrow, widen};
 use super::{Tier, shared};
-use crate::backend::host::{row, row_mut};
+use crate::device::rows::{row, row_mut};
 use crate::types::DType;
 
 pub unsafe fn convert(tier: Tier, op: &Convert) {

@@ -13,7 +13,7 @@ use super::tile::halves;
 #[cfg(target_arch = "x86_64")]
 use super::vector::Vector;
 use super::vector::prefetch;
-use crate::backend::host::row;
+use crate::device::rows::row;
 
 /// With more, a tile of tokens is the faster way.
 pub const FEW_TOKENS: u64 = 8;
@@ -111,7 +111,8 @@ fn kept(tier: Tier, indices: u32, members: &[Lanes; 4]) -> [Lanes; 2] {
         // SAFETY: both vector tiers have AVX2, and both types are 32 bytes that may hold any bits.
         return unsafe {
             let [a, b, c, d] = std::mem::transmute::<[Lanes; 4], [__m256; 4]>(*members);
-            // A blend goes by the highest bit, and the first kept weight is never the last member, nor the second the first.
+            // A blend goes by the highest bit, and the first kept weight is never the last member, nor the second the
+            // first.
             let bit3 =
                 _mm256_sllv_epi32(_mm256_set1_epi32(indices as i32), _mm256_setr_epi32(28, 24, 20, 16, 12, 8, 4, 0));
             let (bit2, bit1, bit0) =

@@ -8,7 +8,7 @@ use tb_kernels::{SLOTS, sum_of_slots};
 
 use super::Tier;
 use super::tile::{narrow, reduce};
-use crate::backend::host::{row, row_mut};
+use crate::device::rows::{row, row_mut};
 
 /// The first column that has the largest number, and that number.
 #[inline(always)]

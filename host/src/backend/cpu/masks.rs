@@ -4,7 +4,7 @@ use tb_kernels::ops::NmMask24;
 
 use super::Tier;
 use super::tile::widen_row;
-use crate::backend::host::row_mut;
+use crate::device::rows::row_mut;
 
 const GROUPS_IN_TASK: usize = 512;
 

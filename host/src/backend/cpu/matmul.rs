@@ -8,7 +8,7 @@ use tb_kernels::ops::Gemm;
 use super::dot::{self, Operands};
 use super::tile::{self, Extent, ROWS, SIDE, Scratch, Tile};
 use super::{PackedB, Tier, amx};
-use crate::backend::host::row;
+use crate::device::rows::row;
 use crate::types::{CpuTier, DType, Error, Matrix, Result};
 
 /// Rows of a task: its left tile then stays in L2 while the sums and the right operand pass by.

@@ -25,11 +25,10 @@ mod vector;
 use std::sync::{Mutex, MutexGuard, PoisonError};
 
 pub use packed::PackedB;
-use tb_kernels::ops::{Epilogue, Gemm};
+use tb_kernels::ops::{Epilogue, Gemm, Linear};
 pub use tier::Tier;
 
-use super::Processor;
-use super::reference::Reference;
+use super::host::{F32_FMA, Processor};
 use crate::device::{Op, gemm};
 use crate::types::{CpuTier, DType, Error, Matrix, Result};
 
@@ -93,6 +92,45 @@ impl Cpu {
         // SAFETY: both matrices lie in their slices, and a bf16 product reads its right operand from `b` alone.
         unsafe { matmul::run(self.tier, &gemm(out, Epilogue::Assign, left, Matrix::ABSENT), b) }.map(|()| sums)
     }
+
+    /// Packs the operands of a GEMM as its type needs, and computes it.
+    ///
+    /// # Safety
+    ///
+    /// The operation meets its contract, its matrices are allocated in host memory, and no output overlaps another.
+    unsafe fn gemm(&self, op: &Gemm) -> Result<()> {
+        // SAFETY: the caller guarantees the contract, which allows int16 only for bf16 operands.
+        unsafe {
+            if op.allow_int16 && self.uses_int16_gemm() {
+                rough::run(self.tier, op, &mut lock(&self.quantized));
+                return Ok(());
+            }
+            let mut packed = lock(&self.packed);
+            if op.b.dtype == DType::Bf16 {
+                packed.pack(&op.b, op.b_mn_major);
+            }
+            matmul::run(self.tier, op, &packed)
+        }
+    }
+
+    /// Picks a linear layer's kernel by the number of tokens, and by whether its weights are packed 2:4.
+    ///
+    /// # Safety
+    ///
+    /// The operation meets its contract, its matrices are allocated in host memory, and no output overlaps another.
+    unsafe fn linear(&self, op: &Linear) -> Result<()> {
+        // SAFETY: the caller guarantees the contract, and each kernel gets a weight format that it reads.
+        unsafe {
+            if op.out.rows <= linear::FEW_TOKENS {
+                linear::of_few_tokens(self.tier, op, &mut lock(&self.spread));
+            } else if op.indices.is_present() {
+                sparse::run(self.tier, op);
+            } else {
+                self.gemm(&op.as_gemm())?;
+            }
+        }
+        Ok(())
+    }
 }
 
 fn matrix<T>(start: *const T, rows: usize, cols: usize, dtype: DType) -> Matrix {
@@ -114,76 +152,59 @@ impl Processor for Cpu {
         match self.tier.name() {
             CpuTier::Amx => "amx",
             CpuTier::Avx512Bf16 => "avx512-bf16",
-            _ => super::host::PLAIN,
+            _ => F32_FMA,
         }
     }
 
+    fn uses_int16_gemm(&self) -> bool {
+        // AMX runs only where the user named it, so it gets every bf16 GEMM.
+        self.tier.name() != CpuTier::Amx
+    }
+
     unsafe fn execute(&self, op: &Op) -> Result<()> {
-        let tier = self.tier;
-        // SAFETY: each function has the contract of this one.
-        unsafe {
-            match op {
-                Op::FisherDiagonal(op) => shared::items(tier, op),
-                Op::FisherAccumulate(op) => shared::items(tier, op),
-                Op::EhapImportance(op) => shared::items(tier, op),
-                Op::NmMask24(op) => masks::two_of_four(tier, op),
-                Op::NmMaskGeneric(op) => shared::items(tier, op),
-                Op::ApplyMask(op) => shared::items(tier, op),
-                Op::Convert(op) => elements::convert(tier, op),
-                Op::Split(op) => shared::items(tier, op),
-                Op::Fill(op) => shared::items(tier, op),
-                Op::ScaleColumns(op) => shared::items(tier, op),
-                Op::RowDot(op) => shared::rows(tier, op),
-                // AMX runs only where it was asked for, so it gets these too.
-                Op::Gemm(op) if op.allow_int16 && tier.name() != CpuTier::Amx => {
-                    rough::run(tier, op, &mut lock(&self.quantized))
-                }
-                Op::Gemm(op) => {
-                    let mut packed = lock(&self.packed);
-                    if op.b.dtype == DType::Bf16 {
-                        packed.pack(&op.b, op.b_mn_major);
-                    }
-                    matmul::run(tier, op, &packed)?;
-                }
-                Op::Linear(op) if op.out.rows <= linear::FEW_TOKENS => {
-                    linear::of_few_tokens(tier, op, &mut lock(&self.spread))
-                }
-                Op::Linear(op) if op.indices.is_present() => sparse::run(tier, op),
-                Op::Linear(op) => self.execute(&op.as_gemm().into())?,
-                Op::Compress(op) => shared::items(tier, op),
-                Op::AddBias(op) => shared::items(tier, op),
-                Op::GatherRows(op) => shared::items(tier, op),
-                Op::SoftCap(op) => shared::items(tier, op),
-                Op::KvCacheStore(op) => shared::items(tier, op),
-                Op::Im2col(op) => shared::items(tier, op),
-                Op::Col2im(op) => shared::items(tier, op),
-                Op::Norm(op) => elements::norm(tier, op),
-                Op::Rope(op) => shared::items(tier, op),
-                Op::Attention(op) => attention::run(tier, op),
-                Op::Activate(op) => elements::activate(tier, op),
-                Op::CrossEntropy(op) => logits::cross_entropy(tier, op),
-                Op::Threshold(op) => shared::items(tier, op),
-                Op::ColumnDot(op) => shared::items(tier, op),
-                Op::Sample(op) => shared::rows(tier, op),
-                Op::EmbedBackward(op) => shared::items(tier, op),
-                Op::NormBackward(op) => shared::rows(tier, op),
-                Op::ActivateBackward(op) => shared::items(tier, op),
-                Op::KlDivergence(op) => logits::divergence(tier, op),
-                Op::BlockError(op) => shared::rows(tier, op),
-                Op::MaskStep(op) => shared::items(tier, op),
-                Op::Overlap(op) => solvers::overlap(tier, op),
-                Op::GatherColumns(op) => shared::items(tier, op),
-                Op::OptimizerStep(op) => shared::items(tier, op),
-                Op::BlockObs(op) => solvers::block_obs(tier, op),
-                Op::AttentionDecode(op) => attention::decode(tier, op),
-                Op::AttentionBackward(op) => attention_backward::run(tier, op),
-                Op::Correlation(op) => shared::items(tier, op),
-                // Too little work to repay a faster version.
-                Op::CholeskyTile(_) => Reference.execute(op)?,
-                Op::SparseGptSweep(op) => solvers::sparsegpt_sweep(tier, op),
-                Op::AdmmProject(op) => solvers::admm_project(tier, op),
-            }
-        }
-        Ok(())
+        // SAFETY: `dispatch` has this method's contract.
+        unsafe { dispatch(self, op) }
     }
 }
+
+/// Defines `dispatch` from the table of operations. The match is exhaustive, so a cooperative kernel needs an arm here.
+/// An arm for any other kernel replaces the default loop over it.
+macro_rules! define_dispatch {
+    (per_item { $($item:ident $_i:tt;)* } per_row { $($row:ident $_r:tt;)* } cooperative $_c:tt) => {
+        /// Computes an operation on all threads.
+        ///
+        /// # Safety
+        ///
+        /// The operation meets its contract, its matrices are allocated in host memory, and no output overlaps another.
+        unsafe fn dispatch(cpu: &Cpu, op: &Op) -> Result<()> {
+            let tier = cpu.tier;
+            // SAFETY: each function that is called has this one's contract.
+            unsafe {
+                match op {
+                    Op::Activate(op) => elements::activate(tier, op),
+                    Op::AdmmProject(op) => solvers::admm_project(tier, op),
+                    Op::Attention(op) => attention::run(tier, op),
+                    Op::AttentionBackward(op) => attention_backward::run(tier, op),
+                    Op::AttentionDecode(op) => attention::decode(tier, op),
+                    Op::BlockObs(op) => solvers::block_obs(tier, op),
+                    // One tile is too little work to repay a faster version.
+                    Op::CholeskyTile(_) => op.run_reference(),
+                    Op::Convert(op) => elements::convert(tier, op),
+                    Op::CrossEntropy(op) => logits::cross_entropy(tier, op),
+                    Op::Gemm(op) => cpu.gemm(op)?,
+                    Op::KlDivergence(op) => logits::divergence(tier, op),
+                    Op::Linear(op) => cpu.linear(op)?,
+                    Op::NmMask24(op) => masks::two_of_four(tier, op),
+                    Op::Norm(op) => elements::norm(tier, op),
+                    Op::Overlap(op) => solvers::overlap(tier, op),
+                    Op::SparseGptSweep(op) => solvers::sparsegpt_sweep(tier, op),
+                    $(#[allow(unreachable_patterns)] Op::$item(op) => shared::items(tier, op),)*
+                    $(#[allow(unreachable_patterns)] Op::$row(op) => shared::rows(tier, op),)*
+                }
+            }
+            Ok(())
+        }
+    };
+}
+
+tb_kernels::with_operations!(define_dispatch);

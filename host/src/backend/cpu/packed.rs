@@ -9,7 +9,7 @@ use rayon::prelude::*;
 use super::Tier;
 use super::tile::{PANEL, Panels, split_words};
 use super::vector::prefetch;
-use crate::backend::host::row;
+use crate::device::rows::row;
 use crate::types::Matrix;
 
 /// Two depths of one panel.

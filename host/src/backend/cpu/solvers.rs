@@ -5,8 +5,8 @@ use tb_kernels::{Nm, score_key};
 
 use super::Tier;
 use super::tile::{SIDE, narrow, store_row, widen_row};
-use crate::backend::host::{row, row_mut};
-use crate::backend::reference;
+use crate::device::prune_one_block;
+use crate::device::rows::{row, row_mut};
 
 pub unsafe fn sparsegpt_sweep(tier: Tier, op: &SparseGptSweep) {
     let m = op.pattern.m as usize;
@@ -179,6 +179,6 @@ pub unsafe fn block_obs(tier: Tier, op: &BlockObs) {
         u64::from(op.length).pow(2),
         #[inline(always)]
         // SAFETY: the caller's contract; a task has its own block.
-        |block| unsafe { reference::prune_one_block(op, block) },
+        |block| unsafe { prune_one_block(op, block) },
     );
 }

@@ -6,7 +6,7 @@ use super::Tier;
 use super::tier::Instructions;
 use super::tile::{self, ROWS, SIDE, Scratch, halves};
 use super::vector::{Vector, prefetch};
-use crate::backend::host::row;
+use crate::device::rows::row;
 
 /// Vectors run along the tokens, so that a kept weight multiplies just the inputs that it needs. The sums are those of
 /// the dense product without its zeros.

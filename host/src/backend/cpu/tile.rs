@@ -11,7 +11,7 @@ use half::f16;
 use super::Tier;
 use super::tier::Instructions;
 use super::vector::{Vector, prefetch};
-use crate::backend::host::{row, row_mut};
+use crate::device::rows::{row, row_mut};
 use crate::types::{DType, Matrix};
 
 /// Rows of a left or a result tile.

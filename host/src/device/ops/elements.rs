@@ -1,13 +1,18 @@
-//! Reading and writing one element at a time, and the order of a row's sum.
+//! What the scalar references share: access to one element at a time, and the orders of sums and of scores.
+
+use std::cmp::Ordering;
 
 use half::{bf16, f16};
-use tb_kernels::SLOTS;
+use tb_kernels::{Nm, SLOTS};
 
-use crate::backend::host;
+use crate::device::rows;
 use crate::types::{DType, Matrix};
 
-/// Only for the arguments of the operation that `Reference` is executing, which is what makes it safe.
-pub(super) trait Elements {
+/// Bounds-checked access to a matrix in host memory.
+///
+/// These methods are sound only on the arguments of a running `Operation::reference`, whose caller guarantees that
+/// the memory exists. That is why the trait is visible only inside `device::ops`.
+pub trait Elements {
     fn word(&self, row: u64, col: u64) -> u32;
     fn put_word(&self, row: u64, col: u64, word: u32);
     fn value(&self, row: u64, col: u64) -> f32;
@@ -22,21 +27,21 @@ impl Elements for Matrix {
         // SAFETY: the engine checked the matrix, the row exists, and one thread runs.
         unsafe {
             match self.dtype.bytes() {
-                1 => host::row::<u8>(self, row)[col as usize].into(),
-                2 => host::row::<u16>(self, row)[col as usize].into(),
-                _ => host::row::<u32>(self, row)[col as usize],
+                1 => rows::row::<u8>(self, row)[col as usize].into(),
+                2 => rows::row::<u16>(self, row)[col as usize].into(),
+                _ => rows::row::<u32>(self, row)[col as usize],
             }
         }
     }
 
     fn put_word(&self, row: u64, col: u64, word: u32) {
         assert!(row < self.rows);
-        // SAFETY: as for `word`.
+        // SAFETY: the engine checked the matrix, the row exists, and one thread runs.
         unsafe {
             match self.dtype.bytes() {
-                1 => host::row_mut(self, row)[col as usize] = word as u8,
-                2 => host::row_mut(self, row)[col as usize] = word as u16,
-                _ => host::row_mut(self, row)[col as usize] = word,
+                1 => rows::row_mut(self, row)[col as usize] = word as u8,
+                2 => rows::row_mut(self, row)[col as usize] = word as u16,
+                _ => rows::row_mut(self, row)[col as usize] = word,
             }
         }
     }
@@ -67,7 +72,7 @@ impl Elements for Matrix {
 }
 
 /// The sum of a row in the order of [`SLOTS`]; `add(sum, col)` adds one column's term.
-pub(super) fn slot_sum(cols: u64, add: impl Fn(f32, u64) -> f32) -> f32 {
+pub fn slot_sum(cols: u64, add: impl Fn(f32, u64) -> f32) -> f32 {
     let mut slots = [0.0; SLOTS];
     for col in 0..cols {
         slots[col as usize % SLOTS] = add(slots[col as usize % SLOTS], col);
@@ -81,8 +86,20 @@ pub(super) fn slot_sum(cols: u64, add: impl Fn(f32, u64) -> f32) -> f32 {
 }
 
 /// A row's largest number, and the first column that has it.
-pub(super) fn largest(cols: u64, value: impl Fn(u64) -> f32) -> (f32, u64) {
+pub fn argmax(cols: u64, value: impl Fn(u64) -> f32) -> (f32, u64) {
     (0..cols)
         .map(|col| (value(col), col))
         .fold((f32::NEG_INFINITY, 0), |best, next| if next.0 > best.0 { next } else { best })
+}
+
+/// The mask of the N members that sort highest; the sort is stable, so ties keep the lower index.
+pub fn highest(pattern: Nm, compare: impl Fn(u64, u64) -> Ordering) -> u32 {
+    let mut members: Vec<u64> = (0..pattern.m.into()).collect();
+    members.sort_by(|&a, &b| compare(b, a));
+    members.iter().take(pattern.n as usize).map(|member| 1 << member).sum()
+}
+
+/// Orders scores by value, with NaN above every number.
+pub fn by_score(a: f32, b: f32) -> Ordering {
+    a.partial_cmp(&b).unwrap_or(a.is_nan().cmp(&b.is_nan()))
 }

@@ -1,15 +1,38 @@
-//! [`BlockObs`] for one block, in any precision and of any length and rank.
+//! Optimal Brain Surgeon on blocks of weights. The solvers also call [`obs_prune`], in f64 and at any length and rank.
 
 use tb_kernels::Nm;
-use tb_kernels::ops::BlockObs;
+use tb_kernels::ops::*;
 
+use super::checks::{FLOAT, absent_or, is};
 use super::elements::Elements;
+use super::operation::Operation;
+use crate::types::DType::{F32, U32};
 use crate::types::Real;
 
-/// When picking ends.
+impl Operation for BlockObs {
+    fn is_valid(&self) -> bool {
+        let (count, m) = (self.weights.cols, self.pattern.m);
+        let is_grouped =
+            (1..m).contains(&self.pattern.n) && self.length.is_multiple_of(m) && count.is_multiple_of(m.into());
+        (1..=BlockObs::MAX_LENGTH).contains(&self.length)
+            && is(self.weights, &[F32], (1, count))
+            && absent_or(self.fisher, &[F32], (1, count))
+            && is(self.snapshots, FLOAT, (self.snapshots.rows.min(BlockObs::RANK as u64), count))
+            && if self.quotas.is_present() { is(self.quotas, &[U32], (1, self.count())) } else { is_grouped }
+    }
+
+    unsafe fn reference(self) {
+        // SAFETY: the caller guarantees the contract of `reference`, and one thread runs.
+        (0..self.count()).for_each(|block| unsafe { prune_one_block(&self, block) });
+    }
+}
+
+/// How many weights a block loses.
 #[derive(Clone, Copy)]
-pub enum Picks {
+pub enum Removals {
+    /// Exactly this many.
     Count(usize),
+    /// As many as make the block N:M.
     Until(Nm),
 }
 
@@ -20,7 +43,7 @@ fn dot<T: Real>(a: &[T], b: impl IntoIterator<Item = T>) -> T {
 
 /// Prunes a block whose Hessian is `diag(diagonal) + U Uᵀ`; `snapshots` are the columns of `U`, at least one.
 #[inline(always)]
-pub fn operate<T: Real>(weights: &mut [T], diagonal: &[T], snapshots: &[Vec<T>], picks: Picks) {
+pub fn obs_prune<T: Real>(weights: &mut [T], diagonal: &[T], snapshots: &[Vec<T>], removals: Removals) {
     let (length, rank) = (weights.len(), snapshots.len());
     let roots: Vec<T> = diagonal.iter().map(|&d| if d > T::zero() { d.sqrt() } else { T::one() }).collect();
     let z: Vec<Vec<T>> =
@@ -47,9 +70,9 @@ pub fn operate<T: Real>(weights: &mut [T], diagonal: &[T], snapshots: &[Vec<T>],
         weights[i] = weights[i] * roots[i];
     }
 
-    let (group, spare, count) = match picks {
-        Picks::Count(count) => (1, 1, count.min(length)),
-        Picks::Until(Nm { n, m }) => (m as usize, (m - n) as usize, length / m as usize * (m - n) as usize),
+    let (group, spare, count) = match removals {
+        Removals::Count(count) => (1, 1, count.min(length)),
+        Removals::Until(Nm { n, m }) => (m as usize, (m - n) as usize, length / m as usize * (m - n) as usize),
     };
     let (mut picked, mut may_go, mut scratch) = (vec![false; length], vec![true; length], vec![T::zero(); length]);
     let floor = T::of(BlockObs::FLOOR.into());
@@ -85,9 +108,12 @@ pub fn operate<T: Real>(weights: &mut [T], diagonal: &[T], snapshots: &[Vec<T>],
     }
 }
 
+/// Prunes block number `block` of an operation.
+///
 /// # Safety
 ///
-/// That of [`Device::execute`](crate::device::Device::execute), and nothing else touches this block's weights.
+/// The operation is valid, its matrices are allocated in host memory, `block` is below `op.count()`, and no other
+/// thread uses this block's weights during the call.
 #[inline(always)]
 pub unsafe fn prune_one_block(op: &BlockObs, block: u64) {
     let first = block * u64::from(op.length);
@@ -98,8 +124,11 @@ pub unsafe fn prune_one_block(op: &BlockObs, block: u64) {
     let snapshot = |k: u64| {
         collect(&|col| if k < op.snapshots.rows { op.snapshots.value(k, col) * op.scales[k as usize] } else { 0.0 })
     };
-    let picks =
-        if op.quotas.is_present() { Picks::Count(op.quotas.word(0, block) as usize) } else { Picks::Until(op.pattern) };
-    operate(&mut weights, &diagonal, &[0, 1, 2, 3].map(snapshot), picks);
+    let removals = if op.quotas.is_present() {
+        Removals::Count(op.quotas.word(0, block) as usize)
+    } else {
+        Removals::Until(op.pattern)
+    };
+    obs_prune(&mut weights, &diagonal, &[0, 1, 2, 3].map(snapshot), removals);
     own.put_all(|_, col| weights[col as usize]);
 }

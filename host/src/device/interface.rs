@@ -1,0 +1,92 @@
+//! The trait that a back end implements.
+
+use super::ops::Op;
+use crate::types::Result;
+
+/// The properties of a device that planning and reports need.
+#[derive(Clone, Debug)]
+pub struct DeviceInfo {
+    /// Its name as `--device` spells it.
+    pub id: String,
+    /// The hardware, and the code that runs on it.
+    pub name: String,
+    /// Names its arithmetic: two devices that have the same name here compute the same bits.
+    pub arithmetic: String,
+    /// Whether it is fast enough for the larger defaults.
+    pub is_gpu: bool,
+    /// The smallest hidden size from which GEMMs of many tokens are faster with packed 2:4 weights than dense.
+    pub packs_from: u64,
+    /// Memory that an arena could take, where that is known.
+    pub free_bytes: Option<u64>,
+}
+
+/// A back end. Its calls take effect in order, but may return before they have.
+pub trait Device {
+    /// The device's properties.
+    fn info(&self) -> &DeviceInfo;
+
+    /// Whether it rounds the operands of a GEMM to int16 where `Gemm::allow_int16` permits. Only such a device gets the
+    /// wider error bound in parity checks.
+    fn uses_int16_gemm(&self) -> bool {
+        false
+    }
+
+    /// Replaces the arena, and returns the new one's address, a multiple of `Arena::ALIGNMENT`.
+    fn reserve(&mut self, bytes: u64) -> Result<u64>;
+
+    /// Computes an operation.
+    ///
+    /// # Safety
+    ///
+    /// The operation meets its contract, its matrices lie in the arena, and none that it writes overlaps another.
+    unsafe fn execute(&self, op: &Op) -> Result<()>;
+
+    /// Computes a list of operations. While the arena lives, one `number` always stands for the same list, so a GPU
+    /// can keep it as a CUDA graph.
+    ///
+    /// # Safety
+    ///
+    /// Each operation meets its contract, its matrices lie in the arena, and none that it writes overlaps another.
+    unsafe fn repeat(&self, _number: u64, ops: &[Op]) -> Result<()> {
+        // SAFETY: the caller guarantees the contract of `execute` for each operation.
+        ops.iter().try_for_each(|op| unsafe { self.execute(op) })
+    }
+
+    /// Copies from the host.
+    ///
+    /// # Safety
+    ///
+    /// The bytes from `address` on lie in the arena.
+    unsafe fn upload(&self, address: u64, bytes: &[u8]) -> Result<()>;
+
+    /// Copies from the host on a second stream, which may overtake the calls since the last [`Self::synchronize`].
+    ///
+    /// # Safety
+    ///
+    /// The bytes from `address` on lie in the arena.
+    unsafe fn upload_early(&self, address: u64, bytes: &[u8]) -> Result<()> {
+        // SAFETY: the caller guarantees that the destination lies in the arena.
+        unsafe { self.upload(address, bytes) }
+    }
+
+    /// Copies to the host, once all earlier calls have taken effect.
+    ///
+    /// # Safety
+    ///
+    /// The bytes from `address` on lie in the arena.
+    unsafe fn download(&self, address: u64, bytes: &mut [u8]) -> Result<()>;
+
+    /// Makes a foreign CUDA stream wait for the calls so far if this device `comes_first`, or else the other way round.
+    ///
+    /// # Safety
+    ///
+    /// The stream is a live CUDA stream of this device, or 0 for the default stream.
+    unsafe fn order_with(&self, _stream: u64, _comes_first: bool) -> Result<()> {
+        Ok(())
+    }
+
+    /// Waits until all earlier calls have taken effect.
+    fn synchronize(&self) -> Result<()> {
+        Ok(())
+    }
+}

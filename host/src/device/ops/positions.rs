@@ -1,0 +1,49 @@
+//! Operations that depend on a token's position: RoPE, and storing into the KV cache.
+
+use tb_kernels::ops::*;
+
+use super::checks::{absent_or, is, shape};
+use super::elements::Elements;
+use super::operation::Operation;
+use crate::types::DType::{Bf16, F32, U32};
+
+impl Operation for Rope {
+    fn is_valid(&self) -> bool {
+        is(self.heads, &[Bf16], shape(self.heads))
+            && is(self.angles, &[F32], (self.angles.rows.max(1), self.angles.cols.max(2) & !1))
+            && absent_or(self.positions, &[U32], (self.heads.rows, 1))
+            && self.angles.cols <= self.head_dim.into()
+            && self.heads.cols.is_multiple_of(self.head_dim.into())
+    }
+
+    unsafe fn reference(self) {
+        let Self { heads, angles, positions, head_dim, inverse } = self;
+        let (half, width) = (angles.cols / 2, u64::from(head_dim));
+        for row in 0..heads.rows {
+            let position = if positions.is_present() { positions.word(row, 0).into() } else { row };
+            for col in (0..heads.cols).filter(|col| col % width < half) {
+                let [cos, sin] = [0, half].map(|skip| angles.value(position % angles.rows, col % width + skip));
+                let sin = if inverse { -sin } else { sin };
+                let (x, y) = (heads.value(row, col), heads.value(row, col + half));
+                heads.put(row, col, x.mul_add(cos, -(y * sin)));
+                heads.put(row, col + half, y.mul_add(cos, x * sin));
+            }
+        }
+    }
+}
+
+impl Operation for KvCacheStore {
+    fn is_valid(&self) -> bool {
+        is(self.source, &[Bf16], shape(self.source))
+            && is(self.positions, &[U32], (self.source.rows, 1))
+            && is(self.cache, &[Bf16], (self.source.rows * u64::from(self.capacity), self.source.cols))
+    }
+
+    unsafe fn reference(self) {
+        let Self { source, positions, cache, capacity } = self;
+        for row in (0..source.rows).filter(|&row| positions.word(row, 0) < capacity) {
+            let slot = row * u64::from(capacity) + u64::from(positions.word(row, 0));
+            (0..source.cols).for_each(|col| cache.put_word(slot, col, source.word(row, col)));
+        }
+    }
+}
