@@ -1,4 +1,4 @@
-//! A group-by as a product with a one-hot matrix, on each of this CPU's tiers, against integer arithmetic.
+//! A group-by as a GEMM with a one-hot matrix, on each of this CPU's tiers, against integer arithmetic.
 //!
 //! `cargo run --release -p tb-prune-host --example group_by`
 //!
@@ -33,7 +33,7 @@ fn by_integers(table: &[Row]) -> Totals {
     totals
 }
 
-fn by_product(cpu: &Cpu, table: &[Row]) -> Result<Totals> {
+fn by_gemm(cpu: &Cpu, table: &[Row]) -> Result<Totals> {
     let mut totals = vec![[0; VALUES + 1]; KEYS];
     for rows in table.chunks(ROWS_AT_ONCE) {
         let mut one_hot = PackedB::new(rows.len(), KEYS);
@@ -56,7 +56,7 @@ fn main() -> Result<()> {
     let table = table(8 * ROWS_AT_ONCE);
     for tier in Tier::LADDER.into_iter().filter_map(Tier::find) {
         let (cpu, start) = (Cpu::checked(tier)?, Instant::now());
-        let totals = by_product(&cpu, &table)?;
+        let totals = by_gemm(&cpu, &table)?;
         let rate = table.len() as f64 / start.elapsed().as_secs_f64() / 1e6;
         assert_eq!(totals, by_integers(&table));
         println!("{tier}: exact, at {rate:.2} million rows a second");
@@ -65,12 +65,12 @@ fn main() -> Result<()> {
 }
 
 #[test]
-fn every_tier_here_and_each_model_equals_integer_arithmetic() -> Result<()> {
+fn every_tier_here_and_each_emulated_one_equals_integer_arithmetic() -> Result<()> {
     let table = table(5001);
     for tier in
-        Tier::LADDER.into_iter().filter_map(Tier::find).chain(Tier::LADDER[..2].iter().copied().map(Tier::modelled))
+        Tier::LADDER.into_iter().filter_map(Tier::find).chain(Tier::LADDER[..2].iter().copied().map(Tier::emulated))
     {
-        assert_eq!(by_product(&Cpu::checked(tier)?, &table)?, by_integers(&table), "{tier}");
+        assert_eq!(by_gemm(&Cpu::checked(tier)?, &table)?, by_integers(&table), "{tier}");
     }
     Ok(())
 }

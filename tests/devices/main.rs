@@ -31,7 +31,7 @@ impl Target {
     fn open(self) -> Result<Engine, String> {
         match self {
             Self::Cpu(name) => Ok(Engine::new(Host::new(Cpu::new(Tier::find(name).ok_or("this CPU lacks the tier")?)))),
-            Self::Model(name) => Ok(Engine::new(Host::new(Cpu::new(Tier::modelled(name))))),
+            Self::Model(name) => Ok(Engine::new(Host::new(Cpu::new(Tier::emulated(name))))),
             Self::Simulated => Ok(Engine::new(Host::new(SimulatedGpu))),
             #[cfg(feature = "cuda")]
             Self::Cuda(name) => {

@@ -1,4 +1,4 @@
-//! Causal attention with a running softmax. A task takes one tile of a head's queries.
+//! Causal attention with an online softmax, as in FlashAttention. A task takes one tile of a head's queries.
 
 use std::f32::consts::LOG2_E;
 use std::ops::Range;
@@ -7,16 +7,26 @@ use tb_kernels::Matrix;
 use tb_kernels::math::{exp, exp_of_normal, ln, tanh};
 use tb_kernels::ops::{Attention, AttentionDecode};
 
-use super::Tier;
-use super::tile::{self, Extent, SIDE, Scratch, narrow, reduce, widen_row};
+use super::convert::{narrow, widen_row};
+use super::microkernel::{self, Extent};
+use super::reduce::reduce;
+use super::tier::Tier;
+use super::tile::{self, ROWS, SIDE, Scratch};
 use crate::device::rows::row_mut;
 
-/// Queries that go through both products together. Their scores stay near, and few lie beyond the diagonal.
-const BAND: usize = 8 * tile::STRIP;
+const MAX_HEAD_DIM: usize = Attention::MAX_HEAD_DIM as usize;
+const _: () = assert!(MAX_HEAD_DIM <= SIDE, "a head must fit the width of a tile");
 
+/// Queries that go through both GEMMs together. Their scores stay in cache, and few of them lie above the diagonal.
+const BAND: usize = 8 * tile::MR;
+const _: () = assert!(BAND.is_multiple_of(tile::MR), "a partial strip would overwrite the next band's sums");
+const _: () = assert!(SIDE.next_multiple_of(BAND) <= ROWS, "the last band must fit a tile");
+
+/// Computes attention over whole windows, as in prefill.
+///
 /// # Safety
 ///
-/// That of [`Device::execute`](crate::device::Device::execute).
+/// `op` meets its contract, its matrices are allocated in host memory, and no output overlaps another argument.
 pub unsafe fn run(tier: Tier, op: &Attention) {
     let (heads, tiles) = (op.heads_in_all_windows(), u64::from(op.window).div_ceil(SIDE as u64));
     tier.for_each(
@@ -26,78 +36,90 @@ pub unsafe fn run(tier: Tier, op: &Attention) {
         |task| {
             tile::with_scratch(
                 #[inline(always)]
-                // SAFETY: the caller's contract; tasks have different queries.
+                // SAFETY: the caller guarantees the contract, and tasks have different queries.
                 |scratch| unsafe { attend(tier, op, task % heads, (tiles - 1 - task / heads) * SIDE as u64, scratch) },
             );
         },
     );
 }
 
+/// Computes the outputs of one head's tile of queries from `first_query` on.
+///
+/// # Safety
+///
+/// `op` meets its contract, its matrices are allocated in host memory, and no output overlaps another argument. The
+/// head and the query exist, and no other thread uses this tile's outputs.
 #[inline(always)]
 unsafe fn attend(tier: Tier, op: &Attention, head: u64, first_query: u64, scratch: &mut Scratch) {
-    let Scratch { tiles: [own_queries, scores, sums, ..], right, second_right, .. } = scratch;
+    let Scratch { tiles: [query_tile, scores, sums, ..], b: packed_keys, second_b: packed_values, .. } = scratch;
     let [queries, keys, values, out] = op.head(head);
-    let (rows, width) = (part(queries, first_query).rows as usize, queries.cols as usize);
-    let mut softmaxes = [RunningSoftmax::START; SIDE];
-    // SAFETY: every part lies inside its matrix, and only this task touches its rows of `out`.
+    let (rows, head_dim) = (token_tile(queries, first_query).rows as usize, queries.cols as usize);
+    let mut softmaxes = [OnlineSoftmax::START; SIDE];
+    // SAFETY: every tile lies inside its matrix, and only this task touches its rows of `out`.
     unsafe {
-        tile::load_left(tier, own_queries, &part(queries, first_query), false);
+        tile::pack_a(tier, query_tile, &token_tile(queries, first_query), false);
         let earliest = earliest_keys(first_query, op.sliding_window);
         for first_key in (earliest..=first_query).step_by(SIDE) {
-            let count = part(keys, first_key).rows as usize;
-            tile::load_right(tier, right, &part(keys, first_key), true);
-            tile::load_right(tier, second_right, &part(values, first_key), false);
+            let count = token_tile(keys, first_key).rows as usize;
+            tile::pack_b(tier, packed_keys, &token_tile(keys, first_key), true);
+            tile::pack_b(tier, packed_values, &token_tile(values, first_key), false);
             for top in (0..rows).step_by(BAND) {
                 let rows = BAND.min(rows - top);
                 let count = if first_key == first_query { top + rows } else { count };
-                let extent = Extent { rows, cols: count, depth: width, accumulate: false };
-                tile::multiply(tier, scores, &own_queries[top..], right, extent);
+                let extent = Extent { rows, cols: count, depth: head_dim, accumulate: false };
+                microkernel::multiply(tier, scores, &query_tile[top..], packed_keys, extent);
                 for (row, scores) in (top..top + rows).zip(&mut *scores) {
-                    let seen = seen_keys(first_query + row as u64, op.sliding_window, first_key, count);
-                    if !seen.is_empty() {
-                        softmaxes[row].absorb(&mut scores[seen.clone()], [op.scale, op.cap], &mut sums[row][..width]);
+                    let visible = visible_keys(first_query + row as u64, op.sliding_window, first_key, count);
+                    if !visible.is_empty() {
+                        softmaxes[row].update(
+                            &mut scores[visible.clone()],
+                            op.scale,
+                            op.cap,
+                            &mut sums[row][..head_dim],
+                        );
                     }
-                    clear_outside(&mut scores[..count], seen);
+                    clear_outside(&mut scores[..count], visible);
                 }
-                let extent = Extent { rows, cols: width, depth: count, accumulate: first_key > earliest };
-                tile::multiply(tier, &mut sums[top..], scores, second_right, extent);
+                let extent = Extent { rows, cols: head_dim, depth: count, accumulate: first_key > earliest };
+                microkernel::multiply(tier, &mut sums[top..], scores, packed_values, extent);
             }
         }
         for (query, (softmax, sums)) in (first_query..).zip(softmaxes.iter().zip(&sums[..rows])) {
             softmax.finish(sums, row_mut(&out, query));
             if op.lse.is_present() {
-                op.lse.set(head, query, (softmax.top + ln(softmax.total)) * LOG2_E);
+                op.lse.set(head, query, (softmax.max + ln(softmax.total)) * LOG2_E);
             }
         }
     }
 }
 
+/// Attends from one new token of each sequence to its KV cache. A task takes the query heads of one GQA group.
+///
 /// # Safety
 ///
-/// That of [`Device::execute`](crate::device::Device::execute).
+/// `op` meets its contract, its matrices are allocated in host memory, and no output overlaps another argument.
 pub unsafe fn decode(tier: Tier, op: &AttentionDecode) {
-    const WIDEST: usize = Attention::MAX_HEAD_DIM as usize;
     tier.for_each(
         op.groups(),
         u64::from(op.capacity) * u64::from(op.head_dim),
         #[inline(always)]
-        // SAFETY: the caller's contract; tasks have different queries.
+        // SAFETY: the caller guarantees the contract, and tasks have different queries.
         |group| unsafe {
-            let ([queries, keys, values, out], width) = (op.group(group), op.head_dim as usize);
-            let ([mut query, mut line], mut scores) = ([[0.0; WIDEST]; 2], [0.0; SIDE]);
-            let padded = width.next_multiple_of(LANES);
+            let ([queries, keys, values, out], head_dim) = (op.group(group), op.head_dim as usize);
+            let ([mut query, mut line], mut scores) = ([[0.0; MAX_HEAD_DIM]; 2], [0.0; SIDE]);
+            let padded = head_dim.next_multiple_of(LANES);
             for row in 0..queries.rows {
-                let (mut softmax, mut sums) = (RunningSoftmax::START, [0.0; WIDEST]);
-                widen_row(&queries, row, 0, &mut query[..width]);
+                let (mut softmax, mut sums) = (OnlineSoftmax::START, [0.0; MAX_HEAD_DIM]);
+                widen_row(&queries, row, 0, &mut query[..head_dim]);
                 for first in (0..keys.rows).step_by(SIDE) {
-                    let scores = &mut scores[..part(keys, first).rows as usize];
+                    let scores = &mut scores[..token_tile(keys, first).rows as usize];
                     for (key, score) in (first..).zip(scores.iter_mut()) {
-                        widen_row(&keys, key, 0, &mut line[..width]);
+                        widen_row(&keys, key, 0, &mut line[..head_dim]);
                         *score = dot(&query[..padded], &line[..padded]);
                     }
-                    softmax.absorb(scores, [op.scale, op.cap], &mut sums[..width]);
+                    softmax.update(scores, op.scale, op.cap, &mut sums[..head_dim]);
                     for (key, weight) in (first..).zip(scores.iter()) {
-                        widen_row(&values, key, 0, &mut line[..width]);
+                        widen_row(&values, key, 0, &mut line[..head_dim]);
                         sums[..padded].iter_mut().zip(line).for_each(|(sum, value)| *sum = weight.mul_add(value, *sum));
                     }
                 }
@@ -107,9 +129,9 @@ pub unsafe fn decode(tier: Tier, op: &AttentionDecode) {
     );
 }
 
-/// One tile's tokens of a head.
+/// The rows of a head from token `first` on, as many as fit a tile.
 #[inline(always)]
-pub fn part(head: Matrix, first: u64) -> Matrix {
+pub fn token_tile(head: Matrix, first: u64) -> Matrix {
     head.window(first, 0, (head.rows - first).min(SIDE as u64), head.cols)
 }
 
@@ -121,7 +143,7 @@ pub fn earliest_keys(first_query: u64, sliding_window: u32) -> u64 {
 
 /// Which of `count` keys from `first` on a query sees.
 #[inline(always)]
-pub fn seen_keys(query: u64, sliding_window: u32, first: u64, count: usize) -> Range<usize> {
+pub fn visible_keys(query: u64, sliding_window: u32, first: u64, count: usize) -> Range<usize> {
     within((query + 1).saturating_sub(sliding_window.into())..query + 1, first, count)
 }
 
@@ -132,15 +154,16 @@ pub fn within(tokens: Range<u64>, first: u64, count: usize) -> Range<usize> {
     place(tokens.start)..place(tokens.end)
 }
 
+/// Zeroes the values that the causal mask or the sliding window hides.
 #[inline(always)]
 pub fn clear_outside(values: &mut [f32], kept: Range<usize>) {
     values[..kept.start].fill(0.0);
     values[kept.end..].fill(0.0);
 }
 
-/// Unless the cap is 0. Both are before scaling.
+/// Soft-caps scores, unless `cap` is 0. The scores and the cap are both from before the softmax scale.
 #[inline(always)]
-pub fn apply_cap(scores: &mut [f32], cap: f32) {
+pub fn soft_cap(scores: &mut [f32], cap: f32) {
     if cap != 0.0 {
         for score in scores {
             *score = cap * tanh(*score / cap);
@@ -148,16 +171,17 @@ pub fn apply_cap(scores: &mut [f32], cap: f32) {
     }
 }
 
-/// `exp`, with a floor that keeps slow subnormals out of the next product.
+/// `exp`, with a floor that keeps slow subnormals out of the next GEMM.
 #[inline(always)]
-pub fn weight(power: f32) -> f32 {
+pub fn softmax_exp(power: f32) -> f32 {
     exp_of_normal(if power < -60.0 { -60.0 } else { power })
 }
 
-/// Dot products keep so many partial results, whatever the tier.
+/// Partial sums in a dot product. The number is the same on every tier, so the order of additions is too.
 const LANES: usize = 8;
+const _: () = assert!(MAX_HEAD_DIM.is_multiple_of(LANES), "a head that is padded to whole lanes must fit its buffer");
 
-/// Of lengths that [`LANES`] divides.
+/// The dot product of two slices whose length [`LANES`] divides.
 #[inline(always)]
 fn dot(a: &[f32], b: &[f32]) -> f32 {
     let mut lanes = [0.0; LANES];
@@ -167,26 +191,27 @@ fn dot(a: &[f32], b: &[f32]) -> f32 {
     lanes.iter().sum()
 }
 
+/// One query's largest score so far, and its sum of `exp(score - max)`.
 #[derive(Clone, Copy)]
-struct RunningSoftmax {
-    top: f32,
+struct OnlineSoftmax {
+    max: f32,
     total: f32,
 }
 
-impl RunningSoftmax {
-    const START: Self = Self { top: f32::NEG_INFINITY, total: 0.0 };
+impl OnlineSoftmax {
+    const START: Self = Self { max: f32::NEG_INFINITY, total: 0.0 };
 
-    /// Turns scores into weights, and shrinks the earlier sums to the same scale.
+    /// Turns scores into unnormalized probabilities, and rescales the earlier sums to the new maximum.
     #[inline(always)]
-    fn absorb(&mut self, scores: &mut [f32], [scale, cap]: [f32; 2], sums: &mut [f32]) {
-        apply_cap(scores, cap / scale);
-        let top = self.top.max(scale * reduce(scores, f32::NEG_INFINITY, |a, b| if b > a { b } else { a }));
-        let shrink = exp(self.top - top);
+    fn update(&mut self, scores: &mut [f32], scale: f32, cap: f32, sums: &mut [f32]) {
+        soft_cap(scores, cap / scale);
+        let max = self.max.max(scale * reduce(scores, f32::NEG_INFINITY, |a, b| if b > a { b } else { a }));
+        let rescale = exp(self.max - max);
         for score in scores.iter_mut() {
-            *score = weight(score.mul_add(scale, -top));
+            *score = softmax_exp(score.mul_add(scale, -max));
         }
-        sums.iter_mut().for_each(|sum| *sum *= shrink);
-        *self = Self { top, total: self.total * shrink + reduce(scores, 0.0, |a, b| a + b) };
+        sums.iter_mut().for_each(|sum| *sum *= rescale);
+        *self = Self { max, total: self.total * rescale + reduce(scores, 0.0, |a, b| a + b) };
     }
 
     #[inline(always)]

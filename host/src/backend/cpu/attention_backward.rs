@@ -1,18 +1,22 @@
-//! The gradients of attention, split as on the GPU: a task owns a tile of queries or of keys, and the other side
-//! passes.
+//! The backward pass of attention, in two phases as on the GPU. First a task owns a tile of queries and loops over the
+//! keys, for dQ. Then a task owns a tile of keys and loops over the queries, for dK and dV. So no sum crosses threads.
 
 use std::f32::consts::LN_2;
 
 use tb_kernels::ops::AttentionBackward;
 
-use super::Tier;
-use super::attention::{apply_cap, clear_outside, earliest_keys, part, seen_keys, weight, within};
-use super::tile::{self, Extent, SIDE, Scratch, narrow};
+use super::attention::{clear_outside, earliest_keys, soft_cap, softmax_exp, token_tile, visible_keys, within};
+use super::convert::narrow;
+use super::microkernel::{self, Extent};
+use super::tier::Tier;
+use super::tile::{self, SIDE, Scratch};
 use crate::device::rows::{row, row_mut};
 
+/// Computes the gradients of the queries, the keys and the values.
+///
 /// # Safety
 ///
-/// That of [`Device::execute`](crate::device::Device::execute).
+/// `op` meets its contract, its matrices are allocated in host memory, and no output overlaps another argument.
 pub unsafe fn run(tier: Tier, op: &AttentionBackward) {
     let (tiles, heads) = (u64::from(op.window).div_ceil(SIDE as u64), op.forward().heads_in_all_windows());
     for (for_keys, sharing) in [(false, 1), (true, u64::from(op.sharing()))] {
@@ -24,9 +28,11 @@ pub unsafe fn run(tier: Tier, op: &AttentionBackward) {
                 let (first_head, first) = (task / tiles * sharing, task % tiles * SIDE as u64);
                 tile::with_scratch(
                     #[inline(always)]
-                    // SAFETY: the caller's contract; tasks own different tokens, and the deltas are complete before
-                    // any key's task starts.
-                    |scratch| unsafe { gather(tier, op, for_keys, first_head..first_head + sharing, first, scratch) },
+                    // SAFETY: the caller guarantees the contract, and tasks own different tokens, and the deltas are
+                    // complete before any key's task starts.
+                    |scratch| unsafe {
+                        compute_tile(tier, op, for_keys, first_head..first_head + sharing, first, scratch)
+                    },
                 );
             },
         );
@@ -34,8 +40,14 @@ pub unsafe fn run(tier: Tier, op: &AttentionBackward) {
 }
 
 /// Computes the gradients of the tile of tokens from `first` on, over the query heads that reach them.
+///
+/// # Safety
+///
+/// `op` meets its contract, its matrices are allocated in host memory, and no output overlaps another argument. The
+/// heads and the token exist, and no other thread uses this tile's gradients. If `for_keys`, all of `op.deltas` has
+/// been computed.
 #[inline(always)]
-unsafe fn gather(
+unsafe fn compute_tile(
     tier: Tier,
     op: &AttentionBackward,
     for_keys: bool,
@@ -43,25 +55,25 @@ unsafe fn gather(
     first: u64,
     scratch: &mut Scratch,
 ) {
-    let Scratch { tiles: [own_scoring, own_weighting, weights, slopes, scoring_sums, value_sums], right, .. } = scratch;
-    // For a side: what makes scores with the other, and what makes the weights' gradients.
+    let Scratch { tiles: [own_qk, own_dov, probabilities, d_scores, d_qk, d_v], b, .. } = scratch;
+    // Each side has one operand of `S = Q Kᵀ` and one of `dP = dO Vᵀ`: Q and dO for the queries, K and V for the keys.
     let side = |head: u64, keys: bool| {
         let (forward, backward) = (op.forward().head(head), op.gradients_of_head(head));
         if keys { [forward[1], forward[2]] } else { [forward[0], backward[3]] }
     };
-    let own = side(heads.start, for_keys).map(|matrix| part(matrix, first));
-    let (rows, width) = (own[0].rows as usize, op.head_dim as usize);
-    // SAFETY: every part lies inside its matrix, and only this task writes to its own tokens.
+    let own = side(heads.start, for_keys).map(|matrix| token_tile(matrix, first));
+    let (rows, head_dim) = (own[0].rows as usize, op.head_dim as usize);
+    // SAFETY: every tile lies inside its matrix, and only this task writes to its own tokens.
     unsafe {
-        tile::load_left(tier, own_scoring, &own[0], false);
-        tile::load_left(tier, own_weighting, &own[1], false);
+        tile::pack_a(tier, own_qk, &own[0], false);
+        tile::pack_a(tier, own_dov, &own[1], false);
         if !for_keys {
-            tile::load_left(tier, weights, &part(op.forward().head(heads.start)[3], first), false);
-            for (query, (d_out, out)) in (first..).zip(own_weighting.iter().zip(&weights[..rows])) {
-                op.deltas.set(heads.start, query, d_out.iter().zip(&out[..width]).map(|(a, b)| a * b).sum());
+            tile::pack_a(tier, probabilities, &token_tile(op.forward().head(heads.start)[3], first), false);
+            for (query, (d_out, out)) in (first..).zip(own_dov.iter().zip(&probabilities[..rows])) {
+                op.deltas.set(heads.start, query, d_out.iter().zip(&out[..head_dim]).map(|(a, b)| a * b).sum());
             }
         }
-        let (mut accumulate, sliding_window, share) =
+        let (mut accumulate, sliding_window, scale_over_cap) =
             (false, u64::from(op.sliding_window), if op.cap == 0.0 { 0.0 } else { op.scale / op.cap });
         let others = match for_keys {
             true => first..(first + rows as u64 - 1 + sliding_window).min(op.window.into()),
@@ -69,53 +81,59 @@ unsafe fn gather(
         };
         for head in heads.clone() {
             for other_first in others.clone().step_by(SIDE) {
-                let other = side(head, !for_keys).map(|matrix| part(matrix, other_first));
+                let other = side(head, !for_keys).map(|matrix| token_tile(matrix, other_first));
                 let count = other[0].rows as usize;
                 for (sums, own, other) in
-                    [(&mut *weights, &*own_scoring, other[0]), (&mut *slopes, &*own_weighting, other[1])]
+                    [(&mut *probabilities, &*own_qk, other[0]), (&mut *d_scores, &*own_dov, other[1])]
                 {
-                    tile::load_right(tier, right, &other, true);
-                    tile::multiply(
+                    tile::pack_b(tier, b, &other, true);
+                    microkernel::multiply(
                         tier,
                         sums,
                         own,
-                        right,
-                        Extent { rows, cols: count, depth: width, accumulate: false },
+                        b,
+                        Extent { rows, cols: count, depth: head_dim, accumulate: false },
                     );
                 }
                 let (first_query, queries) = if for_keys { (other_first, count) } else { (first, rows) };
                 let [lse, deltas] =
                     [op.lse, op.deltas].map(|all| row::<f32>(&all.window(head, first_query, 1, queries as u64), 0));
                 for index in 0..rows {
-                    let (weights, slopes) = (&mut weights[index][..count], &mut slopes[index][..count]);
-                    apply_cap(weights, op.cap / op.scale);
+                    let (probabilities, d_scores) = (&mut probabilities[index][..count], &mut d_scores[index][..count]);
+                    soft_cap(probabilities, op.cap / op.scale);
                     let statistics =
                         if for_keys { [lse, deltas] } else { [&[lse[index]; SIDE][..], &[deltas[index]; SIDE]] };
-                    for (((p, slope), log_total), delta) in
-                        weights.iter_mut().zip(slopes.iter_mut()).zip(statistics[0]).zip(statistics[1])
+                    for (((p, d_score), lse), delta) in
+                        probabilities.iter_mut().zip(d_scores.iter_mut()).zip(statistics[0]).zip(statistics[1])
                     {
-                        let steepness = (-*p * share).mul_add(*p * share, 1.0);
-                        *p = weight(p.mul_add(op.scale, -log_total * LN_2));
-                        *slope = *p * (*slope - delta) * op.scale * steepness;
+                        let cap_slope = (-*p * scale_over_cap).mul_add(*p * scale_over_cap, 1.0);
+                        *p = softmax_exp(p.mul_add(op.scale, -lse * LN_2));
+                        *d_score = *p * (*d_score - delta) * op.scale * cap_slope;
                     }
                     let token = first + index as u64;
-                    let seen = match for_keys {
+                    let visible = match for_keys {
                         true => within(token..token + sliding_window, other_first, count),
-                        false => seen_keys(token, op.sliding_window, other_first, count),
+                        false => visible_keys(token, op.sliding_window, other_first, count),
                     };
-                    clear_outside(weights, seen.clone());
-                    clear_outside(slopes, seen);
+                    clear_outside(probabilities, visible.clone());
+                    clear_outside(d_scores, visible);
                 }
-                let products = [(&mut *scoring_sums, &*slopes, other[0]), (&mut *value_sums, &*weights, other[1])];
+                let products = [(&mut *d_qk, &*d_scores, other[0]), (&mut *d_v, &*probabilities, other[1])];
                 for (sums, left, other) in products.into_iter().take(1 + usize::from(for_keys)) {
-                    tile::load_right(tier, right, &other, false);
-                    tile::multiply(tier, sums, left, right, Extent { rows, cols: width, depth: count, accumulate });
+                    tile::pack_b(tier, b, &other, false);
+                    microkernel::multiply(
+                        tier,
+                        sums,
+                        left,
+                        b,
+                        Extent { rows, cols: head_dim, depth: count, accumulate },
+                    );
                 }
                 accumulate = true;
             }
         }
         let [d_queries, d_keys, d_values, _] = op.gradients_of_head(heads.start);
-        let results = [(if for_keys { d_keys } else { d_queries }, scoring_sums), (d_values, value_sums)];
+        let results = [(if for_keys { d_keys } else { d_queries }, d_qk), (d_values, d_v)];
         for (out, sums) in results.into_iter().take(1 + usize::from(for_keys)) {
             for (token, sums) in (first..).zip(&sums[..rows]) {
                 row_mut(&out, token).iter_mut().zip(sums).for_each(|(out, &sum)| *out = narrow(sum));

@@ -1,16 +1,18 @@
-//! 2:4 masks, a vector of groups at a time. The kernel's own code would branch on every comparison here.
+//! 2:4 masks, a vector of groups at a time. The GPU kernel's code would branch on every comparison here.
 
 use tb_kernels::ops::NmMask24;
 
-use super::Tier;
-use super::tile::widen_row;
+use super::convert::widen_row;
+use super::tier::Tier;
 use crate::device::rows::row_mut;
 
 const GROUPS_IN_TASK: usize = 512;
 
+/// Marks the two largest magnitudes of each group of four.
+///
 /// # Safety
 ///
-/// That of [`Device::execute`](crate::device::Device::execute).
+/// `op` meets its contract, its matrices are allocated in host memory, and no output overlaps another argument.
 pub unsafe fn two_of_four(tier: Tier, op: &NmMask24) {
     tier.for_each(
         op.mask.cols.div_ceil(GROUPS_IN_TASK as u64),
@@ -22,7 +24,7 @@ pub unsafe fn two_of_four(tier: Tier, op: &NmMask24) {
                 op.mask.window(0, first, 1, (op.mask.cols - first).min(GROUPS_IN_TASK as u64)),
                 [[0.0; 4]; GROUPS_IN_TASK],
             );
-            // SAFETY: the caller's contract; tasks have different parts of the mask.
+            // SAFETY: the caller guarantees the contract, and tasks have different parts of the mask.
             let masks = unsafe {
                 widen_row(&op.scores, 0, 4 * first, groups.as_flattened_mut());
                 row_mut::<u8>(&own, 0)
@@ -34,6 +36,7 @@ pub unsafe fn two_of_four(tier: Tier, op: &NmMask24) {
     );
 }
 
+/// The mask of the two largest values, computed without branches. Ties keep the lower index.
 #[inline(always)]
 fn two_largest(a: f32, b: f32, c: f32, d: f32) -> u8 {
     let pick = |condition: bool, yes: u32, no: u32| no ^ (yes ^ no) & 0u32.wrapping_sub(condition.into());

@@ -1,20 +1,26 @@
-//! The solvers' steps, a row to a task. Each function's safety contract is that of `Device::execute`.
+//! The steps of SparseGPT, ADMM, the channel permutation and BlockOBS.
 
 use tb_kernels::ops::{AdmmProject, BlockObs, Overlap, SparseGptSweep};
 use tb_kernels::{Nm, score_key};
 
-use super::Tier;
-use super::tile::{SIDE, narrow, store_row, widen_row};
+use super::convert::{narrow, store_row, widen_row};
+use super::tier::Tier;
+use super::tile::SIDE;
 use crate::device::prune_one_block;
 use crate::device::rows::{row, row_mut};
 
+/// Sweeps one panel of columns, with a task for each row.
+///
+/// # Safety
+///
+/// `op` meets its contract, its matrices are allocated in host memory, and no output overlaps another argument.
 pub unsafe fn sparsegpt_sweep(tier: Tier, op: &SparseGptSweep) {
     let m = op.pattern.m as usize;
     tier.for_each(
         op.weights.rows,
         op.weights.cols * 16,
         #[inline(always)]
-        // SAFETY: the caller's contract; a task has its own row.
+        // SAFETY: the caller guarantees the contract, and a task has its own row.
         |index| unsafe {
             let (weights, errors) = (row_mut::<f32>(&op.weights, index), row_mut::<f32>(&op.errors, index));
             let factor = |col: usize| row::<f32>(&op.factor, col as u64);
@@ -37,24 +43,29 @@ pub unsafe fn sparsegpt_sweep(tier: Tier, op: &SparseGptSweep) {
     );
 }
 
-/// The level of a weight that is kept whatever the cut.
+/// The level of a weight that is among its group's N largest, and so above every threshold.
 const SAFE: i16 = i16::MAX;
 
+/// Computes ADMM's projection and dual update, with a task for each row.
+///
+/// # Safety
+///
+/// `op` meets its contract, its matrices are allocated in host memory, and no output overlaps another argument.
 pub unsafe fn admm_project(tier: Tier, op: &AdmmProject) {
     tier.for_each(
         op.state.rows,
         op.state.cols,
         #[inline(always)]
-        // SAFETY: the caller's contract; a task has its own row.
+        // SAFETY: the caller guarantees the contract, and a task has its own row.
         |index| unsafe {
             // The row of `step` holds the weights' levels until it gets its own values.
             let (state, levels) = (row_mut::<f32>(&op.state, index), row_mut::<i16>(&op.step, index));
-            let cut = match op.pattern == Nm::TWO_OF_FOUR {
-                true => choose_two_of_four(op.drop, state, levels, row_mut(&op.mask, index)),
-                false => choose(op, index, state, levels),
+            let threshold = match op.pattern == Nm::TWO_OF_FOUR {
+                true => update_two_of_four_mask(op.drop, state, levels, row_mut(&op.mask, index)),
+                false => update_mask(op, index, state, levels),
             };
             for ((v, step), &w) in state.iter_mut().zip(levels).zip(row::<f32>(&op.dense, index)) {
-                let kept = *step > cut;
+                let kept = *step > threshold;
                 *step = narrow(if kept { *v } else { -*v } - w) as i16;
                 *v = if kept { w } else { w + *v };
             }
@@ -67,28 +78,33 @@ fn level(value: f32, is_safe: bool) -> i16 {
     if is_safe { SAFE } else { AdmmProject::level(value) as i16 }
 }
 
-/// The highest level with fewer than `drop` candidates below it, bit by bit.
+/// Finds the highest level that has fewer than `drop` candidates below it, by a radix search.
 #[inline(always)]
-fn find_cut(levels: &[i16], drop: u32) -> i16 {
-    let mut cut = 0;
+fn find_threshold(levels: &[i16], drop: u32) -> i16 {
+    let mut threshold = 0;
     for bit in (0..12).rev() {
         let mut below = 0;
-        // Counted in 16 bits, which doubles the lanes.
+        // Counting in 16 bits doubles the lanes.
         for chunk in levels.chunks(1 << 15) {
-            below += u32::from(chunk.iter().map(|&level| u16::from(level < cut | 1 << bit)).sum::<u16>());
+            below += u32::from(chunk.iter().map(|&level| u16::from(level < threshold | 1 << bit)).sum::<u16>());
         }
-        cut |= i16::from(below < drop) << bit;
+        threshold |= i16::from(below < drop) << bit;
     }
-    cut
+    threshold
 }
 
-/// Updates a row's mask, fills in its levels, and gives the one above which weights are kept.
+/// Updates a row's mask, fills in its levels, and returns the level above which weights are kept.
+///
+/// # Safety
+///
+/// `op` meets its contract, its matrices are allocated in host memory, and no output overlaps another argument. `state`
+/// and `levels` are as long as a row, and no other thread uses row `index` of the mask.
 #[inline(always)]
-unsafe fn choose(op: &AdmmProject, index: u64, state: &[f32], levels: &mut [i16]) -> i16 {
+unsafe fn update_mask(op: &AdmmProject, index: u64, state: &[f32], levels: &mut [i16]) -> i16 {
     let m = op.pattern.m as usize;
     for (group, (values, levels)) in (0..).zip(state.chunks_exact(m).zip(levels.chunks_exact_mut(m))) {
         let safe = match op.drop {
-            // SAFETY: the caller's contract; the group exists.
+            // SAFETY: the caller guarantees the contract, and the group exists.
             AdmmProject::KEEP_MASK => unsafe { op.mask.bits(index, group) },
             _ => op.pattern.highest(|member| values[member as usize].abs().to_bits()),
         };
@@ -97,18 +113,18 @@ unsafe fn choose(op: &AdmmProject, index: u64, state: &[f32], levels: &mut [i16]
     if op.drop == AdmmProject::KEEP_MASK {
         return SAFE - 1;
     }
-    let cut = find_cut(levels, op.drop);
+    let threshold = find_threshold(levels, op.drop);
     for (group, levels) in (0..).zip(levels.chunks_exact(m)) {
-        let kept = (0..m).map(|member| u32::from(levels[member] > cut) << member).sum();
-        // SAFETY: as above.
+        let kept = (0..m).map(|member| u32::from(levels[member] > threshold) << member).sum();
+        // SAFETY: the caller guarantees the contract, and the group exists.
         unsafe { op.mask.set_bits(index, group, kept) };
     }
-    cut
+    threshold
 }
 
-/// The same, as loops over groups that vectorize.
+/// Does the work of [`update_mask`] for 2:4, in loops over groups that vectorize.
 #[inline(always)]
-fn choose_two_of_four(drop: u32, state: &[f32], levels: &mut [i16], mask: &mut [u8]) -> i16 {
+fn update_two_of_four_mask(drop: u32, state: &[f32], levels: &mut [i16], mask: &mut [u8]) -> i16 {
     if drop == AdmmProject::KEEP_MASK {
         for (levels, &kept) in levels.as_chunks_mut::<4>().0.iter_mut().zip(&*mask) {
             *levels = LEVELS_OF_MASK[usize::from(kept & 15)];
@@ -125,13 +141,17 @@ fn choose_two_of_four(drop: u32, state: &[f32], levels: &mut [i16], mask: &mut [
             level(d, ad + bd + cd <= 1),
         ];
     }
-    let cut = find_cut(levels, drop);
+    let threshold = find_threshold(levels, drop);
     for (kept, &[a, b, c, d]) in mask.iter_mut().zip(levels.as_chunks().0) {
-        *kept = u8::from(a > cut) | u8::from(b > cut) << 1 | u8::from(c > cut) << 2 | u8::from(d > cut) << 3;
+        *kept = u8::from(a > threshold)
+            | u8::from(b > threshold) << 1
+            | u8::from(c > threshold) << 2
+            | u8::from(d > threshold) << 3;
     }
-    cut
+    threshold
 }
 
+/// For each 2:4 mask, [`SAFE`] where it keeps a weight and 0 elsewhere.
 const LEVELS_OF_MASK: [[i16; 4]; 16] = {
     let (mut table, mut bit) = ([[0; 4]; 16], 0);
     while bit < 64 {
@@ -141,22 +161,28 @@ const LEVELS_OF_MASK: [[i16; 4]; 16] = {
     table
 };
 
-/// A task takes a few columns, against a piece of their band at a time.
+/// Sums the overlaps of columns. A task takes a few columns, against a piece of their band at a time.
+///
+/// # Safety
+///
+/// `op` meets its contract, its matrices are allocated in host memory, and no output overlaps another argument.
 pub unsafe fn overlap(tier: Tier, op: &Overlap) {
-    const OWN: usize = 8;
+    const COLS_IN_TASK: usize = 8;
+    const _: () = assert!(8usize.is_multiple_of(COLS_IN_TASK), "a task must lie in one band, whose width 8 divides");
     let (width, band) = (op.scores.cols, op.out.cols);
     let part = |left: u64, most: u64| op.scores.window(0, left, op.scores.rows, width.saturating_sub(left).min(most));
     tier.for_each(
-        width.div_ceil(OWN as u64),
+        width.div_ceil(COLS_IN_TASK as u64),
         u64::MAX,
         #[inline(always)]
-        // SAFETY: the caller's contract; a task has its own rows of the output.
+        // SAFETY: the caller guarantees the contract, and a task has its own rows of the output.
         |task| unsafe {
-            let top = task * OWN as u64;
+            let top = task * COLS_IN_TASK as u64;
             for left in (0..band).step_by(SIDE) {
                 let count = (band - left).min(SIDE as u64);
-                let (own, others) = (part(top, OWN as u64), part(top - top % band + left, count));
-                let (mut sums, mut firsts, mut seconds) = ([[0.0; SIDE]; OWN], [0.0; OWN], [0.0; SIDE]);
+                let (own, others) = (part(top, COLS_IN_TASK as u64), part(top - top % band + left, count));
+                let (mut sums, mut firsts, mut seconds) =
+                    ([[0.0; SIDE]; COLS_IN_TASK], [0.0; COLS_IN_TASK], [0.0; SIDE]);
                 for index in 0..own.rows {
                     widen_row(&own, index, 0, &mut firsts);
                     widen_row(&others, index, 0, &mut seconds);
@@ -173,12 +199,17 @@ pub unsafe fn overlap(tier: Tier, op: &Overlap) {
     );
 }
 
+/// Runs the scalar reference on each block, compiled with the tier's target features.
+///
+/// # Safety
+///
+/// `op` meets its contract, its matrices are allocated in host memory, and no output overlaps another argument.
 pub unsafe fn block_obs(tier: Tier, op: &BlockObs) {
     tier.for_each(
         op.count(),
         u64::from(op.length).pow(2),
         #[inline(always)]
-        // SAFETY: the caller's contract; a task has its own block.
+        // SAFETY: the caller guarantees the contract, and a task has its own block.
         |block| unsafe { prune_one_block(op, block) },
     );
 }

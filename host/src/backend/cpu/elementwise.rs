@@ -1,20 +1,24 @@
-//! The steps between a forward pass's products, in their usual forms, as loops that vectorize.
-//!
-//! Each function's safety contract is that of `Device::execute`.
+//! Conversions, activations and norms in their common cases, as loops that vectorize.
 
 use tb_kernels::ops::{Activate, Convert, Norm};
 use tb_kernels::{Activation, SLOTS, sum_of_slots};
 
-use super::tile::{narrow, widen};
-use super::{Tier, shared};
+use super::convert::{narrow, widen};
+use super::generic;
+use super::tier::Tier;
 use crate::device::rows::{row, row_mut};
 use crate::types::DType;
 
+/// Converts between f32 and bf16. f16 and reversed copies take the generic loop.
+///
+/// # Safety
+///
+/// `op` meets its contract, its matrices are allocated in host memory, and no output overlaps another argument.
 pub unsafe fn convert(tier: Tier, op: &Convert) {
     let types = (op.source.dtype, op.out.dtype);
     if op.reverse || types.0 == DType::F16 || types.1 == DType::F16 {
-        // SAFETY: the same contract.
-        return unsafe { shared::items(tier, op) };
+        // SAFETY: the operation's contract is its kernel's.
+        return unsafe { generic::per_item(tier, op) };
     }
     const PIECE: u64 = 1 << 14;
     let pieces = op.out.cols.div_ceil(PIECE);
@@ -22,7 +26,7 @@ pub unsafe fn convert(tier: Tier, op: &Convert) {
         op.out.rows * pieces,
         op.out.cols,
         #[inline(always)]
-        // SAFETY: the caller's contract; a task has its own piece of a row.
+        // SAFETY: the caller guarantees the contract, and a task has its own piece of a row.
         |task| unsafe {
             let (index, left) = (task / pieces, task % pieces * PIECE);
             let [source, out] = [op.source, op.out].map(|all| all.window(index, left, 1, PIECE.min(all.cols - left)));
@@ -43,6 +47,11 @@ fn map<A: Copy, B>(out: &mut [B], source: &[A], function: impl Fn(A) -> B) {
     }
 }
 
+/// Applies an activation function, gated if `op.up` is present.
+///
+/// # Safety
+///
+/// `op` meets its contract, its matrices are allocated in host memory, and no output overlaps another argument.
 pub unsafe fn activate(tier: Tier, op: &Activate) {
     #[inline(always)]
     fn apply(function: Activation, out: &mut [u16], gate: &[u16], up: Option<&[u16]>) {
@@ -65,11 +74,11 @@ pub unsafe fn activate(tier: Tier, op: &Activate) {
         op.out.cols,
         #[inline(always)]
         |index| {
-            // SAFETY: the caller's contract; a task has its own row.
+            // SAFETY: the caller guarantees the contract, and a task has its own row.
             let (out, gate, up) = unsafe {
                 (row_mut(&op.out, index), row(&op.gate, index), op.up.is_present().then(|| row(&op.up, index)))
             };
-            // A loop for each function.
+            // A constant argument gives each function a loop of its own, without a branch in it.
             match op.function {
                 Activation::Silu => apply(Activation::Silu, out, gate, up),
                 Activation::GeluTanh => apply(Activation::GeluTanh, out, gate, up),
@@ -80,17 +89,22 @@ pub unsafe fn activate(tier: Tier, op: &Activate) {
     );
 }
 
+/// Normalizes whole f32 rows into bf16. Other cases take the generic loop.
+///
+/// # Safety
+///
+/// `op` meets its contract, its matrices are allocated in host memory, and no output overlaps another argument.
 pub unsafe fn norm(tier: Tier, op: &Norm) {
-    let reads_the_stream = op.input.is_present() && op.input.dtype == DType::F32 && op.out.dtype == DType::Bf16;
-    if !reads_the_stream || op.out.cols != op.gain.cols || op.out.cols == 0 {
-        // SAFETY: the same contract.
-        return unsafe { shared::rows(tier, op) };
+    let is_f32_to_bf16 = op.input.is_present() && op.input.dtype == DType::F32 && op.out.dtype == DType::Bf16;
+    if !is_f32_to_bf16 || op.out.cols != op.gain.cols || op.out.cols == 0 {
+        // SAFETY: the operation's contract is its kernel's.
+        return unsafe { generic::per_row(tier, op) };
     }
     tier.for_each(
         op.out.rows,
         op.out.cols,
         #[inline(always)]
-        // SAFETY: the caller's contract; a task has its own row.
+        // SAFETY: the caller guarantees the contract, and a task has its own row.
         |index| unsafe {
             let (input, gain, offset) = (row::<f32>(&op.input, index), row::<f32>(&op.gain, 0), op.offset);
             let mean = if op.centers { mean_of(input, |sum, x| sum + x) } else { 0.0 };
@@ -120,6 +134,7 @@ pub unsafe fn norm(tier: Tier, op: &Norm) {
     );
 }
 
+/// Sums with `add` in the order of [`SLOTS`], as the GPU does, and divides by the count.
 #[inline(always)]
 fn mean_of(values: &[f32], add: impl Fn(f32, f32) -> f32) -> f32 {
     let mut sums = [0.0; SLOTS];

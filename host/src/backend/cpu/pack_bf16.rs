@@ -1,14 +1,15 @@
-//! The right operand of a bf16 product, packed once in the VNNI layout that dot-product instructions read.
+//! The B operand of a bf16 GEMM, packed once in the VNNI layout that dot-product instructions read.
 //!
 //! Columns are cut into panels of 16. A panel has a line of 64 bytes for each pair of depths, in which a column's two
-//! values are neighbours. The depth is filled up with zeros to a multiple of 32, and the columns to one of 64.
+//! values are neighbours. K is padded with zeros to a multiple of 32, and N to a multiple of 64.
 
 use bytemuck::{Pod, Zeroable};
 use rayon::prelude::*;
 
-use super::Tier;
-use super::tile::{PANEL, Panels, split_words};
-use super::vector::prefetch;
+use super::convert::widen_pairs;
+use super::simd::prefetch;
+use super::tier::Tier;
+use super::tile::{PANEL, Panels};
 use crate::device::rows::row;
 use crate::types::Matrix;
 
@@ -16,13 +17,14 @@ use crate::types::Matrix;
 #[repr(C, align(64))]
 #[derive(Clone, Copy)]
 pub(super) struct Line(pub [[u16; 2]; PANEL]);
+const _: () = assert!(size_of::<Line>() == 4 * PANEL, "a line must have no padding");
 
 // SAFETY: it is 64 bytes of integers, with no padding.
 unsafe impl Zeroable for Line {}
-// SAFETY: as above.
+// SAFETY: it is 64 bytes of integers, with no padding.
 unsafe impl Pod for Line {}
 
-/// A depth x columns matrix of bf16 bits.
+/// A K x N (depth x columns) matrix of bf16 bits.
 #[derive(Clone, Default)]
 pub struct PackedB {
     depth: usize,
@@ -31,7 +33,7 @@ pub struct PackedB {
 }
 
 impl PackedB {
-    /// One of zeros.
+    /// A matrix of zeros.
     pub fn new(depth: usize, cols: usize) -> Self {
         let mut packed = Self { depth, cols, lines: Vec::new() };
         packed.lines.resize(packed.line_count(), Line::zeroed());
@@ -57,18 +59,18 @@ impl PackedB {
         ((col / PANEL * self.lines_in_panel() + depth / 2) * PANEL + col % PANEL) * 2 + depth % 2
     }
 
-    /// All that is stored. The filling must stay zero.
+    /// All stored values, padding included. The padding must stay zero.
     pub fn values_mut(&mut self) -> &mut [u16] {
         bytemuck::cast_slice_mut(&mut self.lines)
     }
 
-    /// The depth and the columns as u64, and then all that is stored, little-endian.
+    /// Serializes the depth and the columns as u64, and then all stored values, little-endian.
     pub fn to_le_bytes(&self) -> Vec<u8> {
         let values = bytemuck::cast_slice::<_, u16>(&self.lines).iter().flat_map(|value| value.to_le_bytes());
         [self.depth, self.cols].into_iter().flat_map(|size| (size as u64).to_le_bytes()).chain(values).collect()
     }
 
-    /// The inverse of that, unless the length does not fit the shape.
+    /// Reads what [`Self::to_le_bytes`] wrote, or returns `None` if the length does not fit the shape.
     pub fn from_le_bytes(bytes: &[u8]) -> Option<Self> {
         let (shape, values) = bytes.split_first_chunk::<16>()?;
         let size =
@@ -87,28 +89,28 @@ impl PackedB {
         )
     }
 
-    /// The lines of the panel that has a column, from an even depth on.
+    /// The lines of the panel that contains `col`, from an even depth on.
     #[inline(always)]
     pub(super) fn panel(&self, depth: usize, col: usize) -> &[Line] {
         &self.lines[col / PANEL * self.lines_in_panel()..][depth / 2..self.lines_in_panel()]
     }
 
-    /// Becomes an operand, in the memory that it has if that suffices.
+    /// Packs `source`, which is K x N if it `is_mn_major` and N x K otherwise. Memory is reused where it suffices.
     ///
     /// # Safety
     ///
-    /// That of [`row`], for all rows of a bf16 matrix.
-    pub(super) unsafe fn pack(&mut self, source: &Matrix, is_depth_major: bool) {
+    /// `source` is a bf16 matrix in host memory that nothing writes during the call.
+    pub(super) unsafe fn pack(&mut self, source: &Matrix, is_mn_major: bool) {
         let (rows, width) = (source.rows as usize, source.cols as usize);
-        (self.depth, self.cols) = if is_depth_major { (rows, width) } else { (width, rows) };
+        (self.depth, self.cols) = if is_mn_major { (rows, width) } else { (width, rows) };
         self.lines.resize(self.line_count(), Line::zeroed());
         let length = self.lines_in_panel().max(1);
-        // SAFETY: the caller's contract.
+        // SAFETY: the caller guarantees that `source` is readable, and the row exists.
         let line_of = |index: usize| if index < rows { unsafe { row::<u16>(source, index as u64) } } else { &[] };
-        // Four panels at a time take whole cache lines from the rows of a depth-major source.
+        // Four panels at a time take whole cache lines from the rows of a K x N source.
         self.lines.par_chunks_mut(4 * length).with_max_len(1).enumerate().for_each(|(four, lines)| {
             lines.fill(Line::zeroed());
-            if is_depth_major {
+            if is_mn_major {
                 for pair in 0..rows.div_ceil(2) {
                     let [mut even, mut odd] = [[0; 4 * PANEL]; 2];
                     for (index, out) in (2 * pair..).zip([&mut even, &mut odd]) {
@@ -137,16 +139,17 @@ impl PackedB {
         });
     }
 
-    /// Widens a part, which starts at an even depth and a whole panel, for the tiers that compute in f32.
+    /// Widens a block for the tiers that compute in f32. It starts at the even depth `first`, and at column `left`,
+    /// which [`PANEL`] divides.
     #[inline(always)]
-    pub(super) fn widen(&self, tier: Tier, [first, left]: [usize; 2], [depth, cols]: [usize; 2], out: &mut Panels) {
+    pub(super) fn widen(&self, tier: Tier, first: usize, left: usize, depth: usize, cols: usize, out: &mut Panels) {
         for (col, panel) in (left..left + cols).step_by(PANEL).zip(out) {
             let lines = &self.panel(first, col)[..depth.div_ceil(2)];
             for ([even, odd], line) in panel.as_chunks_mut().0.iter_mut().zip(lines) {
-                // The next panel's, which need not exist.
+                // This prefetches the same line of the next panel, which need not exist.
                 prefetch(std::ptr::from_ref(line).wrapping_add(self.lines_in_panel()).addr());
                 for (half, &words) in bytemuck::cast_ref::<_, [[u32; 8]; 2]>(line).iter().enumerate() {
-                    [even.as_chunks_mut().0[half], odd.as_chunks_mut().0[half]] = split_words(tier, words);
+                    [even.as_chunks_mut().0[half], odd.as_chunks_mut().0[half]] = widen_pairs(tier, words);
                 }
             }
         }

@@ -1,21 +1,27 @@
-//! Products of many tokens with packed 2:4 weights, at half the work.
+//! Linear layers on many tokens with packed 2:4 weights: a sparse-dense product (SpMM) at half the FMAs of a GEMM.
 
 use tb_kernels::ops::Linear;
 
-use super::Tier;
-use super::tier::Instructions;
-use super::tile::{self, ROWS, SIDE, Scratch, halves};
-use super::vector::{Vector, prefetch};
+use super::convert::{store_row, widen_pair};
+use super::simd::{Vector, prefetch};
+use super::tier::{Instructions, Tier};
+use super::tile::{self, ROWS, SIDE, Scratch};
 use crate::device::rows::row;
+use crate::types::{DType, Matrix};
 
-/// Vectors run along the tokens, so that a kept weight multiplies just the inputs that it needs. The sums are those of
-/// the dense product without its zeros.
+/// Inputs that are transposed into scratch memory at a time.
+const STEP: usize = Linear::STEP as usize;
+const _: () = assert!(STEP == 64, "a step's indices are read as one u64: 32 kept weights of two bits each");
+
+/// Computes a linear layer with packed weights. Vectors run along the tokens, so that a kept weight multiplies just the
+/// inputs that it needs. The sums are those of the dense product without its zeros.
 ///
 /// # Safety
 ///
-/// That of [`Device::execute`](crate::device::Device::execute).
+/// `op` meets its contract, its matrices are allocated in host memory, and no output overlaps another argument.
+/// `op.indices` is present.
 pub unsafe fn run(tier: Tier, op: &Linear) {
-    // SAFETY: the caller's contract, and a `Tier` exists only if the CPU has its instructions.
+    // SAFETY: the caller guarantees the contract, and a `Tier` exists only if the CPU has its instructions.
     unsafe {
         match tier.instructions() {
             #[cfg(target_arch = "x86_64")]
@@ -29,7 +35,15 @@ pub unsafe fn run(tier: Tier, op: &Linear) {
     }
 }
 
+/// Cuts the output into tasks of `VECTORS` vectors of tokens.
+///
+/// # Safety
+///
+/// `op` meets its contract, its matrices are allocated in host memory, and no output overlaps another argument.
+/// `op.indices` is present, and the CPU has the instructions of `V`.
 unsafe fn in_tasks<V: Vector, const VECTORS: usize>(tier: Tier, op: &Linear) {
+    const { assert!(VECTORS * V::LANES <= SIDE, "a task's tokens must fit a tile") };
+    const { assert!((VECTORS * V::LANES).is_multiple_of(8), "tokens are transposed eight at a time") };
     let tokens = (VECTORS * V::LANES) as u64;
     let (batches, threads) = (op.out.rows.div_ceil(tokens), rayon::current_num_threads() as u64);
     let most_features = ((ROWS * SIDE) as u64 / tokens / 8 * 8).min(768);
@@ -51,16 +65,21 @@ unsafe fn in_tasks<V: Vector, const VECTORS: usize>(tier: Tier, op: &Linear) {
             };
             tile::with_scratch(
                 #[inline(always)]
-                // SAFETY: the caller's contract; tasks have different parts of the output.
+                // SAFETY: the caller guarantees the contract, and tasks have different parts of the output.
                 |scratch| unsafe { one_task::<V, VECTORS>(tier, &own, scratch) },
             );
         },
     );
 }
 
+/// Computes one task, which `op` describes whole.
+///
+/// # Safety
+///
+/// `op` meets its contract, its matrices are allocated in host memory, and no output overlaps another argument.
+/// `op.indices` is present, and the CPU has the instructions of `V`. No other thread uses `op.out`.
 #[inline(always)]
 unsafe fn one_task<V: Vector, const VECTORS: usize>(tier: Tier, op: &Linear, scratch: &mut Scratch) {
-    const STEP: usize = Linear::STEP as usize;
     let (Scratch { tiles: [sums, inputs, lines, ..], .. }, tokens) = (scratch, VECTORS * V::LANES);
     let (sums, inputs) = (sums.as_flattened_mut(), &mut inputs.as_flattened_mut()[..STEP * tokens]);
     let out_tiles = || {
@@ -68,11 +87,11 @@ unsafe fn one_task<V: Vector, const VECTORS: usize>(tier: Tier, op: &Linear, scr
             .step_by(SIDE)
             .map(|left| (left as usize, op.out.window(0, left, op.out.rows, (op.out.cols - left).min(SIDE as u64))))
     };
-    // SAFETY: the caller's contract, and every window lies inside its matrix.
+    // SAFETY: the caller guarantees the contract, and every window lies inside its matrix.
     unsafe {
         sums[..op.out.cols as usize * tokens].fill(0.0);
         for (left, old) in out_tiles().filter(|_| op.accumulate) {
-            tile::unpack(
+            tile::for_each_piece(
                 tier,
                 &old,
                 true,
@@ -82,7 +101,7 @@ unsafe fn one_task<V: Vector, const VECTORS: usize>(tier: Tier, op: &Linear, scr
         }
         for step in 0..op.input.cols as usize / STEP {
             let slice = op.input.window(0, (step * STEP) as u64, op.input.rows, STEP as u64);
-            tile::unpack(
+            tile::for_each_piece(
                 tier,
                 &slice,
                 true,
@@ -99,7 +118,7 @@ unsafe fn one_task<V: Vector, const VECTORS: usize>(tier: Tier, op: &Linear, scr
                     *register = V::load(sums, j);
                 }
                 for (&word, group) in words.iter().zip(inputs.chunks_exact(4 * tokens)) {
-                    for weight in halves(word) {
+                    for weight in widen_pair(word) {
                         let (weight, own) = (V::splat(weight), &group[(indices & 3) as usize * tokens..][..tokens]);
                         for (j, register) in registers.iter_mut().enumerate() {
                             *register = register.add_product(weight, V::load(own, j));
@@ -113,17 +132,12 @@ unsafe fn one_task<V: Vector, const VECTORS: usize>(tier: Tier, op: &Linear, scr
             }
         }
         let address = sums.as_ptr().expose_provenance() as u64;
-        let turned = tb_kernels::Matrix {
-            address,
-            rows: op.out.cols,
-            cols: op.out.rows,
-            stride: tokens as u64,
-            dtype: tb_kernels::DType::F32,
-        };
+        let transposed_sums =
+            Matrix { address, rows: op.out.cols, cols: op.out.rows, stride: tokens as u64, dtype: DType::F32 };
         for (left, out) in out_tiles() {
-            tile::load_left(tier, lines, &turned.window(left as u64, 0, out.cols, out.rows), true);
+            tile::pack_a(tier, lines, &transposed_sums.window(left as u64, 0, out.cols, out.rows), true);
             for (token, line) in (0..out.rows).zip(&*lines) {
-                tile::store_row(&out, token, line);
+                store_row(&out, token, line);
             }
         }
     }

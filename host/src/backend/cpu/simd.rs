@@ -1,4 +1,4 @@
-//! One vector register of each instruction set, so that a register kernel is written once.
+//! One vector register of each instruction set, so that a micro-kernel is written once.
 
 #[cfg(target_arch = "aarch64")]
 use std::arch::aarch64::*;
@@ -6,14 +6,37 @@ use std::arch::aarch64::*;
 use std::arch::x86_64::*;
 use std::array::from_fn;
 
-/// Each method needs a CPU that has the type's instructions.
+/// A SIMD register of f32.
 pub trait Vector: Copy {
+    /// 32-bit lanes in the register.
     const LANES: usize;
+
+    /// Puts one value in every lane.
+    ///
+    /// # Safety
+    ///
+    /// The CPU has this type's instructions.
     unsafe fn splat(value: f32) -> Self;
-    /// The `index`-th vector of a slice.
+
+    /// Loads the `index`-th vector of a slice.
+    ///
+    /// # Safety
+    ///
+    /// The CPU has this type's instructions.
     unsafe fn load(values: &[f32], index: usize) -> Self;
+
+    /// Stores the `index`-th vector of a slice.
+    ///
+    /// # Safety
+    ///
+    /// The CPU has this type's instructions.
     unsafe fn store(self, values: &mut [f32], index: usize);
-    /// `a b + self`, rounded once.
+
+    /// Computes `a b + self` as an FMA.
+    ///
+    /// # Safety
+    ///
+    /// The CPU has this type's instructions.
     unsafe fn add_product(self, a: Self, b: Self) -> Self;
 }
 
@@ -25,25 +48,25 @@ macro_rules! vector {
 
             #[inline(always)]
             unsafe fn splat(value: f32) -> Self {
-                // SAFETY: the caller's CPU.
+                // SAFETY: the caller guarantees the instructions.
                 unsafe { $splat(value) }
             }
 
             #[inline(always)]
             unsafe fn load(values: &[f32], index: usize) -> Self {
-                // SAFETY: the caller's CPU, and the pointer is to a slice of one vector.
+                // SAFETY: the caller guarantees the instructions, and the pointer is to a slice of one vector.
                 unsafe { $load(values[index * $lanes..][..$lanes].as_ptr()) }
             }
 
             #[inline(always)]
             unsafe fn store(self, values: &mut [f32], index: usize) {
-                // SAFETY: as above.
+                // SAFETY: the caller guarantees the instructions, and the pointer is to a slice of one vector.
                 unsafe { $store(values[index * $lanes..][..$lanes].as_mut_ptr(), self) }
             }
 
             #[inline(always)]
             unsafe fn add_product(self, a: Self, b: Self) -> Self {
-                // SAFETY: the caller's CPU.
+                // SAFETY: the caller guarantees the instructions.
                 unsafe { $fma(a, b, self) }
             }
         }
@@ -58,7 +81,7 @@ vector!(__m256, 8: _mm256_set1_ps, _mm256_loadu_ps, _mm256_storeu_ps, _mm256_fma
 vector!(float32x4_t, 4: vdupq_n_f32, vld1q_f32, vst1q_f32, |a, b, sum| vfmaq_f32(sum, a, b));
 vector!(f32, 1: f32::from, std::ptr::read, std::ptr::write, f32::mul_add);
 
-/// Asks for the cache line at any address.
+/// Prefetches the cache line at an address, which need not be valid.
 #[inline(always)]
 #[cfg_attr(not(target_arch = "x86_64"), expect(unused_variables, reason = "only x86 has the hint in stable Rust"))]
 pub fn prefetch(address: usize) {
@@ -69,48 +92,70 @@ pub fn prefetch(address: usize) {
     }
 }
 
-/// A register of i32 sums, or of as many pairs of i16. Each method needs a CPU that has the type's instructions.
-pub trait Pairs: Copy {
+/// A SIMD register of i32 sums, or of as many pairs of i16.
+pub trait Int16Vector: Copy {
+    /// 32-bit lanes in the register.
     const LANES: usize;
+
+    /// Puts one pair in every lane.
+    ///
+    /// # Safety
+    ///
+    /// The CPU has this type's instructions.
     unsafe fn splat(pair: [u16; 2]) -> Self;
-    /// The `index`-th vector of a slice.
+
+    /// Loads the `index`-th vector of a slice.
+    ///
+    /// # Safety
+    ///
+    /// The CPU has this type's instructions.
     unsafe fn load(pairs: &[[u16; 2]], index: usize) -> Self;
-    /// Adds the dot product of each lane's pairs.
+
+    /// Adds the dot product of each lane's pairs, as `vpdpwssd` does.
+    ///
+    /// # Safety
+    ///
+    /// The CPU has this type's instructions.
     unsafe fn add_products(self, a: Self, b: Self) -> Self;
-    /// `sums = fma(self * unit, units, sums)`, for the first lanes of both slices.
-    unsafe fn add_scaled(self, unit: f32, units: &[f32], sums: &mut [f32]);
+
+    /// Computes `sums = fma(self * scale, scales, sums)` for the first lanes of both slices.
+    ///
+    /// # Safety
+    ///
+    /// The CPU has this type's instructions.
+    unsafe fn add_scaled(self, scale: f32, scales: &[f32], sums: &mut [f32]);
 }
 
 #[cfg(target_arch = "x86_64")]
-macro_rules! pairs {
+macro_rules! int16_vector {
     ($type:ty, $floats:ty: $splat:expr, $load:expr, $add_products:expr, $convert:expr, $multiply:expr) => {
-        impl Pairs for $type {
+        impl Int16Vector for $type {
             const LANES: usize = <$floats>::LANES;
 
             #[inline(always)]
             unsafe fn splat(pair: [u16; 2]) -> Self {
-                // SAFETY: the caller's CPU.
+                // SAFETY: the caller guarantees the instructions.
                 unsafe { $splat(bytemuck::cast(pair)) }
             }
 
             #[inline(always)]
             unsafe fn load(pairs: &[[u16; 2]], index: usize) -> Self {
-                // SAFETY: the caller's CPU, and the pointer is to a slice of one vector.
+                // SAFETY: the caller guarantees the instructions, and the pointer is to a slice of one vector.
                 unsafe { $load(pairs[index * Self::LANES..][..Self::LANES].as_ptr().cast()) }
             }
 
             #[inline(always)]
             unsafe fn add_products(self, a: Self, b: Self) -> Self {
-                // SAFETY: the caller's CPU.
+                // SAFETY: the caller guarantees the instructions.
                 unsafe { $add_products(self, a, b) }
             }
 
             #[inline(always)]
-            unsafe fn add_scaled(self, unit: f32, units: &[f32], sums: &mut [f32]) {
-                // SAFETY: the caller's CPU.
+            unsafe fn add_scaled(self, scale: f32, scales: &[f32], sums: &mut [f32]) {
+                // SAFETY: the caller guarantees the instructions.
                 unsafe {
-                    let own = $multiply($convert(self), <$floats>::splat(unit));
-                    <$floats>::load(sums, 0).add_product(own, <$floats>::load(units, 0)).store(sums, 0);
+                    let own = $multiply($convert(self), <$floats>::splat(scale));
+                    <$floats>::load(sums, 0).add_product(own, <$floats>::load(scales, 0)).store(sums, 0);
                 }
             }
         }
@@ -118,22 +163,28 @@ macro_rules! pairs {
 }
 
 #[cfg(target_arch = "x86_64")]
-pairs!(__m512i, __m512: _mm512_set1_epi32, _mm512_loadu_si512, _mm512_dpwssd_epi32, _mm512_cvtepi32_ps, _mm512_mul_ps);
+int16_vector!(__m512i, __m512: _mm512_set1_epi32, _mm512_loadu_si512, _mm512_dpwssd_epi32, _mm512_cvtepi32_ps, _mm512_mul_ps);
 #[cfg(target_arch = "x86_64")]
-pairs!(__m256i, __m256: _mm256_set1_epi32, _mm256_loadu_si256, add_products_avx2, _mm256_cvtepi32_ps, _mm256_mul_ps);
+int16_vector!(__m256i, __m256: _mm256_set1_epi32, _mm256_loadu_si256, add_products_avx2, _mm256_cvtepi32_ps, _mm256_mul_ps);
 
+/// Computes `vpdpwssd` in two instructions.
+///
+/// # Safety
+///
+/// The CPU has AVX2.
 #[cfg(target_arch = "x86_64")]
 #[inline(always)]
 unsafe fn add_products_avx2(sums: __m256i, a: __m256i, b: __m256i) -> __m256i {
-    // SAFETY: the caller's CPU.
+    // SAFETY: the caller guarantees the instructions.
     unsafe { _mm256_add_epi32(sums, _mm256_madd_epi16(a, b)) }
 }
 
-/// For any CPU. A pair's members keep their own sums until the end, which suits a widening multiply-add.
+/// An [`Int16Vector`] for any CPU. A pair's members keep their own sums until the end, which suits a widening
+/// multiply-add.
 #[derive(Clone, Copy)]
-pub struct Portable([i32; 16]);
+pub struct PortableInt16([i32; 16]);
 
-impl Pairs for Portable {
+impl Int16Vector for PortableInt16 {
     const LANES: usize = 8;
 
     #[inline(always)]
@@ -153,9 +204,9 @@ impl Pairs for Portable {
     }
 
     #[inline(always)]
-    unsafe fn add_scaled(self, unit: f32, units: &[f32], sums: &mut [f32]) {
-        for (([even, odd], other), sum) in self.0.as_chunks().0.iter().zip(units).zip(sums) {
-            *sum = (even.wrapping_add(*odd) as f32 * unit).mul_add(*other, *sum);
+    unsafe fn add_scaled(self, scale: f32, scales: &[f32], sums: &mut [f32]) {
+        for (([even, odd], other), sum) in self.0.as_chunks().0.iter().zip(scales).zip(sums) {
+            *sum = (even.wrapping_add(*odd) as f32 * scale).mul_add(*other, *sum);
         }
     }
 }

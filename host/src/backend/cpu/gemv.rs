@@ -1,39 +1,49 @@
-//! Products of a few tokens, which memory bounds.
-//!
-//! The safety contract is that of `Device::execute`.
+//! Linear layers on a few tokens, as in decoding: a GEMV for each token, bound by memory bandwidth.
 
 use std::array::from_fn;
 
 use tb_kernels::ops::Linear;
 
-use super::Tier;
+use super::convert::widen_pair;
+#[cfg(target_arch = "x86_64")]
+use super::simd::Vector;
+use super::simd::prefetch;
 #[cfg(target_arch = "x86_64")]
 use super::tier::Instructions;
-use super::tile::halves;
-#[cfg(target_arch = "x86_64")]
-use super::vector::Vector;
-use super::vector::prefetch;
+use super::tier::Tier;
 use crate::device::rows::row;
 
-/// With more, a tile of tokens is the faster way.
-pub const FEW_TOKENS: u64 = 8;
-/// Sums keep so many partial results, whatever the tier.
+/// With more tokens than this, a GEMM is faster.
+pub const MAX_TOKENS: u64 = 8;
+
+/// Partial sums in each accumulator. The number is the same on every tier, so the order of additions is too.
 const LANES: usize = 8;
+const _: () = assert!(size_of::<Lanes>() == 32, "the x86 code loads an accumulator as one AVX2 vector");
+const _: () = assert!(Linear::STEP.is_multiple_of(8 * LANES as u64), "`dot` takes 2 x LANES groups of four a step");
+
 const FEATURES_IN_TASK: u64 = 32;
 
 type Lanes = [f32; LANES];
 
-/// A word of weights is a pair of depths, or a group of four. Tokens are `spread` so that a vector holds one member of
-/// eight such words.
-pub unsafe fn of_few_tokens(tier: Tier, op: &Linear, spread: &mut Vec<f32>) {
+/// Computes a linear layer with dense or packed 2:4 weights.
+///
+/// A 32-bit word of weights covers two inputs, or a group of four if it is packed. The tokens are first widened into
+/// `deinterleaved`, so that one vector holds the same member of eight such words.
+///
+/// # Safety
+///
+/// `op` meets its contract, its matrices are allocated in host memory, and no output overlaps another argument.
+pub unsafe fn run(tier: Tier, op: &Linear, deinterleaved: &mut Vec<f32>) {
     let (members, depth) = (if op.indices.is_present() { 4 } else { 2 }, op.input.cols as usize);
-    spread.resize(op.input.rows as usize * depth, 0.0);
-    for (token, spread) in (0..).zip(spread.chunks_mut(depth)) {
-        // SAFETY: the caller's contract.
+    deinterleaved.resize(op.input.rows as usize * depth, 0.0);
+    for (token, deinterleaved) in (0..).zip(deinterleaved.chunks_mut(depth)) {
+        // SAFETY: the caller guarantees a bf16 input, and it has this row.
         let values = unsafe { row::<u16>(&op.input, token) };
-        for (spread, values) in spread.chunks_exact_mut(members * LANES).zip(values.chunks_exact(members * LANES)) {
-            for (member, lanes) in spread.as_chunks_mut::<LANES>().0.iter_mut().enumerate() {
-                *lanes = from_fn(|lane| halves(values[lane * members + member].into())[0]);
+        for (deinterleaved, values) in
+            deinterleaved.chunks_exact_mut(members * LANES).zip(values.chunks_exact(members * LANES))
+        {
+            for (member, lanes) in deinterleaved.as_chunks_mut::<LANES>().0.iter_mut().enumerate() {
+                *lanes = from_fn(|lane| widen_pair(values[lane * members + member].into())[0]);
             }
         }
     }
@@ -43,29 +53,38 @@ pub unsafe fn of_few_tokens(tier: Tier, op: &Linear, spread: &mut Vec<f32>) {
         #[inline(always)]
         |task| {
             for feature in task * FEATURES_IN_TASK..op.out.cols.min((task + 1) * FEATURES_IN_TASK) {
-                for (token, spread) in (0..).zip(spread.chunks(depth)) {
-                    // SAFETY: the caller's contract; tasks have different features.
-                    unsafe { op.put(token, feature, dot(tier, op, feature, spread.as_chunks().0)) };
+                for (token, deinterleaved) in (0..).zip(deinterleaved.chunks(depth)) {
+                    // SAFETY: the caller guarantees the contract, and tasks have different features.
+                    unsafe { op.put(token, feature, dot(tier, op, feature, deinterleaved.as_chunks().0)) };
                 }
             }
         },
     );
 }
 
+/// The dot product of one row of weights with one deinterleaved token.
+///
+/// # Safety
+///
+/// `op` meets its contract, its matrices are allocated in host memory, and no output overlaps another argument.
+/// `feature` is a row of `op.weights`.
 #[inline(always)]
-unsafe fn dot(tier: Tier, op: &Linear, feature: u64, spread: &[Lanes]) -> f32 {
-    // SAFETY: the caller's contract.
+unsafe fn dot(tier: Tier, op: &Linear, feature: u64, deinterleaved: &[Lanes]) -> f32 {
+    // SAFETY: the caller guarantees this row of bf16 weights.
     let words = bytemuck::cast_slice::<_, [[u32; LANES]; 2]>(unsafe { row::<u16>(&op.weights, feature) });
     let mut sums = [[0.0; LANES]; 4];
     if op.indices.is_present() {
-        // SAFETY: as above.
+        // SAFETY: the indices are present, so they have a row of u16 for each row of weights.
         let indices = bytemuck::cast_slice::<_, [u32; 2]>(unsafe { row::<u16>(&op.indices, feature) });
-        for ((words, indices), groups) in words.iter().zip(indices).zip(spread.as_chunks::<4>().0.as_chunks::<2>().0) {
-            let ([a, b], [c, d]) = (kept(tier, indices[0], &groups[0]), kept(tier, indices[1], &groups[1]));
+        for ((words, indices), groups) in
+            words.iter().zip(indices).zip(deinterleaved.as_chunks::<4>().0.as_chunks::<2>().0)
+        {
+            let ([a, b], [c, d]) =
+                (gather_kept(tier, indices[0], &groups[0]), gather_kept(tier, indices[1], &groups[1]));
             add(tier, &mut sums, words, &[a, b, c, d]);
         }
     } else {
-        for (words, inputs) in words.iter().zip(spread.as_chunks().0) {
+        for (words, inputs) in words.iter().zip(deinterleaved.as_chunks().0) {
             add(tier, &mut sums, words, inputs);
         }
     }
@@ -96,7 +115,7 @@ fn add(tier: Tier, sums: &mut [Lanes; 4], words: &[[u32; LANES]; 2], inputs: &[L
             continue;
         }
         for (lane, sum) in sums.iter_mut().enumerate() {
-            *sum = halves(words[index / 2][lane])[index % 2].mul_add(inputs[lane], *sum);
+            *sum = widen_pair(words[index / 2][lane])[index % 2].mul_add(inputs[lane], *sum);
         }
     }
 }
@@ -104,7 +123,7 @@ fn add(tier: Tier, sums: &mut [Lanes; 4], words: &[[u32; LANES]; 2], inputs: &[L
 /// The inputs of the first and of the second kept weight of eight groups.
 #[inline(always)]
 #[cfg_attr(not(target_arch = "x86_64"), expect(unused_variables, reason = "only x86 has a faster way"))]
-fn kept(tier: Tier, indices: u32, members: &[Lanes; 4]) -> [Lanes; 2] {
+fn gather_kept(tier: Tier, indices: u32, members: &[Lanes; 4]) -> [Lanes; 2] {
     #[cfg(target_arch = "x86_64")]
     if tier.instructions() != Instructions::Scalar {
         use std::arch::x86_64::*;
