@@ -5,7 +5,7 @@ use tb_kernels::ops::{CholeskyTile, ColumnDot, Epilogue, Fill, Gemm, Split};
 use crate::device::{Arena, Engine, View, gemm};
 use crate::types::{DType, Matrix, Result};
 
-/// Room to factor one symmetric matrix.
+/// A recursive, blocked Cholesky factorization of one symmetric matrix, with its device memory.
 #[derive(Clone, Copy)]
 pub struct Cholesky {
     /// The matrix `A`, of which the lower triangle counts. Factoring destroys it.
@@ -13,12 +13,12 @@ pub struct Cholesky {
     /// `X`, lower triangular, with `A⁻¹ = Xᵀ X`: the inverse of the Cholesky factor.
     pub inverse_factor: Matrix,
     failure: Matrix,
-    /// Optional: room for the halves of split operands.
+    /// Optional: memory for the high and low bf16 halves of f32 operands.
     halves: Matrix,
 }
 
-/// Below this side, three products on tensor cores are no faster than one without.
-const SMALLEST_SPLIT: u64 = 512;
+/// Below this side, three bf16 GEMMs on tensor cores are no faster than one in f32.
+const MIN_SPLIT_SIDE: u64 = 512;
 
 impl Cholesky {
     /// Plans for a matrix of this side.
@@ -27,17 +27,17 @@ impl Cholesky {
         Self { matrix, inverse_factor, failure: arena.matrix(DType::U32, 1, 1), halves: Matrix::ABSENT }
     }
 
-    /// The same, with its large products on tensor cores, at 16 bits: enough for a matrix that is well conditioned.
-    /// What this plans is in use only within a call.
+    /// Moves the large GEMMs onto tensor cores, as bf16x3. That keeps about 16 bits of each operand, which is enough
+    /// for a well-conditioned matrix. The memory that this plans is in use only during a call.
     pub fn on_tensor_cores(self, arena: &mut Arena) -> Self {
         let padded = self.matrix.rows.next_multiple_of(8);
-        Self { halves: arena.optional(padded >= SMALLEST_SPLIT, DType::Bf16, 1, 2 * padded * padded), ..self }
+        Self { halves: arena.optional(padded >= MIN_SPLIT_SIDE, DType::Bf16, 1, 2 * padded * padded), ..self }
     }
 
-    /// An f32 product, or `high high + high low + low high` of its operands' halves.
+    /// Runs an f32 GEMM as it is, or as bf16x3: `low high + high low + high high` of its operands' halves.
     fn multiply(&self, engine: &Engine, op: Gemm) -> Result<()> {
         let sizes = [op.a, op.b].map(|operand| operand.rows * operand.cols.next_multiple_of(8));
-        if 2 * (sizes[0] + sizes[1]) > self.halves.cols || op.out.rows.min(op.out.cols).min(op.depth()) < SMALLEST_SPLIT
+        if 2 * (sizes[0] + sizes[1]) > self.halves.cols || op.out.rows.min(op.out.cols).min(op.depth()) < MIN_SPLIT_SIDE
         {
             return engine.run(op);
         }
@@ -59,11 +59,11 @@ impl Cholesky {
             .try_for_each(|(a, b, epilogue)| engine.run(Gemm { a, b, epilogue, ..op }))
     }
 
-    /// Computes `X`. If `A` is not positive definite, gives the first column that shows it.
+    /// Computes `X`. If `A` is not positive definite, returns the first column that shows it.
     pub fn factor(&self, engine: &Engine) -> Result<Option<u32>> {
         engine.upload(self.failure, &[0u32])?;
         engine.run(Fill { out: self.inverse_factor, value: 0.0 })?;
-        self.factor_square(engine, 0, self.matrix.rows)?;
+        self.factor_block(engine, 0, self.matrix.rows)?;
         let mut failure = [0u32];
         engine.download(self.failure, &mut failure)?;
         Ok(failure[0].checked_sub(1))
@@ -85,7 +85,8 @@ impl Cholesky {
         Ok(())
     }
 
-    fn factor_square(&self, engine: &Engine, first: u64, side: u64) -> Result<()> {
+    /// Factors and inverts the diagonal block of this side that starts at row and column `first`.
+    fn factor_block(&self, engine: &Engine, first: u64, side: u64) -> Result<()> {
         const TILE: u64 = CholeskyTile::MAX_SIDE as u64;
         let [a, x] = [self.matrix, self.inverse_factor].map(|whole| whole.window(first, first, side, side));
         if side <= TILE {
@@ -103,16 +104,16 @@ impl Cholesky {
         let ([_, a21, a22], [x11, x21, x22]) = (quarters(a), quarters(x));
         // The lower left quarters take turns to hold the factor's quarter `l21` and its product with `x11`.
         let (l21, l21_x11) = (x21, a21);
-        self.factor_square(engine, first, head)?;
+        self.factor_block(engine, first, head)?;
         self.multiply(engine, gemm(l21, Epilogue::Assign, a21, x11.transposed()))?;
         self.multiply(engine, Gemm { lower_only: true, ..gemm(a22, Epilogue::Subtract, l21, l21.transposed()) })?;
-        self.factor_square(engine, first + head, tail)?;
+        self.factor_block(engine, first + head, tail)?;
         self.multiply(engine, gemm(l21_x11, Epilogue::Assign, l21, x11))?;
         self.multiply(engine, gemm(x21, Epilogue::AssignNegated, x22, l21_x11))
     }
 }
 
-/// Room to sum the rows of a matrix in a fixed order, as a tree.
+/// Sums the rows of a matrix by a tree reduction, in a fixed order.
 #[derive(Clone, Copy)]
 pub struct ColumnSums([Matrix; 2]);
 

@@ -7,7 +7,8 @@ use tb_kernels::ops::{Axis, Geometry};
 use tb_prune_host::internals::{BorrowedCall, Interop, Matrix, open_device};
 use tb_prune_host::{DeviceChoice, Result, Silent};
 
-use crate::{dlpack, raise};
+use crate::dlpack;
+use crate::errors::raise;
 
 thread_local! {
     /// A GPU stays with the thread that opened it.
@@ -15,10 +16,11 @@ thread_local! {
 }
 
 type Capsule<'py> = Bound<'py, PyAny>;
-/// The channels, and for each axis its pixels, taps, stride, dilation and both paddings.
-type Shape = (u32, [[u32; 6]; 2]);
+/// A convolution as Python passes it: the channels, and for each axis its pixels, taps, stride, dilation and both
+/// paddings.
+type ConvolutionShape = (u32, [[u32; 6]; 2]);
 
-fn geometry((channels, axes): Shape) -> Geometry {
+fn geometry((channels, axes): ConvolutionShape) -> Geometry {
     let axis = |[pixels, taps, stride, dilation, before, after]: [u32; 6]| Axis {
         pixels,
         taps,
@@ -37,7 +39,8 @@ pub struct Device {
 }
 
 impl Device {
-    fn visit<const N: usize, T: Send>(
+    /// Runs `work` on the matrices in some capsules, without the GIL. The device is opened on first use.
+    fn with_matrices<const N: usize, T: Send>(
         &self,
         capsules: [Capsule; N],
         work: impl FnOnce(BorrowedCall<N>) -> Result<T> + Send,
@@ -52,7 +55,7 @@ impl Device {
                 open.push((self.choice, Interop::new(open_device(self.choice, &Silent)?)));
             }
             // SAFETY: the capsules keep these matrices alive on this device, and their owner frees on this stream.
-            work(unsafe { open[known].1.visit(matrices, self.stream) })
+            work(unsafe { open[known].1.borrow(matrices, self.stream) })
         };
         capsules[0].py().detach(|| OPEN.with_borrow_mut(run)).map_err(raise)
     }
@@ -65,8 +68,8 @@ impl Device {
         Ok(Self { choice: name.parse().map_err(raise)?, stream })
     }
 
-    fn add_to_gram(&self, gram: Capsule, inputs: Capsule, shape: Option<Shape>) -> PyResult<u64> {
-        self.visit([gram, inputs], |visit| visit.add_to_gram(shape.map(geometry)))
+    fn add_to_gram(&self, gram: Capsule, inputs: Capsule, shape: Option<ConvolutionShape>) -> PyResult<u64> {
+        self.with_matrices([gram, inputs], |call| call.add_to_gram(shape.map(geometry)))
     }
 
     fn solve(
@@ -77,35 +80,36 @@ impl Device {
         sparsity: &str,
         method: &str,
     ) -> PyResult<(String, Option<f64>, Vec<String>)> {
-        let solution = self.visit([weights, gram], |visit| visit.solve(tokens, sparsity.parse()?, method.parse()?))?;
+        let solution =
+            self.with_matrices([weights, gram], |call| call.solve(tokens, sparsity.parse()?, method.parse()?))?;
         Ok((solution.method.to_string(), solution.relative_error(), solution.remarks))
     }
 
     fn keep_largest(&self, weights: Capsule, scores: Capsule, sparsity: &str) -> PyResult<()> {
-        self.visit([weights, scores], |visit| visit.keep_largest(sparsity.parse()?))
+        self.with_matrices([weights, scores], |call| call.keep_largest(sparsity.parse()?))
     }
 
     fn fisher_diagonal(&self, gradients: Capsule, out: Capsule) -> PyResult<()> {
-        self.visit([gradients, out], |visit| visit.fisher_diagonal())
+        self.with_matrices([gradients, out], |call| call.fisher_diagonal())
     }
 
     fn importance(&self, weights: Capsule, fisher: Capsule, out: Capsule, damping: f32) -> PyResult<()> {
-        self.visit([weights, fisher, out], |visit| visit.importance(damping))
+        self.with_matrices([weights, fisher, out], |call| call.importance(damping))
     }
 
-    fn im2col(&self, images: Capsule, patches: Capsule, shape: Shape) -> PyResult<()> {
-        self.visit([images, patches], |visit| visit.im2col(geometry(shape)))
+    fn im2col(&self, images: Capsule, patches: Capsule, shape: ConvolutionShape) -> PyResult<()> {
+        self.with_matrices([images, patches], |call| call.im2col(geometry(shape)))
     }
 
-    fn col2im(&self, patches: Capsule, images: Capsule, shape: Shape) -> PyResult<()> {
-        self.visit([patches, images], |visit| visit.col2im(geometry(shape)))
+    fn col2im(&self, patches: Capsule, images: Capsule, shape: ConvolutionShape) -> PyResult<()> {
+        self.with_matrices([patches, images], |call| call.col2im(geometry(shape)))
     }
 
     fn compress(&self, dense: Capsule, values: Capsule, indices: Capsule) -> PyResult<()> {
-        self.visit([dense, values, indices], |visit| visit.compress())
+        self.with_matrices([dense, values, indices], |call| call.compress())
     }
 
     fn linear(&self, inputs: Capsule, values: Capsule, indices: Capsule, out: Capsule) -> PyResult<()> {
-        self.visit([inputs, values, indices, out], |visit| visit.linear())
+        self.with_matrices([inputs, values, indices, out], |call| call.linear())
     }
 }

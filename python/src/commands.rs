@@ -9,17 +9,18 @@ use std::time::Duration;
 use pyo3::prelude::*;
 use tb_prune_host::{Error, Event, Observer};
 
-use crate::raise;
+use crate::errors::raise;
 
-/// Its kind, its text, and for progress the steps done and in all.
+/// The arguments of Python's listener: the event's kind, its text, and for progress the steps done and in all.
 type Notice = (String, String, u64, u64);
 
-struct Relay<'a> {
+/// Passes a job's events to Python's thread, and a cancellation back to the job.
+struct ChannelObserver<'a> {
     notices: Sender<Notice>,
     is_cancelled: &'a AtomicBool,
 }
 
-impl Observer for Relay<'_> {
+impl Observer for ChannelObserver<'_> {
     fn notify(&self, event: Event<'_>) {
         let notice = match event {
             Event::Progress { stage, done, total, .. } => ("progress".into(), stage.into(), done, total),
@@ -35,14 +36,14 @@ impl Observer for Relay<'_> {
     }
 }
 
-/// Runs a command line, and gives what `--json` would print. An exception in `listen` or a signal stops the job, and
+/// Runs a command line, and returns what `--json` would print. An exception in `listen` or a signal stops the job, and
 /// is raised once that has cleaned up.
 #[pyfunction]
 pub fn answer(py: Python<'_>, arguments: Vec<OsString>, listen: Bound<'_, PyAny>) -> PyResult<String> {
     let ((notices, received), is_cancelled) = (channel(), AtomicBool::new(false));
-    let (relay, received) = (Relay { notices, is_cancelled: &is_cancelled }, Mutex::new(received));
+    let (observer, received) = (ChannelObserver { notices, is_cancelled: &is_cancelled }, Mutex::new(received));
     std::thread::scope(|scope| {
-        let job = scope.spawn(move || tb_prune::answer(arguments, &relay));
+        let job = scope.spawn(move || tb_prune::answer(arguments, &observer));
         let next = || {
             received
                 .lock()
@@ -62,7 +63,7 @@ pub fn answer(py: Python<'_>, arguments: Vec<OsString>, listen: Bound<'_, PyAny>
     })
 }
 
-/// The whole program, which gives its exit status.
+/// Runs the whole program, and returns its exit status.
 #[pyfunction]
 pub fn main(py: Python<'_>, arguments: Vec<OsString>) -> u8 {
     py.detach(|| tb_prune::main(arguments))

@@ -6,7 +6,7 @@ use pyo3::prelude::*;
 use tb_prune_host::internals::{DType, Matrix};
 use tb_prune_host::{DeviceChoice, Error};
 
-use crate::raise;
+use crate::errors::raise;
 
 /// `DLTensor`, with which a `DLManagedTensor` starts.
 #[repr(C)]

@@ -6,9 +6,9 @@ use std::path::PathBuf;
 use pyo3::prelude::*;
 use tb_prune_host::{Mask, Pattern, TbFile};
 
-use crate::raise;
+use crate::errors::raise;
 
-/// Gives the weights, their stored type and their pattern.
+/// Reads a `.tb` file, and returns the weights, their stored type and their pattern.
 #[pyfunction]
 pub fn read_tb(py: Python<'_>, path: PathBuf) -> PyResult<(Cow<'static, [u8]>, String, Option<String>)> {
     let file = py.detach(|| TbFile::read(&path)).map_err(raise)?;
@@ -16,7 +16,7 @@ pub fn read_tb(py: Python<'_>, path: PathBuf) -> PyResult<(Cow<'static, [u8]>, S
     Ok((weights, file.precision().to_string(), file.pattern().map(|pattern| pattern.to_string())))
 }
 
-/// With a pattern, `kept` has a byte for each weight.
+/// Writes a `.tb` file. `pruned` is a pattern, and a mask with a byte for each weight.
 #[pyfunction]
 pub fn write_tb(
     py: Python<'_>,

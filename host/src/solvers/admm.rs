@@ -5,27 +5,35 @@
 
 use tb_kernels::ops::{AdmmProject, Convert, Correlation, Epilogue, Gemm};
 
-use super::layer::{LayerSolver, Retry};
+use super::damping::{Retry, factor_with_retries};
+use super::workspace::Workspace;
 use crate::device::{Engine, View, gemm};
 use crate::types::{Matrix, Result};
 
 const ROUNDS: u32 = 40;
-/// Rounds over which the mask tightens.
+/// Rounds over which the mask tightens, on a cubic schedule.
 const RAMP: u32 = 25;
+const _: () = assert!(RAMP <= ROUNDS, "the mask must reach N:M before the rounds end");
 
-pub fn solve(solver: &LayerSolver, engine: &Engine, gram: Matrix, damping: f32) -> Result<Option<Retry>> {
-    let LayerSolver { norms, quick_cholesky: cholesky, state, spare: dense, step, .. } = *solver;
+/// Prunes the workspace's weights, and returns the retry if the Hessian needed more damping.
+pub fn solve(workspace: &Workspace, engine: &Engine, gram: Matrix, damping: f32) -> Result<Option<Retry>> {
+    let Workspace { norms, fast_cholesky: cholesky, state, result: dense, a_operand: step, .. } = *workspace;
     norms.measure(engine, gram, 0.0)?;
-    let retry = LayerSolver::factor(engine, &cholesky, damping, |damping| {
-        engine.run(Correlation { lower: gram, scales: norms.backward, out: cholesky.matrix, diagonal: 2.0 + damping })
+    let retry = factor_with_retries(engine, &cholesky, damping, |damping| {
+        engine.run(Correlation {
+            lower: gram,
+            scales: norms.inverse_scales,
+            out: cholesky.matrix,
+            diagonal: 2.0 + damping,
+        })
     })?;
     cholesky.invert(engine)?;
-    let inverse = solver.right_operand();
+    let inverse = workspace.b_operand();
     engine.run(Correlation { lower: cholesky.matrix, scales: Matrix::ABSENT, out: inverse, diagonal: 0.0 })?;
 
-    solver.enter_coordinates(engine, Matrix::ABSENT, dense)?;
+    workspace.scale_weights(engine, Matrix::ABSENT, dense)?;
     engine.run(Convert { source: dense, out: state, reverse: false })?;
-    let (mask, pattern) = (solver.selector.mask_of(state), solver.pattern.nm());
+    let (mask, pattern) = (workspace.selector.mask_of(state), workspace.pattern.nm());
     let candidates = mask.cols as u32 * (pattern.m - pattern.n);
     for round in 1..=ROUNDS {
         let share = (f64::from(round) / f64::from(RAMP)).powi(3);
@@ -33,7 +41,7 @@ pub fn solve(solver: &LayerSolver, engine: &Engine, gram: Matrix, damping: f32) 
         engine.run(AdmmProject { dense, state, step, mask, pattern, drop })?;
         engine.run(Gemm { allow_int16: true, ..gemm(state, Epilogue::Add, step, inverse.transposed()) })?;
     }
-    solver.selector.apply(engine, state)?;
-    solver.leave_coordinates(engine)?;
+    workspace.selector.apply(engine, state)?;
+    workspace.unscale_state(engine)?;
     Ok(retry)
 }

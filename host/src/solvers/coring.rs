@@ -2,7 +2,7 @@
 
 use rayon::prelude::*;
 
-use super::plain::by_worth;
+use super::ranking::by_importance;
 use crate::types::{CoringSettings, MaskSearch, Pattern, Real, Redistribution};
 
 /// Beyond this, trying every choice is too slow, and the optimal search keeps the N largest.
@@ -12,7 +12,7 @@ const LARGEST_SEARCHED_GROUP: u32 = 16;
 pub fn select<T: Real>(scores: &[T], pattern: Pattern) -> Vec<bool> {
     let (n, m) = (pattern.kept() as usize, pattern.group() as usize);
     let is_kept = |index: usize| {
-        (index / m * m..index / m * m + m).filter(|&other| by_worth(scores, other, index).is_lt()).count() < n
+        (index / m * m..index / m * m + m).filter(|&other| by_importance(scores, other, index).is_lt()).count() < n
     };
     (0..scores.len()).into_par_iter().map(is_kept).collect()
 }
@@ -20,7 +20,7 @@ pub fn select<T: Real>(scores: &[T], pattern: Pattern) -> Vec<bool> {
 /// Chooses for each row of `weights` so as to lower `δᵀ H δ`, where `δ` are its dropped weights.
 ///
 /// All searches start from the largest `w² H[i][i]`. The optimal one then gives each group in turn the best of all its
-/// choices, with the other groups as they stand; the other makes each group's best swap, for some sweeps.
+/// choices, with the other groups as they stand; swap refinement makes each group's best swap, for some sweeps.
 pub fn select_by_hessian<T: Real>(
     weights: &[T],
     hessian: &[T],
@@ -39,10 +39,10 @@ pub fn select_by_hessian<T: Real>(
     let all_choices: Vec<u32> =
         (0..if is_optimal { 1 << m } else { 0 }).filter(|choice: &u32| choice.count_ones() == pattern.kept()).collect();
     kept.par_chunks_mut(width).zip(weights.par_chunks(width)).for_each(|(kept, weights)| {
-        let mut row = Row { weights, hessian, kept, pull: vec![T::zero(); width] };
+        let mut row = Row { weights, hessian, kept, gradient: vec![T::zero(); width] };
         (0..width).for_each(|col| {
             if !row.kept[col] {
-                row.add_to_pull(col, weights[col])
+                row.add_to_gradient(col, weights[col])
             }
         });
         for _ in 0..sweeps {
@@ -66,30 +66,32 @@ pub fn select_by_hessian<T: Real>(
     kept
 }
 
+/// The positions of the set bits, lowest first.
 fn members(mask: u32) -> impl Iterator<Item = usize> + Clone {
     std::iter::successors(Some(mask), |&rest| Some(rest & rest.wrapping_sub(1)))
         .take_while(|&rest| rest != 0)
         .map(|rest| rest.trailing_zeros() as usize)
 }
 
+/// The state of the search in one row.
 struct Row<'a, T> {
     weights: &'a [T],
     hessian: &'a [T],
     kept: &'a mut [bool],
-    /// `H δ`.
-    pull: Vec<T>,
+    /// `H δ`, which is half the gradient of the error.
+    gradient: Vec<T>,
 }
 
 impl<T: Real> Row<'_, T> {
-    fn add_to_pull(&mut self, col: usize, change: T) {
+    fn add_to_gradient(&mut self, col: usize, change: T) {
         let line = &self.hessian[col * self.weights.len()..];
-        self.pull.iter_mut().zip(line).for_each(|(pull, &h)| *pull = *pull + h * change);
+        self.gradient.iter_mut().zip(line).for_each(|(gradient, &h)| *gradient = *gradient + h * change);
     }
 
     /// Gives the group at `first`, whose mask is `now`, the best of `choices` if that lowers the error.
     fn improve(&mut self, first: usize, now: u32, choices: impl Iterator<Item = u32>) -> bool {
         let (weights, width) = (self.weights, self.weights.len());
-        // How `δ` changes with a choice.
+        // These are the elements of `δ` that a choice changes, and by how much.
         let changes = |choice: u32| {
             members(choice ^ now).map(move |member| {
                 (
@@ -98,19 +100,20 @@ impl<T: Real> Row<'_, T> {
                 )
             })
         };
-        let price = |choice: u32| {
+        let error_change = |choice: u32| {
             let crossed = |i: usize| {
-                changes(choice)
-                    .fold(self.pull[i] + self.pull[i], |sum, (j, change)| sum + self.hessian[i * width + j] * change)
+                changes(choice).fold(self.gradient[i] + self.gradient[i], |sum, (j, change)| {
+                    sum + self.hessian[i * width + j] * change
+                })
             };
             changes(choice).fold(T::zero(), |sum, (i, change)| sum + change * crossed(i))
         };
         let (_, best) = choices
-            .map(|choice| (price(choice), choice))
+            .map(|choice| (error_change(choice), choice))
             .fold((T::zero(), now), |best, next| if next.0 < best.0 { next } else { best });
         for (col, change) in changes(best) {
             self.kept[col] = !self.kept[col];
-            self.add_to_pull(col, change);
+            self.add_to_gradient(col, change);
         }
         best != now
     }
@@ -123,12 +126,12 @@ pub fn redistribute<T: Real>(weights: &mut [T], scores: &[T], kept: &[bool], pat
     let groups =
         weights.chunks_mut(m).zip(scores.chunks(m)).zip(kept.chunks(m)).filter(|_| mode != Redistribution::None);
     for ((weights, scores), kept) in groups {
-        let claim = |member: usize| if mode == Redistribution::Uniform { T::one() } else { scores[member] };
+        let share = |member: usize| if mode == Redistribution::Uniform { T::one() } else { scores[member] };
         let dropped = (0..m).filter(|&member| !kept[member]).fold(T::zero(), |sum, member| sum + weights[member].abs());
-        let claims = (0..m).filter(|&member| kept[member]).fold(T::zero(), |sum, member| sum + claim(member));
-        for member in (0..m).filter(|&member| kept[member] && dropped > T::zero() && claims > T::zero()) {
+        let total_share = (0..m).filter(|&member| kept[member]).fold(T::zero(), |sum, member| sum + share(member));
+        for member in (0..m).filter(|&member| kept[member] && dropped > T::zero() && total_share > T::zero()) {
             let signed = if weights[member] >= T::zero() { dropped } else { -dropped };
-            weights[member] = weights[member] + signed * (claim(member) / claims);
+            weights[member] = weights[member] + signed * (share(member) / total_share);
         }
     }
 }

@@ -1,4 +1,4 @@
-//! The statistics of a layer's inputs.
+//! The Gram matrix `Xᵀ X` of a layer's inputs. Up to a factor, it is the Hessian of the layer's squared output error.
 
 use tb_kernels::ops::{Convert, Epilogue, Gemm};
 
@@ -11,23 +11,25 @@ pub fn add_to_gram(engine: &Engine, gram: Matrix, inputs: Matrix, is_first: bool
     engine.run(Gemm { lower_only: true, allow_int16: true, ..gemm(gram, epilogue, inputs.transposed(), inputs) })
 }
 
-/// The size of each input channel, which sets the solvers' coordinates.
+/// The L2 norm of each input channel. Scaling by these gives the Hessian a unit diagonal.
 #[derive(Clone, Copy)]
-pub struct Norms {
-    /// Weights times these are in unit-diagonal coordinates.
-    pub forward: Matrix,
-    /// The way back.
-    pub backward: Matrix,
+pub struct InputNorms {
+    /// The norms, by which the columns of the weights are multiplied.
+    pub scales: Matrix,
+    /// Their inverses, by which the Hessian is scaled on both sides, and the weights are scaled back.
+    pub inverse_scales: Matrix,
 }
 
-impl Norms {
+impl InputNorms {
+    /// Plans for `width` channels.
     pub fn new(arena: &mut Arena, width: u64) -> Self {
-        Self { forward: arena.matrix(DType::F32, 1, width), backward: arena.matrix(DType::F32, 1, width) }
+        Self { scales: arena.matrix(DType::F32, 1, width), inverse_scales: arena.matrix(DType::F32, 1, width) }
     }
 
-    /// Takes them from a Gram matrix, with this share of its mean diagonal added. Gives the number that are 0.
-    pub fn measure(&self, engine: &Engine, gram: Matrix, added_share: f32) -> Result<usize> {
-        let column = self.forward.reused(DType::F32, gram.rows, 1);
+    /// Takes the norms from a Gram matrix's diagonal, with `damping` times its mean added. Returns the number of dead
+    /// channels, whose inputs were all 0.
+    pub fn measure(&self, engine: &Engine, gram: Matrix, damping: f32) -> Result<usize> {
+        let column = self.scales.reused(DType::F32, gram.rows, 1);
         engine.run(Convert {
             source: Matrix { cols: 1, stride: gram.stride + 1, ..gram },
             out: column,
@@ -39,11 +41,14 @@ impl Norms {
             return Err(Error::Numerical("its inputs overflow on this text".into()));
         }
         let floor = if mean > 1e-20 { mean * 1e-12 } else { 1.0 };
-        let norm = |square: f32| (f64::from(square) + f64::from(added_share) * mean).max(floor).sqrt();
+        let norm = |square: f32| (f64::from(square) + f64::from(damping) * mean).max(floor).sqrt();
         // As in SparseGPT, the weights of a dead channel count as zero, and so are the first to go.
-        let forward = squares.iter().map(|&square| if square == 0.0 && mean > 0.0 { 0.0 } else { norm(square) as f32 });
-        engine.upload(self.forward, &forward.collect::<Vec<_>>())?;
-        engine.upload(self.backward, &squares.iter().map(|&square| norm(square).recip() as f32).collect::<Vec<_>>())?;
+        let scales = squares.iter().map(|&square| if square == 0.0 && mean > 0.0 { 0.0 } else { norm(square) as f32 });
+        engine.upload(self.scales, &scales.collect::<Vec<_>>())?;
+        engine.upload(
+            self.inverse_scales,
+            &squares.iter().map(|&square| norm(square).recip() as f32).collect::<Vec<_>>(),
+        )?;
         Ok(squares.iter().filter(|&&square| square == 0.0).count())
     }
 }

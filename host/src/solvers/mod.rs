@@ -1,24 +1,31 @@
 //! From a layer's weights and their statistics to sparse weights. Nothing here knows of models.
 //!
-//! The layer solvers work in coordinates where the Gram matrix has a unit diagonal. There a few huge input channels
-//! cannot swamp the others, in f32 factors or in bf16 products.
+//! The layer solvers scale each input channel so that the Hessian has a unit diagonal (Jacobi preconditioning). Then a
+//! few outlier channels cannot swamp the others, in f32 factors or in bf16 GEMMs.
 
 mod admm;
 pub mod coring;
-mod cut;
+mod damping;
+mod ehap_device;
+pub mod ehap_host;
 mod gram;
 mod layer;
 mod optimizer;
-mod order;
-pub mod plain;
-mod scored;
-mod select;
+mod permutation;
+pub mod ranking;
+mod selector;
 mod sparsegpt;
+mod target;
+mod top_k;
+mod wanda;
+mod workspace;
 
-pub use cut::Cut;
+pub use ehap_device::{Curvature, ScoreSolver};
+pub use ehap_host as plain;
 pub use gram::add_to_gram;
 pub use layer::{LayerSolver, Solution};
 pub use optimizer::{LrSchedule, MaskedOptimizer, Parameter};
-pub use order::ChannelSorter;
-pub use scored::{Curvature, PruneTarget, ScoreSolver};
-pub use select::Selector;
+pub use permutation::ChannelSorter;
+pub use selector::Selector;
+pub use target::PruneTarget;
+pub use top_k::TopK;

@@ -1,4 +1,4 @@
-//! Gradient descent on weights that stay sparse, while their masks move at first and then stand still.
+//! Adam and SGD for weights that stay N:M sparse. With Adam the masks can be learned at first, and are then frozen.
 
 use tb_kernels::ops::{MaskStep, OptimizerStep, RowDot};
 
@@ -6,29 +6,30 @@ use super::Selector;
 use crate::device::{Arena, Engine, View};
 use crate::types::{DType, Matrix, Optimizer, Pattern, Result};
 
+/// The decay rates of the first and the second moment.
 const BETAS: [f32; 2] = [0.9, 0.95];
-/// The share of the steps over which the rate rises.
-const WARM_UP: f64 = 0.05;
-/// The share of the steps in which masks move. The rest let the weights settle.
-const SEARCH: f64 = 0.7;
-/// What a dropped weight loses in a step, as a share of the relative rate.
-const FADE: f64 = 0.3;
+/// The share of the steps over which the learning rate warms up.
+const WARMUP_SHARE: f64 = 0.05;
+/// The share of the steps in which masks are learned. The rest let the weights settle.
+const MASK_LEARNING_SHARE: f64 = 0.7;
+/// The weight decay of dropped weights, as a multiple of the relative learning rate.
+const DROPPED_DECAY: f64 = 0.3;
 /// The size of SGD's first step beside Adam's. Its later ones are not bounded, so it must start lower.
 const SGD_SHARE: f64 = 0.15;
 
-/// One step's place in a descent.
+/// The learning-rate schedule, at one step.
 #[derive(Clone, Copy)]
 pub struct LrSchedule {
-    /// The share of the descent that is done at the middle of this step.
+    /// The share of the training that is done at the middle of this step.
     pub progress: f64,
-    /// The largest step, as a share of a tensor's typical weight.
+    /// The peak learning rate, as a share of a tensor's typical weight.
     pub peak_lr: f64,
 }
 
 impl LrSchedule {
-    /// Up linearly, then down to nothing.
+    /// The relative learning rate: a linear warm-up, and then a linear decay to zero.
     fn learning_rate(self) -> f64 {
-        self.peak_lr * (self.progress / WARM_UP).min(1.0 - self.progress).max(0.0)
+        self.peak_lr * (self.progress / WARMUP_SHARE).min(1.0 - self.progress).max(0.0)
     }
 }
 
@@ -39,22 +40,27 @@ pub struct Parameter {
     pub weights: Matrix,
     gradient: Matrix,
     mask: Matrix,
-    state: [Matrix; 3],
-    /// Turns a relative rate into this tensor's.
+    /// The f32 master copy of the weights that are trained.
+    master: Matrix,
+    momentum: Matrix,
+    /// The second moment, which is absent for SGD.
+    variance: Matrix,
+    /// The factor from the relative learning rate to this tensor's own.
     pub scale: f64,
-    /// Steps since the state was started.
+    /// Steps since the optimizer state was reset, for bias correction.
     pub steps: i32,
-    is_searching: bool,
+    learns_mask: bool,
 }
 
 impl Parameter {
-    /// With its scale and its steps, all that a descent whose masks stand needs to go on.
+    /// The weights and the optimizer state. With `scale` and `steps`, they suffice to resume training with a fixed
+    /// mask.
     pub fn matrices(&self) -> impl Iterator<Item = Matrix> + use<> {
-        [self.weights].into_iter().chain(self.state).filter(Matrix::is_present)
+        [self.weights, self.master, self.momentum, self.variance].into_iter().filter(Matrix::is_present)
     }
 }
 
-/// An optimizer, and the room that all its parameters share.
+/// An optimizer, and the scratch memory that all its parameters share.
 #[derive(Clone, Copy)]
 pub struct MaskedOptimizer {
     optimizer: Optimizer,
@@ -65,8 +71,8 @@ pub struct MaskedOptimizer {
 }
 
 impl MaskedOptimizer {
-    /// Plans for tensors of up to so many rows, and sparse ones of up to so many weights. To move masks takes Adam,
-    /// and state for the dropped weights too.
+    /// Plans for tensors of up to `rows` rows, and sparse ones of up to `count` weights. Masks move only with Adam,
+    /// which then keeps state for the dropped weights too.
     pub fn new(
         arena: &mut Arena,
         optimizer: Optimizer,
@@ -87,11 +93,11 @@ impl MaskedOptimizer {
     pub fn parameter(&self, arena: &mut Arena, weights: Matrix, gradient: Matrix, is_sparse: bool) -> Parameter {
         let (count, pattern) = (weights.rows * weights.cols, self.pattern.nm());
         let mask = arena.optional(is_sparse, pattern.mask_dtype(), 1, count / u64::from(pattern.m));
-        let is_searching = is_sparse && self.moves_masks;
-        let slots = if is_sparse && !is_searching { mask.cols * u64::from(pattern.n) } else { count };
+        let learns_mask = is_sparse && self.moves_masks;
+        let slots = if is_sparse && !learns_mask { mask.cols * u64::from(pattern.n) } else { count };
         let variance = arena.optional(self.optimizer == Optimizer::Adam, DType::Bf16, 1, slots);
-        let state = [arena.matrix(DType::F32, 1, slots), arena.matrix(DType::Bf16, 1, slots), variance];
-        Parameter { weights, gradient, mask, state, scale: 0.0, steps: 0, is_searching }
+        let (master, momentum) = (arena.matrix(DType::F32, 1, slots), arena.matrix(DType::Bf16, 1, slots));
+        Parameter { weights, gradient, mask, master, momentum, variance, scale: 0.0, steps: 0, learns_mask }
     }
 
     /// Starts on the weights as they now are, whose mean magnitude is `typical`.
@@ -103,24 +109,27 @@ impl MaskedOptimizer {
         Ok(())
     }
 
-    /// Moves a parameter against the gradient that is now in its place.
+    /// Takes one optimizer step with the gradient that the parameter now has.
     pub fn step(&self, engine: &Engine, parameter: &mut Parameter, schedule: LrSchedule) -> Result<()> {
         let pattern = self.pattern.nm();
-        if parameter.is_searching && schedule.progress >= SEARCH {
-            let state = parameter.state.map(|all| all.cols_in(0..parameter.mask.cols * u64::from(pattern.n)));
-            *parameter = Parameter { state, steps: 0, is_searching: false, ..*parameter };
+        if parameter.learns_mask && schedule.progress >= MASK_LEARNING_SHARE {
+            // The mask is frozen from here on, so the state starts again, for the kept weights only.
+            let kept = parameter.mask.cols * u64::from(pattern.n);
+            let [master, momentum, variance] =
+                [parameter.master, parameter.momentum, parameter.variance].map(|all| all.cols_in(0..kept));
+            *parameter = Parameter { master, momentum, variance, steps: 0, learns_mask: false, ..*parameter };
         }
         parameter.steps = parameter.steps.saturating_add(1);
-        let Parameter { weights, gradient, mask, state: [master, momentum, variance], steps, .. } = *parameter;
+        let Parameter { weights, gradient, mask, master, momentum, variance, steps, .. } = *parameter;
         let (is_first, [first, second]) = (steps == 1, BETAS.map(|decay| 1.0 - f64::from(decay).powi(steps)));
         if is_first && self.optimizer == Optimizer::Sgd {
             parameter.scale *= self.sgd_scale(engine, gradient)?;
         }
-        let unbiased = if variance.is_present() { second.sqrt() / first } else { first.recip() };
-        let (learning_rate, betas) = ((schedule.learning_rate() * parameter.scale * unbiased) as f32, BETAS);
+        let bias_correction = if variance.is_present() { second.sqrt() / first } else { first.recip() };
+        let (learning_rate, betas) = ((schedule.learning_rate() * parameter.scale * bias_correction) as f32, BETAS);
         let (gradient, weights) = (gradient.flat(), weights.flat());
-        if parameter.is_searching {
-            let fade = (1.0 - FADE * schedule.learning_rate()) as f32;
+        if parameter.learns_mask {
+            let fade = (1.0 - DROPPED_DECAY * schedule.learning_rate()) as f32;
             return engine.run(MaskStep {
                 gradient,
                 mask,
@@ -149,7 +158,7 @@ impl MaskedOptimizer {
         })
     }
 
-    /// Adam's steps have a size of their own. SGD's get theirs from the first gradient.
+    /// Adam normalizes its steps. SGD's learning rate is instead divided by the RMS of its first gradient.
     fn sgd_scale(&self, engine: &Engine, gradient: Matrix) -> Result<f64> {
         let out = self.row_sums.top(gradient.rows);
         engine.run(RowDot { a: gradient, b: gradient, out })?;

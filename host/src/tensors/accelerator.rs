@@ -1,4 +1,4 @@
-//! A device that tensors can come and go on.
+//! A device with a first-fit allocator, for tensors that are created and dropped in any order.
 
 use std::cell::RefCell;
 use std::collections::BTreeMap;
@@ -31,7 +31,7 @@ impl Drop for Allocation {
 }
 
 impl Heap {
-    /// An arena that gives out what lies beyond all live rows, and all that lies before.
+    /// An arena that starts after the last live row, and one matrix that covers all memory before it.
     fn beyond_taken(&self) -> (Arena, Matrix) {
         let mut arena = Arena::default();
         let taken = arena.matrix(DType::U8, 1, self.taken.values().last().map_or(0, |end| end - Arena::ALIGNMENT));

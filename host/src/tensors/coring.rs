@@ -1,8 +1,12 @@
+//! CORING: N:M masks from scores or from a Hessian.
+
 use tb_kernels::ops::NmMaskGeneric;
 
-use super::{Mask, Tensor, require_same_length};
+use super::checks::{require_same_length, require_whole_groups};
+use super::mask::Mask;
+use super::tensor::Tensor;
 use crate::solvers::coring;
-use crate::types::{CoringSettings, Error, Pattern, Real, Result, Sparsity};
+use crate::types::{CoringSettings, Pattern, Real, Result};
 
 /// Makes tensors N:M sparse by given scores. Groups run along the last dimension, which M must divide.
 ///
@@ -23,15 +27,6 @@ pub struct Coring {
     settings: CoringSettings,
 }
 
-pub(super) fn require_whole_groups<T: Real>(tensor: &Tensor<T>, sparsity: Sparsity) -> Result<()> {
-    match sparsity.checked()?.fits(tensor.shape().last().map_or(1, |&width| width as u64)) {
-        true => Ok(()),
-        false => {
-            Err(Error::Usage(format!("the rows of a {:?} tensor are not whole groups of {sparsity}", tensor.shape())))
-        }
-    }
-}
-
 impl Coring {
     /// A pruner for one pattern.
     pub fn new(pattern: Pattern, settings: CoringSettings) -> Self {
@@ -41,7 +36,7 @@ impl Coring {
     /// Keeps the N largest scores of each group, the first of equals, and NaN before any number. Scores add, so every
     /// selection gives this mask.
     pub fn generate_nm_mask<T: Real>(&self, scores: &Tensor<T>) -> Result<Mask> {
-        require_whole_groups(scores, self.pattern.into())?;
+        require_whole_groups(scores.shape(), self.pattern.into())?;
         let Some((device, scores)) = scores.place() else {
             return Ok(coring::select(&scores.to_vec()?, self.pattern).into());
         };
@@ -61,7 +56,7 @@ impl Coring {
     ///
     /// `hessian` is symmetric, with the rows' width as its side; for a linear layer it is `Xᵀ X` of the inputs.
     pub fn generate_nm_mask_by_hessian<T: Real>(&self, weights: &Tensor<T>, hessian: &Tensor<T>) -> Result<Mask> {
-        require_whole_groups(weights, self.pattern.into())?;
+        require_whole_groups(weights.shape(), self.pattern.into())?;
         require_same_length(
             "the Hessian",
             hessian.count(),
@@ -72,7 +67,7 @@ impl Coring {
 
     /// Grows the kept weights by the settings' redistribution. Call it before [`Mask::apply`].
     pub fn redistribute<T: Real>(&self, weights: &mut Tensor<T>, scores: &Tensor<T>, mask: &Mask) -> Result<()> {
-        require_whole_groups(weights, self.pattern.into())?;
+        require_whole_groups(weights.shape(), self.pattern.into())?;
         require_same_length("the scores", scores.count(), weights.count())?;
         require_same_length("the mask", mask.kept().len(), weights.count())?;
         let scores = scores.to_vec()?;

@@ -1,9 +1,14 @@
+//! EHAP: pruning by a Fisher diagonal, or by BlockOBS.
+
 use tb_kernels::ops::{Convert, FisherAccumulate};
 
-use super::coring::require_whole_groups;
-use super::{Accelerator, Coring, Mask, Tensor, require_same_length};
+use super::accelerator::Accelerator;
+use super::checks::{require_same_length, require_whole_groups};
+use super::coring::Coring;
+use super::mask::Mask;
+use super::tensor::Tensor;
 use crate::device::View;
-use crate::solvers::{Curvature, Cut, PruneTarget, ScoreSolver, plain};
+use crate::solvers::{Curvature, PruneTarget, ScoreSolver, TopK, ehap_host, ranking};
 use crate::types::{CoringSettings, DType, EhapSettings, Matrix, Real, Result, Sparsity};
 
 /// Prunes one tensor by the curvature of a loss, which it learns from the gradients that it is given.
@@ -28,7 +33,7 @@ pub struct Ehap<T: Real> {
 }
 
 impl<T: Real> Ehap<T> {
-    /// One that knows no gradient yet, and so would prune by magnitude.
+    /// A pruner that has seen no gradient yet, and so would prune by magnitude.
     pub fn new(settings: EhapSettings) -> Result<Self> {
         settings.check().map(|()| Self { settings, fisher: None, snapshots: Vec::new(), steps: 0 })
     }
@@ -58,7 +63,7 @@ impl<T: Real> Ehap<T> {
         (self.fisher, self.snapshots, self.steps) = (None, Vec::new(), 0);
     }
 
-    /// Takes `alpha g²` into the moving average.
+    /// Adds `alpha g²` to the moving average that estimates the Fisher diagonal.
     pub fn accumulate_fisher(&mut self, gradient: &Tensor<T>, alpha: f64) -> Result<()> {
         self.require_known_size(gradient)?;
         let [share, decay] = self.settings.average_weights(self.steps);
@@ -89,18 +94,18 @@ impl<T: Real> Ehap<T> {
         Ok(())
     }
 
-    /// What each weight is worth, in the place of the weights.
+    /// Each weight's importance score, on the same device as the weights.
     pub fn compute_importance(&mut self, weights: &Tensor<T>) -> Result<Tensor<T>> {
         self.require_known_size(weights)?;
         let settings = self.settings;
-        let scores = match self.shared_place(weights) {
+        let scores = match self.common_device(weights) {
             Some((device, weights, fisher, _)) => device.run(
                 |arena| ScoreSolver::new(arena, Sparsity::default(), weights.cols),
                 |engine, solver| engine.fetch(solver.score(engine, weights, fisher, &settings)?.0),
             )?,
             None => {
                 let weights = weights.to_vec()?;
-                self.with_fisher(|fisher| plain::scores(&weights, fisher, &settings))?
+                self.with_fisher(|fisher| ehap_host::scores(&weights, fisher, &settings))?
             }
         };
         weights.like(scores)
@@ -115,12 +120,12 @@ impl<T: Real> Ehap<T> {
         let mut kept = vec![false; scores.count()];
         if let Some((device, row)) = scores.place() {
             let passed: Vec<u8> = device.run(
-                |arena| Cut::new(arena, row.cols),
-                |engine, cut| engine.fetch(cut.select(engine, row, None, count)?),
+                |arena| TopK::new(arena, row.cols),
+                |engine, top_k| engine.fetch(top_k.select(engine, row, None, count)?),
             )?;
             kept = passed.into_iter().map(|passed| passed == 1).collect();
         } else {
-            plain::keep_more(&scores.to_vec()?, &mut kept, count);
+            ranking::keep_more(&scores.to_vec()?, &mut kept, count);
         }
         Ok(kept.into())
     }
@@ -130,23 +135,23 @@ impl<T: Real> Ehap<T> {
         require_same_length("the scores", scores.count(), weights.count())?;
         require_same_length("the mask", mask.kept().len(), weights.count())?;
         let scores = scores.to_vec()?;
-        weights.edit(|weights| plain::compensate(weights, &scores, mask.kept(), self.settings.compensation))
+        weights.edit(|weights| ehap_host::compensate(weights, &scores, mask.kept(), self.settings.compensation))
     }
 
-    /// Prunes by the settings' strategy with the gradients known so far, and gives the number of weights removed.
+    /// Prunes by the settings' strategy with the gradients known so far, and returns the number of weights removed.
     pub fn prune(&mut self, weights: &mut Tensor<T>, sparsity: Sparsity) -> Result<usize> {
         self.prune_refreshing(weights, sparsity, |_, _| Ok(()))
     }
 
-    /// Like [`Self::prune`], but calls `refresh` between the rounds of the iterative strategy, so that it can give the
-    /// gradients at the weights as they then are.
+    /// Prunes as [`Self::prune`] does, but calls `refresh` between the rounds of the iterative strategy, so that it can
+    /// give the gradients at the weights as they then are.
     pub fn prune_refreshing(
         &mut self,
         weights: &mut Tensor<T>,
         sparsity: Sparsity,
         mut refresh: impl FnMut(&mut Self, &Tensor<T>) -> Result<()>,
     ) -> Result<usize> {
-        require_whole_groups(weights, sparsity)?;
+        require_whole_groups(weights.shape(), sparsity)?;
         for round in 1..=self.settings.round_count() {
             if round > 1 {
                 refresh(self, weights)?;
@@ -160,16 +165,16 @@ impl<T: Real> Ehap<T> {
         Ok(weights.count() - sparsity.kept(weights.count() as u64) as usize)
     }
 
-    fn prune_once(&mut self, weights: &mut Tensor<T>, goal: &PruneTarget) -> Result<()> {
-        let Some((device, row, fisher, gradients)) = self.shared_place(weights) else {
+    fn prune_once(&mut self, weights: &mut Tensor<T>, target: &PruneTarget) -> Result<()> {
+        let Some((device, row, fisher, gradients)) = self.common_device(weights) else {
             let snapshots = self.snapshots.iter().map(Tensor::to_vec).collect::<Result<Vec<_>>>()?;
             return weights
-                .edit(|weights| self.with_fisher(|fisher| plain::prune(weights, fisher, &snapshots, goal)))?;
+                .edit(|weights| self.with_fisher(|fisher| ehap_host::prune(weights, fisher, &snapshots, target)))?;
         };
         device.run(
             |arena| {
                 (
-                    ScoreSolver::new(arena, goal.sparsity, row.cols),
+                    ScoreSolver::new(arena, target.sparsity, row.cols),
                     arena.matrix(DType::F32, gradients.len() as u64, row.cols),
                 )
             },
@@ -177,13 +182,13 @@ impl<T: Real> Ehap<T> {
                 for (index, &source) in (0..).zip(&gradients) {
                     engine.run(Convert { source, out: snapshots.rows_in(index..index + 1), reverse: false })?;
                 }
-                solver.prune(engine, row, Curvature { fisher, snapshots }, goal)
+                solver.prune(engine, row, Curvature { fisher, snapshots }, target)
             },
         )
     }
 
     /// The rows of the weights, the Fisher diagonal and the snapshots, if all are on one device.
-    fn shared_place<'a>(&self, weights: &'a Tensor<T>) -> Option<(&'a Accelerator, Matrix, Matrix, Vec<Matrix>)> {
+    fn common_device<'a>(&self, weights: &'a Tensor<T>) -> Option<(&'a Accelerator, Matrix, Matrix, Vec<Matrix>)> {
         let (device, row) = weights.place()?;
         let fisher = self.fisher.as_ref().map_or(Some(Matrix::ABSENT), |fisher| fisher.row_on(device))?;
         Some((

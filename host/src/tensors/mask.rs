@@ -1,8 +1,11 @@
+//! Masks, and the layouts in which they are stored.
+
 use tb_kernels::Nm;
 use tb_kernels::ops::ApplyMask;
 
-use super::{Tensor, require_same_length};
-use crate::solvers::plain;
+use super::checks::require_same_length;
+use super::tensor::Tensor;
+use crate::solvers::ranking;
 use crate::types::{DType, Error, Pattern, Real, Result};
 
 /// Which weights of a tensor stay.
@@ -21,7 +24,7 @@ impl Mask {
         &self.0
     }
 
-    /// The number that go.
+    /// The number of weights that are dropped.
     pub fn dropped(&self) -> usize {
         self.0.iter().filter(|&&kept| !kept).count()
     }
@@ -30,7 +33,7 @@ impl Mask {
     pub fn apply<T: Real>(&self, weights: &mut Tensor<T>) -> Result<()> {
         require_same_length("the mask", self.0.len(), weights.count())?;
         let Some((device, row)) = weights.place() else {
-            return weights.edit(|weights| plain::apply(weights, &self.0));
+            return weights.edit(|weights| ranking::apply_mask(weights, &self.0));
         };
         device.run(
             |arena| arena.like(row, DType::U8),
@@ -41,7 +44,8 @@ impl Mask {
         )
     }
 
-    /// As a `.tb` file stores it: for each group `ceil(M / 8)` bytes, with weight `i` in bit `i mod 8` of byte `i div 8`.
+    /// The mask as a `.tb` file stores it: for each group `ceil(M / 8)` bytes, with weight `i` in bit `i mod 8` of byte
+    /// `i div 8`.
     pub fn to_bytes(&self, pattern: Pattern) -> Result<Vec<u8>> {
         let byte = |members: &[bool]| members.iter().rfold(0, |byte, &kept| byte << 1 | u8::from(kept));
         Ok(self.groups(pattern)?.flat_map(|group| group.chunks(8).map(byte)).collect())

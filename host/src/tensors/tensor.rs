@@ -1,7 +1,9 @@
+//! Tensors of f32 or f64, on the host or on a device.
+
 use std::fmt;
 
-use super::accelerator::Allocation;
-use super::{Accelerator, require_same_length};
+use super::accelerator::{Accelerator, Allocation};
+use super::checks::require_same_length;
 use crate::types::{Error, Matrix, Real, Result};
 
 /// A row-major array of up to 8 dimensions, on the host or on an [`Accelerator`]. It moves only when told to.
@@ -31,7 +33,7 @@ enum Storage<T> {
 }
 
 impl<T: Real> Tensor<T> {
-    /// The most dimensions.
+    /// The largest number of dimensions.
     pub const MAX_RANK: usize = 8;
 
     /// A tensor on the host. It must not be empty, and `values` must fill it.
@@ -82,6 +84,7 @@ impl<T: Real> Tensor<T> {
         copy.assign(self.to_vec()?).map(|()| copy)
     }
 
+    /// Its device and its row there, unless it is on the host.
     pub(super) fn place(&self) -> Option<(&Accelerator, Matrix)> {
         match &self.storage {
             Storage::Host(_) => None,
@@ -94,7 +97,7 @@ impl<T: Real> Tensor<T> {
         self.place().filter(|(own, _)| own.is(device)).map(|(_, row)| row)
     }
 
-    /// A tensor of its shape and in its place.
+    /// A new tensor of the same shape, on the same device.
     pub(super) fn like(&self, values: Vec<T>) -> Result<Self> {
         let on_host = Self::new(&self.shape, values)?;
         self.place().map(|(device, _)| on_host.to_device(device)).unwrap_or(Ok(on_host))

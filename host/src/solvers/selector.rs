@@ -5,7 +5,7 @@ use tb_kernels::ops::{ApplyMask, EhapImportance, NmMask24, NmMaskGeneric};
 use crate::device::{Arena, Engine, View};
 use crate::types::{DType, Matrix, Pattern, Result};
 
-/// Room to choose a mask for up to some number of weights.
+/// Chooses and applies N:M masks on a device.
 #[derive(Clone, Copy)]
 pub struct Selector {
     pattern: Pattern,
@@ -22,7 +22,7 @@ impl Selector {
         Self { pattern, mask, squares }
     }
 
-    /// The same, making its mask elsewhere.
+    /// A selector that writes its mask to `mask` in place of its own memory.
     pub fn with_mask(&self, mask: Matrix) -> Self {
         Self { mask, ..*self }
     }

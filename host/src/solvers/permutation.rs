@@ -1,4 +1,5 @@
-//! An order of a layer's input channels in which large weights seldom share a group, so that fewer of them must go.
+//! Channel permutation: an order of a layer's inputs in which large weights seldom share a group, so that fewer of them
+//! are dropped.
 //!
 //! What a group loses depends on all its members, but the sum of its pairs' overlaps ranks orders as well, for any N:M.
 //! So the device measures each pair once, and a search on the host only adds those numbers.
@@ -12,11 +13,11 @@ use crate::device::{Arena, Engine, View};
 use crate::linalg::ColumnSums;
 use crate::types::{DType, Matrix, Pattern, Result};
 
-/// Channels change places within bands of about so many. Wider ones cost their square and gain under 1% of the error.
+/// Channels change places within bands of about this many. Wider ones cost their square and gain under 1% of the error.
 const BAND: u64 = 512;
-const MOST_SWEEPS: usize = 6;
+const MAX_SWEEPS: usize = 6;
 
-/// Room to order the channels of layers of one shape.
+/// Finds channel permutations for layers of one shape.
 #[derive(Clone, Copy)]
 pub struct ChannelSorter {
     group: usize,
@@ -27,7 +28,7 @@ pub struct ChannelSorter {
 }
 
 impl ChannelSorter {
-    /// Plans for a width that the pattern divides, and inputs of up to so many tokens.
+    /// Plans for a width that the pattern divides, and inputs of up to `tokens` tokens.
     pub fn new(arena: &mut Arena, pattern: Pattern, (rows, width): (u64, u64), tokens: u64) -> Self {
         let band = width.div_ceil(width.div_ceil(BAND)).next_multiple_of(8 * u64::from(pattern.group()));
         Self {
@@ -39,8 +40,8 @@ impl ChannelSorter {
         }
     }
 
-    /// Starts a search, which gives for each place the channel to put there. Weights count times the norm of their
-    /// channel in `inputs`.
+    /// Starts a search, which will send the channel to put in each position. A weight's score is its magnitude times
+    /// the norm of its channel in `inputs`, as in Wanda.
     pub fn sort(&self, engine: &Engine, weights: Matrix, inputs: Matrix) -> Result<Receiver<Vec<u32>>> {
         self.sums.sum(engine, inputs, inputs, self.norms)?;
         engine.upload(self.norms, &engine.fetch(self.norms)?.into_iter().map(f32::sqrt).collect::<Vec<_>>())?;
@@ -53,7 +54,8 @@ impl ChannelSorter {
         };
         let search =
             move || drop(sender.send(overlaps.par_chunks(band * band).enumerate().flat_map_iter(of_band).collect()));
-        // The cores are idle while a GPU works. The caller will block one of the pool's threads, so the pool needs more.
+        // The cores are idle while a GPU works. The caller will block one of the pool's threads, so the pool needs
+        // more.
         if engine.info().is_gpu && rayon::current_num_threads() > 2 {
             rayon::spawn(search)
         } else {
@@ -63,7 +65,7 @@ impl ChannelSorter {
     }
 }
 
-/// Gives each channel in turn its best exchange with one of another group, until none helps.
+/// A greedy local search: each channel in turn makes its best swap with one of another group, until none helps.
 fn regroup(overlaps: &[f32], stride: usize, size: usize) -> Vec<usize> {
     let count = overlaps.len() / stride;
     let mut pairs: Vec<Vec<f32>> = overlaps.chunks(stride).map(|row| row[..count].to_vec()).collect();
@@ -74,7 +76,7 @@ fn regroup(overlaps: &[f32], stride: usize, size: usize) -> Vec<usize> {
         .map(|members| (0..count).map(|other| members.iter().map(|row| row[other]).sum()).collect())
         .collect();
     let mut groups: Vec<usize> = (0..count).map(|channel| channel / size).collect();
-    for _ in 0..MOST_SWEEPS {
+    for _ in 0..MAX_SWEEPS {
         let before = groups.clone();
         for own in 0..count {
             let home = groups[own];

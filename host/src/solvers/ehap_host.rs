@@ -1,24 +1,25 @@
-//! EHAP on host slices of f32 or f64: for what no kernel computes, and the formulas that the device path shares.
-
-use std::cmp::Ordering;
+//! EHAP on host slices of f32 or f64. It covers the settings that have no kernel, and holds the formulas that the
+//! device path shares.
 
 use rayon::prelude::*;
 
-use super::{PruneTarget, coring};
+use super::coring;
+use super::ranking::{apply_mask, keep_more};
+use super::target::PruneTarget;
 use crate::device::{Removals, obs_prune};
 use crate::types::{Compensation, EhapSettings, Real, Score, Strategy};
 
-/// What scales a Fisher diagonal with this sum of squares to a norm of 1.
+/// The factor that scales a Fisher diagonal with this sum of squares to a norm of 1.
 pub fn normalizer(squares: f64) -> f64 {
     if squares > 0.0 { squares.sqrt().recip() } else { 1.0 }
 }
 
-/// What is added to a Fisher diagonal with this mean, which is 0 if there is none.
+/// The damping to add to a Fisher diagonal with this mean. Pass a mean of 0 if there is no diagonal.
 pub fn damping(settings: &EhapSettings, mean: f64) -> f64 {
     settings.damping * if settings.absolute_damping || mean <= 0.0 { 1.0 } else { mean }
 }
 
-/// `[a, b]`: a score is divided by `a + b w²`.
+/// The `[a, b]` for which this kind of score is divided by `a + b w²`.
 pub fn divisor(score: Score) -> [f32; 2] {
     match score {
         Score::Obd => [1.0, 0.0],
@@ -54,44 +55,24 @@ fn scores_of<T: Real>(weights: &[T], diagonal: Option<&Vec<T>>, score: Score) ->
     }
 }
 
-/// What each weight is worth.
+/// Each weight's importance score.
 pub fn scores<T: Real>(weights: &[T], fisher: Option<&mut [T]>, settings: &EhapSettings) -> Vec<T> {
     scores_of(weights, diagonal(fisher, settings).as_ref().ok(), settings.score)
 }
 
-/// The order of keeping: the larger score first, NaN before all, and the lower index of equals.
-pub fn by_worth<T: Real>(scores: &[T], a: usize, b: usize) -> Ordering {
-    scores[b].partial_cmp(&scores[a]).unwrap_or(scores[b].is_nan().cmp(&scores[a].is_nan())).then(a.cmp(&b))
-}
-
-/// Marks the best of the unmarked scores until `count` are marked.
-pub fn keep_more<T: Real>(scores: &[T], kept: &mut [bool], count: u64) {
-    let mut others: Vec<usize> = (0..scores.len()).filter(|&index| !kept[index]).collect();
-    let missing = (count as usize + others.len()).saturating_sub(scores.len());
-    if (1..others.len()).contains(&missing) {
-        others.select_nth_unstable_by(missing, |&a, &b| by_worth(scores, a, b));
-    }
-    others.iter().take(missing).for_each(|&index| kept[index] = true);
-}
-
-/// Stores +0 in the weights that are not kept.
-pub fn apply<T: Real>(weights: &mut [T], kept: &[bool]) {
-    weights.iter_mut().zip(kept).filter(|(_, kept)| !**kept).for_each(|(weight, _)| *weight = T::zero());
-}
-
-/// Moves the signed sum of the dropped weights onto kept ones. It must come before [`apply`].
+/// Moves the signed sum of the dropped weights onto kept ones. It must come before [`apply_mask`].
 pub fn compensate<T: Real>(weights: &mut [T], scores: &[T], kept: &[bool], mode: Compensation) {
     let sum = |values: &[T], kept: &[bool], of_kept: bool| {
         T::of(values.iter().zip(kept).filter(|(_, kept)| **kept == of_kept).map(|(value, _)| value.wide()).sum())
     };
     match (mode, kept.iter().rposition(|&kept| kept)) {
-        // Not simply the last weight, which the mask may drop.
+        // The sum goes to the last kept weight, because the mask may drop the tensor's very last one.
         (Compensation::Bias, Some(last)) => weights[last] = weights[last] + sum(weights, kept, false),
         (Compensation::Redistribute, _) => {
             for ((weights, scores), kept) in weights.chunks_mut(8).zip(scores.chunks(8)).zip(kept.chunks(8)) {
-                let (dropped, worth) = (sum(weights, kept, false), sum(scores, kept, true));
-                for index in (0..weights.len()).filter(|&index| kept[index] && worth > T::zero()) {
-                    weights[index] = weights[index] + dropped * (scores[index] / worth);
+                let (dropped, kept_score) = (sum(weights, kept, false), sum(scores, kept, true));
+                for index in (0..weights.len()).filter(|&index| kept[index] && kept_score > T::zero()) {
+                    weights[index] = weights[index] + dropped * (scores[index] / kept_score);
                 }
             }
         }
@@ -103,15 +84,18 @@ pub fn compensate<T: Real>(weights: &mut [T], scores: &[T], kept: &[bool], mode:
 ///
 /// A block keeps at least one weight while the budget allows. What full blocks cannot take goes to the others in the
 /// same proportion.
-pub fn allocate<T: Real>(scores: &[T], length: usize, budget: u64) -> Vec<u32> {
+pub fn allocate_quotas<T: Real>(scores: &[T], length: usize, budget: u64) -> Vec<u32> {
     let means: Vec<f64> =
         scores.chunks(length).map(|block| block.iter().map(|s| s.wide()).sum::<f64>() / block.len() as f64).collect();
     let largest = means.iter().copied().fold(f64::MIN_POSITIVE, f64::max);
-    let appetites: Vec<f64> = means.iter().map(|mean| (-4.0 * (mean / largest).min(1.0)).exp()).collect();
+    let proportions: Vec<f64> = means.iter().map(|mean| (-4.0 * (mean / largest).min(1.0)).exp()).collect();
     let spared = usize::from(budget as usize + means.len() <= scores.len());
     let quotas = |scale: f64| {
         let caps = scores.chunks(length).map(move |block| block.len() - spared);
-        appetites.iter().zip(caps).map(move |(appetite, cap)| ((appetite * scale).round() as usize).min(cap) as u32)
+        proportions
+            .iter()
+            .zip(caps)
+            .map(move |(proportion, cap)| ((proportion * scale).round() as usize).min(cap) as u32)
     };
     let (mut low, mut high) = (0.0, 100.0 * length as f64);
     for _ in 0..50 {
@@ -128,33 +112,38 @@ pub fn allocate<T: Real>(scores: &[T], length: usize, budget: u64) -> Vec<u32> {
     quotas(low).zip(quotas(high)).map(top_up).collect()
 }
 
-/// Prunes for one round.
-pub fn prune<T: Real>(weights: &mut [T], fisher: Option<&mut [T]>, snapshots: &[Vec<T>], goal: &PruneTarget) {
-    let (diagonal, count) = (diagonal(fisher, &goal.ehap), weights.len() as u64);
-    if goal.ehap.strategy == Strategy::BlockObs {
-        return block_obs(weights, &diagonal.unwrap_or_else(|damping| vec![damping; count as usize]), snapshots, goal);
+/// Prunes for one round: scores, selects, compensates, redistributes and applies the mask, or else runs BlockOBS.
+pub fn prune<T: Real>(weights: &mut [T], fisher: Option<&mut [T]>, snapshots: &[Vec<T>], target: &PruneTarget) {
+    let (diagonal, count) = (diagonal(fisher, &target.ehap), weights.len() as u64);
+    if target.ehap.strategy == Strategy::BlockObs {
+        return block_obs(
+            weights,
+            &diagonal.unwrap_or_else(|damping| vec![damping; count as usize]),
+            snapshots,
+            target,
+        );
     }
-    let (scores, pattern) = (scores_of(weights, diagonal.as_ref().ok(), goal.ehap.score), goal.sparsity.pattern());
+    let (scores, pattern) = (scores_of(weights, diagonal.as_ref().ok(), target.ehap.score), target.sparsity.pattern());
     let mut kept = pattern.map_or(vec![false; scores.len()], |pattern| coring::select(&scores, pattern));
-    keep_more(&scores, &mut kept, goal.kept(count));
-    compensate(weights, &scores, &kept, goal.ehap.compensation);
+    keep_more(&scores, &mut kept, target.kept(count));
+    compensate(weights, &scores, &kept, target.ehap.compensation);
     if let Some(pattern) = pattern {
-        coring::redistribute(weights, &scores, &kept, pattern, goal.coring.redistribution);
+        coring::redistribute(weights, &scores, &kept, pattern, target.coring.redistribution);
     }
-    apply(weights, &kept);
+    apply_mask(weights, &kept);
 }
 
-fn block_obs<T: Real>(weights: &mut [T], diagonal: &Vec<T>, snapshots: &[Vec<T>], goal: &PruneTarget) {
-    let (length, count) = (goal.block_length() as usize, weights.len() as u64);
-    let quotas = allocate(&scores_of(weights, Some(diagonal), Score::Obd), length, count - goal.kept(count));
+fn block_obs<T: Real>(weights: &mut [T], diagonal: &Vec<T>, snapshots: &[Vec<T>], target: &PruneTarget) {
+    let (length, count) = (target.block_length() as usize, weights.len() as u64);
+    let quotas = allocate_quotas(&scores_of(weights, Some(diagonal), Score::Obd), length, count - target.kept(count));
     weights.par_chunks_mut(length).enumerate().for_each(|(block, weights)| {
         let own = block * length..block * length + weights.len();
         let column = |index: usize| {
-            let (scale, values) = (snapshot_scale(&goal.ehap, index, snapshots.len()), snapshots.get(index));
+            let (scale, values) = (snapshot_scale(&target.ehap, index, snapshots.len()), snapshots.get(index));
             values.map_or(&*weights, |values| &values[own.clone()]).iter().map(|&value| value * T::of(scale)).collect()
         };
         let columns: Vec<Vec<T>> = (0..snapshots.len().max(1)).map(column).collect();
-        let removals = goal
+        let removals = target
             .sparsity
             .pattern()
             .map_or(Removals::Count(quotas[block] as usize), |pattern| Removals::Until(pattern.nm()));
