@@ -166,21 +166,21 @@ impl Engine {
     /// Fills a contiguous matrix with the bytes of `values`.
     pub fn upload<T: Pod>(&self, matrix: Matrix, values: &[T]) -> Result<()> {
         let address = self.locate_copy(&matrix, size_of_val(values))?;
-        // SAFETY: `locate_copy` checked that so many bytes lie in the arena.
+        // SAFETY: `locate_copy` checked that this many bytes lie in the arena.
         unsafe { self.device.upload(address, bytemuck::cast_slice(values)) }
     }
 
     /// Fills a contiguous matrix while the work since the last [`Self::synchronize`] runs. That work must not use it.
     pub fn upload_early(&self, matrix: Matrix, bytes: &[u8]) -> Result<()> {
         let address = self.locate_copy(&matrix, bytes.len())?;
-        // SAFETY: `locate_copy` checked that so many bytes lie in the arena.
+        // SAFETY: `locate_copy` checked that this many bytes lie in the arena.
         unsafe { self.device.upload_early(address, bytes) }
     }
 
     /// Fills `values` with the bytes of a contiguous matrix.
     pub fn download<T: Pod>(&self, matrix: Matrix, values: &mut [T]) -> Result<()> {
         let address = self.locate_copy(&matrix, size_of_val(values))?;
-        // SAFETY: `locate_copy` checked that so many bytes lie in the arena.
+        // SAFETY: `locate_copy` checked that this many bytes lie in the arena.
         unsafe { self.device.download(address, bytemuck::cast_slice_mut(values)) }
     }
 

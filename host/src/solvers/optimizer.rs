@@ -2,7 +2,7 @@
 
 use tb_kernels::ops::{MaskStep, OptimizerStep, RowDot};
 
-use super::Selector;
+use super::selector::Selector;
 use crate::device::{Arena, Engine, View};
 use crate::types::{DType, Matrix, Optimizer, Pattern, Result};
 

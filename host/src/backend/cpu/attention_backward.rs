@@ -28,8 +28,8 @@ pub unsafe fn run(tier: Tier, op: &AttentionBackward) {
                 let (first_head, first) = (task / tiles * sharing, task % tiles * SIDE as u64);
                 tile::with_scratch(
                     #[inline(always)]
-                    // SAFETY: the caller guarantees the contract, and tasks own different tokens, and the deltas are
-                    // complete before any key's task starts.
+                    // SAFETY: the caller guarantees the contract, tasks own different tokens, and the first phase
+                    // completes the deltas before the second starts.
                     |scratch| unsafe {
                         compute_tile(tier, op, for_keys, first_head..first_head + sharing, first, scratch)
                     },

@@ -1,7 +1,6 @@
 //! The int16 GEMM, for bf16 operands with [`Gemm::allow_int16`]. x86 multiplies twice as many int16 at once as f32.
 //!
-//! A task takes one square of C through all K blocks. Each block is summed exactly in i32, then scaled and added in
-//! f32.
+//! A task takes one square of C through all K blocks. A block is summed exactly in i32, then scaled and added in f32.
 
 use tb_kernels::ops::Gemm;
 

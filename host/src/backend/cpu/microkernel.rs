@@ -85,8 +85,7 @@ unsafe fn microkernel<V: Vector, const VECTORS: usize>(
             let (next, length) = (a.as_ptr().addr() + size_of_val(a), extent.depth.min(SIDE));
             for eight in 0..length / 8 {
                 (0..3).for_each(|line| prefetch(next + (3 * eight + line) * 64));
-                // The loop is unrolled by hand, because with SMT the front end has no slots to spare for a loop
-                // counter.
+                // This is unrolled by hand, because with SMT the front end has no slots to spare for counting.
                 macro_rules! steps {
                     ($($step:literal)*) => { $(rank_one_update(&mut accumulators, a, b, 8 * eight + $step);)* };
                 }

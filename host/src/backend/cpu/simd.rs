@@ -163,9 +163,13 @@ macro_rules! int16_vector {
 }
 
 #[cfg(target_arch = "x86_64")]
-int16_vector!(__m512i, __m512: _mm512_set1_epi32, _mm512_loadu_si512, _mm512_dpwssd_epi32, _mm512_cvtepi32_ps, _mm512_mul_ps);
+int16_vector!(
+    __m512i, __m512: _mm512_set1_epi32, _mm512_loadu_si512, _mm512_dpwssd_epi32, _mm512_cvtepi32_ps, _mm512_mul_ps
+);
 #[cfg(target_arch = "x86_64")]
-int16_vector!(__m256i, __m256: _mm256_set1_epi32, _mm256_loadu_si256, add_products_avx2, _mm256_cvtepi32_ps, _mm256_mul_ps);
+int16_vector!(
+    __m256i, __m256: _mm256_set1_epi32, _mm256_loadu_si256, add_products_avx2, _mm256_cvtepi32_ps, _mm256_mul_ps
+);
 
 /// Computes `vpdpwssd` in two instructions.
 ///

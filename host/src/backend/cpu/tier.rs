@@ -56,7 +56,7 @@ impl Tier {
         Some(Self { name, instructions, is_emulated: false })
     }
 
-    /// The same tier on any CPU, with its bf16 instructions in software, for tests.
+    /// A tier that runs on any CPU, with its bf16 instructions in software, for tests.
     pub fn emulated(name: CpuTier) -> Self {
         Self { name, is_emulated: true, ..Self::best() }
     }
