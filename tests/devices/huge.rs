@@ -9,7 +9,7 @@ use crate::support::{put, random};
 
 const SAMPLE: u64 = 4096;
 
-/// Runs the six kernels over `count` elements, and gives their results around each start.
+/// Runs the six kernels over `count` elements, and returns their results around each start.
 fn results(engine: &mut Engine, count: u64, starts: [u64; 3]) -> Vec<Vec<u8>> {
     let mut arena = Arena::default();
     let [weights, other] = [(); 2].map(|()| arena.matrix(DType::Bf16, 1, count));

@@ -6,14 +6,14 @@ use proptest::prelude::*;
 use proptest::test_runner::{Config, RngSeed, TestRunner};
 use tb_prune_host::internals::{Draw, Engine, Op, check};
 
-use crate::{Suite, Target};
+use crate::suite::{Suite, Target};
 
-/// Empty, tiny, ragged, and on either side of the tiles' edges.
+/// Sizes that are empty, tiny, ragged, and on either side of the tiles' edges.
 fn size() -> impl Strategy<Value = u64> {
     prop_oneof![1 => 0..3u64, 4 => 0..330u64, 2 => (1..5u64, 0..3u64).prop_map(|(tiles, over)| 64 * tiles + over - 1)]
 }
 
-/// `TB_PARITY_CASES` overrides the number of cases.
+/// Checks seeded cases of one operation. `TB_PARITY_CASES` overrides their number.
 pub fn holds(engine: &mut Engine, name: &str, cases: u32) -> Result<(), String> {
     let cases = std::env::var("TB_PARITY_CASES").map_or(cases, |count| count.parse().expect("a number of cases"));
     let config = Config {
@@ -31,8 +31,8 @@ pub fn holds(engine: &mut Engine, name: &str, cases: u32) -> Result<(), String> 
 }
 
 pub fn add_to(suite: &mut Suite) {
-    let is_modelled = matches!(suite.target, Target::Model(_));
-    for &name in Op::NAMES.iter().filter(|&&name| !is_modelled || name == "Gemm") {
+    let is_emulated = matches!(suite.target, Target::Emulated(_));
+    for &name in Op::NAMES.iter().filter(|&&name| !is_emulated || name == "Gemm") {
         let is_heavy = name == "Gemm" || name == "Linear" || name.starts_with("Attention");
         let cases = match suite.target {
             Target::Simulated if is_heavy => 24,
@@ -44,14 +44,14 @@ pub fn add_to(suite: &mut Suite) {
         });
     }
     if suite.target == Target::Cpu(tb_prune_host::CpuTier::Amx) {
-        suite.add("parity::MatMul_under_load", |engine| under_load(|| holds(engine, "Gemm", 256)).unwrap());
+        suite.add("parity::Gemm_under_load", |engine| under_load(|| holds(engine, "Gemm", 256)).unwrap());
     }
     if suite.target.is_gpu() {
-        // More tiles than the card has multiprocessors, and many turns of each ring of stages.
+        // These have more tiles than the card has SMs, and wrap around each TMA pipeline many times.
         for (name, sizes, seeds) in [
             ("Gemm", [2500, 2400, 330], 12),
             ("Gemm", [1700, 1500, 30], 12),
-            // So few tiles that the depth is cut into slices.
+            // This has so few tiles that it takes the split-K path.
             ("Gemm", [300, 270, 2500], 48),
             ("Linear", [2300, 2200, 70], 16),
             ("Linear", [300, 500, 1400], 16),
@@ -67,7 +67,7 @@ pub fn add_to(suite: &mut Suite) {
     }
 }
 
-/// With more busy threads than cores, so that the system switches away from the tiles in mid-product.
+/// Runs `work` beside more busy threads than cores, so that context switches hit AMX's tiles in the middle of a GEMM.
 fn under_load<T>(work: impl FnOnce() -> T) -> T {
     let is_done = AtomicBool::new(false);
     std::thread::scope(|scope| {

@@ -1,25 +1,65 @@
 //! The harness is itself tested: kernels that are wrong in small ways must fail it.
 
-use libtest_mimic::Trial;
+use libtest_mimic::{Failed, Trial};
 use tb_kernels::ops::*;
 use tb_kernels::{Nm, simulator};
+use tb_prune_host::CpuTier;
 use tb_prune_host::internals::cpu::{Cpu, Tier};
 use tb_prune_host::internals::{DType, Engine, Host, Matrix, Op, Processor};
+
+use crate::suite::Target;
 
 /// Runs a wrong kernel, or gives a wrong operation for the CPU to run.
 type Fault = fn(Op) -> Option<Op>;
 
-struct Sabotaged(Cpu, Fault);
+struct Sabotaged {
+    cpu: Cpu,
+    fault: Fault,
+    /// What it tells the harness, true or not.
+    declares_int16_gemm: bool,
+}
 
 impl Processor for Sabotaged {
     fn name(&self) -> String {
         "a sabotaged device".into()
     }
 
+    fn uses_int16_gemm(&self) -> bool {
+        self.declares_int16_gemm
+    }
+
     unsafe fn execute(&self, op: &Op) -> tb_prune_host::Result<()> {
         // SAFETY: each fault stays inside the case's image, which has a gap after every matrix.
-        self.1(*op).map_or(Ok(()), |wrong| unsafe { self.0.execute(&wrong) })
+        (self.fault)(*op).map_or(Ok(()), |wrong| unsafe { self.cpu.execute(&wrong) })
     }
+}
+
+/// Checks one operation on the best CPU tier, which always has the int16 GEMM, with a fault added.
+fn check_with(fault: Fault, op: &str, declares_int16_gemm: bool) -> Result<(), String> {
+    let device = Sabotaged { cpu: Cpu::new(Tier::best()), fault, declares_int16_gemm };
+    crate::parity::holds(&mut Engine::new(Host::new(device)), op, 64)
+}
+
+/// The int16 GEMM passes the harness on a device that declares it, and fails on one that does not.
+fn only_a_declared_int16_gemm_gets_the_wider_bound() -> Result<(), Failed> {
+    check_with(Some, "Gemm", true)?;
+    let verdict = check_with(Some, "Gemm", false).expect_err("undeclared int16 rounding went unnoticed");
+    assert!(verdict.contains("of `out` differ") && verdict.contains("allow_int16: true"), "{verdict}");
+    // Without the rounding, the tight bound is met.
+    let never_int16: Fault = |op| match op {
+        Op::Gemm(gemm) => Some(Gemm { allow_int16: false, ..gemm }.into()),
+        _ => Some(op),
+    };
+    Ok(check_with(never_int16, "Gemm", false)?)
+}
+
+/// The wider bound is for the CPU tiers that round to int16, and for no other back end.
+fn only_cpu_tiers_other_than_amx_declare_int16() -> Result<(), Failed> {
+    for tier in Tier::LADDER {
+        assert_eq!(Target::Emulated(tier).open()?.uses_int16_gemm(), tier != CpuTier::Amx, "{tier}");
+    }
+    assert!(!Target::Simulated.open()?.uses_int16_gemm());
+    Ok(())
 }
 
 fn rounds_twice(op: Op) -> Option<Op> {
@@ -71,11 +111,20 @@ pub fn trials() -> Vec<Trial> {
     ];
     let trial = |(name, op, fault, complaint): (&str, &'static str, Fault, &'static str)| {
         Trial::test(format!("harness_catches_a_kernel_that::{name}"), move || {
-            let mut engine = Engine::new(Host::new(Sabotaged(Cpu::new(Tier::best()), fault)));
-            let verdict = crate::parity::holds(&mut engine, op, 64).expect_err("the fault went unnoticed");
+            let verdict = check_with(fault, op, true).expect_err("the fault went unnoticed");
             assert!(verdict.contains(complaint), "{verdict}");
             Ok(())
         })
     };
-    faults.map(trial).into()
+    let bounds = [
+        Trial::test(
+            "int16_bound::is_only_for_a_device_that_declares_it",
+            only_a_declared_int16_gemm_gets_the_wider_bound,
+        ),
+        Trial::test(
+            "int16_bound::is_declared_by_cpu_tiers_other_than_amx",
+            only_cpu_tiers_other_than_amx_declare_int16,
+        ),
+    ];
+    faults.map(trial).into_iter().chain(bounds).collect()
 }

@@ -4,8 +4,8 @@ use tb_kernels::ops::Fill;
 use tb_prune_host::internals::{Arena, Cholesky, DType, Engine, LayerSolver, Solution, View, add_to_gram};
 use tb_prune_host::{Method, Pattern};
 
+use crate::suite::{Suite, Target};
 use crate::support::{get, put, random};
-use crate::{Suite, Target};
 
 const METHODS: [Method; 3] = [Method::Admm, Method::SparseGpt, Method::Wanda];
 
@@ -16,7 +16,7 @@ pub fn add_to(suite: &mut Suite) {
     suite.add("engine::refuses_bad_arguments", engine_refuses_bad_arguments);
     suite.add("engine::copies_of_any_length_arrive_whole", copies_of_any_length_arrive_whole);
     if !matches!(suite.target, Target::Simulated | Target::Cpu(tb_prune_host::CpuTier::Scalar)) {
-        suite.add("cholesky::inverts_by_split_products", |engine| {
+        suite.add("cholesky::inverts_with_bf16x3_gemms", |engine| {
             cholesky_inverts_and_names_a_bad_column::<2100>(engine, 1e-4)
         });
     }
@@ -64,7 +64,7 @@ fn cholesky_inverts_and_names_a_bad_column<const SIDE: usize>(engine: &mut Engin
 const ROWS: usize = 24;
 const WIDTH: usize = 288;
 
-/// Solves a random layer, and gives the weights before and after. `gram` replaces the inputs' own Gram matrix.
+/// Solves a random layer, and returns the weights before and after. `gram` replaces the inputs' own Gram matrix.
 fn solve(
     engine: &mut Engine,
     method: Method,

@@ -2,7 +2,7 @@
 
 use tb_prune_host::*;
 
-use crate::{assert_close, random, row};
+use crate::support::{assert_close, random, row};
 
 fn coring(pattern: &str, selection: MaskSearch, redistribution: Redistribution) -> Coring {
     let mut settings = CoringSettings::default();

@@ -1,8 +1,8 @@
-//! EHAP against its formulas, and the same on the host and on a device.
+//! EHAP against its formulas, and its results on the host against those on a device.
 
 use tb_prune_host::*;
 
-use crate::{assert_close, random, row};
+use crate::support::{assert_close, random, row};
 
 fn settings(edit: impl FnOnce(&mut EhapSettings)) -> EhapSettings {
     let mut settings = EhapSettings::default();
@@ -45,6 +45,66 @@ fn compensation_moves_the_dropped_weights_before_they_are_zeroed() -> Result<()>
         let mut weights = row(&[3.0, 1.0, -4.0, 2.0]);
         Ehap::new(settings(|s| s.compensation = compensation))?.prune(&mut weights, "0.5".parse()?)?;
         assert_close(&weights.to_vec()?, &wanted, 1e-12);
+    }
+    Ok(())
+}
+
+/// The expected weights are worked out by hand from the rule in docs/ehap.md, and all are exact in f32.
+#[test]
+fn compensate_weights_gives_the_values_of_its_rule() -> Result<()> {
+    // Three runs of eight weights and a short one. The mask is given, and does not follow the scores.
+    let weights = [
+        &[1.0, -2.0, 3.0, 4.0, -5.0, 6.0, 7.0, 8.0][..],
+        &[1.0, 1.0, 1.0, 1.0, 2.0, 2.0, 2.0, 2.0],
+        &[0.5; 8],
+        &[-3.0, 10.0, 20.0, -1.0],
+    ]
+    .concat();
+    let scores = [
+        &[1.0, 9.0, 2.0, 9.0, 5.0, 9.0, 0.0, 9.0][..],
+        &[0.0, 0.0, 0.0, 0.0, 9.0, 9.0, 9.0, 9.0],
+        &[1.0; 8],
+        &[9.0, 3.0, 1.0, 9.0],
+    ]
+    .concat();
+    let mask = Mask::from(
+        ["10101010", "11110000", "00000000", "0110"].concat().bytes().map(|bit| bit == b'1').collect::<Vec<_>>(),
+    );
+
+    // The runs drop 16, 8, 4 and -4. Their total of 24 goes to the last kept weight, which is not the last weight.
+    let mut by_bias = weights.clone();
+    by_bias[26] = 44.0;
+    // The first run shares 16 as 1:2:5:0, and the last shares -4 as 3:1. The second has no kept score, and the third
+    // no kept weight, so neither changes. Dropped weights stay until the mask is applied.
+    let mut redistributed = weights.clone();
+    redistributed[..8].copy_from_slice(&[3.0, -2.0, 7.0, 4.0, 5.0, 6.0, 7.0, 8.0]);
+    redistributed[24..].copy_from_slice(&[-3.0, 7.0, 19.0, -1.0]);
+
+    let device = Accelerator::open(DeviceChoice::Auto)?;
+    let narrow = |values: &[f64]| values.iter().map(|&value| value as f32).collect::<Vec<_>>();
+    for (compensation, wanted) in
+        [(Compensation::None, &weights), (Compensation::Bias, &by_bias), (Compensation::Redistribute, &redistributed)]
+    {
+        let settings = settings(|s| s.compensation = compensation);
+        let mut on_host = row(&weights);
+        Ehap::new(settings)?.compensate_weights(&mut on_host, &row(&scores), &mask)?;
+        assert_eq!(on_host.to_vec()?, *wanted, "{compensation}");
+
+        let mut on_device = row(&narrow(&weights)).to_device(&device)?;
+        Ehap::new(settings)?.compensate_weights(&mut on_device, &row(&narrow(&scores)), &mask)?;
+        assert_eq!((on_device.to_vec()?, on_device.is_on_device()), (narrow(wanted), true), "{compensation}");
+    }
+    Ok(())
+}
+
+#[test]
+fn compensate_weights_changes_nothing_if_no_weight_is_kept_or_a_length_is_wrong() -> Result<()> {
+    for compensation in [Compensation::Bias, Compensation::Redistribute] {
+        let (ehap, mut weights) = (Ehap::new(settings(|s| s.compensation = compensation))?, row(&[1.0, 2.0]));
+        ehap.compensate_weights(&mut weights, &row(&[1.0, 1.0]), &vec![false, false].into())?;
+        assert!(ehap.compensate_weights(&mut weights, &row(&[1.0]), &vec![true, false].into()).is_err());
+        assert!(ehap.compensate_weights(&mut weights, &row(&[1.0, 1.0]), &vec![true, false, true].into()).is_err());
+        assert_eq!(weights.to_vec()?, [1.0, 2.0]);
     }
     Ok(())
 }

@@ -3,14 +3,14 @@
 use fastrand::Rng;
 use tb_kernels::{MAX_GROUP, Nm};
 
-use super::image::{Image, encode};
-use super::places;
+use super::image::{Image, encode, places};
 use crate::types::DType::{Bf16, F16, F32, U32};
 use crate::types::{DType, Matrix};
 
 /// A large, finite, negative number in every float type.
 const POISON: u32 = 0xcdcd_cdcd;
 
+/// The distribution of a case's inputs.
 #[derive(Clone, Copy, PartialEq)]
 pub enum Values {
     /// Around 1 in size.
@@ -45,8 +45,8 @@ impl Builder {
         })
     }
 
-    /// Values without their signs.
-    pub fn sizes(&mut self, dtype: DType, cols: u64) -> Matrix {
+    /// One row of values without their signs.
+    pub fn magnitudes(&mut self, dtype: DType, cols: u64) -> Matrix {
         self.matrix(dtype, 1, cols, |this, _| this.word(dtype) & !(1 << (8 * dtype.bytes() - 1)))
     }
 
@@ -91,7 +91,7 @@ impl Builder {
             true => (cols.next_multiple_of(8) + self.pick(&[0, 0, 8]), 0),
             false => (cols + self.rng.u64(..3), self.rng.u64(..8)),
         };
-        let matrix = self.image.grow(dtype, [rows, cols, stride, skew]);
+        let matrix = self.image.grow(dtype, rows, cols, stride, skew);
         for place in places(matrix) {
             let word = word(self, place);
             self.image.set_word(matrix, place, word);
@@ -99,24 +99,29 @@ impl Builder {
         matrix
     }
 
+    /// A matrix of random values.
     pub fn input(&mut self, dtype: DType, rows: u64, cols: u64) -> Matrix {
         self.matrix(dtype, rows, cols, |this, _| this.word(dtype))
     }
 
+    /// A matrix of poison, so that an element that is never written shows.
     pub fn output(&mut self, dtype: DType, rows: u64, cols: u64) -> Matrix {
         self.matrix(dtype, rows, cols, |_, _| POISON)
     }
 
+    /// An input of a random float type.
     pub fn any_input(&mut self, rows: u64, cols: u64) -> Matrix {
         let dtype = self.float();
         self.input(dtype, rows, cols)
     }
 
+    /// An output of a random float type.
     pub fn any_output(&mut self, rows: u64, cols: u64) -> Matrix {
         let dtype = self.float();
         self.output(dtype, rows, cols)
     }
 
+    /// An optional argument, which is absent one time in three.
     pub fn maybe(&mut self, matrix: impl FnOnce(&mut Self) -> Matrix) -> Matrix {
         if self.rng.u32(..3) == 0 { Matrix::ABSENT } else { matrix(self) }
     }
@@ -138,8 +143,8 @@ impl Builder {
         self.matrix(pattern.mask_dtype(), rows, cols / u64::from(pattern.m), |this, _| this.rng.u32(..))
     }
 
-    /// Hostile values would leave a bound with nothing to say.
-    pub fn tame_values(&mut self) {
+    /// Draws only finite values from now on, because an error bound says nothing about infinities and NaN.
+    pub fn finite_values(&mut self) {
         self.values = self.pick(&[Values::Ordinary, Values::SmallIntegers]);
     }
 }

@@ -4,13 +4,14 @@ use tb_kernels::ops::*;
 use tb_kernels::{Activation, Nm, score_key};
 
 use super::builder::{Builder, Values};
+use super::case::{Case, Draw};
 use super::image::encode;
-use super::shapes::{attention, attention_backward, convolution, linear, matmul};
-use super::{Case, Draw, oracle};
+use super::shapes::{attention, attention_backward, convolution, gemm, linear};
 use crate::device::Op;
 use crate::types::DType::{Bf16, F32, U8, U16, U32};
 use crate::types::Matrix;
 
+/// Builds the case of the operation `name`, or returns `None` if it has none.
 pub fn build(name: &str, Draw { seed, sizes: [rows, cols, depth] }: Draw) -> Option<Case> {
     let mut builder = Builder::new(seed);
     let b = &mut builder;
@@ -63,7 +64,7 @@ pub fn build(name: &str, Draw { seed, sizes: [rows, cols, depth] }: Draw) -> Opt
             };
             let length = if quotas.is_present() { length } else { (length / pattern.m).max(1) * pattern.m };
             let (fisher, snapshots, weights) =
-                (b.maybe(|b| b.sizes(F32, count)), b.any_input(rank, count), b.input(F32, 1, count));
+                (b.maybe(|b| b.magnitudes(F32, count)), b.any_input(rank, count), b.input(F32, 1, count));
             BlockObs {
                 fisher,
                 snapshots,
@@ -94,7 +95,7 @@ pub fn build(name: &str, Draw { seed, sizes: [rows, cols, depth] }: Draw) -> Opt
             let (a, other) = (b.any_input(rows, cols), b.maybe(|b| b.any_input(rows, cols)));
             ColumnDot { a, b: other, out: b.output(F32, rows.div_ceil(ColumnDot::SLICE), cols) }.into()
         }
-        "Gemm" => matmul(b, rows, cols, depth).into(),
+        "Gemm" => gemm(b, rows, cols, depth).into(),
 
         "Linear" => linear(b, rows, cols, depth).into(),
         "Compress" => {
@@ -123,9 +124,9 @@ pub fn build(name: &str, Draw { seed, sizes: [rows, cols, depth] }: Draw) -> Opt
             Norm { input, gain, bias, out, normalized, scales, epsilon, offset, centers }.into()
         }
         "Rope" => {
-            let (turning, count) = (2 * (1 + cols % 64), b.rng.u64(..4));
-            let width = turning + b.pick(&[0, 0, 8, 3]);
-            let (heads, angles) = (b.input(Bf16, rows, count * width), b.input(F32, 1 + depth, turning));
+            let (rotary_dim, count) = (2 * (1 + cols % 64), b.rng.u64(..4));
+            let width = rotary_dim + b.pick(&[0, 0, 8, 3]);
+            let (heads, angles) = (b.input(Bf16, rows, count * width), b.input(F32, 1 + depth, rotary_dim));
             let positions = b.maybe(|b| b.tokens(rows, depth + 9));
             Rope { heads, angles, positions, head_dim: width as u32, inverse: b.rng.bool() }.into()
         }
@@ -242,7 +243,7 @@ pub fn build(name: &str, Draw { seed, sizes: [rows, cols, depth] }: Draw) -> Opt
             let kept = if mask.is_present() { mask.cols * u64::from(pattern.n) } else { count };
             let (gradient, weights) = (b.input(F32, 1, count), b.any_input(1, count));
             let (master, momentum, variance) =
-                (b.input(F32, 1, kept), b.input(Bf16, 1, kept), b.maybe(|b| b.sizes(Bf16, kept)));
+                (b.input(F32, 1, kept), b.input(Bf16, 1, kept), b.maybe(|b| b.magnitudes(Bf16, kept)));
             let (learning_rate, is_first) = (b.scalar(), b.rng.bool());
             OptimizerStep {
                 gradient,
@@ -264,7 +265,7 @@ pub fn build(name: &str, Draw { seed, sizes: [rows, cols, depth] }: Draw) -> Opt
             let (mask, weights, [gradient, master]) =
                 (b.valid_mask(pattern, count), b.any_input(1, count), [(); 2].map(|()| b.input(F32, 1, count)));
             let (momentum, variance, learning_rate, is_first) =
-                (b.input(Bf16, 1, count), b.sizes(Bf16, count), b.scalar(), b.rng.bool());
+                (b.input(Bf16, 1, count), b.magnitudes(Bf16, count), b.scalar(), b.rng.bool());
             MaskStep {
                 gradient,
                 mask,
@@ -276,7 +277,6 @@ pub fn build(name: &str, Draw { seed, sizes: [rows, cols, depth] }: Draw) -> Opt
                 learning_rate,
                 betas: [0.9, 0.95],
                 fade: 0.75,
-
                 is_first,
             }
             .into()
@@ -330,16 +330,5 @@ pub fn build(name: &str, Draw { seed, sizes: [rows, cols, depth] }: Draw) -> Opt
         }
         _ => return None,
     };
-    let Builder { image, values, .. } = builder;
-    let tolerated = match op {
-        Op::Gemm(op) if op.a.dtype == Bf16 => {
-            vec![("out", oracle::matmul(&image, op, values == Values::SmallIntegers))]
-        }
-        Op::Linear(op) => vec![("out", oracle::linear(&image, op, values == Values::SmallIntegers))],
-        Op::Attention(op) => oracle::attention(&image, op),
-        Op::AttentionDecode(op) => oracle::attention_decode(&image, op),
-        Op::AttentionBackward(op) => oracle::attention_backward(&image, op),
-        _ => Vec::new(),
-    };
-    Some(Case { image, op, tolerated })
+    Some(Case { image: builder.image, op, has_small_integers: builder.values == Values::SmallIntegers })
 }

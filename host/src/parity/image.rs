@@ -20,7 +20,7 @@ impl Image {
         self.0.len() as u64
     }
 
-    /// All but the start, which an arena does not give out.
+    /// All bytes but the first few, which an arena does not give out.
     pub fn contents(&self) -> &[u8] {
         &self.0[Arena::ALIGNMENT as usize..]
     }
@@ -30,7 +30,7 @@ impl Image {
     }
 
     /// Adds room for a matrix that starts `skew` elements past an aligned address, and a gap after it.
-    pub fn grow(&mut self, dtype: DType, [rows, cols, stride, skew]: [u64; 4]) -> Matrix {
+    pub fn grow(&mut self, dtype: DType, rows: u64, cols: u64, stride: u64, skew: u64) -> Matrix {
         let matrix = Matrix { address: self.len() + skew * dtype.bytes(), rows, cols, stride, dtype };
         self.0.resize((matrix.at(rows, 0) + 64).next_multiple_of(Arena::ALIGNMENT) as usize, GAP);
         matrix
@@ -50,7 +50,7 @@ impl Image {
         decode(matrix.dtype, self.word(matrix, place))
     }
 
-    /// Bit for bit, but any NaN equals any NaN.
+    /// Whether an element has the same bits in both images. Any NaN equals any NaN.
     pub fn same_as(&self, other: &Self, matrix: Matrix, place: (u64, u64)) -> bool {
         self.word(matrix, place) == other.word(matrix, place)
             || (self.value(matrix, place).is_nan() && other.value(matrix, place).is_nan())
@@ -76,4 +76,9 @@ pub fn decode(dtype: DType, word: u32) -> f32 {
         DType::F32 => f32::from_bits(word),
         _ => word as f32,
     }
+}
+
+/// The row and column of each element, row by row.
+pub fn places(matrix: Matrix) -> impl Iterator<Item = (u64, u64)> {
+    (0..matrix.rows).flat_map(move |row| (0..matrix.cols).map(move |col| (row, col)))
 }

@@ -5,11 +5,33 @@ use std::f64::consts::{LN_2, LOG2_E};
 use rayon::prelude::*;
 use tb_kernels::ops::{Attention, AttentionBackward, AttentionDecode, Gemm, Linear};
 
-use super::image::{Image, decode, encode};
-use super::{Intervals, Tolerances, places};
+use super::image::{Image, decode, encode, places};
+use crate::device::Op;
 use crate::types::{DType, Matrix};
 
-/// One f32 addition errs by at most this share of its sum, even if it truncates, as tensor cores do.
+/// The bounds of each element of an output, row by row.
+pub type Intervals = Vec<(f32, f32)>;
+
+/// The intervals of the outputs that need not equal the reference's, by the name of their argument.
+pub type Tolerances = Vec<(&'static str, Intervals)>;
+
+/// The tolerances of an operation on one device. There are none if it must match the reference bit for bit.
+pub fn tolerances(image: &Image, op: Op, small_integers: bool, uses_int16_gemm: bool) -> Tolerances {
+    match op {
+        Op::Gemm(op) if op.a.dtype == DType::Bf16 => {
+            // Only a device that does round its operands to int16 gets the wider bound for it.
+            let op = Gemm { allow_int16: op.allow_int16 && uses_int16_gemm, ..op };
+            vec![("out", gemm(image, op, small_integers))]
+        }
+        Op::Linear(op) => vec![("out", linear(image, op, small_integers))],
+        Op::Attention(op) => attention(image, op),
+        Op::AttentionDecode(op) => attention_decode(image, op),
+        Op::AttentionBackward(op) => attention_backward(image, op),
+        _ => Vec::new(),
+    }
+}
+
+/// One f32 addition errs by at most this share (one step) of its sum, even if it truncates, as tensor cores do.
 const F32_STEP: f64 = f32::EPSILON as f64;
 /// Rounding to bf16 errs by at most this share.
 const BF16_STEP: f64 = 1.0 / 256.0;
@@ -34,11 +56,12 @@ fn dot<'a>(a: impl IntoIterator<Item = &'a f64>, b: impl IntoIterator<Item = &'a
 
 /// Products of bf16 values are exact in f32, so a sum of depth k in any order errs by k + 2 steps of `Σ |a b|` at
 /// most, and not at all on small integers.
-pub fn matmul(image: &Image, op: Gemm, small_integers: bool) -> Intervals {
+fn gemm(image: &Image, op: Gemm, small_integers: bool) -> Intervals {
     product(image, op, &rows(image, op.b, op.b_mn_major), small_integers)
 }
 
-pub fn linear(image: &Image, op: Linear, small_integers: bool) -> Intervals {
+/// Expands packed weights, and bounds the layer as the GEMM that it equals.
+fn linear(image: &Image, op: Linear, small_integers: bool) -> Intervals {
     let mut weights = rows(image, op.weights, false);
     for (feature, row) in (0..op.indices.rows).zip(&mut weights) {
         for (kept, weight) in (0..).zip(std::mem::replace(row, vec![0.0; op.input.cols as usize])) {
@@ -52,9 +75,10 @@ pub fn linear(image: &Image, op: Linear, small_integers: bool) -> Intervals {
 fn product(image: &Image, op: Gemm, b: &[Vec<f64>], small_integers: bool) -> Intervals {
     let a = rows(image, op.a, op.a_mn_major);
     let share = if small_integers { 0.0 } else { (op.depth() + 2) as f64 * F32_STEP };
-    // How far a row's elements may move, and the sum of their sizes.
-    let roughness = if op.allow_int16 && !small_integers { Gemm::INT16_TOLERANCE } else { 0.0 };
-    let moves = |row: &Vec<f64>| [roughness * dot(row, row).0.sqrt(), row.iter().map(|value| value.abs()).sum()];
+    // Rounding to int16 moves each element by at most this share of its row's L2 norm.
+    let int16_error = if op.allow_int16 && !small_integers { Gemm::INT16_TOLERANCE } else { 0.0 };
+    // For each row: how far its elements may move, and its L1 norm.
+    let moves = |row: &Vec<f64>| [int16_error * dot(row, row).0.sqrt(), row.iter().map(|value| value.abs()).sum()];
     let [a_moves, b_moves] = [&a[..], b].map(|rows| rows.iter().map(moves).collect::<Vec<_>>());
     let element = |index: usize| {
         let (row, col) = (index / b.len(), index % b.len());
@@ -100,7 +124,7 @@ impl Sums {
 
 /// A score, and the size that its error is a share of. A cap is no steeper than 1, and its `tanh` errs by four steps,
 /// which that share of half the cap covers.
-fn score(query: &[f64], key: &[f64], [scale, cap]: [f32; 2]) -> [f64; 2] {
+fn score(query: &[f64], key: &[f64], scale: f32, cap: f32) -> [f64; 2] {
     let ((sum, size), scale, cap) = (dot(query, key), f64::from(scale), f64::from(cap));
     [if cap == 0.0 { sum * scale } else { cap * (sum * scale / cap).tanh() }, size * scale + cap / 2.0]
 }
@@ -110,7 +134,7 @@ fn earliest(row: u64, sliding_window: u32) -> usize {
     (row + 1).saturating_sub(sliding_window.into()) as usize
 }
 
-/// Adds one query's output, and gives the base-2 logarithm of its total.
+/// Adds one query's output, and returns its base-2 log-sum-exp (LSE).
 ///
 /// A score errs by `width + 8` steps of `scale Σ |q k|`, the eight for scaling it and subtracting the largest. That
 /// moves a weight's numerator and denominator by the same share each. Summing them, and shrinking the sums as the
@@ -119,11 +143,12 @@ fn attend(
     query: &[f64],
     keys: &[Vec<f64>],
     values: &[Vec<f64>],
-    scoring: [f32; 2],
+    scale: f32,
+    cap: f32,
     out: &mut Sums,
     place: (u64, u64),
 ) -> Bounded {
-    let scores: Vec<_> = keys.iter().map(|key| score(query, key, scoring)).collect();
+    let scores: Vec<_> = keys.iter().map(|key| score(query, key, scale, cap)).collect();
     let [top, largest_size] = [0, 1].map(|part| scores.iter().map(|score| score[part]).fold(f64::MIN, f64::max));
     let total: f64 = scores.iter().map(|[score, _]| (score - top).exp()).sum();
     let share = (2.0 * (query.len() + 8) as f64 * largest_size + 2.0 * (keys.len() + 8) as f64) * F32_STEP;
@@ -135,78 +160,87 @@ fn attend(
 }
 
 /// Visits each head of each run of `length` rows: its number, its first row, and its first query and key columns.
-fn for_heads(queries: Matrix, keys: Matrix, [length, width]: [u64; 2], mut visit: impl FnMut(u64, u64, [u64; 2])) {
+fn for_heads(queries: Matrix, keys: Matrix, length: u64, width: u64, mut visit: impl FnMut(u64, u64, u64, u64)) {
     let heads = Matrix { rows: queries.rows / length, cols: queries.cols / width, ..queries };
     for (number, (run, head)) in (0..).zip(places(heads)) {
-        visit(number, run * length, [head * width, head / (queries.cols / keys.cols) * width]);
+        visit(number, run * length, head * width, head / (queries.cols / keys.cols) * width);
     }
 }
 
 pub fn attention(image: &Image, op: Attention) -> Tolerances {
     let (window, width) = (u64::from(op.window), u64::from(op.head_dim));
     let (mut out, mut lse) = (Sums::of(op.out), Sums::of(op.lse));
-    for_heads(op.queries, op.keys, [window, width], |head, top, [own, shared]| {
+    for_heads(op.queries, op.keys, window, width, |head, top, query_col, kv_col| {
         let part = |matrix: Matrix, left| rows(image, matrix.window(top, left, window, width), false);
-        let (keys, values) = (part(op.keys, shared), part(op.values, shared));
-        for (row, query) in (0..).zip(part(op.queries, own)) {
-            let seen = earliest(row, op.sliding_window)..=row as usize;
-            let log_total =
-                attend(&query, &keys[seen.clone()], &values[seen], [op.scale, op.cap], &mut out, (top + row, own));
+        let (keys, values) = (part(op.keys, kv_col), part(op.values, kv_col));
+        for (row, query) in (0..).zip(part(op.queries, query_col)) {
+            let visible = earliest(row, op.sliding_window)..=row as usize;
+            let row_lse = attend(
+                &query,
+                &keys[visible.clone()],
+                &values[visible],
+                op.scale,
+                op.cap,
+                &mut out,
+                (top + row, query_col),
+            );
             if op.lse.is_present() {
-                lse.add((head, row), log_total, &[1.0]);
+                lse.add((head, row), row_lse, &[1.0]);
             }
         }
     });
     vec![("out", out.intervals()), ("lse", lse.intervals())]
 }
 
-pub fn attention_decode(image: &Image, op: AttentionDecode) -> Tolerances {
+fn attention_decode(image: &Image, op: AttentionDecode) -> Tolerances {
     let (width, mut out) = (u64::from(op.head_dim), Sums::of(op.out));
-    for_heads(op.queries, op.keys, [1, width], |_, sequence, [own, shared]| {
+    for_heads(op.queries, op.keys, 1, width, |_, sequence, query_col, kv_col| {
         let last = u64::from(image.word(op.positions, (sequence, 0)).min(op.capacity - 1));
         let first = earliest(last, op.sliding_window) as u64;
         let cached =
-            |matrix: Matrix| matrix.window(sequence * u64::from(op.capacity) + first, shared, last + 1 - first, width);
-        let [query, keys, values] = [op.queries.window(sequence, own, 1, width), cached(op.keys), cached(op.values)]
-            .map(|part| rows(image, part, false));
-        attend(&query[0], &keys, &values, [op.scale, op.cap], &mut out, (sequence, own));
+            |matrix: Matrix| matrix.window(sequence * u64::from(op.capacity) + first, kv_col, last + 1 - first, width);
+        let [query, keys, values] =
+            [op.queries.window(sequence, query_col, 1, width), cached(op.keys), cached(op.values)]
+                .map(|part| rows(image, part, false));
+        attend(&query[0], &keys, &values, op.scale, op.cap, &mut out, (sequence, query_col));
     });
     vec![("out", out.intervals())]
 }
 
 /// A weight errs as its exponent does, and `d_out · value - delta` as its two sums do. Each factor is then rounded to
 /// bf16, and joins a sum that costs a step for each of its terms.
-pub fn attention_backward(image: &Image, op: AttentionBackward) -> Tolerances {
+fn attention_backward(image: &Image, op: AttentionBackward) -> Tolerances {
     let (window, width, scale) = (u64::from(op.window), u64::from(op.head_dim), f64::from(op.scale));
     let [mut d_queries, mut d_keys, mut d_values, mut deltas] =
         [op.d_queries, op.d_keys, op.d_values, op.deltas].map(Sums::of);
     let dot_share = (width + 8) as f64 * F32_STEP;
     let sum_share = BF16_STEP + (window * op.queries.cols / op.keys.cols + 16) as f64 * F32_STEP;
-    for_heads(op.queries, op.keys, [window, width], |head, top, [own, shared]| {
+    for_heads(op.queries, op.keys, window, width, |head, top, query_col, kv_col| {
         let part = |matrix: Matrix, left| rows(image, matrix.window(top, left, window, width), false);
         let ([queries, out, d_out], [keys, values]) = (
-            [op.queries, op.out, op.d_out].map(|matrix| part(matrix, own)),
-            [op.keys, op.values].map(|matrix| part(matrix, shared)),
+            [op.queries, op.out, op.d_out].map(|matrix| part(matrix, query_col)),
+            [op.keys, op.values].map(|matrix| part(matrix, kv_col)),
         );
         for (row, ((query, out), d_out)) in (0..).zip(queries.iter().zip(&out).zip(&d_out)) {
-            let ((delta, delta_size), log_total) =
-                (dot(d_out, out), f64::from(image.value(op.lse, (head, row))) * LN_2);
+            let ((delta, delta_size), row_lse) = (dot(d_out, out), f64::from(image.value(op.lse, (head, row))) * LN_2);
             deltas.add((head, row), Bounded { sum: delta, bound: dot_share * delta_size }, &[1.0]);
             for (col, (key, value)) in (0..=row).zip(keys.iter().zip(&values)).skip(earliest(row, op.sliding_window)) {
-                let ([score, score_size], (pull, pull_size)) =
-                    (score(query, key, [op.scale, op.cap]), dot(d_out, value));
-                let weight = (score - log_total).exp();
-                let share = 1.01 * (dot_share * (score_size + log_total.abs()) + sum_share);
+                let ([score, score_size], (d_weight, d_weight_size)) =
+                    (score(query, key, op.scale, op.cap), dot(d_out, value));
+                let weight = (score - row_lse).exp();
+                let share = 1.01 * (dot_share * (score_size + row_lse.abs()) + sum_share);
                 // The cap's slope errs by twice what the score does, over the cap.
-                let (steepness, its_error) = match f64::from(op.cap) {
+                let (cap_slope, cap_slope_error) = match f64::from(op.cap) {
                     0.0 => (1.0, 0.0),
                     cap => (1.0 - (score / cap).powi(2), 2.02 * dot_share * score_size / cap),
                 };
-                let slack = (share + its_error) * (pull - delta).abs() + 1.01 * dot_share * (pull_size + delta_size);
-                let slope = Bounded { sum: weight * (pull - delta) * scale * steepness, bound: weight * slack * scale };
-                d_queries.add((top + row, own), slope, key);
-                d_keys.add((top + col, shared), slope, query);
-                d_values.add((top + col, shared), Bounded { sum: weight, bound: share * weight }, d_out);
+                let slack = (share + cap_slope_error) * (d_weight - delta).abs()
+                    + 1.01 * dot_share * (d_weight_size + delta_size);
+                let d_score =
+                    Bounded { sum: weight * (d_weight - delta) * scale * cap_slope, bound: weight * slack * scale };
+                d_queries.add((top + row, query_col), d_score, key);
+                d_keys.add((top + col, kv_col), d_score, query);
+                d_values.add((top + col, kv_col), Bounded { sum: weight, bound: share * weight }, d_out);
             }
         }
     });

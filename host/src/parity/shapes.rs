@@ -1,14 +1,14 @@
-//! The cases whose sizes depend on each other: products, attention and convolutions.
+//! The cases whose sizes depend on each other: GEMMs, attention and convolutions.
 
 use tb_kernels::ops::*;
 
 use super::builder::Builder;
-use super::image::encode;
-use super::{oracle, places};
+use super::image::{encode, places};
+use super::oracle;
 use crate::types::DType::{Bf16, F32, U16};
 use crate::types::Matrix;
 
-pub fn matmul(b: &mut Builder, rows: u64, cols: u64, depth: u64) -> Gemm {
+pub fn gemm(b: &mut Builder, rows: u64, cols: u64, depth: u64) -> Gemm {
     use Epilogue::*;
     let negating = b.pick(&[AssignNegated, Subtract]);
     let kinds = [(Bf16, Bf16, Assign), (Bf16, F32, Assign), (Bf16, F32, Add), (F32, F32, negating)];
@@ -19,9 +19,9 @@ pub fn matmul(b: &mut Builder, rows: u64, cols: u64, depth: u64) -> Gemm {
         _ => b.pick(&kinds[..3]),
     };
     if operands == Bf16 {
-        b.tame_values();
+        b.finite_values();
     }
-    // Whole 16-byte pieces reach Hopper's copy engine.
+    // Hopper's TMA kernels need rows of whole 16-byte pieces.
     let cols = if b.aligned && b.rng.u32(..4) > 0 { cols.next_multiple_of(8) } else { cols };
     let lower_only = b.rng.u32(..4) == 0;
     let rows = if lower_only { cols } else { rows };
@@ -37,7 +37,7 @@ pub fn matmul(b: &mut Builder, rows: u64, cols: u64, depth: u64) -> Gemm {
 }
 
 pub fn attention(b: &mut Builder, rows: u64, cols: u64, depth: u64) -> Attention {
-    b.tame_values();
+    b.finite_values();
     let (window, is_plain) = (rows.max(1), b.rng.u32(..3) > 0);
     let width = b.pick(&[64, 128, 8 * (1 + cols % 16), 1 + cols % 128]) * if is_plain { 1 } else { b.pick(&[1, 2]) };
     let short = b.rng.u32(1..=window as u32);
@@ -58,7 +58,7 @@ pub fn attention(b: &mut Builder, rows: u64, cols: u64, depth: u64) -> Attention
     }
 }
 
-/// Its forward pass is the oracle's, so that the weights are a real softmax.
+/// A backward pass whose `out` and `lse` come from the oracle's forward pass, so that the softmax is a real one.
 pub fn attention_backward(b: &mut Builder, rows: u64, cols: u64, depth: u64) -> AttentionBackward {
     let mut forward = attention(b, rows, cols, depth);
     let [lse, deltas] = [(); 2].map(|()| b.output(F32, forward.heads_in_all_windows(), forward.window.into()));
@@ -91,7 +91,7 @@ pub fn attention_backward(b: &mut Builder, rows: u64, cols: u64, depth: u64) -> 
 }
 
 pub fn linear(b: &mut Builder, rows: u64, features: u64, depth: u64) -> Linear {
-    b.tame_values();
+    b.finite_values();
     let (tokens, depth) = (b.pick(&[rows, rows, rows % 9, rows % 40]), (1 + depth / 16) * Linear::STEP);
     let features = if b.aligned && b.rng.u32(..4) > 0 { features.next_multiple_of(8) } else { features };
     let (dtype, accumulate) = b.pick(&[(Bf16, false), (F32, false), (F32, true)]);
@@ -103,7 +103,7 @@ pub fn linear(b: &mut Builder, rows: u64, features: u64, depth: u64) -> Linear {
     Linear { input: b.input(Bf16, tokens, depth), weights, indices, out, accumulate }
 }
 
-/// With the shapes of its images and of its patches.
+/// A convolution, with the shapes of its images and of its patches.
 pub fn convolution(b: &mut Builder, rows: u64, cols: u64, depth: u64) -> (Geometry, [(u64, u64); 2]) {
     let axes = [rows, cols].map(|size| Axis {
         pixels: 1 + size as u32 % 12,
