@@ -81,10 +81,9 @@ pub fn obs_prune<T: Real>(weights: &mut [T], diagonal: &[T], snapshots: &[Vec<T>
             *cost = x * x / a.max(floor);
         }
         let is_cheaper = |a: T, b: T| a < b || (b.is_nan() && !a.is_nan());
-        let Some(p) = (0..length)
-            .filter(|&i| may_go[i])
-            .reduce(|best, i| if is_cheaper(scratch[i], scratch[best]) { i } else { best })
-        else {
+        let candidates =
+            scratch.iter().copied().enumerate().zip(&may_go).filter_map(|(cost, &may)| may.then_some(cost));
+        let Some((p, _)) = candidates.reduce(|best, next| if is_cheaper(next.1, best.1) { next } else { best }) else {
             break;
         };
         let (x, a) = (weights[p], curvatures[p].max(floor));
