@@ -80,7 +80,7 @@ macro_rules! define_op {
             /// Whether the arguments have the shapes and types that the kernel documents.
             pub(crate) fn is_valid(&self) -> bool {
                 match self {
-                    $($(Self::$name(op) => op.is_valid(),)*)*
+                    $($(Self::$name(op) => Operation::is_valid(op),)*)*
                 }
             }
 
@@ -93,7 +93,7 @@ macro_rules! define_op {
             pub(crate) unsafe fn run_reference(&self) {
                 match *self {
                     // SAFETY: `Operation::reference` has this function's contract.
-                    $($(Self::$name(op) => unsafe { op.reference() },)*)*
+                    $($(Self::$name(op) => unsafe { Operation::reference(op) },)*)*
                 }
             }
         }
