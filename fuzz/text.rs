@@ -1,4 +1,4 @@
-//! Fuzzes the readers of text; docs/text.md has the command.
+//! Fuzzes the readers of text; docs/development.md has the command.
 #![no_main]
 
 libfuzzer_sys::fuzz_target!(|bytes: &[u8]| {
