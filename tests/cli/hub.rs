@@ -4,9 +4,12 @@
 use std::io::{BufRead, BufReader, Write};
 use std::net::TcpListener;
 use std::path::PathBuf;
-use std::process::Command;
+use std::process::{Command, Stdio};
 use std::sync::atomic::{AtomicU32, Ordering};
 use std::sync::{Arc, Mutex};
+use std::time::{Duration, Instant};
+
+use sha2::{Digest, Sha256};
 
 use crate::support::*;
 
@@ -20,6 +23,8 @@ struct Request {
     path: String,
     authorization: Option<String>,
     start: usize,
+    /// The last byte of the range, if the request gives one.
+    last: Option<usize>,
 }
 
 impl Request {
@@ -44,7 +49,7 @@ struct Hub {
 }
 
 impl Hub {
-    /// `spoil` may change each reply.
+    /// Starts the server. `spoil` may change each reply.
     fn new(sandbox: &Sandbox, spoil: impl Fn(&Request, Vec<u8>) -> Vec<u8> + Send + 'static) -> Self {
         let (listener, folder) = (TcpListener::bind("127.0.0.1:0").unwrap(), sandbox.path("tiny"));
         let hub = Self { address: listener.local_addr().unwrap().to_string(), requests: Arc::default() };
@@ -54,11 +59,13 @@ impl Hub {
                 let head: Vec<_> =
                     BufReader::new(&stream).lines().map_while(Result::ok).take_while(|line| !line.is_empty()).collect();
                 let header = |name: &str| head.iter().find_map(|line| line.strip_prefix(name));
+                let range = header("range: bytes=").and_then(|range| range.split_once('-'));
                 let request = Request {
                     is_get: head[0].starts_with("GET"),
                     path: head[0].split(' ').nth(1).unwrap().into(),
                     authorization: header("authorization: ").map(String::from),
-                    start: header("range: bytes=").map_or(0, |range| range.trim_end_matches('-').parse().unwrap()),
+                    start: range.map_or(0, |(start, _)| start.parse().unwrap()),
+                    last: range.and_then(|(_, last)| last.parse().ok()),
                 };
                 requests.lock().unwrap().push(request.clone());
                 let mut bytes = spoil(&request, Self::answer(&request, folder.join(request.file())));
@@ -73,9 +80,13 @@ impl Hub {
 
     fn answer(request: &Request, file: PathBuf) -> Vec<u8> {
         let Ok(bytes) = std::fs::read(file) else { return reply(404, "x-error-code: EntryNotFound\r\n", b"") };
-        let about = format!("x-repo-commit: {COMMIT}\r\netag: \"{}\"\r\n", request.file().replace('/', "-"));
-        let range = format!("content-range: bytes {}-{}/{}\r\n", request.start, bytes.len() - 1, bytes.len());
-        if request.start > 0 { reply(206, &range, &bytes[request.start..]) } else { reply(200, &about, &bytes) }
+        let about = format!("x-repo-commit: {COMMIT}\r\netag: \"{:x}\"\r\n", Sha256::digest(&bytes));
+        let last = request.last.unwrap_or(bytes.len() - 1);
+        let range = format!("content-range: bytes {}-{last}/{}\r\n", request.start, bytes.len());
+        match request.start > 0 || request.last.is_some() {
+            true => reply(206, &range, &bytes[request.start..=last]),
+            false => reply(200, &about, &bytes),
+        }
     }
 
     fn take_requests(&self) -> Vec<Request> {
@@ -190,7 +201,7 @@ fn a_server_that_stalls_or_hangs_up_is_given_up_on() {
     let (sandbox, attempts) = (Sandbox::new(), AtomicU32::new(0));
     let hub = Hub::new(&sandbox, move |_, _| {
         if attempts.fetch_add(1, Ordering::Relaxed) == 0 {
-            std::thread::sleep(std::time::Duration::from_secs(2));
+            std::thread::sleep(Duration::from_secs(2));
         }
         b"no HTTP\r\n\r\n".into()
     });
@@ -237,4 +248,137 @@ fn a_file_of_a_data_set_is_fetched_when_it_is_needed() {
     assert_eq!(hub.take_requests()[0].path, "/datasets/org/set/resolve/refs%2Fpr%2F1/en/train.jsonl");
     expect(eval(&there).env("HF_HUB_OFFLINE", "1"), 0, &[&score]);
     expect(&mut eval(&missing), 1, &["org/set", "no en/test.jsonl"]);
+}
+
+#[test]
+fn a_damaged_file_never_enters_the_cache() {
+    let sandbox = Sandbox::new();
+    let job = format!("{JOB} org/name");
+    let flipping = Hub::new(&sandbox, |request, mut usual| {
+        *usual.last_mut().unwrap() ^= u8::from(request.gets_weights());
+        usual
+    });
+    expect(&mut flipping.command(&sandbox, &job), 1, &["model.safetensors failed its checksum"]);
+    let (blobs, hash) = ("home/hub/models--org--name/blobs", Sha256::digest(sandbox.read("tiny/model.safetensors")));
+    assert!(sandbox.list(blobs).iter().all(|blob| !blob.starts_with(&format!("{hash:x}"))));
+
+    // Damage that was there before is mended, both in a blob and in the start of an unfinished download.
+    sandbox.write(&format!("{blobs}/{hash:x}"), "damaged");
+    sandbox.write(&format!("{blobs}/{hash:x}.incomplete"), "damaged");
+    expect(&mut Hub::new(&sandbox, |_, usual| usual).command(&sandbox, &job), 0, &["discarded"]);
+    assert_weights_are_cached(&sandbox, "org--name");
+
+    // A small file goes by its git object id, which `git hash-object` gives for "hello\n".
+    let about = format!("x-repo-commit: {COMMIT}\r\netag: \"ce013625030ba8dba906f756967f9e9ca394464a\"\r\n");
+    for (licence, status) in [(b"hallo\n", 1), (b"hello\n", 0)] {
+        let answer = reply(200, &about, licence);
+        let hub =
+            Hub::new(&sandbox, move |request, usual| if request.file() == "LICENSE" { answer.clone() } else { usual });
+        expect(&mut hub.command(&sandbox, &format!("{JOB} org/other")), status, &[]);
+    }
+}
+
+#[test]
+fn a_cache_that_another_tool_has_partly_filled_is_completed() {
+    let (sandbox, job) = (Sandbox::new(), format!("{JOB} org/name"));
+    sandbox.write("home/hub/models--org--name/refs/main", COMMIT);
+    for file in ["config.json", "model.safetensors", "tokenizer.json"] {
+        sandbox.write(
+            &format!("home/hub/models--org--name/snapshots/{COMMIT}/{file}"),
+            sandbox.read(&format!("tiny/{file}")),
+        );
+    }
+    let down = Hub::new(&sandbox, |_, _| reply(503, "", b""));
+    expect(
+        down.command(&sandbox, &job).env("TRANSFORMERS_OFFLINE", "1"),
+        0,
+        &["no tokenizer_config.json", "TRANSFORMERS_OFFLINE"],
+    );
+    expect(&mut down.command(&sandbox, &job), 0, &["no tokenizer_config.json", "503"]);
+    assert_eq!(down.take_requests().len(), 1);
+
+    let hub = Hub::new(&sandbox, |_, usual| usual);
+    expect(&mut hub.command(&sandbox, &job), 0, &[]);
+    assert_eq!(sandbox.read("out/tokenizer_config.json"), sandbox.read("tiny/tokenizer_config.json"));
+    assert!(hub.take_requests().iter().all(|request| request.path.contains(COMMIT) && !request.gets_weights()));
+    expect(&mut hub.command(&sandbox, &job), 0, &[]);
+    assert!(hub.take_requests().is_empty());
+}
+
+#[test]
+fn a_download_that_makes_progress_is_never_given_up_on() {
+    let sandbox = Sandbox::new();
+    let piece = sandbox.read("tiny/model.safetensors").len() / 8;
+    let hub = Hub::new(&sandbox, move |request, mut usual| {
+        usual.truncate(if request.gets_weights() { piece } else { usize::MAX });
+        usual
+    });
+    expect(&mut hub.command(&sandbox, &format!("{JOB} org/name")), 0, &[]);
+    assert_weights_are_cached(&sandbox, "org--name");
+    assert!(hub.take_requests().iter().filter(|request| request.gets_weights()).count() > 8);
+}
+
+/// Starts a job, waits until it logs `words` or its first request has come, interrupts it, and checks that it stops.
+#[cfg(unix)]
+fn interrupt(hub: &Hub, sandbox: &Sandbox, words: Option<&str>) {
+    let mut child = hub.command(sandbox, &format!("{JOB} org/name")).stderr(Stdio::piped()).spawn().unwrap();
+    let mut log = BufReader::new(child.stderr.take().unwrap()).lines().map(Result::unwrap);
+    if let Some(words) = words {
+        let line = log.find(|line| line.contains("trying again")).unwrap();
+        assert!(line.contains(words), "{line}");
+    }
+    while hub.take_requests().is_empty() {
+        std::thread::sleep(Duration::from_millis(10));
+    }
+    let start = Instant::now();
+    assert!(Command::new("sh").args(["-c", &format!("kill -INT {}", child.id())]).status().unwrap().success());
+    assert_eq!(child.wait().unwrap().code(), Some(1));
+    assert!(start.elapsed() < Duration::from_secs(10));
+}
+
+#[test]
+#[cfg(unix)]
+fn a_server_says_how_long_to_wait_and_an_interrupt_ends_any_wait() {
+    let sandbox = Sandbox::new();
+    for (headers, words) in [
+        ("retry-after: 90", "in 90 s"),
+        ("date: Wed, 21 Oct 2015 07:28:00 GMT\r\nretry-after: Wed, 21 Oct 2015 07:30:00 GMT", "in 120 s"),
+        ("ratelimit: \"api\";r=7;t=9, \"resolvers\";r=0;t=255\r\nretry-after: 90", "in 256 s"),
+        ("ratelimit: \"resolvers\";r=7;t=255\r\nretry-after: 9999", "in 301 s"),
+    ] {
+        interrupt(&Hub::new(&sandbox, move |_, _| reply(429, &format!("{headers}\r\n"), b"")), &sandbox, Some(words));
+    }
+    let silent = Hub::new(&sandbox, |_, usual| {
+        std::thread::sleep(Duration::from_secs(60));
+        usual
+    });
+    interrupt(&silent, &sandbox, None);
+}
+
+#[test]
+fn variables_mean_what_they_do_to_huggingface_hub() {
+    let sandbox = Sandbox::new();
+    let hub = Hub::new(&sandbox, |_, _| reply(403, "x-error-code: GatedRepo\r\n", b""));
+    sandbox.write("user/hf/token", "hf_saved");
+    let run = || {
+        let mut command = hub.command(&sandbox, &format!("{JOB} org/name"));
+        command.env_remove("HF_TOKEN").env("HOME", sandbox.path("user")).env("HF_HOME", "~/hf");
+        command
+    };
+    let token_sent = |command: &mut Command, words: &[&str]| {
+        expect(command, 1, words);
+        hub.take_requests().remove(0).authorization.unwrap_or_default()
+    };
+    assert_eq!(token_sent(&mut run(), &[]), "Bearer hf_saved");
+    assert_eq!(
+        token_sent(run().env("HF_HOME", "none").env("HF_TOKEN_PATH", "${HOME}/hf/token"), &[]),
+        "Bearer hf_saved"
+    );
+    assert_eq!(token_sent(run().env("HUGGING_FACE_HUB_TOKEN", "old"), &[]), "Bearer old");
+    assert_eq!(token_sent(run().env("HUGGING_FACE_HUB_TOKEN", "old").env("HF_TOKEN", "new"), &[]), "Bearer new");
+    let no_token = "HF_HUB_DISABLE_IMPLICIT_TOKEN";
+    assert_eq!(token_sent(run().env("HF_TOKEN", "new").env(no_token, "1"), &[no_token]), "");
+    token_sent(run().env("TRANSFORMERS_OFFLINE", "1").env("HF_HUB_OFFLINE", "0"), &["gated"]);
+    expect(run().env("TRANSFORMERS_OFFLINE", "yes"), 1, &["TRANSFORMERS_OFFLINE is set"]);
+    assert!(hub.take_requests().is_empty());
 }

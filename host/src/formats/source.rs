@@ -18,7 +18,14 @@ pub struct Source {
     pub path: PathBuf,
     /// The model's name on the hub, without a revision.
     pub hub_name: Option<String>,
-    unpacked: Option<TempDir>,
+    contents: Contents,
+}
+
+/// What the files of a source are. A temporary folder is removed when the source is dropped.
+enum Contents {
+    Whole,
+    BuiltIn { _folder: TempDir },
+    Outline { _folder: TempDir },
 }
 
 impl Source {
@@ -30,7 +37,7 @@ impl Source {
             let whole = if whole.file_name().is_some() { whole } else { whole.canonicalize().unwrap_or(whole) };
             let folder = if whole.is_dir() { &whole } else { whole.parent().unwrap_or(&whole) };
             let stem = folder.file_name().map_or("model".into(), |stem| stem.to_string_lossy().into());
-            return Ok(Self { label, stem, path: name.into(), hub_name: None, unpacked: None });
+            return Ok(Self { label, stem, path: name.into(), hub_name: None, contents: Contents::Whole });
         }
         let repository = Repository::parse(&label).ok_or_else(|| {
             Error::Model(format!(
@@ -38,7 +45,23 @@ impl Source {
             ))
         })?;
         let (path, stem) = (repository.fetch(observer)?, repository.name().into());
-        Ok(Self { label, stem, path, hub_name: Some(repository.id), unpacked: None })
+        Ok(Self { label, stem, path, hub_name: Some(repository.id), contents: Contents::Whole })
+    }
+
+    /// Finds a model as [`find`](Self::find) does, but downloads no weights. Where they are not on disk, the tensors
+    /// have their real names, shapes and types, and [`has_values`](Self::has_values) is false.
+    #[expect(dead_code, reason = "a dry run does not ask for it yet")]
+    pub fn find_for_planning(name: &Path, observer: &dyn Observer) -> Result<Self> {
+        let label = name.display().to_string();
+        let repository = match Repository::parse(&label) {
+            Some(repository) if !name.exists() && !repository.is_cached()? => repository,
+            _ => return Self::find(name, observer),
+        };
+        let folder = TempDir::with_prefix("tb-prune-")
+            .map_err(|error| Error::Output(format!("cannot make a temporary folder: {error}; set TMPDIR")))?;
+        repository.fetch_outline(folder.path(), observer)?;
+        let (path, stem) = (folder.path().into(), repository.name().into());
+        Ok(Self { label, stem, path, hub_name: Some(repository.id), contents: Contents::Outline { _folder: folder } })
     }
 
     /// The built-in model.
@@ -49,12 +72,18 @@ impl Source {
             stem: "tiny-llama".into(),
             path: folder.path().into(),
             hub_name: None,
-            unpacked: Some(folder),
+            contents: Contents::BuiltIn { _folder: folder },
         })
     }
 
     /// Whether this is the built-in model.
     pub fn is_built_in(&self) -> bool {
-        self.unpacked.is_some()
+        matches!(self.contents, Contents::BuiltIn { .. })
+    }
+
+    /// Whether the tensors hold their real values. Otherwise they read as zeros, and should not be read at all.
+    #[expect(dead_code, reason = "a dry run does not ask for it yet")]
+    pub fn has_values(&self) -> bool {
+        !matches!(self.contents, Contents::Outline { .. })
     }
 }

@@ -1,9 +1,9 @@
 //! One repository's part of the Hugging Face cache, laid out as `huggingface_hub` does it.
 
+use std::fs;
 use std::path::PathBuf;
-use std::{env, fs};
 
-use super::Repository;
+use super::{Repository, environment};
 use crate::types::Result;
 
 pub struct Cache {
@@ -12,21 +12,11 @@ pub struct Cache {
     name: String,
 }
 
-fn variable(name: &str) -> Option<PathBuf> {
-    env::var_os(name).filter(|value| !value.is_empty()).map(PathBuf::from)
-}
-
-/// Where the cache and the saved token are, unless each has a variable of its own.
-pub fn home() -> Option<PathBuf> {
-    let user_cache = || variable("XDG_CACHE_HOME").or_else(|| Some(env::home_dir()?.join(".cache")));
-    variable("HF_HOME").or_else(|| Some(user_cache()?.join("huggingface")))
-}
-
 impl Cache {
     pub fn of(repository: &Repository) -> Result<Self> {
-        let root = variable("HF_HUB_CACHE")
-            .or_else(|| variable("HUGGINGFACE_HUB_CACHE"))
-            .or_else(|| Some(home()?.join("hub")));
+        let root = environment::path("HF_HUB_CACHE")
+            .or_else(|| environment::path("HUGGINGFACE_HUB_CACHE"))
+            .or_else(|| Some(environment::home()?.join("hub")));
         let kind = if repository.is_dataset { "datasets" } else { "models" };
         Ok(Self {
             root: root.ok_or_else(|| repository.unavailable("there is no home folder for its cache; set HF_HOME"))?,

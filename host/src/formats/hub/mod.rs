@@ -2,39 +2,75 @@
 
 mod cache;
 #[cfg(feature = "hub")]
+mod checksum;
+#[cfg(feature = "hub")]
 mod client;
 #[cfg(feature = "hub")]
 mod download;
+mod environment;
 mod name;
+#[cfg(feature = "hub")]
+mod retry;
 
-use std::env;
 use std::path::{Path, PathBuf};
 
 use cache::Cache;
 pub use name::{DatasetFile, Repository};
 
 use super::checkpoint::shard_names;
-use super::{CONFIG, INDEX, TOKENIZER, WEIGHTS};
-use crate::types::{Error, Observer, Result};
+use super::{CONFIG, INDEX, SIDE_FILES, TOKENIZER, WEIGHTS};
+use crate::types::{Error, Level, Observer, Result};
+
+/// The side files without which a model behaves differently.
+const ESSENTIAL_FILES: [&str; 4] =
+    [TOKENIZER, "tokenizer_config.json", "chat_template.jinja", "generation_config.json"];
 
 impl Repository {
-    /// The folder of a model's files. A whole copy in the cache is used without asking the hub.
+    /// Returns the folder of a model's files. A whole copy in the cache is used without asking the hub.
     pub fn fetch(&self, observer: &dyn Observer) -> Result<PathBuf> {
         let cache = Cache::of(self)?;
         let commit = cache.commit_of(&self.revision);
         let folder = cache.snapshot(&commit);
-        let lacks_nothing = folder.join(TOKENIZER).is_file() || cache.is_known_absent(&commit, TOKENIZER);
-        if has_weights(&folder) && (lacks_nothing || is_offline()) {
-            return Ok(folder);
+        if !has_weights(&folder) {
+            self.require_online()?;
+            return download::model(self, &cache, observer);
         }
+        // Other tools fetch only the files that they need, so the weights say nothing about the rest.
+        let is_unknown = |name: &&str| !folder.join(name).is_file() && !cache.is_known_absent(&commit, name);
+        let unknown: Vec<_> = SIDE_FILES.into_iter().filter(is_unknown).collect();
+        let why = match environment::offline_variable() {
+            _ if unknown.is_empty() => return Ok(folder),
+            Some(variable) => format!("{variable} is set"),
+            None => match download::side_files(self, &cache, &commit, &unknown, observer) {
+                Ok(()) => return Ok(folder),
+                Err(error) if matches!(error, Error::Cancelled) || is_unknown(&TOKENIZER) => return Err(error),
+                Err(error) => error.to_string().rsplit("from the hub: ").next().unwrap_or_default().into(),
+            },
+        };
+        let essential = ESSENTIAL_FILES.into_iter().filter(is_unknown).collect::<Vec<_>>().join(", ");
+        if !essential.is_empty() {
+            let id = &self.id;
+            observer.say(Level::Warn, format!("the cache has no {essential} for {id}, and the hub may have: {why}"));
+        }
+        Ok(folder)
+    }
+
+    /// Whether the cache has all of the model's weights.
+    pub fn is_cached(&self) -> Result<bool> {
+        let cache = Cache::of(self)?;
+        Ok(has_weights(&cache.snapshot(&cache.commit_of(&self.revision))))
+    }
+
+    /// Fills a folder with the model's files, except that its weights are not downloaded and read as zeros.
+    pub fn fetch_outline(&self, folder: &Path, observer: &dyn Observer) -> Result<()> {
         self.require_online()?;
-        download::model(self, &cache, observer)
+        download::outline(self, &Cache::of(self)?, folder, observer)
     }
 
     fn require_online(&self) -> Result<()> {
-        match is_offline() {
-            true => Err(self.unavailable("it is not in the cache, and HF_HUB_OFFLINE is set; unset that")),
-            false => Ok(()),
+        match environment::offline_variable() {
+            Some(name) => Err(self.unavailable(format_args!("it is not in the cache, and {name} is set; unset that"))),
+            None => Ok(()),
         }
     }
 
@@ -49,7 +85,7 @@ impl Repository {
 }
 
 impl DatasetFile {
-    /// Its path in the cache. A copy that is there is used without asking the hub.
+    /// Returns the file's path in the cache. A copy that is there is used without asking the hub.
     pub fn fetch(&self, observer: &dyn Observer) -> Result<PathBuf> {
         let cache = Cache::of(&self.repository)?;
         let path = cache.snapshot(&cache.commit_of(&self.repository.revision)).join(&self.path);
@@ -59,10 +95,6 @@ impl DatasetFile {
         self.repository.require_online()?;
         download::dataset_file(self, &cache, observer)
     }
-}
-
-fn is_offline() -> bool {
-    env::var("HF_HUB_OFFLINE").is_ok_and(|value| ["1", "true", "yes", "on"].contains(&value.to_lowercase().as_str()))
 }
 
 fn has_weights(folder: &Path) -> bool {
@@ -77,6 +109,20 @@ mod download {
 
     pub fn model(repository: &Repository, _: &Cache, _: &dyn Observer) -> Result<PathBuf> {
         Err(repository.unavailable("this build lacks the `hub` feature; download it with another tool"))
+    }
+
+    pub fn outline(repository: &Repository, cache: &Cache, _: &Path, observer: &dyn Observer) -> Result<()> {
+        model(repository, cache, observer).map(drop)
+    }
+
+    pub fn side_files(
+        repository: &Repository,
+        cache: &Cache,
+        _: &str,
+        _: &[&str],
+        observer: &dyn Observer,
+    ) -> Result<()> {
+        model(repository, cache, observer).map(drop)
     }
 
     pub fn dataset_file(file: &DatasetFile, cache: &Cache, observer: &dyn Observer) -> Result<PathBuf> {
