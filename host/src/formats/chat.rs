@@ -1,63 +1,92 @@
-//! A chat model's template.
+//! Renders chats with a model's Jinja template, as transformers does.
 
+mod tojson;
+
+use std::fmt::Write;
 use std::path::Path;
 
+use chrono::NaiveDate;
 use minijinja::{Environment, ErrorKind};
-use serde_json::{Value, json};
+use serde_json::{Map, Value, json};
 
-use super::{read_json, read_json_text};
+use super::read_json_text;
+use super::tokenizer::config::{TokenizerConfig, token_text};
 use crate::types::{Error, Result};
 
-/// Stands for the user's words.
+/// A placeholder for the user's words, which shows where a template puts them.
 const MARK: &str = "tbprunemark";
 const NAME: &str = "chat template";
 
+/// A conversation.
+pub struct Chat {
+    /// Objects that each have a `role`, and a `content` or `tool_calls`.
+    pub messages: Vec<Value>,
+    /// The schemas of the functions that the model may call.
+    pub tools: Option<Vec<Value>>,
+}
+
+/// A compiled template, or the reason why it does not compile.
+type Compiled = Result<Environment<'static>, String>;
+
 /// The program that turns messages into the text that a model was trained on.
 pub struct ChatTemplate {
-    /// Or why it does not compile.
-    environment: Result<Environment<'static>, String>,
-    start_token: String,
-    end_token: String,
+    default: Compiled,
+    /// Some models have a second template for chats with tools.
+    tool_use: Option<Compiled>,
+    /// The text of each special token, by a name such as `bos_token`.
+    special_tokens: Map<String, Value>,
 }
 
 impl ChatTemplate {
-    /// That of the model in a folder, if it has one.
+    /// Loads the template of the model in a folder, if it has one.
     pub fn of(folder: &Path) -> Option<Self> {
-        let config: Value = read_json(&folder.join("tokenizer_config.json")).unwrap_or_default();
-        let listed = &config["chat_template"];
-        let named = || listed.as_array()?.iter().find(|entry| entry["name"] == "default")?["template"].as_str();
-        let source = read_json_text(&folder.join("chat_template.jinja")).ok();
-        let source = source.as_deref().or(listed.as_str()).or_else(named)?;
-        let token = |key: &str| config[key].get("content").unwrap_or(&config[key]).as_str().unwrap_or_default().into();
+        let config = TokenizerConfig::of(folder);
+        let listed = config.get("chat_template");
+        let named = |name: &str| listed.as_array()?.iter().find(|entry| entry["name"] == name)?["template"].as_str();
+        let load = |file: &str, in_config: Option<&str>| {
+            let source = read_json_text(&folder.join(file)).ok();
+            Some(compile(source.as_deref().or(in_config)?).map_err(|error| error.to_string()))
+        };
+        // Templates add these two to strings even where the model has none, which fails on an undefined value.
+        let empty = ["bos_token", "eos_token"].map(|name| (name, Some("")));
+        let tokens = empty.into_iter().chain(config.named_tokens().map(|(name, entry)| (name, token_text(entry))));
         Some(Self {
-            environment: compile(source).map_err(|error| error.to_string()),
-            start_token: token("bos_token"),
-            end_token: token("eos_token"),
+            default: load("chat_template.jinja", listed.as_str().or(named("default")))?,
+            tool_use: load("additional_chat_templates/tool_use.jinja", named("tool_use")),
+            special_tokens: tokens.map(|(name, text)| (name.into(), text.into())).collect(),
         })
     }
 
-    /// With `invites_answer`, the text goes on to where the model's next turn starts.
-    pub fn render(&self, messages: &[Value], invites_answer: bool) -> Result<String, String> {
-        self.try_render(messages, invites_answer)
-            .map_err(|why| format!("the model's chat template fails on it ({why}); give plain text"))
+    /// Renders a whole conversation.
+    pub fn render(&self, mut chat: Chat) -> Result<String, String> {
+        let text = self.try_render(&chat, false).or_else(|why| {
+            // A tool call has null content, which many templates add to a string.
+            let silent = chat.messages.iter_mut().filter(|message| message["content"].is_null());
+            match silent.map(|message| message["content"] = "".into()).count() {
+                0 => Err(why),
+                _ => self.try_render(&chat, false),
+            }
+        });
+        text.map_err(|why| format!("the model's chat template fails on it ({why}); give plain text"))
     }
 
-    fn try_render(&self, messages: &[Value], invites_answer: bool) -> Result<String, String> {
-        let context = json!({
-            "messages": messages,
-            "add_generation_prompt": invites_answer,
-            "bos_token": self.start_token,
-            "eos_token": self.end_token,
-        });
-        let template = self.environment.as_ref()?.get_template(NAME);
+    /// With `add_generation_prompt`, the text goes on to where the model's next turn starts.
+    fn try_render(&self, chat: &Chat, add_generation_prompt: bool) -> Result<String, String> {
+        let mut context = Value::from(self.special_tokens.clone());
+        context["messages"] = json!(chat.messages);
+        context["tools"] = json!(chat.tools);
+        context["documents"] = Value::Null;
+        context["add_generation_prompt"] = add_generation_prompt.into();
+        let compiled = self.tool_use.as_ref().filter(|_| chat.tools.is_some()).unwrap_or(&self.default);
+        let template = compiled.as_ref()?.get_template(NAME);
         template
             .and_then(|template| template.render(minijinja::value::Serde(context)))
             .map_err(|error| error.to_string())
     }
 }
 
-fn user_turn(text: &str) -> [Value; 1] {
-    [json!({"role": "user", "content": text})]
+fn user_turn(text: &str) -> Chat {
+    Chat { messages: vec![json!({"role": "user", "content": text})], tools: None }
 }
 
 /// The text of a conversation up to the user's first word: `None` without a template, and an error for one that fails.
@@ -67,7 +96,7 @@ pub fn chat_opening(folder: &Path) -> Option<Result<String, String>> {
     }))
 }
 
-/// One turn of the user's, up to where the answer starts. It holds its own start token, if the model takes one.
+/// Renders one turn of the user's, up to where the answer starts. It holds its own start token, if the model takes one.
 pub fn chat_prompt(folder: &Path, user_text: &str) -> Result<String> {
     let missing = || format!("the model in {} has no chat template; leave out --chat", folder.display());
     let template = ChatTemplate::of(folder).ok_or_else(|| Error::Model(missing()))?;
@@ -76,7 +105,7 @@ pub fn chat_prompt(folder: &Path, user_text: &str) -> Result<String> {
     })
 }
 
-/// With the settings of transformers.
+/// Compiles a template with the settings, functions and filters of transformers.
 fn compile(source: &str) -> Result<Environment<'static>, minijinja::Error> {
     let mut environment = Environment::new();
     environment.set_syntax(minijinja::syntax::SyntaxConfig::builder().trim_blocks(true).lstrip_blocks(true).build()?);
@@ -84,15 +113,16 @@ fn compile(source: &str) -> Result<Environment<'static>, minijinja::Error> {
     environment.add_function("raise_exception", |why: String| {
         Err::<(), _>(minijinja::Error::new(ErrorKind::InvalidOperation, why))
     });
-    // A fixed date, so that the same seed gives the same bytes on any day.
-    environment.add_function("strftime_now", |_: String| "01 Jan 2025");
-    // A template is a program, and must end.
+    environment.add_function("strftime_now", strftime_now);
+    environment.add_filter("tojson", tojson::tojson);
+    // A template is a program, so its number of steps is limited.
     environment.set_fuel(Some(1_000_000));
-    // transformers' own tag, which only marks the model's turns.
-    let mut source = source.to_owned();
+    // Jinja reads any line ending as LF.
+    let mut source = source.replace("\r\n", "\n").replace('\r', "\n");
+    // The `generation` tag of transformers only marks the model's turns, so a block that always runs can replace it.
     for (tag, plain) in [("generation", "if true"), ("endgeneration", "endif")] {
-        for opening in ["{% ", "{%- "] {
-            for closing in [" %}", " -%}"] {
+        for opening in ["{% ", "{%- ", "{%", "{%-"] {
+            for closing in [" %}", " -%}", "%}", "-%}"] {
                 source = source.replace(&[opening, tag, closing].concat(), &[opening, plain, closing].concat());
             }
         }
@@ -101,17 +131,15 @@ fn compile(source: &str) -> Result<Environment<'static>, minijinja::Error> {
     Ok(environment)
 }
 
-#[cfg(test)]
-mod tests {
-    use super::chat_prompt;
-
-    #[test]
-    fn a_prompt_is_one_turn_and_the_opening_of_the_answer() {
-        let folder = tempfile::tempdir().unwrap();
-        assert!(chat_prompt(folder.path(), "Hi").unwrap_err().to_string().contains("no chat template"));
-        let template = "{% for m in messages %}{%- generation %}<{{ m.role }}>{{ m.content }}{% endgeneration %}\
-                        {% endfor %}{% if add_generation_prompt %}<assistant>{% endif %}";
-        std::fs::write(folder.path().join("chat_template.jinja"), template).unwrap();
-        assert_eq!(chat_prompt(folder.path(), "a < b").unwrap(), "<user>a < b<assistant>");
+/// Formats a fixed date in place of today's, so that the same seed gives the same bytes on any day.
+fn strftime_now(format: &str) -> Result<String, minijinja::Error> {
+    let midnight = NaiveDate::from_ymd_opt(2025, 1, 1).unwrap_or_default().and_time(Default::default());
+    let mut text = String::new();
+    match write!(text, "{}", midnight.format(format)) {
+        Ok(()) => Ok(text),
+        Err(_) => Err(minijinja::Error::new(ErrorKind::InvalidOperation, format!("{format:?} is no date format"))),
     }
 }
+
+#[cfg(test)]
+mod tests;

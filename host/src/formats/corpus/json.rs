@@ -8,12 +8,13 @@ use jiter::{Jiter, JiterError, JiterErrorType, JsonErrorType, Peek};
 use serde_json::{Map, Value};
 
 use super::lines::Lines;
-use super::row::{MAX_VALUES, Row, Rows, TOO_LONG, TOO_MANY_VALUES};
-use super::{Fault, MAX_TEXT_BYTES};
+use super::row::{MAX_DEPTH, MAX_VALUES, Row, Rows, TOO_LONG, TOO_MANY_VALUES};
+use super::{Fault, MAX_TEXT_BYTES, pandas};
 
-const MAX_DEPTH: usize = 64;
 /// A syntax error this close to the end of the buffer may only mean that a token is cut in two.
 const LONGEST_TOKEN: usize = r"\ud83d\udc08".len();
+
+const AS_RECORDS: &str = "If it is a table, write it as records: to_json(path, orient=\"records\", lines=True)";
 
 /// What may come next, between rows.
 #[derive(Clone, Copy, PartialEq)]
@@ -31,6 +32,8 @@ pub struct JsonRows {
     lines: Lines,
     field: Option<String>,
     expected: Expected,
+    /// The remaining rows of a table that was stored as one object.
+    table: std::vec::IntoIter<Value>,
     buffer: String,
     /// The number of bytes at the start of `buffer` that are parsed.
     used: usize,
@@ -42,7 +45,16 @@ pub struct JsonRows {
 
 impl JsonRows {
     pub fn new(lines: Lines, field: Option<String>) -> Self {
-        Self { lines, field, expected: Expected::RowOrList, buffer: String::new(), used: 0, next_line: 1, line: 1 }
+        Self {
+            lines,
+            field,
+            expected: Expected::RowOrList,
+            table: Default::default(),
+            buffer: String::new(),
+            used: 0,
+            next_line: 1,
+            line: 1,
+        }
     }
 
     fn unparsed(&self) -> &str {
@@ -130,10 +142,30 @@ impl JsonRows {
 
 impl Rows for JsonRows {
     fn next_row(&mut self) -> Result<Option<Row>, Fault> {
-        if !self.find_row()? {
-            return Ok(None);
+        loop {
+            if let Some(row) = self.table.next() {
+                return Row::of_json(row, self.field.as_deref()).map(Some);
+            }
+            let is_first = self.expected == Expected::RowOrList;
+            if !self.find_row()? {
+                return Ok(None);
+            }
+            let may_be_table = is_first && self.expected == Expected::Row;
+            let mut row = self.parse_row().map_err(|why| match why.as_str() {
+                TOO_LONG | TOO_MANY_VALUES if may_be_table => format!("{why}. {AS_RECORDS}"),
+                _ => why,
+            })?;
+            let object = row.as_object_mut().filter(|_| may_be_table);
+            match object.and_then(|object| pandas::take_rows(object, self.field.as_deref())) {
+                Some(rows) => self.table = rows.into_iter(),
+                None => {
+                    let is_nested = |value: &Value| value.is_object() || value.is_array();
+                    let has_columns = row.is_array() || row.as_object().is_some_and(|row| row.values().all(is_nested));
+                    let explain = |why| if is_first && has_columns { format!("{why}. {AS_RECORDS}") } else { why };
+                    return Row::of_json(row, self.field.as_deref()).map(Some).map_err(explain);
+                }
+            }
         }
-        Row::of_json(self.parse_row()?, self.field.as_deref()).map(Some)
     }
 
     fn place(&self) -> String {

@@ -3,33 +3,33 @@
 //! `BufRead::read_until` finds the lines. The code around it hands over a long line in parts, because a corpus may be
 //! one line of gigabytes, and `BufRead::lines` would hold all of it in memory.
 
-use std::io::{self, BufRead, BufReader, Read, Take};
+use std::io::{self, BufRead, BufReader, Cursor, Read};
 
 use encoding_rs_io::DecodeReaderBytesBuilder;
-use flate2::read::MultiGzDecoder;
 
-use super::{Fault, MAX_TEXT_BYTES, PART_BYTES};
+use super::decompress::Compression;
+use super::{Fault, PART_BYTES};
 
 /// Plain text is handed over in whole lines of about this size.
 const PASSAGE_BYTES: usize = 32 << 10;
-/// Text shrinks to a third or a tenth.
-const MAX_INFLATION: u64 = 200;
 
 pub struct Lines {
     bytes: Box<dyn BufRead>,
-    /// Of the line that was last read from.
+    /// The byte that ends a line: LF, or CR in a file that starts with no LF in sight.
+    terminator: u8,
+    /// The number of the line that was last read from.
     number: u64,
     is_line_open: bool,
 }
 
 impl Lines {
-    pub fn new(file: impl Read + 'static, is_gzipped: bool) -> Self {
-        let plain: Box<dyn Read> = match is_gzipped {
-            true => Box::new(Inflater { decoder: MultiGzDecoder::new(file.take(u64::MAX)), inflated: 0 }),
-            false => Box::new(file),
+    pub fn new(file: impl Read + 'static, compression: Option<Compression>) -> Self {
+        let plain = match compression {
+            Some(compression) => compression.decompress(file),
+            None => Box::new(file),
         };
         let utf8 = DecodeReaderBytesBuilder::new().utf8_passthru(true).strip_bom(true).build(plain);
-        Self { bytes: Box::new(BufReader::new(utf8)), number: 0, is_line_open: false }
+        Self { bytes: Box::new(BufReader::new(utf8)), terminator: b'\n', number: 0, is_line_open: false }
     }
 
     pub fn number(&self) -> u64 {
@@ -49,26 +49,46 @@ impl Lines {
         if self.is_at_end()? {
             return Ok(None);
         }
-        let (mut bytes, opens_line) = (Vec::new(), !self.is_line_open);
+        let mut bytes = self.part_bytes()?;
+        if self.number == 0 {
+            if let Some(compression) = Compression::of_bytes(&bytes) {
+                return Err(format!("it is compressed; add .{} to its name", compression.extension()));
+            }
+            // In a file with LF line ends, a lone CR is part of the text.
+            if bytes.contains(&b'\r') && !bytes.ends_with(b"\n") {
+                let rest = std::mem::replace(&mut self.bytes, Box::new(io::empty()));
+                (self.bytes, self.terminator) = (Box::new(Cursor::new(bytes).chain(rest)), b'\r');
+                bytes = self.part_bytes()?;
+            }
+        }
+        let opens_line = !self.is_line_open;
         self.number += u64::from(opens_line);
-        (&mut self.bytes).take(PART_BYTES as u64).read_until(b'\n', &mut bytes).map_err(|error| error.to_string())?;
-        // A part ends neither within a character nor within a CRLF.
-        while (PART_BYTES..PART_BYTES + 4).contains(&bytes.len()) && !bytes.ends_with(b"\n") {
-            let Some(next @ (0x80..0xc0 | b'\n')) = self.peek()? else { break };
+        let text = String::from_utf8(bytes).ok().filter(|text| !text.contains('\0'));
+        let text = text.ok_or("it is not UTF-8 text; save the file as UTF-8")?;
+        // Files that were concatenated keep their byte-order marks.
+        let text = if opens_line { text.trim_start_matches('\u{feff}') } else { &text }.replace("\r\n", "\n");
+        let text = if self.terminator == b'\r' { text.replace('\r', "\n") } else { text };
+        self.is_line_open = !text.ends_with('\n');
+        Ok(Some(text))
+    }
+
+    /// Reads up to a line's end or to the size of a part, but stops neither within a character nor within a CRLF.
+    fn part_bytes(&mut self) -> Result<Vec<u8>, Fault> {
+        let (mut bytes, mut input) = (Vec::new(), (&mut self.bytes).take(PART_BYTES as u64));
+        input.read_until(self.terminator, &mut bytes).map_err(|error| error.to_string())?;
+        while !bytes.ends_with(b"\n") && bytes.len() < PART_BYTES + 4 {
+            let next = match self.peek()? {
+                Some(b'\n') => b'\n',
+                Some(continuation @ 0x80..0xc0) if bytes.len() >= PART_BYTES => continuation,
+                _ => break,
+            };
             bytes.push(next);
             self.bytes.consume(1);
         }
-        self.is_line_open = !bytes.ends_with(b"\n");
-        if bytes.starts_with(b"\x1f\x8b") && self.number == 1 {
-            return Err("it is compressed; add .gz to its name".into());
-        }
-        let text = String::from_utf8(bytes).ok().filter(|text| !text.contains('\0'));
-        let text = text.ok_or("it is not UTF-8 text; save the file as UTF-8")?;
-        // Files that were joined keep their byte-order marks.
-        Ok(Some(if opens_line { text.trim_start_matches('\u{feff}') } else { &text }.replace("\r\n", "\n")))
+        Ok(bytes)
     }
 
-    /// Some whole lines, or as far as a part of a long one.
+    /// Reads whole lines, or parts of a long one, until they fill a passage. It is empty only at the end of the file.
     pub fn passage(&mut self) -> Result<String, Fault> {
         let mut text = String::new();
         while text.len() < PASSAGE_BYTES {
@@ -76,26 +96,5 @@ impl Lines {
             text += &part;
         }
         Ok(text)
-    }
-}
-
-struct Inflater<R> {
-    /// What is left of the limit tells how much has been read.
-    decoder: MultiGzDecoder<Take<R>>,
-    inflated: u64,
-}
-
-impl<R: Read> Read for Inflater<R> {
-    fn read(&mut self, buffer: &mut [u8]) -> io::Result<usize> {
-        let damaged = |error| io::Error::other(format!("it is damaged, or no gzip file ({error}); fetch it again"));
-        let count = self.decoder.read(buffer).map_err(damaged)?;
-        self.inflated += count as u64;
-        let compressed = u64::MAX - self.decoder.get_ref().limit();
-        if self.inflated > MAX_TEXT_BYTES as u64 && self.inflated / MAX_INFLATION > compressed {
-            return Err(io::Error::other(format!(
-                "it unpacks to over {MAX_INFLATION} times its size; if it is text, unpack it first"
-            )));
-        }
-        Ok(count)
     }
 }

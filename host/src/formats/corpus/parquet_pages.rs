@@ -17,9 +17,9 @@ use parquet::file::reader::{ChunkReader, Length};
 use parquet::file::serialized_reader::SerializedPageReader;
 use ruzstd::decoding::StreamingDecoder;
 
-/// Writers aim at 1 MiB, but some look only after each thousand rows, however long.
+/// Writers aim at pages of 1 MiB, but some check the size only after every thousand rows, however long those are.
 const MAX_PAGE_BYTES: usize = 256 << 20;
-/// For a page whose values may all be in memory at once: a dictionary, or one of lists.
+/// The limit for a page whose values may all be in memory at once, which is a dictionary or a page of lists.
 const MAX_PAGE_VALUES: u32 = 1 << 23;
 
 fn too_large() -> ParquetError {
@@ -64,7 +64,7 @@ impl<R: ChunkReader> Pages<R> {
         })
     }
 
-    /// The first `plain` bytes are not compressed.
+    /// Decompresses a page in place. Its first `plain` bytes are not compressed.
     fn unpack(&self, page: &mut Bytes, plain: usize) -> Result<()> {
         let (levels, packed) = page.split_at_checked(plain).ok_or(ParquetError::EOF("a page is cut short".into()))?;
         let (mut bytes, limit) = (levels.to_vec(), MAX_PAGE_BYTES as u64 + 1);
@@ -96,7 +96,10 @@ impl<R: ChunkReader> PageReader for Pages<R> {
         let has_values = |page: &Page| page.num_values() > 0 || matches!(page, Page::DictionaryPage { .. });
         let next = self.stored.find(|page| page.as_ref().map_or(true, has_values));
         let Some(mut page) = next.transpose()? else { return Ok(None) };
-        if !matches!(page.encoding(), Encoding::PLAIN | Encoding::PLAIN_DICTIONARY | Encoding::RLE_DICTIONARY) {
+        if !matches!(
+            page.encoding(),
+            Encoding::PLAIN | Encoding::RLE | Encoding::PLAIN_DICTIONARY | Encoding::RLE_DICTIONARY
+        ) {
             return Err(ParquetError::NYI(format!("its encoding {} is not supported", page.encoding())));
         }
         if page.num_values() > MAX_PAGE_VALUES && (self.holds_lists || matches!(page, Page::DictionaryPage { .. })) {
