@@ -119,7 +119,7 @@ fn bad_text() {
         ("plain.txt.gz", b"Once upon a time", "no gzip file"),
         ("table.csv", b"a,b", ".jsonl"),
     ];
-    sandbox.write("folder/notes.md", "");
+    sandbox.write("folder/README.md", "");
     for (text, word) in [("folder", "holds no file"), ("hf://org/name/a.txt", "hf://datasets/owner")] {
         sandbox.fail(&format!("eval tiny --text {text}"), 1, &[text, word]);
     }
