@@ -169,6 +169,7 @@ fn text_that_would_be_misread_is_refused() {
     *damaged.last_mut().unwrap() ^= 1;
     let cases: [(_, &[u8], _); _] = [
         ("commas.csv", b"id,text\n1,Once\n2,upon, a time\n", "line 3: the row has 3 cells"),
+        ("spaces.csv", b"id, text\n1, \"Once\"\n", "spaces after its delimiters"),
         ("title.csv", b"My stories\nid,text\n1,Once\n", "first row does not name the columns"),
         ("lists.json", br#"{"text": ["Once", "upon"]}"#, "orient=\"records\""),
         ("image.jsonl", br#"{"messages": [{"role": "user", "content": [{"type": "image"}]}]}"#, "not text"),

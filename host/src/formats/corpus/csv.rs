@@ -44,6 +44,10 @@ impl CsvRows {
         let columns = choose(names).map_err(|why: Fault| {
             format!("{why}. If its first row does not name the columns, make it so, or save the rows as .jsonl")
         })?;
+        // After a space, a double quote is ordinary text, so quoted texts would be misread.
+        if names.iter().skip(1).any(|name| name.starts_with(' ')) {
+            return Err("it has spaces after its delimiters; remove them, or save the rows as .jsonl".into());
+        }
         let (header_lines, width) = (lines.number(), names.len());
         let reader = builder(*delimiter).from_reader(Input { lines, part: Cursor::default(), row_bytes: 0 });
         Ok(Self { reader, field, columns, width, header_lines, line: header_lines })
