@@ -39,7 +39,7 @@ pub struct JsonRows {
     used: usize,
     /// The line on which the unparsed text starts.
     next_line: u64,
-    /// The line on which the last row started, or on which reading failed.
+    /// The line on which the last row started, or on which reading or parsing failed.
     line: u64,
 }
 
@@ -131,10 +131,10 @@ impl JsonRows {
                 return Err(TOO_LONG.into());
             }
             if !(may_be_cut && self.read_more()?) {
-                let line =
-                    self.next_line + self.unparsed().bytes().take(at).filter(|&byte| byte == b'\n').count() as u64;
-                let place = if line == self.line { String::new() } else { format!(" on line {line}") };
-                return Err(format!("it is not JSON ({}{place}); mend it", error.error_type));
+                // A missing brace or comma shows only on the next line, so the line of the last good token is named.
+                let parsed = self.unparsed().as_bytes()[..at.min(buffered)].trim_ascii_end();
+                self.line = self.next_line + parsed.iter().filter(|&&byte| byte == b'\n').count() as u64;
+                return Err(format!("it is not JSON ({}); mend it", error.error_type));
             }
         }
     }
