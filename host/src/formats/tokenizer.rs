@@ -188,7 +188,7 @@ impl Tokenizer {
                 }
                 if stream.text.len() > MAX_TEXT_BYTES {
                     return Err(Error::Text(format!(
-                        "{} has over 64 MiB of text with no break between words; ask for less with --windows or --samples",
+                        "{} has over 64 MiB with no break between words; ask for less with --windows or --samples",
                         corpus.name()
                     )));
                 }

@@ -104,7 +104,7 @@ impl<R: Read> Read for ZstdFrames<R> {
             if self.file.fill_buf()?.is_empty() {
                 return Ok(0);
             }
-            // Only a decoder that has been used before refuses a window of over 100 MiB, so it first gets an empty frame.
+            // Only a used decoder refuses a window of over 100 MiB, so it first gets an empty frame.
             const EMPTY_FRAME: &[u8] = b"\x28\xb5\x2f\xfd\x20\x00\x01\x00\x00";
             self.frame.decode_all(EMPTY_FRAME, &mut []).map_err(io::Error::other)?;
             match self.frame.reset(&mut self.file) {

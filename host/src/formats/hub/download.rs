@@ -175,7 +175,7 @@ impl Download<'_> {
         checksum::matches(path, &file.tag, self.client.observer)?.map_err(self.cannot_store())
     }
 
-    /// Downloads a file, and once more if it fails its checksum, since the part that an earlier job left may be at fault.
+    /// Downloads a file, and once more if it fails its checksum, since an earlier job may have left a bad start.
     fn fetch_intact(&self, file: &Remote, path: &Path, progress: &mut Progress) -> Result<()> {
         for _ in 0..2 {
             let received = Cell::new(0);

@@ -33,8 +33,8 @@ impl TokenStream {
         self.ids
     }
 
-    /// Settles most of the current chunk, whose ids are given, and starts the next with its end. Nothing changes if that
-    /// end alone is tokenized differently, as within a very long word or number.
+    /// Settles most of the current chunk, whose ids are given, and starts the next with its end. Nothing changes if
+    /// that end alone is tokenized differently, as within a very long word or number.
     pub fn advance(&mut self, chunk: &[u32], encode: impl Fn(&str) -> Result<Vec<u32>>) -> Result<()> {
         let cut = self.text.floor_char_boundary(self.text.len() - self.text.len() / OVERLAP_DIVISOR);
         let overlap = encode(&self.text[cut..])?;
