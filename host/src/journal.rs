@@ -114,11 +114,13 @@ pub struct Journal<'a> {
     pub observer: &'a dyn Observer,
     pub results: Results,
     last_lap: Instant,
+    /// Each kind of warning that has been logged, with how often it came and its last case.
+    warned: BTreeMap<String, (u64, Fallback)>,
 }
 
 impl<'a> Journal<'a> {
     pub fn new(observer: &'a dyn Observer) -> Self {
-        Self { observer, results: Results::default(), last_lap: Instant::now() }
+        Self { observer, results: Results::default(), last_lap: Instant::now(), warned: BTreeMap::new() }
     }
 
     /// Charges the time since the last lap to a kind of work, and to the total.
@@ -130,9 +132,25 @@ impl<'a> Journal<'a> {
         }
     }
 
-    /// Warns that something did not go as asked, and records it for the report.
+    /// Warns that something did not go as asked, and records it for the report. Only the first warning of a kind is
+    /// logged as one, and [`Self::count_repeats`] sums up the others.
     pub fn fall_back(&mut self, subject: &str, message: impl Into<String>) {
-        self.record(Level::Warn, subject, message.into());
+        let fallback = Fallback { subject: subject.into(), message: message.into() };
+        // Warnings that differ only in their figures are of one kind.
+        let kind = fallback.message.replace(|letter: char| letter.is_ascii_digit(), "");
+        let count = self.warned.get(&kind).map_or(1, |(count, _)| count + 1);
+        self.warned.insert(kind, (count, fallback.clone()));
+        self.record(if count == 1 { Level::Warn } else { Level::Debug }, subject, fallback.message);
+    }
+
+    /// Says how often each kind of warning since the last call was repeated.
+    pub fn count_repeats(&mut self) {
+        for (count, last) in std::mem::take(&mut self.warned).into_values().filter(|(count, _)| *count > 1) {
+            let Fallback { subject, message } = last;
+            let gist = message.split([',', ';', ':']).next().unwrap_or_default();
+            let line = format!("{count} warnings of the kind \"{gist}\", the last for {subject}; -v shows all");
+            self.observer.say(Level::Warn, line);
+        }
     }
 
     pub fn record(&mut self, level: Level, subject: &str, message: String) {

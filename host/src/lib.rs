@@ -77,10 +77,10 @@ pub mod internals {
     pub use crate::commands::open_device;
     pub use crate::device::*;
     pub use crate::formats::{Checkpoint, exercise_readers, exercise_text_readers};
-    pub use crate::inference::{BatchSampler, DecodeSession, Decoder, DecoderShape};
+    pub use crate::inference::{BatchSampler, DecodeSession, Decoder, DecoderShape, Weights};
     pub use crate::interop::{BorrowedCall, Interop};
     pub use crate::linalg::*;
-    pub use crate::model::{Parameter, *};
+    pub use crate::model::*;
     pub use crate::parity::*;
     pub use crate::solvers::*;
     pub use crate::types::{DType, Matrix, human_bytes};

@@ -8,6 +8,7 @@ from ._native import VERSION
 from .errors import DeviceError, Error, ModelError, NumericalError, OutputError, TextError, UsageError
 
 if TYPE_CHECKING:
+    from ._loading import from_pretrained as from_pretrained
     from ._modules import ModuleReport as ModuleReport
     from ._modules import prune_module as prune_module
     from ._sparse import SparseLinear as SparseLinear
@@ -37,7 +38,13 @@ __all__ = [
     "write_tb",
 ]
 
-_NEED_TORCH = {"ModuleReport": "_modules", "prune_module": "_modules", "SparseLinear": "_sparse", "sparsify": "_sparse"}
+_NEED_TORCH = {
+    "ModuleReport": "_modules",
+    "SparseLinear": "_sparse",
+    "from_pretrained": "_loading",
+    "prune_module": "_modules",
+    "sparsify": "_sparse",
+}
 
 
 def __getattr__(name: str) -> Any:

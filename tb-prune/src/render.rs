@@ -48,6 +48,9 @@ pub fn report(report: &Report) -> Vec<String> {
         plan.sparsity,
         plan.output
     )];
+    if let Some(applied) = report.applied_effort.filter(|&applied| applied != plan.effort) {
+        lines.push(format!("Effort applied: {applied}, not {}, because the rest did not help", plan.effort));
+    }
     if let (Some(dense), Some(pruned)) = (report.dense_perplexity, report.pruned_perplexity) {
         lines.push(format!("Perplexity on held-out text: dense {dense:.2}, pruned {pruned:.2}"));
     }

@@ -110,6 +110,14 @@ fn a_stage_that_harms_is_dropped_and_leaves_no_trace() {
         report["stages"]
     );
     assert!(sandbox.read("fast/model.safetensors") == sandbox.read("tuned/model.safetensors"));
+    assert_eq!([&report["effort"], &report["applied_effort"]], ["balanced", "fast"]);
+    for file in ["README.md", "report.html"] {
+        let text = String::from_utf8(sandbox.read(&format!("tuned/{file}"))).unwrap();
+        assert!(
+            text.contains("effort fast") && text.contains("block tuning (effort balanced was asked for)"),
+            "{file}"
+        );
+    }
 }
 
 #[test]
@@ -119,18 +127,28 @@ fn a_collapse_is_loud_even_when_asked_to_be_quiet() {
 }
 
 #[test]
-fn activations_move_to_the_host_to_fit_and_no_byte_changes() {
+fn a_model_that_does_not_fit_writes_the_same_text_a_block_at_a_time() {
     let sandbox = Sandbox::new();
-    // Its activations are then more than all else that the job holds. A GPU's batches would need more text still.
-    sandbox.write("text.jsonl", sandbox.read("text.jsonl").repeat(4));
-    for flags in ["--samples 200 --effort balanced --epochs 1", "--samples 400 --effort fast"] {
-        let job = format!("--model tiny --calibration text.jsonl --include *.1.* --device cpu --force {flags}");
-        let most = number(&sandbox.json(&format!("{job} --output all"))["peak_device_bytes"]);
-        let less = number(&sandbox.json(&format!("{job} --output less --max-memory 24MiB"))["peak_device_bytes"]);
-        assert!(
-            less < most && sandbox.read("all/model.safetensors") == sandbox.read("less/model.safetensors"),
-            "{flags}"
-        );
-        sandbox.fail(&format!("{job} --max-memory 1MB"), 1, &[&format!("needs {:.1} MiB", less / 1048576.0)]);
-    }
+    // With this many blocks, the whole model is larger than all else that the job holds.
+    sandbox.set_config("num_hidden_layers", json!(64));
+    sandbox.edit_tensors("tiny", |tensors| {
+        let last = Vec::from_iter(tensors.clone().into_iter().filter(|(name, _)| name.contains(".3.")));
+        for (index, (name, tensor)) in (4..64).flat_map(|index| last.iter().map(move |own| (index, own))) {
+            tensors.insert(name.replace(".3.", &format!(".{index}.")), tensor.clone());
+        }
+    });
+    let job = "--model tiny --samples 2 --seq-len 8 --method wanda --device cpu";
+    let most = number(&sandbox.json(&format!("{job} --output all --save-calibration all.jsonl"))["peak_device_bytes"]);
+    let less = format!("{job} --output less --save-calibration less.jsonl --max-memory {}", most - 3e6);
+    assert!(sandbox.succeed(&less)[1].contains("a block at a time"));
+    assert!(sandbox.read("all.jsonl") == sandbox.read("less.jsonl"));
+    assert!(sandbox.read("all/model.safetensors") == sandbox.read("less/model.safetensors"));
+}
+
+#[test]
+fn a_repeated_warning_is_logged_once_and_counted() {
+    let [report, log] = Sandbox::new().succeed("--model tiny --calibration text.jsonl --samples 1 --seq-len 32 --json");
+    let count = report.matches("it saw only").count();
+    assert!(count >= 16 && log.matches("it saw only").count() == 2, "{log}");
+    assert!(log.contains(&format!("{count} warnings")), "{log}");
 }

@@ -382,3 +382,26 @@ fn variables_mean_what_they_do_to_huggingface_hub() {
     expect(run().env("TRANSFORMERS_OFFLINE", "yes"), 1, &["TRANSFORMERS_OFFLINE is set"]);
     assert!(hub.take_requests().is_empty());
 }
+
+#[test]
+fn a_dry_run_fetches_only_the_headers_of_the_weights() {
+    for is_sharded in [false, true] {
+        let sandbox = Sandbox::new();
+        if is_sharded {
+            sandbox.shard();
+        }
+        let hub = Hub::new(&sandbox, |_, usual| usual);
+        let plan = |model: &str| {
+            let output = hub.command(&sandbox, &format!("{JOB} {model} --dry-run --json")).output().unwrap();
+            assert!(!String::from_utf8_lossy(&output.stderr).contains("already"));
+            let mut plan: serde_json::Value = serde_json::from_slice(&output.stdout).unwrap();
+            ["parameters", "parameters_to_prune", "layers_to_prune"].map(|key| number(&plan[key].take()))
+        };
+        assert_eq!(plan("org/name"), plan("tiny"));
+        let mut weights = hub.take_requests();
+        weights.retain(|request| request.is_get && request.file().ends_with(".safetensors"));
+        assert!(!weights.is_empty() && weights.iter().all(|request| request.last.is_some_and(|last| last < 10_000)));
+        // The outline must not pass for a download.
+        expect(&mut hub.command(&sandbox, &format!("{JOB} org/name")), 0, &["KiB of org/name"]);
+    }
+}

@@ -39,6 +39,13 @@ fn too_little_memory_is_refused_with_the_figure() {
 }
 
 #[test]
+fn a_cpu_has_no_other_memory_to_put_activations_in() {
+    let sandbox = Sandbox::new();
+    sandbox.fail("--model tiny --device cpu --samples 8192 --seq-len 32 --max-memory 40MiB", 1, &["needs", "40.0 MiB"]);
+    sandbox.fail("--model tiny --device cpu --samples 16000000 --dry-run", 1, &["needs", "--samples"]);
+}
+
+#[test]
 fn no_value_in_a_config_causes_a_panic() {
     let sandbox = Sandbox::new();
     let original: serde_json::Value = serde_json::from_slice(&sandbox.read("tiny/config.json")).unwrap();

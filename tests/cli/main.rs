@@ -8,6 +8,7 @@ mod generate;
 mod golden;
 mod hub;
 mod limits;
+mod models;
 mod numbers;
 mod output;
 mod packed;

@@ -86,3 +86,14 @@ fn completions_and_the_man_page_know_every_commands_flags() {
     }
     sandbox.fail("completions csh", 2, &["bash"]);
 }
+
+#[test]
+fn the_report_names_the_tier_and_tells_one_text_from_another() {
+    let sandbox = Sandbox::new();
+    let first = sandbox.json(&format!("{QUICK} --device cpu --output a"));
+    let tier = first["device_name"].as_str().unwrap().split(',').next().unwrap();
+    assert!(first["command"].as_str().unwrap().contains(&format!("--device cpu:{tier}")), "{first}");
+    assert_eq!(sandbox.json(&format!("{QUICK} --method wanda --output b"))["text_hash"], first["text_hash"]);
+    sandbox.write("text.jsonl", text(&sandbox, "text.jsonl").replacen(" the ", " a ", 1));
+    assert_ne!(sandbox.json(&format!("{QUICK} --output c"))["text_hash"], first["text_hash"]);
+}

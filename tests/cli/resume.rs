@@ -101,7 +101,11 @@ fn a_job_that_is_stopped_in_every_stage_gives_the_bytes_of_an_unbroken_one() {
     let [report, log] = sandbox.succeed(&format!("{LONG} --output out --resume -v --json"));
     assert!(log.contains("resuming after 2 stages") && !log.contains("distilled on 5120"), "{log}");
     let report: serde_json::Value = serde_json::from_str(&report).unwrap();
-    assert!(["layers", "stages", "fallbacks", "distilled_tokens"].iter().all(|key| report[key] == whole[key]));
+    assert!(
+        ["layers", "stages", "fallbacks", "distilled_tokens", "curves", "text_hash"]
+            .iter()
+            .all(|key| report[key] == whole[key])
+    );
     for shard in ["a", "b"] {
         assert!(
             sandbox.read(&format!("out/{shard}.safetensors")) == sandbox.read(&format!("whole/{shard}.safetensors"))
@@ -152,6 +156,49 @@ fn unfinished_work_is_neither_shared_nor_lost_nor_mixed_with_another_job() {
     assert_eq!(sandbox.list("."), ["out", "text.jsonl", "tiny"]);
 }
 
+#[test]
+fn a_job_is_found_again_when_its_outputs_parent_has_appeared() {
+    let sandbox = Sandbox::new();
+    let job = "--model tiny --calibration text.jsonl --effort balanced --samples 32 --output runs/today/out";
+    let first = Frozen::at(&sandbox, job, "block 0:");
+    sandbox.write("runs/today/log", "");
+    sandbox.fail(&format!("{job} --resume"), 1, &["another job is writing"]);
+    first.end("KILL");
+    assert!(sandbox.succeed(&format!("{job} --resume"))[1].contains("resuming after 1 stages"));
+    assert_eq!(sandbox.list("."), ["runs", "text.jsonl", "tiny"]);
+}
+
+#[test]
+fn resuming_a_finished_job_gives_its_report_and_changes_nothing() {
+    let sandbox = Sandbox::new();
+    let job = format!("{QUICK} --output out --resume");
+    let first = sandbox.json(&job);
+    // A kill just after the result has got its name leaves the record, without the draft that it speaks of.
+    sandbox.write(".tb-prune-partial-8bb391102a99f3c9/resume.json", r#"{"steps": 1}"#);
+    for flags in ["", "--force", "--max-memory 1GiB"] {
+        assert_eq!(sandbox.json(&format!("{job} {flags}")), first, "{flags}");
+    }
+    assert_eq!(sandbox.list("."), ["out", "text.jsonl", "tiny"]);
+    sandbox.succeed(&format!("{job} --dry-run"));
+    for flags in ["--seed 1", "--format packed", "--dtype f32", "--keep-order", "--seed 1 --dry-run"] {
+        sandbox.fail(&format!("{job} {flags}"), 1, &["out exists"]);
+    }
+    sandbox.succeed("convert out copy --format hf --dtype f32");
+    sandbox.fail(&format!("{QUICK} --output copy --resume"), 1, &["copy exists"]);
+}
+
+#[test]
+fn a_resumed_job_saves_its_text_and_takes_no_other_file_for_it() {
+    let sandbox = Sandbox::new();
+    let job = "--model tiny --samples 32 --seq-len 64 --effort balanced --output out";
+    Frozen::at(&sandbox, &format!("{job} --save-calibration first.jsonl"), "block 0:").end("KILL");
+    sandbox.write("other.jsonl", "mine");
+    sandbox.fail(&format!("{job} --resume --save-calibration other.jsonl"), 1, &["other.jsonl exists"]);
+    Frozen::at(&sandbox, &format!("{job} --resume --save-calibration first.jsonl"), "resuming").end("KILL");
+    sandbox.succeed(&format!("{job} --resume --save-calibration second.jsonl"));
+    assert!(sandbox.read("second.jsonl") == sandbox.read("first.jsonl") && sandbox.read("other.jsonl") == b"mine");
+}
+
 /// A limit on the size of files fails a write as a full disk does. It lets the drafts through, but not the `.tbm`.
 #[test]
 fn a_job_that_ran_out_of_disk_goes_on_when_there_is_room() {
@@ -181,11 +228,11 @@ fn a_job_of_version_2_is_taken_up() {
     takes_up_the_fixture(2);
 }
 
-/// The versions differ in resume.json alone, so they share the other files of version 1.
+/// The text and the drafts have not changed their formats, so all versions share those of version 1.
 fn takes_up_the_fixture(version: u32) {
     let sandbox = Sandbox::new();
     for (file, version) in
-        [("resume.json", version), ("text.u32", 1), ("distil.state", 1), ("draft-0/model.safetensors", 1)]
+        [("resume.json", version), ("text.u32", 1), ("distil.state", version), ("draft-0/model.safetensors", 1)]
     {
         let stored = std::fs::read(format!("{ROOT}/tests/fixtures/resume-v{version}/{file}")).unwrap();
         sandbox.write(&format!(".tb-prune-partial-8bb391102a99f3c9/{file}"), stored);

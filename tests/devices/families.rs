@@ -8,7 +8,7 @@ use tb_prune_host::internals::cpu::Tier;
 use tb_prune_host::internals::*;
 
 use crate::rig::{Rig, WINDOW, dot, floats, relative_error};
-use crate::{Suite, Target as Backend};
+use crate::suite::{Suite, Target as Backend};
 
 /// The rest is decoded.
 const PROMPT: usize = 45;
@@ -38,7 +38,8 @@ fn matches_transformers(engine: &mut Engine, folder: &Path, config: &str) -> Res
     checkpoint.config = serde_json::from_slice(&std::fs::read(folder.join(config)).unwrap()).unwrap();
     let rig = Rig::new(engine, &checkpoint, &expected)?;
 
-    let (decoding, vocabulary) = (rig.decoder.start(engine, &rig.network, 2)?, rig.network.spec.vocab_size as usize);
+    let (decoding, vocabulary) =
+        (rig.decoder.start(engine, Weights::Resident(&rig.network), 2)?, rig.network.spec.vocab_size as usize);
     let (windows, theirs, mut ours): (Vec<_>, _, _) =
         (rig.tokens.chunks(WINDOW as usize).collect(), floats(&expected, "logits"), Vec::new());
     (0..).zip(&windows).try_for_each(|(sequence, ids)| decoding.prefill(sequence, &ids[..PROMPT]))?;

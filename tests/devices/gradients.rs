@@ -4,8 +4,8 @@ use tb_prune_host::Result;
 use tb_prune_host::internals::*;
 
 use crate::rig::{Rig, WINDOW, dot, floats, relative_error};
+use crate::suite::{Suite, Target as Backend};
 use crate::support::{get, put};
-use crate::{Suite, Target as Backend};
 
 const ROOT: &str = concat!(env!("CARGO_MANIFEST_DIR"), "/..");
 fn fixture() -> Checkpoint {
@@ -73,7 +73,7 @@ fn draws_what_a_whole_pass_predicts(engine: &mut Engine) -> Result<()> {
     let mut rig = built_in(engine)?;
     let draw = |seeds: &[u32]| {
         let mut sequences = vec![[&rig.tokens[..3], &[BatchSampler::OPEN; WINDOW as usize - 3]].concat(); seeds.len()];
-        rig.sampler.fill(engine, &rig.network, &mut sequences, seeds, || Ok(())).map(|()| sequences)
+        rig.sampler.fill(engine, Weights::Resident(&rig.network), &mut sequences, seeds, || Ok(())).map(|()| sequences)
     };
     let (three, two) = (draw(&[5, 6, 7])?, draw(&[6, 7])?);
     assert!(three[1..] == two && two[0] != two[1] && two[0][..3] == rig.tokens[..3]);

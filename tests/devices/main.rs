@@ -10,6 +10,7 @@ mod sabotage;
 mod solvers;
 mod suite;
 mod support;
+mod weights;
 
 use std::process::ExitCode;
 
@@ -33,6 +34,7 @@ fn main() -> ExitCode {
             families::add_to(&mut suite);
             gradients::add_to(&mut suite);
             solvers::add_to(&mut suite);
+            weights::add_to(&mut suite);
         }
         if target.is_gpu() {
             suite.add("more_than_2_to_the_32_elements", huge::six_kernels_index_in_64_bits);

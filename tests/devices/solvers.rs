@@ -75,7 +75,7 @@ fn solve(
     let mut arena = Arena::default();
     let batch = arena.matrix(DType::Bf16, (inputs.len() / WIDTH) as u64, WIDTH as u64);
     let sums = arena.matrix(DType::F32, WIDTH as u64, WIDTH as u64);
-    let solver = LayerSolver::new(&mut arena, engine.info(), pattern, (ROWS as u64, WIDTH as u64));
+    let solver = LayerSolver::new(&mut arena, engine.info(), pattern, ROWS as u64, WIDTH as u64);
     engine.reserve(&arena).unwrap();
     put(engine, batch, inputs);
     add_to_gram(engine, sums, batch.top(1), true).unwrap();
@@ -83,7 +83,7 @@ fn solve(
     gram.inspect(|gram| put(engine, sums, gram));
     let dense = random(2, (ROWS * WIDTH) as u64);
     put(engine, solver.dense, &dense);
-    let solution = solver.solve(engine, method, &Default::default(), (sums, u64::MAX)).unwrap();
+    let solution = solver.solve(engine, method, &Default::default(), sums, u64::MAX).unwrap();
     let sparse = get(engine, solution.weights);
     let fits = |group: &[f32]| group.iter().filter(|&&weight| weight != 0.0).count() <= pattern.kept() as usize;
     assert!(

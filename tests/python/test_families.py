@@ -56,6 +56,8 @@ def test_every_method_and_effort_gives_a_model_that_transformers_runs_alike(fold
     text = " ".join(json.loads(row)["text"] for row in quick["calibration"].read_text().splitlines()[-40:])
     (tmp_path / "text.txt").write_text(text)
     ids = torch.tensor(TOKENIZER.encode(text).ids[: 24 * 48]).view(24, 48)
+    if "gemma" in folder.name:
+        ids[:, 0] = 0  # Its windows open with the start token.
     theirs = torch.nn.functional.cross_entropy(pruned(ids).logits[:, :-1].mT, ids[:, 1:]).exp().item()
     ours = tb_prune.evaluate(quick["output"], tmp_path / "text.txt", seq_len=48, windows=24, device=device)
     assert ours["perplexity"] == pytest.approx(theirs, rel=0.01)
@@ -92,3 +94,31 @@ def test_sparsify_swaps_a_transformers_models_layers(device, quick):
     # 64 does not divide the inputs of down_proj.
     assert len(tb_prune.sparsify(model)) == 24 and type(model.lm_head) is torch.nn.Linear
     assert (model(ids).logits - wanted).norm() < 0.02 * wanted.norm()
+
+
+@pytest.mark.parametrize("format", ["hf", "packed", "tb"])
+def test_any_result_loads_and_is_saved_with_all_its_layers(format, quick, tmp_path):
+    tb_prune.prune(**quick)
+    tb_prune.convert(quick["output"], tmp_path / "stored", format=format)
+    model = tb_prune.from_pretrained(tmp_path / "stored")
+    assert sum(isinstance(module, tb_prune.SparseLinear) for module in model.modules()) == 24
+    model.save_pretrained(tmp_path / "saved")
+    wanted = load(quick["output"]).state_dict()
+    torch.testing.assert_close(load(tmp_path / "saved").state_dict(), wanted, rtol=0, atol=0, check_dtype=False)
+
+
+def test_a_sparse_layer_loads_dense_state_and_that_of_version_0_3():
+    def layer(seed):
+        linear = torch.nn.Linear(192, 5).bfloat16()
+        scores = torch.rand(5, 192, generator=torch.Generator().manual_seed(seed))
+        linear.weight.data *= tb_prune.nm_mask(scores)
+        return linear, tb_prune.SparseLinear(linear)
+
+    linear, source = layer(0)
+    for state in (linear.state_dict(), {"values": source.values, "indices": source.indices, "bias": linear.bias}):
+        target = layer(1)[1]
+        target.load_state_dict(state)
+        torch.testing.assert_close(target.state_dict(), linear.state_dict(), rtol=0, atol=0)
+    for state in (torch.nn.Linear(192, 5).state_dict(), {"bias": linear.bias}):
+        with pytest.raises(RuntimeError, match="weight"):
+            source.load_state_dict(state)

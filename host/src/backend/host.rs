@@ -4,6 +4,7 @@ use std::ptr::{copy_nonoverlapping, with_exposed_provenance, with_exposed_proven
 
 use memmap2::MmapMut;
 
+use super::host_memory::free_host_bytes;
 use crate::device::{Device, DeviceInfo, Op};
 use crate::types::{Error, Result, human_bytes};
 
@@ -51,17 +52,10 @@ impl<P: Processor> Host<P> {
             is_gpu: false,
             // The tiers with bf16 instructions are faster on dense weights.
             packs_from: if processor.arithmetic() == F32_FMA { 0 } else { u64::MAX },
-            free_bytes: available_bytes(),
+            free_bytes: free_host_bytes(),
         };
         Self { processor, info, arena: None }
     }
-}
-
-/// Free memory and swap on Linux, which would otherwise overcommit and then kill the process.
-fn available_bytes() -> Option<u64> {
-    let text = std::fs::read_to_string("/proc/meminfo").ok()?;
-    let field = |name| text.split_once(name)?.1.split_whitespace().next()?.parse::<u64>().ok();
-    Some(1024 * (field("MemAvailable:")? + field("SwapFree:")?))
 }
 
 impl<P: Processor> Device for Host<P> {

@@ -5,8 +5,10 @@ pub mod cpu;
 pub mod cuda;
 mod gpu;
 mod host;
+mod host_memory;
 pub mod reference;
 mod simulated;
 
 pub use host::{Host, Processor};
+pub use host_memory::free_host_bytes;
 pub use simulated::SimulatedGpu;

@@ -8,9 +8,9 @@ use xxhash_rust::xxh3::xxh3_64_with_seed;
 use super::windows::{TextSize, Windows};
 use crate::device::{Arena, Engine};
 use crate::formats::{Tokenizer, chat_opening};
-use crate::inference::BatchSampler;
+use crate::inference::{BatchSampler, Weights};
 use crate::journal::Journal;
-use crate::model::{Model, Network, Spec};
+use crate::model::{Model, Spec};
 use crate::types::{Error, Progress, Result};
 
 /// Longer documents cost more KV cache for each token, and have fewer subjects.
@@ -81,7 +81,7 @@ impl TextSampler {
     pub fn sample(
         &self,
         engine: &Engine,
-        network: &Network,
+        weights: Weights,
         sampler: &BatchSampler,
         round: u64,
         size: TextSize,
@@ -96,7 +96,7 @@ impl TextSampler {
             let (mut documents, seeds): (Vec<_>, Vec<_>) = (begun..begun + count)
                 .map(|number| self.begin(number, sampler.seq_len() as usize, &mut prompts))
                 .unzip();
-            sampler.fill(engine, network, &mut documents, &seeds, || progress.advance(count as u64))?;
+            sampler.fill(engine, weights, &mut documents, &seeds, || progress.advance(count as u64))?;
             for (number, document) in (begun..).zip(documents) {
                 // A model that does little but loop must still come to an end.
                 if is_loop(&document) && loops < 8 + number * 3 / 4 { loops += 1 } else { ready.push(document) }
@@ -116,7 +116,10 @@ impl TextSampler {
         for (_, window) in tokens.chunks_mut(size.seq_len as usize).enumerate().filter(|(number, _)| number % 4 != 0) {
             window.rotate_left(layout.usize(..window.len()));
         }
-        Ok(OwnText { windows: Windows { tokens, seq_len: size.seq_len }, looping_share })
+        Ok(OwnText {
+            windows: Windows { tokens, seq_len: size.seq_len }.opened_for(&weights.network().spec),
+            looping_share,
+        })
     }
 
     /// A document that has only its prompt, and the seed of its continuation.

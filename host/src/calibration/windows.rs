@@ -25,6 +25,15 @@ pub struct Split<T> {
     pub held_out: T,
 }
 
+impl Split<Windows> {
+    /// A hash of all tokens.
+    pub fn hash(&self) -> String {
+        let mut hash = xxhash_rust::xxh3::Xxh3::new();
+        [&self.calibration, &self.held_out].iter().for_each(|part| hash.update(bytemuck::cast_slice(&part.tokens)));
+        format!("{:016x}", hash.digest())
+    }
+}
+
 /// The size of some windows, which is all that a plan needs of them.
 #[derive(Clone, Copy, Default)]
 pub struct TextSize {
@@ -79,7 +88,7 @@ impl Windows {
                 .say(Level::Warn, format!("{path} has only {found} tokens; scoring {count} x {}", length.min(found)));
         }
         tokens.truncate((count.min(most.unwrap_or(count)) * length) as usize);
-        Ok(Self { tokens, seq_len: length.min(found) })
+        Ok(Self { tokens, seq_len: length.min(found) }.opened_for(&model.spec))
     }
 
     /// Packs documents into windows to calibrate on, and later ones to hold out.
@@ -105,7 +114,15 @@ impl Windows {
             journal.fall_back("calibration", message);
         }
         tokens.truncate(((calibration + held_out) * length) as usize);
-        Ok(Self { tokens, seq_len: length }.split(calibration))
+        Ok(Self { tokens, seq_len: length }.opened_for(&model.spec).split(calibration))
+    }
+
+    /// For a model that needs it, puts the start token in place of each window's first token.
+    pub fn opened_for(mut self, spec: &Spec) -> Self {
+        if let Some(start) = spec.window_opener {
+            self.tokens.iter_mut().step_by(self.seq_len as usize).for_each(|first| *first = start);
+        }
+        self
     }
 
     /// The first so many windows to calibrate on, and the others to hold out.

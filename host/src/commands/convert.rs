@@ -5,10 +5,10 @@ use std::path::PathBuf;
 use serde::Serialize;
 
 use crate::evaluation::pattern_in;
-use crate::formats::{BUNDLE, Checkpoint, Destination, Source, Tensor, cannot_write, has_extension};
+use crate::formats::{BUNDLE, Checkpoint, Destination, Replace, Source, Tensor, cannot_write, has_extension};
 use crate::journal::{Fallback, Journal};
 use crate::report::{Report, Sizes};
-use crate::stages::Storage;
+use crate::stages::{Storage, check_output_name, note_losses};
 use crate::types::{Format, Observer, Result};
 
 /// A model to store in another format.
@@ -48,6 +48,7 @@ pub struct Conversion {
 
 /// Stores a model in another format. The output is read back and compared before it takes its name.
 pub fn convert(job: &ConvertJob, observer: &dyn Observer) -> Result<Conversion> {
+    check_output_name(&job.output)?;
     let mut journal = Journal::new(observer);
     let source = Checkpoint::open(&Source::find(&job.input, observer)?.path)?;
     let is_one_file = has_extension(&job.output, "tbm") && job.format.is_none_or(|format| format == Format::Tb);
@@ -56,8 +57,9 @@ pub fn convert(job: &ConvertJob, observer: &dyn Observer) -> Result<Conversion> 
     } else {
         Format::Tb
     });
-    let mut staged = Destination::check(&job.output, job.force, &source.files())?.stage()?;
+    let mut staged = Destination::check(&job.output, Replace::model_if(job.force), &source.files())?.stage()?;
     let folder = staged.new_folder()?;
+    note_losses(&source, format, &mut journal);
     let pattern_of =
         |tensor: &Tensor| tensor.pattern.or_else(|| tensor.is_weight_matrix().then(|| pattern_in(&source, tensor))?);
     Storage { tbm_only: job.storage.tbm_only || is_one_file, ..job.storage.clone() }.export(
@@ -73,7 +75,8 @@ pub fn convert(job: &ConvertJob, observer: &dyn Observer) -> Result<Conversion> 
         .filter(|report| report.layers.iter().all(|layer| source.get(&layer.name).is_some()))
     {
         let (edited_card, output) = (report.edited_card(&source.folder), Checkpoint::open(&folder)?);
-        report.plan.format = format;
+        // The copy is not what the job wrote, so `--resume` must not take it for that job's result.
+        (report.plan.format, report.job_hash) = (format, None);
         report.sizes =
             report.sizes.map(|old| Sizes::new(old.source_bytes, &output, report.plan.sparsity, &report.layers));
         report.save(&folder)?;

@@ -1,12 +1,13 @@
 //! Picking a back end.
 
-use crate::backend::Host;
 use crate::backend::cpu::{Cpu, Tier};
 #[cfg(feature = "cuda")]
 use crate::backend::cuda::{Build, Cuda, driver_version};
+use crate::backend::{Host, free_host_bytes};
 use crate::device::Engine;
+use crate::job::{Job, Machine};
 use crate::tensors::Accelerator;
-use crate::types::{DeviceChoice, Error, Level, Observer, Result, Silent};
+use crate::types::{CpuTier, DeviceChoice, Error, Level, Observer, Result, Silent};
 
 impl Accelerator {
     /// Opens a device for tensors.
@@ -17,12 +18,28 @@ impl Accelerator {
 
 /// The engine of a device.
 pub fn open(choice: DeviceChoice, observer: &dyn Observer) -> Result<Engine> {
+    open_with_tier(choice, observer).map(|(engine, _)| engine)
+}
+
+/// The engine of a job's device, with its memory limited as the job asks.
+pub fn open_for_job(job: &Job, observer: &dyn Observer) -> Result<(Engine, Machine)> {
+    let (mut engine, tier) = open_with_tier(job.device, observer)?;
+    engine.limit(job.max_memory.unwrap_or(u64::MAX));
+    let host_room = engine.info().is_gpu.then(|| free_host_bytes().unwrap_or(u64::MAX));
+    let machine = Machine { device: engine.info().clone(), tier, room: engine.room(), host_room };
+    Ok((engine, machine))
+}
+
+fn open_with_tier(choice: DeviceChoice, observer: &dyn Observer) -> Result<(Engine, Option<CpuTier>)> {
+    let no_tier = |engine| (engine, None);
     match choice {
         DeviceChoice::Cpu => best_cpu(observer),
         DeviceChoice::CpuWith(name) => cpu(Tier::find(name)
             .ok_or_else(|| Error::Device(format!("this CPU or system does not offer {name}; try --device cpu")))?),
-        DeviceChoice::Cuda(ordinal) => gpu(ordinal).map_err(|why| Error::Device(format!("{why}; try --device cpu"))),
-        DeviceChoice::Auto => gpu(0).or_else(|why| {
+        DeviceChoice::Cuda(ordinal) => {
+            gpu(ordinal).map(no_tier).map_err(|why| Error::Device(format!("{why}; try --device cpu")))
+        }
+        DeviceChoice::Auto => gpu(0).map(no_tier).or_else(|why| {
             // Someone who has a driver expects to get the GPU.
             observer.say(if driver().is_some() { Level::Warn } else { Level::Debug }, format!("using the CPU: {why}"));
             best_cpu(observer)
@@ -30,12 +47,12 @@ pub fn open(choice: DeviceChoice, observer: &dyn Observer) -> Result<Engine> {
     }
 }
 
-pub fn cpu(tier: Tier) -> Result<Engine> {
-    Ok(Engine::new(Host::new(Cpu::checked(tier)?)))
+fn cpu(tier: Tier) -> Result<(Engine, Option<CpuTier>)> {
+    Ok((Engine::new(Host::new(Cpu::checked(tier)?)), Some(tier.name())))
 }
 
 /// The fastest tier that passes its check.
-fn best_cpu(observer: &dyn Observer) -> Result<Engine> {
+fn best_cpu(observer: &dyn Observer) -> Result<(Engine, Option<CpuTier>)> {
     let mut engines = Tier::usual().map(|tier| cpu(tier).inspect_err(|why| observer.say(Level::Warn, why.to_string())));
     engines.find(Result::is_ok).unwrap_or_else(|| Err(Error::Device("no tier computes correctly on this CPU".into())))
 }

@@ -9,7 +9,7 @@ use crate::device::Arena;
 use crate::evaluation::{Evaluation, Evaluator, require_finite};
 use crate::formats::{Checkpoint, Corpus, Source, local_text_files};
 use crate::model::Model;
-use crate::types::{DeviceChoice, Error, Observer, Result, require};
+use crate::types::{DeviceChoice, Error, Level, Observer, Result, require};
 
 /// A model to score, and the text.
 #[derive(Clone, Debug)]
@@ -58,6 +58,9 @@ pub fn evaluate(job: &EvalJob, observer: &dyn Observer) -> Result<Evaluation> {
         let open = |name: &PathBuf| Checkpoint::open(&Source::find(name, observer)?.path);
         let checkpoint = open(&job.model)?;
         let model = Model::new(&checkpoint)?;
+        if let Some(message) = checkpoint.ignored_adapter() {
+            observer.say(Level::Warn, message);
+        }
         let reference = job.reference.as_ref().map(open).transpose()?;
         let reference = reference.as_ref().map(Model::new).transpose()?;
         if reference.as_ref().is_some_and(|reference| !reference.spec.has_shape_of(&model.spec)) {

@@ -15,7 +15,7 @@ pub fn verify(model: &Path, sparsity: Option<Sparsity>, observer: &dyn Observer)
     let checkpoint = Checkpoint::open(&Source::find(model, observer)?.path)?;
     let report = Report::load(&checkpoint.folder).ok().filter(|_| checkpoint.tensors().len() > 1);
     // One file may be only a part of its model, and tensorbit-core's indexes misdescribe theirs.
-    if !model.is_file() && !checkpoint.is_tensorbit() && checkpoint.config.as_ref().is_some_and(Model::knows_family) {
+    if !model.is_file() && !checkpoint.is_tensorbit() && Model::is_supported(&checkpoint) {
         Model::new(&checkpoint)?;
     }
     for layer in report.iter().flat_map(|report| &report.layers) {
@@ -31,7 +31,7 @@ pub fn verify(model: &Path, sparsity: Option<Sparsity>, observer: &dyn Observer)
     let verification = evaluation::verify(&checkpoint, sparsity, |tensor| match &report {
         Some(report) if report.plan.layers_left_dense.contains(&tensor.name) => false,
         Some(report) => tensor.is_block_linear() || report.layers.iter().any(|layer| layer.name == tensor.name),
-        None => tensor.is_block_linear() || tensor.pattern.is_some(),
+        None => (tensor.is_block_linear() && !checkpoint.is_in_draft_block(tensor)) || tensor.pattern.is_some(),
     });
     if verification.layers == 0 {
         return Err(Error::Model(format!(

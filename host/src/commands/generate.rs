@@ -88,9 +88,13 @@ pub fn generate(job: &GenerateJob, observer: &dyn Observer) -> Result<Generation
     in_pool(|| {
         let checkpoint = Checkpoint::open(&Source::find(&job.model, observer)?.path)?;
         let model = Model::new(&checkpoint)?;
+        if let Some(message) = checkpoint.ignored_adapter() {
+            observer.say(Level::Warn, message);
+        }
         let (spec, tokenizer) = (&model.spec, model.tokenizer()?);
         let prompt = prompt_ids(job, &model, &tokenizer)?;
-        let (prompt_tokens, stops) = (prompt.len() as u64, stop_tokens(&model));
+        let (prompt_tokens, stops) =
+            (prompt.len() as u64, stop_tokens(&model, tokenizer.end_token().filter(|_| job.chat)));
         let most = job.max_tokens.min(spec.context_length - prompt_tokens);
         if most < job.max_tokens {
             observer.say(Level::Warn, format!("the model's context leaves room for only {most} tokens"));
@@ -162,10 +166,10 @@ fn prompt_ids(job: &GenerateJob, model: &Model, tokenizer: &Tokenizer) -> Result
     }
 }
 
-/// A chat model may name the end of a turn only in its generation_config.json.
-fn stop_tokens(model: &Model) -> Vec<u32> {
+/// A chat model may name the end of a turn only in its generation_config.json, or as its tokenizer's end token.
+fn stop_tokens(model: &Model, end_of_turn: Option<u32>) -> Vec<u32> {
     let config: Value = read_json(&model.checkpoint.folder.join("generation_config.json")).unwrap_or_default();
     let ids = &config["eos_token_id"];
     let more = ids.as_array().map_or(std::slice::from_ref(ids), Vec::as_slice).iter().filter_map(Value::as_u64);
-    more.map(|id| id as u32).chain(model.spec.stop_tokens.iter().copied()).collect()
+    more.map(|id| id as u32).chain(model.spec.stop_tokens.iter().copied()).chain(end_of_turn).collect()
 }

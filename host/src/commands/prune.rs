@@ -14,7 +14,7 @@ use crate::types::{Event, Observer, Plan, Result};
 pub fn prune(job: &Job, observer: &dyn Observer) -> Result<Report> {
     in_pool(|| match job.mock_size {
         Some(count) => MockJob::plan(job, count, observer)?.execute(),
-        None => with_plan(job, observer, |planned, engine, journal| planned.execute(engine, journal)),
+        None => with_plan(job, false, observer, |planned, engine, journal| planned.execute(engine, journal)),
     })
 }
 
@@ -22,23 +22,24 @@ pub fn prune(job: &Job, observer: &dyn Observer) -> Result<Report> {
 pub fn plan(job: &Job, observer: &dyn Observer) -> Result<Plan> {
     in_pool(|| match job.mock_size {
         Some(count) => Ok(MockJob::plan(job, count, observer)?.plan),
-        None => with_plan(job, observer, |planned, _, _| Ok(planned.plan)),
+        None => with_plan(job, true, observer, |planned, _, _| Ok(planned.plan)),
     })
 }
 
 /// Plans a job, which borrows the inputs that are opened here, and hands it to `then`.
 fn with_plan<T>(
     job: &Job,
+    is_dry_run: bool,
     observer: &dyn Observer,
     then: impl FnOnce(PlannedJob, &mut Engine, Journal) -> Result<T>,
 ) -> Result<T> {
     let mut journal = Journal::new(observer);
-    let inputs = Inputs::open(job, observer)?;
-    let mut engine = devices::open(job.device, observer)?;
-    engine.limit(job.max_memory.unwrap_or(u64::MAX));
-    let recipe = Recipe::new(job, &inputs, &engine, &mut journal)?;
+    let inputs = Inputs::open(job, is_dry_run, observer)?;
+    let (mut engine, machine) = devices::open_for_job(job, observer)?;
+    let recipe = Recipe::new(job, &inputs, machine, &mut journal)?;
     let planned = PlannedJob::new(&recipe, &mut journal)?;
+    planned.check_output()?;
     observer.notify(Event::Planned(&planned.plan));
-    engine.check_fits(&planned.arena)?;
+    planned.check_memory(&engine)?;
     then(planned, &mut engine, journal)
 }

@@ -1,31 +1,23 @@
 //! A model's tensors, mapped from one safetensors file, from shards, packed or not, or from a `.tb` or `.tbm`.
 
 use std::borrow::Cow;
-use std::collections::{BTreeMap, BTreeSet, HashMap};
+use std::collections::HashMap;
 use std::path::{Path, PathBuf};
 
 use rayon::prelude::*;
-use serde::Deserialize;
 use serde_json::{Map, Value};
 use xxhash_rust::xxh3::xxh3_64;
 
-use super::shard::{MOST_JSON_BYTES, PICKLE_REMEDY, Shard, map_file};
+use super::shard::{Shard, map_file};
+use super::side_files::side_files;
 use super::tensor::{Encoding, SparseWeight, StoredWeight, mark_transposed};
-use super::{BUNDLE, CONFIG, INDEX, SIDE_FILES, Tensor, WEIGHTS, has_extension, packed, tb, tbm, values};
+use super::weight_files::{ADAPTER_WEIGHTS, Index, find_weights};
+use super::{CONFIG, Tensor, WEIGHTS, config, has_extension, packed, tb, tbm, values};
 use crate::types::{Error, Pattern, Result};
 
 const MOST_TENSORS: usize = 500_000;
-
-/// A config or an index.
-fn read_json<T: serde::de::DeserializeOwned>(path: &Path) -> Result<T> {
-    if path.metadata().is_ok_and(|about| about.len() > MOST_JSON_BYTES) {
-        return Err(Error::Model(format!(
-            "{} is over 32 MiB, so it is not what its name says; fetch it again",
-            path.display()
-        )));
-    }
-    super::read_json(path)
-}
+const ADAPTER_CONFIG: &str = "adapter_config.json";
+const MERGE_REMEDY: &str = "with PEFT's merge_and_unload and save_pretrained";
 
 /// A model's files, checked for length and mapped.
 pub struct Checkpoint {
@@ -33,33 +25,17 @@ pub struct Checkpoint {
     pub folder: PathBuf,
     /// The contents of config.json, if there is one.
     pub config: Option<Map<String, Value>>,
+    /// Whether only its headers were downloaded, for a dry run. Its values then read as zeros, and tell nothing.
+    pub(crate) is_outline: bool,
     pub(super) index: Option<PathBuf>,
     pub(super) shards: Vec<Shard>,
     tensors: Vec<Tensor>,
     by_name: HashMap<String, usize>,
 }
 
-#[derive(Deserialize)]
-struct Index {
-    weight_map: BTreeMap<String, String>,
-}
-
-impl Index {
-    fn shard_names(&self, path: &Path) -> Result<Vec<String>> {
-        let names: BTreeSet<_> = self.weight_map.values().cloned().collect();
-        match names.iter().find(|name| name.contains(['/', '\\', ':']) || !name.ends_with(".safetensors")) {
-            Some(name) => Err(Error::Model(format!(
-                "{} names {name:?}, which is no .safetensors file of its folder",
-                path.display()
-            ))),
-            None => Ok(names.into_iter().collect()),
-        }
-    }
-}
-
 /// The files that an index names.
 pub(super) fn shard_names(index: &Path) -> Result<Vec<String>> {
-    read_json::<Index>(index)?.shard_names(index)
+    Index::read(index)?.shard_names(index)
 }
 
 impl Checkpoint {
@@ -70,7 +46,8 @@ impl Checkpoint {
         let config = folder.join(CONFIG);
         let mut checkpoint = Self {
             folder: folder.into(),
-            config: config.exists().then(|| read_json(&config)).transpose()?,
+            config: config.exists().then(|| config::read(&config)).transpose()?,
+            is_outline: false,
             index: None,
             shards: Vec::new(),
             tensors: Vec::new(),
@@ -79,8 +56,13 @@ impl Checkpoint {
         if has_extension(&entry, "tbm") || has_extension(&entry, "tb") {
             checkpoint.add_tensorbit_file(&entry)?;
         } else if has_extension(&entry, "json") {
-            let index: Index = read_json(&entry)?;
+            let index = Index::read(&entry)?;
             for name in index.shard_names(&entry)? {
+                if !folder.join(&name).exists() {
+                    let remedy = "fetch that shard, or remove the index if it is left from an earlier save";
+                    let index = entry.display();
+                    return Err(Error::Model(format!("the index {index} names {name}, which is not there; {remedy}")));
+                }
                 checkpoint.add_shard(&folder.join(&name), name)?;
             }
             if let Some((tensor, shard)) = index.weight_map.iter().find(|(tensor, _)| checkpoint.get(tensor).is_none())
@@ -155,8 +137,18 @@ impl Checkpoint {
         self.tensors.iter().any(|tensor| matches!(tensor.encoding, Encoding::Packed(_)))
     }
 
-    /// Fails if its weights are quantized, which would make their sizes mean nothing.
-    pub fn refuse_quantized(&self) -> Result<()> {
+    /// Fails unless its tensors are a model's own weights. The magnitudes of quantized weights, and those of an
+    /// adapter's factors, mean nothing.
+    pub fn require_plain_weights(&self) -> Result<()> {
+        let is_factor = |tensor: &Tensor| tensor.name.contains(".lora_");
+        if self.shards.iter().all(|shard| shard.path.ends_with(ADAPTER_WEIGHTS)) || self.tensors.iter().all(is_factor) {
+            let adapter = config::read(&self.folder.join(ADAPTER_CONFIG)).unwrap_or_default();
+            let base = adapter.get("base_model_name_or_path").and_then(Value::as_str).unwrap_or("its base model");
+            return Err(Error::Model(format!(
+                "{} holds an adapter, and no model; merge it into {base} {MERGE_REMEDY}",
+                self.folder.display()
+            )));
+        }
         let key = ["quantization_config", "quantization"]
             .into_iter()
             .find(|&key| self.config.as_ref().and_then(|config| config.get(key)).is_some_and(|value| !value.is_null()));
@@ -174,9 +166,25 @@ impl Checkpoint {
         }
     }
 
+    /// A warning, if its folder also holds an adapter. transformers would apply that, and nothing here does.
+    pub fn ignored_adapter(&self) -> Option<String> {
+        let folder = self.folder.display();
+        (self.folder.join(ADAPTER_CONFIG).exists() && self.require_plain_weights().is_ok())
+            .then(|| format!("the adapter in {folder} is left out; to include it, merge it first {MERGE_REMEDY}"))
+    }
+
+    /// Whether a tensor belongs to a block for multi-token prediction, which drafts for speculative decoding and is
+    /// not part of the model's own forward pass.
+    pub fn is_in_draft_block(&self, tensor: &Tensor) -> bool {
+        let count = |key| self.config.as_ref()?.get(key)?.as_u64();
+        let first_extra = count("num_hidden_layers").filter(|_| count("num_nextn_predict_layers") > Some(0));
+        tensor.name.starts_with("mtp.")
+            || tensor.block_index().zip(first_extra).is_some_and(|(own, first)| own >= first)
+    }
+
     /// Every file that it is read from, or that a copy of it takes along.
     pub fn files(&self) -> Vec<PathBuf> {
-        let side_files = SIDE_FILES.iter().map(|name| self.folder.join(name)).filter(|path| path.exists());
+        let side_files = side_files(&self.folder).into_iter().map(|name| self.folder.join(name));
         self.shards.iter().map(|shard| shard.path.clone()).chain(self.index.clone()).chain(side_files).collect()
     }
 
@@ -237,38 +245,22 @@ impl Checkpoint {
         &self.shards[tensor.shard].map[tensor.range.clone()]
     }
 
+    /// Whether two of its tensors are copies of one another, as tied tables that are stored twice are.
+    pub fn are_copies(&self, a: &Tensor, b: &Tensor) -> bool {
+        a.shape == b.shape && (self.is_outline || self.as_stored(a) == self.as_stored(b))
+    }
+
     /// Whether a tensor's zeros have a pattern.
     pub fn has_pattern(&self, tensor: &Tensor, pattern: Pattern) -> bool {
         let fits = || {
             values::first_overfull_group(tensor.stored, &self.bytes(tensor), pattern.kept(), pattern.group()).is_none()
         };
         let is_packed_so = matches!(tensor.encoding, Encoding::Packed(_)) && tensor.pattern == Some(pattern);
-        is_packed_so || (tensor.precision().is_some() && pattern.divides(tensor.width()) && fits())
+        is_packed_so || (!self.is_outline && tensor.precision().is_some() && pattern.divides(tensor.width()) && fits())
     }
 
     /// The mask that is stored with one of its tensors.
     pub fn mask(&self, tensor: &Tensor) -> Option<&[u8]> {
         Some(&self.shards[tensor.shard].map[tensor.mask.clone()?])
     }
-}
-
-fn find_weights(folder: &Path) -> Result<PathBuf> {
-    if let Some(usual) =
-        [WEIGHTS, INDEX, packed::INDEX, BUNDLE].map(|name| folder.join(name)).into_iter().find(|path| path.exists())
-    {
-        return Ok(usual);
-    }
-    let files: Vec<PathBuf> = folder.read_dir().into_iter().flatten().flatten().map(|entry| entry.path()).collect();
-    let ending = |wanted: &'static [&str]| {
-        files
-            .iter()
-            .filter(move |file| file.extension().is_some_and(|found| wanted.iter().any(|wanted| found == *wanted)))
-    };
-    let why = match ending(&["safetensors"]).collect::<Vec<_>>()[..] {
-        [only] => return Ok(only.clone()),
-        [] if ending(&["bin", "pt", "pth"]).count() > 0 => format!("holds only a pickle checkpoint; {PICKLE_REMEDY}"),
-        [] => format!("holds no {WEIGHTS} and no {INDEX}; name the folder of a model"),
-        _ => format!("holds shards but no {INDEX}; fetch that file too"),
-    };
-    Err(Error::Model(format!("{} {why}", folder.display())))
 }

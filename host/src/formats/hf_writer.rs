@@ -2,7 +2,7 @@
 
 use std::borrow::Cow;
 use std::collections::HashMap;
-use std::fs::{self, File};
+use std::fs::File;
 use std::io::Write;
 use std::ops::Range;
 use std::path::{Path, PathBuf};
@@ -10,8 +10,9 @@ use std::path::{Path, PathBuf};
 use serde_json::{Map, Value};
 
 use super::shard::{Shard, lay_out};
+use super::side_files::copy_side_files;
 use super::write_behind::{Task, WriteBehind};
-use super::{CONFIG, Checkpoint, INDEX, SIDE_FILES, Tensor, cannot_write, read_json, values};
+use super::{CONFIG, Checkpoint, INDEX, Tensor, cannot_write, config, read_json, values};
 use crate::types::{Error, Precision, Result};
 
 /// A copy of a checkpoint that is being written.
@@ -116,11 +117,11 @@ pub(super) fn write_index(
     for (name, file) in index.get_mut("weight_map").and_then(Value::as_object_mut).into_iter().flatten() {
         *file = file_name(&source.shards[source.require(name)?.shard]).into();
     }
-    write_json(path, index)
+    config::write(path, index)
 }
 
 pub(super) fn write_side_files(source: &Checkpoint, folder: &Path, precision: Option<Precision>) -> Result<()> {
-    copy_side_files(source, folder)?;
+    copy_side_files(&source.folder, folder)?;
     let Some(original) = &source.config else { return Ok(()) };
     let mut config = original.clone();
     // Serving stacks refuse a model that has this key.
@@ -134,11 +135,7 @@ pub(super) fn write_side_files(source: &Checkpoint, folder: &Path, precision: Op
         }
     }
     let path = folder.join(CONFIG);
-    if config == *original && path.exists() { Ok(()) } else { write_json(&path, config) }
-}
-
-fn write_json(path: &Path, object: Map<String, Value>) -> Result<()> {
-    fs::write(path, format!("{:#}\n", Value::Object(object))).map_err(cannot_write(path))
+    if config == *original && path.exists() { Ok(()) } else { config::write(&path, config) }
 }
 
 /// Converts a tensor's bytes to `precision`, and fails if a value overflows it.
@@ -153,18 +150,4 @@ pub(super) fn convert<'b>(tensor: &Tensor, bytes: &'b [u8], precision: Option<Pr
         )));
     }
     Ok(converted)
-}
-
-/// Copies the files that accompany the weights. A folder without a config.json may not be the model's own, so nothing
-/// is copied from it.
-pub(super) fn copy_side_files(source: &Checkpoint, folder: &Path) -> Result<()> {
-    let present = |name: &&str| source.folder.join(name).is_file() && source.folder.join(CONFIG).is_file();
-    for name in SIDE_FILES.into_iter().filter(present) {
-        // Unlike `fs::copy`, this does not pass on a cache's read-only permissions.
-        let from = source.folder.join(name);
-        let bytes =
-            fs::read(&from).map_err(|error| Error::Model(format!("cannot read {}: {error}", from.display())))?;
-        fs::write(folder.join(name), bytes).map_err(cannot_write(&folder.join(name)))?;
-    }
-    Ok(())
 }

@@ -3,12 +3,15 @@
 mod builtin;
 mod chat;
 mod checkpoint;
+pub mod config;
 mod corpus;
+mod destination;
 mod hf_writer;
 mod hub;
 mod mock;
 pub mod packed;
 mod shard;
+mod side_files;
 mod source;
 mod staging;
 pub mod tb;
@@ -17,6 +20,7 @@ mod tbm;
 mod tensor;
 mod tokenizer;
 pub mod values;
+mod weight_files;
 mod write_behind;
 
 use std::path::Path;
@@ -25,10 +29,11 @@ pub use builtin::{BUILT_IN, BUILT_IN_TEXT};
 pub use chat::{chat_opening, chat_prompt};
 pub use checkpoint::Checkpoint;
 pub use corpus::{Corpus, exercise_text_readers, local_text_files};
+pub use destination::{Destination, Replace, is_tb_file};
 pub use hf_writer::HfWriter;
 pub use mock::mock_tensor;
 pub use source::Source;
-pub use staging::{Destination, Staged, flush, replace_file};
+pub use staging::{Staged, flush, replace_file};
 pub use tb::TbFile;
 pub use tb_writer::TbWriter;
 pub use tbm::exercise_readers;
@@ -45,8 +50,8 @@ const WEIGHTS: &str = "model.safetensors";
 pub const BUNDLE: &str = "model.tbm";
 const INDEX: &str = "model.safetensors.index.json";
 
-/// The files beside the weights that travel with a model.
-pub const SIDE_FILES: [&str; 16] = [
+/// The files beside the weights that travel with a model under fixed names. They may name further ones.
+pub const SIDE_FILES: [&str; 29] = [
     CONFIG,
     TOKENIZER,
     "generation_config.json",
@@ -58,6 +63,19 @@ pub const SIDE_FILES: [&str; 16] = [
     "merges.txt",
     "chat_template.jinja",
     "chat_template.json",
+    "vocab.txt",
+    "spiece.model",
+    "sentencepiece.bpe.model",
+    "tiktoken.model",
+    "qwen.tiktoken",
+    "tekken.json",
+    "preprocessor_config.json",
+    "processor_config.json",
+    "video_preprocessor_config.json",
+    "modules.json",
+    "sentence_bert_config.json",
+    "config_sentence_transformers.json",
+    "NOTICE.txt",
     "LICENSE",
     "LICENSE.txt",
     "LICENSE.md",

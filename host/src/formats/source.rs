@@ -50,7 +50,6 @@ impl Source {
 
     /// Finds a model as [`find`](Self::find) does, but downloads no weights. Where they are not on disk, the tensors
     /// have their real names, shapes and types, and [`has_values`](Self::has_values) is false.
-    #[expect(dead_code, reason = "a dry run does not ask for it yet")]
     pub fn find_for_planning(name: &Path, observer: &dyn Observer) -> Result<Self> {
         let label = name.display().to_string();
         let repository = match Repository::parse(&label) {
@@ -82,7 +81,6 @@ impl Source {
     }
 
     /// Whether the tensors hold their real values. Otherwise they read as zeros, and should not be read at all.
-    #[expect(dead_code, reason = "a dry run does not ask for it yet")]
     pub fn has_values(&self) -> bool {
         !matches!(self.contents, Contents::Outline { .. })
     }

@@ -1,20 +1,13 @@
-//! A result is made in a hidden folder beside its name, and takes the name only when it is whole.
+//! A result is made in a hidden folder, and takes its name only when it is whole.
 
 use std::cell::Cell;
 use std::fs::{self, File, TryLockError};
 use std::io::{self, BufWriter};
-use std::path::{Component, Path, PathBuf};
+use std::path::{Path, PathBuf};
 
 use super::cannot_write;
+use super::destination::{Destination, MOVING, Replace};
 use crate::types::{Error, Result};
-
-/// Where a result may go.
-#[derive(Clone)]
-pub struct Destination {
-    /// Absolute, with links followed.
-    path: PathBuf,
-    may_replace: bool,
-}
 
 /// A result in the making, which no other job can have at the same time. Dropped, it leaves nothing unless it holds a
 /// [`Self::RESUME_STATE`].
@@ -29,37 +22,14 @@ pub struct Staged {
 
 const LOCK: &str = "lock";
 
+/// What the result replaces, until the result has its name.
+const OLD: &str = "old";
+
 impl Destination {
-    /// Refuses a path that is taken, unless `may_replace`, and always one whose replacement would remove an input.
-    pub fn check(path: &Path, may_replace: bool, inputs: &[PathBuf]) -> Result<Self> {
-        let refuse = |why: String| Err(Error::Output(format!("the output {} {why}", path.display())));
-        let destination = Self { path: resolve(path).map_err(cannot_write(path))?, may_replace };
-        let surroundings = [std::env::current_dir().ok(), std::env::home_dir()];
-        for kept in inputs.iter().cloned().chain(surroundings.into_iter().flatten()) {
-            // An input may be a link into the output, or a link in it to somewhere else.
-            let link = kept
-                .parent()
-                .zip(kept.file_name())
-                .and_then(|(folder, name)| Some(resolve(&folder.join(".")).ok()?.join(name)));
-            if resolve(&kept).into_iter().chain(link).any(|place| place.starts_with(&destination.path)) {
-                return refuse(format!("would replace {}; choose another --output", kept.display()));
-            }
-        }
-        if destination.is_taken() && !may_replace {
-            return refuse("exists; choose another --output, or replace it with --force".into());
-        }
-        Ok(destination)
-    }
-
-    /// An empty folder has nothing to lose.
-    fn is_taken(&self) -> bool {
-        self.path.symlink_metadata().is_ok() && !self.path.read_dir().is_ok_and(|mut entries| entries.next().is_none())
-    }
-
     /// Opens an empty hidden folder. An unfinished job's is emptied only if the output may be replaced.
     pub fn stage(self) -> Result<Staged> {
         let staged = self.stage_as_it_is()?;
-        if staged.is_resumable() && !staged.destination.may_replace {
+        if staged.is_resumable() && staged.destination.replace == Replace::Nothing {
             return Err(Error::Output(format!(
                 "{} holds an unfinished job for this output; go on with --resume, or start again with --force",
                 staged.workplace.display()
@@ -68,20 +38,17 @@ impl Destination {
         staged.empty().map(|()| staged)
     }
 
-    /// Opens and locks the hidden folder, on the file system that the result will stay on.
+    /// Opens and locks the hidden folder, with whatever an earlier job left in it.
     pub fn stage_as_it_is(self) -> Result<Staged> {
+        let workplace = self.workplace();
         let open = || {
-            let nearest =
-                self.path.ancestors().skip(1).find(|folder| folder.exists()).ok_or(io::ErrorKind::NotFound)?;
-            let rest = self.path.strip_prefix(nearest).unwrap_or(&self.path).as_os_str().as_encoded_bytes();
-            let workplace = nearest.join(format!(".tb-prune-partial-{:016x}", xxhash_rust::xxh3::xxh3_64(rest)));
             fs::create_dir_all(&workplace)?;
             if workplace.is_symlink() {
                 return Err(io::Error::other(format!("{} is a link", workplace.display())));
             }
-            File::options().append(true).create(true).open(workplace.join(LOCK)).map(|lock| (workplace, lock))
+            File::options().append(true).create(true).open(workplace.join(LOCK))
         };
-        let (workplace, lock) = open().map_err(cannot_write(&self.path))?;
+        let lock = open().map_err(cannot_write(&self.path))?;
         // A job that has just ended takes its folder along. Some file systems have no locks, and must do without.
         if matches!(lock.try_lock(), Err(TryLockError::WouldBlock)) || !workplace.join(LOCK).exists() {
             return Err(Error::Output(format!(
@@ -89,7 +56,13 @@ impl Destination {
                 self.path.display()
             )));
         }
-        Ok(Staged { destination: self, workplace, _lock: lock, folders: Cell::new(0), holds_data: false })
+        let staged = Staged { destination: self, workplace, _lock: lock, folders: Cell::new(0), holds_data: false };
+        // A job was killed while it moved its finished result into place.
+        if staged.workplace.join(MOVING).exists() {
+            staged.move_files_in().map_err(cannot_write(&staged.destination.path))?;
+            staged.empty()?;
+        }
+        Ok(staged)
     }
 }
 
@@ -132,32 +105,54 @@ impl Staged {
 
     /// Gives one of its folders, or a file in one, the result's name, once it is on disk.
     pub fn commit(&mut self, new: &Path) -> Result<()> {
-        let (path, old) = (&self.destination.path, self.workplace.join("old"));
+        let path = &self.destination.path.clone();
         flush(new)?;
         path.parent().map_or(Ok(()), fs::create_dir_all).map_err(cannot_write(path))?;
-        if self.destination.is_taken() && !self.destination.may_replace {
+        let is_inside = self.workplace == self.destination.workplace_inside();
+        if self.destination.check_free().is_err() || (is_inside && !new.is_dir()) {
             self.holds_data = true;
-            return Err(Error::Output(format!(
-                "{} appeared meanwhile; the result is in {}",
-                path.display(),
-                new.display()
-            )));
+            let why = if is_inside && !new.is_dir() { "is a folder that must stay" } else { "appeared meanwhile" };
+            return Err(Error::Output(format!("{} {why}; the result is in {}", path.display(), new.display())));
         }
+        remove(&self.workplace.join(OLD)).map_err(cannot_write(path))?;
+        if is_inside {
+            fs::rename(new, self.workplace.join(MOVING)).and_then(|()| self.move_files_in())
+        } else {
+            self.rename_into_place(new)
+        }
+        .map_err(cannot_write(path))?;
+        self.empty()
+    }
+
+    fn rename_into_place(&mut self, new: &Path) -> io::Result<()> {
+        let (path, old) = (&self.destination.path, self.workplace.join(OLD));
         let replaces = path.symlink_metadata().is_ok();
         if replaces {
-            fs::rename(path, &old).map_err(cannot_write(path))?;
+            fs::rename(path, &old)?;
         }
-        fs::rename(new, path).map_err(|error| {
-            self.holds_data = replaces && fs::rename(&old, path).is_err();
-            cannot_write(path)(error)
-        })?;
-        self.empty()
+        fs::rename(new, path).inspect_err(|_| self.holds_data = replaces && fs::rename(&old, path).is_err())
+    }
+
+    /// Fills an output folder that cannot itself be replaced. It may be cut short anywhere and run again.
+    fn move_files_in(&self) -> io::Result<()> {
+        let move_into =
+            |folder: &Path, file: &Path| fs::rename(file, folder.join(file.file_name().unwrap_or_default()));
+        let old = self.workplace.join(OLD);
+        if !old.exists() {
+            let gathered = old.with_extension("part");
+            fs::create_dir_all(&gathered)?;
+            self.destination.entries()?.iter().try_for_each(|file| move_into(&gathered, file))?;
+            fs::rename(gathered, old)?;
+        }
+        let result = self.workplace.join(MOVING);
+        let files = result.read_dir()?.map(|entry| Ok(entry?.path())).collect::<io::Result<Vec<_>>>()?;
+        files.iter().try_for_each(|file| move_into(&self.destination.path, file))
     }
 }
 
 impl Drop for Staged {
     fn drop(&mut self) {
-        if !self.holds_data && !self.is_resumable() {
+        if !self.holds_data && !self.is_resumable() && !self.workplace.join(MOVING).exists() {
             fs::remove_dir_all(&self.workplace).ok();
         }
     }
@@ -173,9 +168,10 @@ fn remove(path: &Path) -> io::Result<()> {
 
 /// Waits until a file, or each of a folder's, is on disk.
 pub fn flush(path: &Path) -> Result<()> {
-    let one = |file: &Path| File::options().write(true).open(file)?.sync_all();
-    let all = || path.read_dir()?.try_for_each(|file| one(&file?.path()));
-    if path.is_dir() { all() } else { one(path) }.map_err(cannot_write(path))
+    let mut files = walkdir::WalkDir::new(path)
+        .into_iter()
+        .filter(|entry| !entry.as_ref().is_ok_and(|own| own.file_type().is_dir()));
+    files.try_for_each(|file| File::options().write(true).open(file?.path())?.sync_all()).map_err(cannot_write(path))
 }
 
 /// Writes a file so that whenever the machine stops, it is there either as it was or whole.
@@ -188,17 +184,4 @@ pub fn replace_file(path: &Path, fill: impl FnOnce(&mut BufWriter<File>) -> Resu
         .and_then(|file| file.sync_all())
         .and_then(|()| fs::rename(new, path))
         .map_err(cannot_write(path))
-}
-
-/// An absolute path with links followed as far as it exists.
-fn resolve(path: &Path) -> io::Result<PathBuf> {
-    let mut resolved = PathBuf::new();
-    for component in std::path::absolute(path)?.components() {
-        match component {
-            Component::ParentDir => drop(resolved.pop()),
-            other => resolved.push(other),
-        }
-        resolved = resolved.canonicalize().unwrap_or(resolved);
-    }
-    Ok(resolved)
 }

@@ -3,7 +3,7 @@
 use std::ops::Range;
 use std::path::Path;
 
-use super::{Destination, Tensor, cannot_write, values};
+use super::{Destination, Replace, Tensor, cannot_write, values};
 use crate::types::{Error, Pattern, Precision, Real, Result};
 
 pub const MAGIC: &[u8; 4] = b"TB01";
@@ -157,7 +157,7 @@ impl TbFile {
         if path.is_dir() {
             return Err(Error::Output(format!("{} is a folder; name a file", path.display())));
         }
-        self.write_to(Destination::check(path, true, &[])?)
+        self.write_to(Destination::check(path, Replace::File, &[])?)
     }
 
     pub(crate) fn write_to(&self, destination: Destination) -> Result<()> {

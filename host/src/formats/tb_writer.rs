@@ -100,7 +100,7 @@ impl TbWriter<'_> {
         for (_, limit) in limits.iter().filter(|(is_passed, _)| *is_passed) {
             warn(BUNDLE, format!("it is valid, but tensorbit-run cannot use {limit}"));
         }
-        hf_writer::copy_side_files(self.source, folder)
+        super::side_files::copy_side_files(&self.source.folder, folder)
     }
 
     fn store(&self, tensor: &Tensor, pattern: Option<Pattern>) -> Result<Option<Stored<'_>>> {

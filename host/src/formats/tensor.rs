@@ -116,14 +116,33 @@ impl Tensor {
         (self.shape.len() == 2 || self.is_stack_of_experts()) && self.count() > 0 && self.precision().is_some()
     }
 
-    /// Whether it is the weight of a linear layer, other than a router, in a numbered block of a language model.
+    /// The number of the block that it is in, by the names that models give their lists of blocks.
+    pub fn block_index(&self) -> Option<u64> {
+        let words = || self.name.split('.');
+        let is_list = |word| ["layers", "layer", "h", "blocks", "block"].contains(&word);
+        words().zip(words().skip(1)).find_map(|(list, index)| index.parse().ok().filter(|_| is_list(list)))
+    }
+
+    /// Whether it is the weight of a linear layer in a numbered block of a language model. A router is not: it is
+    /// tiny, and a small change in it sends tokens to other experts.
     pub fn is_block_linear(&self) -> bool {
         let words: Vec<&str> = self.name.split('.').collect();
-        let in_block =
-            words.windows(2).any(|pair| ["layers", "h", "blocks"].contains(&pair[0]) && pair[1].parse::<u32>().is_ok());
-        let is_linear = matches!(words[..], [.., layer, "weight"] if !layer.ends_with("gate") && layer != "router" && !layer.contains("norm"));
+        let is_linear = match words[..] {
+            _ if words.iter().any(|word| ["router", "gating", "gating_network"].contains(word)) => false,
+            [.., "gate", "wg", "weight"] => false,
+            [.., layer, "weight"] => {
+                !layer.ends_with("gate") && !["norm", "embed", "attention_bias"].iter().any(|own| layer.contains(own))
+            }
+            _ => self.is_stack_of_experts(),
+        };
         let sees_images = words.iter().any(|word| word.starts_with("vision_") || *word == "visual");
-        self.is_weight_matrix() && in_block && (is_linear || self.is_stack_of_experts()) && !sees_images
+        self.is_weight_matrix() && self.block_index().is_some() && is_linear && !sees_images
+    }
+
+    /// Whether it looks like a stack of experts in a layout that is not known, so that its inputs' axis is not either.
+    pub fn is_unknown_stack(&self) -> bool {
+        let names_experts = ["expert", "moe"].iter().any(|word| self.name.contains(word));
+        self.shape.len() == 3 && names_experts && self.precision().is_some() && !self.is_stack_of_experts()
     }
 
     /// Its bytes in its file, with any indices.
@@ -134,7 +153,8 @@ impl Tensor {
     /// The values of a transposed tensor, from the order of its shape into rows or back.
     pub(super) fn turned(&self, bytes: &[u8], into_rows: bool) -> Vec<u8> {
         let [inputs, outputs] = self.shape.last_chunk().map_or([1; 2], |sides| sides.map(|side| side as usize));
-        transposed(bytes, if into_rows { [inputs, outputs] } else { [outputs, inputs] }, self.stored.bitsize() / 8)
+        let (rows, cols) = if into_rows { (inputs, outputs) } else { (outputs, inputs) };
+        transposed(bytes, rows, cols, self.stored.bitsize() / 8)
     }
 }
 
@@ -156,10 +176,10 @@ pub(super) fn mark_transposed(tensors: &mut [Tensor]) {
 }
 
 /// Transposes each of some matrices of so many rows and columns, whose elements have `size` bytes.
-fn transposed(bytes: &[u8], [rows, cols]: [usize; 2], size: usize) -> Vec<u8> {
+fn transposed(bytes: &[u8], rows: usize, cols: usize, size: usize) -> Vec<u8> {
     /// Columns that are read together, so that each cache line of the source is fetched once.
     const BAND: usize = 32;
-    fn turn<const SIZE: usize>(source: &[u8], out: &mut [u8], [rows, cols]: [usize; 2]) {
+    fn turn<const SIZE: usize>(source: &[u8], out: &mut [u8], rows: usize, cols: usize) {
         out.as_chunks_mut::<SIZE>().0.par_chunks_mut(BAND * rows).enumerate().for_each(|(band, out)| {
             for (row, values) in source.as_chunks().0.chunks(cols).enumerate() {
                 out.chunks_mut(rows).zip(&values[band * BAND..]).for_each(|(line, &value)| line[row] = value);
@@ -174,6 +194,6 @@ fn transposed(bytes: &[u8], [rows, cols]: [usize; 2], size: usize) -> Vec<u8> {
     } else {
         turn::<8>
     };
-    bytes.chunks(one).zip(turned.chunks_mut(one)).for_each(|(source, out)| turn(source, out, [rows, cols]));
+    bytes.chunks(one).zip(turned.chunks_mut(one)).for_each(|(source, out)| turn(source, out, rows, cols));
     turned
 }

@@ -82,7 +82,6 @@ impl Tokenizer {
     }
 
     /// The id of the tokenizer's `eos_token`. A chat model's config.json often still names the base model's instead.
-    #[cfg_attr(not(test), expect(dead_code, reason = "generation does not ask for it yet"))]
     pub fn end_token(&self) -> Option<u32> {
         self.end_token
     }

@@ -36,6 +36,9 @@ fn join(thread: JoinHandle<Result<()>>) -> Result<()> {
 }
 
 impl WriteBehind {
+    /// The most buffers that exist at once: those in the queue, one that is being written and one that is being filled.
+    pub const MOST_BUFFERS: usize = QUEUE + 2;
+
     pub(super) fn new(files: Vec<(PathBuf, File)>) -> Self {
         let ((queue, tasks), (give_back, used), (wake, calls)) = (sync_channel(QUEUE), channel(), channel());
         let files = Arc::new(files);

@@ -2,9 +2,9 @@
 
 use tb_kernels::ops::{Convert, Sample};
 
-use super::decoder::{Decoder, DecoderShape};
+use super::decoder::{Decoder, DecoderShape, Weights};
 use crate::device::{Arena, Engine, View};
-use crate::model::{KernelPolicy, Network, Spec};
+use crate::model::{KernelPolicy, Spec};
 use crate::types::{DType, Matrix, Result};
 
 /// The memory to sample a batch of sequences.
@@ -44,7 +44,7 @@ impl BatchSampler {
     pub fn fill(
         &self,
         engine: &Engine,
-        network: &Network,
+        weights: Weights,
         sequences: &mut [Vec<u32>],
         seeds: &[u32],
         mut stepped: impl FnMut() -> Result<()>,
@@ -55,7 +55,7 @@ impl BatchSampler {
             (0..seq_len as usize).flat_map(|position| sequences.iter().map(move |ids| ids[position])).collect();
         engine.upload(tokens, &by_position)?;
         engine.upload(self.seeds.top(count), seeds)?;
-        let session = self.decoder.start(engine, network, count)?;
+        let session = self.decoder.start(engine, weights, count)?;
         let at = |position: u64| tokens.rows_in(position..position + 1).reused(DType::U32, count, 1);
         for position in 1..seq_len {
             // The ids are copied as f32, which keeps every bit.

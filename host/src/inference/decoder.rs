@@ -2,7 +2,8 @@
 
 use super::kv_cache::KvCache;
 use crate::device::{Arena, Engine, Recording, View};
-use crate::model::{Activations, Head, KernelPolicy, Network, Pass, RopeTables, Spec};
+use crate::formats::Checkpoint;
+use crate::model::{Activations, Head, KernelPolicy, KvAccess, Network, Pass, RopeTables, Spec, Transfer};
 use crate::types::{DType, Matrix, Result};
 
 /// The most that a [`Decoder`] takes.
@@ -29,13 +30,30 @@ pub struct Decoder {
     step_inputs: Matrix,
 }
 
+/// The weights that a decoder runs.
+#[derive(Clone, Copy)]
+pub enum Weights<'a> {
+    /// A network that is loaded whole.
+    Resident(&'a Network),
+    /// A [streamed](Network::streamed) network, whose blocks are loaded from the checkpoint again for every step.
+    Streamed(&'a Network, Transfer, &'a Checkpoint),
+}
+
+impl<'a> Weights<'a> {
+    /// Their places on the device.
+    pub fn network(self) -> &'a Network {
+        let (Self::Resident(network) | Self::Streamed(network, ..)) = self;
+        network
+    }
+}
+
 /// A decoder at work on some sequences of one model.
 pub struct DecodeSession<'a> {
     decoder: &'a Decoder,
-    network: &'a Network,
+    weights: Weights<'a>,
     pass: Pass<'a>,
     sequences: u64,
-    /// The decode step, unless it needs the host on the way, as a mixture's router does.
+    /// The decode step, unless it needs the host on the way, as streamed weights and a mixture's router do.
     recording: Option<Recording>,
 }
 
@@ -60,11 +78,12 @@ impl Decoder {
         self.logits.rows
     }
 
-    /// Starts on so many sequences, with a network whose weights are loaded.
-    pub fn start<'a>(&'a self, engine: &'a Engine, network: &'a Network, sequences: u64) -> Result<DecodeSession<'a>> {
+    /// Starts on so many sequences.
+    pub fn start<'a>(&'a self, engine: &'a Engine, weights: Weights<'a>, sequences: u64) -> Result<DecodeSession<'a>> {
+        let network = weights.network();
         let pass = Pass { policy: self.policy, ..Pass::new(engine, &network.spec, self.rope, self.activations)? };
-        let mut session = DecodeSession { decoder: self, network, pass, sequences, recording: None };
-        if !network.spec.has_experts() {
+        let mut session = DecodeSession { decoder: self, weights, pass, sequences, recording: None };
+        if matches!(weights, Weights::Resident(_)) && !network.spec.has_experts() {
             session.recording = Some(engine.record(|| session.run_step())?);
         }
         Ok(session)
@@ -91,10 +110,8 @@ impl DecodeSession<'_> {
     pub fn prefill(&self, sequence: u64, prompt: &[u32]) -> Result<()> {
         let tokens = prompt.len() as u64;
         let (residual, rope) = (self.decoder.residual.top(tokens), self.pass.rope.truncated(tokens));
-        self.network.embedder.embed(self.pass.engine, prompt, tokens, residual)?;
-        for (block, kv_cache) in self.network.blocks.iter().zip(self.decoder.kv_cache.prefill(sequence, tokens)) {
-            block.forward(&Pass { rope, kv_cache, ..self.pass }, residual)?;
-        }
+        self.weights.network().embedder.embed(self.pass.engine, prompt, tokens, residual)?;
+        self.run_blocks(Pass { rope, ..self.pass }, self.decoder.kv_cache.prefill(sequence, tokens), residual)?;
         self.predict(residual.rows_in(tokens - 1..tokens), self.logits().rows_in(sequence..sequence + 1))
     }
 
@@ -119,15 +136,23 @@ impl DecodeSession<'_> {
 
     fn run_step(&self) -> Result<()> {
         let residual = self.decoder.residual.top(self.sequences);
-        self.network.embedder.look_up(self.pass.engine, self.tokens(), self.positions(), residual)?;
-        for (block, kv_cache) in self.network.blocks.iter().zip(self.decoder.kv_cache.decode(self.positions())) {
-            block.forward(&Pass { kv_cache, ..self.pass }, residual)?;
-        }
+        self.weights.network().embedder.look_up(self.pass.engine, self.tokens(), self.positions(), residual)?;
+        self.run_blocks(self.pass, self.decoder.kv_cache.decode(self.positions()), residual)?;
         self.predict(residual, self.logits())
+    }
+
+    fn run_blocks(&self, pass: Pass, caches: impl Iterator<Item = KvAccess>, residual: Matrix) -> Result<()> {
+        for (block, kv_cache) in self.weights.network().blocks.iter().zip(caches) {
+            if let Weights::Streamed(_, transfer, checkpoint) = self.weights {
+                block.load(pass.engine, transfer, checkpoint)?;
+            }
+            block.forward(&Pass { kv_cache, ..pass }, residual)?;
+        }
+        Ok(())
     }
 
     fn predict(&self, residual: Matrix, logits: Matrix) -> Result<()> {
         let normed = self.decoder.normed.top(residual.rows);
-        self.network.head.forward(self.pass.engine, self.pass.policy, residual, normed, logits)
+        self.weights.network().head.forward(self.pass.engine, self.pass.policy, residual, normed, logits)
     }
 }

@@ -2,7 +2,7 @@
 
 use fastrand::Rng;
 
-use super::decoder::{Decoder, DecoderShape};
+use super::decoder::{Decoder, DecoderShape, Weights};
 use super::sampling::Sampling;
 use crate::device::{Arena, Engine};
 use crate::formats::Checkpoint;
@@ -42,7 +42,7 @@ impl Generator {
         sampling: Sampling,
         mut take: impl FnMut(u32) -> Result<bool>,
     ) -> Result<()> {
-        let session = self.decoder.start(engine, &self.network, 1)?;
+        let session = self.decoder.start(engine, Weights::Resident(&self.network), 1)?;
         let (mut rng, mut logits) = (Rng::with_seed(sampling.seed), Vec::new());
         session.prefill(0, prompt)?;
         for written in 0..max_tokens {

@@ -11,7 +11,7 @@ mod generator;
 mod throughput;
 
 pub use batch_sampler::BatchSampler;
-pub use decoder::{DecodeSession, Decoder, DecoderShape};
+pub use decoder::{DecodeSession, Decoder, DecoderShape, Weights};
 pub use detokenizer::Detokenizer;
 pub use generator::Generator;
 pub use sampling::Sampling;

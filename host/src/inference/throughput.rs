@@ -6,7 +6,7 @@ use rayon::prelude::*;
 use serde::Serialize;
 use tb_kernels::ops::{Convert, Fill};
 
-use super::decoder::{Decoder, DecoderShape};
+use super::decoder::{Decoder, DecoderShape, Weights};
 use super::sampling::argmax;
 use crate::device::{Arena, Engine, View};
 use crate::formats::Checkpoint;
@@ -162,7 +162,7 @@ impl<'a> ThroughputBench<'a> {
         progress: &mut Progress,
     ) -> Result<(f64, Vec<f64>)> {
         network.load(engine, self.transfer, checkpoint)?;
-        let (session, tokens) = (prefill.start(engine, network, 1)?, self.workload.prefill);
+        let (session, tokens) = (prefill.start(engine, Weights::Resident(network), 1)?, self.workload.prefill);
         let prompt = random_prompt(&mut fastrand::Rng::with_seed(0), &network.spec, tokens);
         let prefill_rate = tokens as f64 / median_seconds(|| timed(engine, || session.prefill(0, &prompt)))?;
         progress.advance(1)?;
@@ -173,7 +173,7 @@ impl<'a> ThroughputBench<'a> {
 
     fn decode_rate(&self, engine: &Engine, network: &Network, decoder: &Decoder) -> Result<f64> {
         let (session, Workload { context, steps, .. }) =
-            (decoder.start(engine, network, decoder.batch())?, self.workload);
+            (decoder.start(engine, Weights::Resident(network), decoder.batch())?, self.workload);
         let (mut rng, mut logits) = (fastrand::Rng::with_seed(0), Vec::new());
         for sequence in 0..decoder.batch() {
             session.prefill(sequence, &random_prompt(&mut rng, &network.spec, context))?;

@@ -60,12 +60,12 @@ impl BorrowedCall<'_, 2> {
             (method != Method::Ehap, "ehap needs gradients; use admm, sparsegpt, wanda or magnitude"),
         ])?;
         self.with_scratch(
-            |arena, engine| LayerSolver::new(arena, engine.info(), pattern, (weights.rows, weights.cols)),
+            |arena, engine| LayerSolver::new(arena, engine.info(), pattern, weights.rows, weights.cols),
             |engine, [weights, gram], solver| {
                 engine.run(Convert { source: weights, out: solver.dense, reverse: false })?;
                 let solution = match method {
                     Method::Magnitude => solver.by_magnitude(engine)?,
-                    _ => solver.solve(engine, method, &CoringSettings::default(), (gram, tokens))?,
+                    _ => solver.solve(engine, method, &CoringSettings::default(), gram, tokens)?,
                 };
                 engine.run(Convert { source: solution.weights, out: weights, reverse: false }).map(|()| solution)
             },

@@ -5,11 +5,12 @@ use std::fmt::Display;
 
 use super::settings::Job;
 use crate::stages::Storage;
-use crate::types::{CoringSettings, DeviceChoice, EhapSettings, IndexOverrides, Plan, TuningSettings};
+use crate::types::{CoringSettings, CpuTier, EhapSettings, IndexOverrides, Plan, TuningSettings};
 
 impl Job {
-    /// The command for a POSIX shell. It names the device, which decides the defaults, and tokens to distil on in place of minutes.
-    pub(crate) fn command(&self, plan: &Plan, distilled_tokens: u64) -> String {
+    /// The command for a POSIX shell. It names the device that was used and its CPU tier, which decide the defaults and
+    /// the arithmetic, and it has the tokens that were distilled on in place of minutes.
+    pub(crate) fn command(&self, plan: &Plan, tier: Option<CpuTier>, distilled_tokens: u64) -> String {
         // Every struct is taken apart whole, so that a new setting cannot be forgotten.
         let Self {
             model,
@@ -32,7 +33,7 @@ impl Job {
             samples,
             seq_len,
             seed,
-            device,
+            device: _,
             include,
             exclude,
             force: _,
@@ -57,7 +58,7 @@ impl Job {
             line.values("selection", [selection]).values("swap-rounds", [rounds]);
             line.values("redistribution", [redistribution]);
         }
-        let tier = if let DeviceChoice::CpuWith(tier) = device { format!(":{tier}") } else { String::new() };
+        let tier = tier.map_or(String::new(), |tier| format!(":{tier}"));
         line.values("device", [plan.device.clone() + &tier]).values("max-memory", max_memory);
         line.values("format", format).storage(storage);
         line.names("output", output);

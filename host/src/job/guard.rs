@@ -48,7 +48,7 @@ fn openings(held_out: &Windows, spec: &Spec) -> Windows {
             tokens[first] = rng.u32(..spec.vocab_size as u32);
         }
     }
-    Windows { tokens, seq_len: size.seq_len }
+    Windows { tokens, seq_len: size.seq_len }.opened_for(spec)
 }
 
 impl<'a> Guard<'a> {

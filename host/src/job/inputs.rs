@@ -4,6 +4,7 @@ use super::output::Output;
 use super::settings::Job;
 use super::validate::validate;
 use crate::formats::{Checkpoint, Source, has_extension, local_text_files};
+use crate::stages::check_output_name;
 use crate::types::{Format, Observer, Result, require};
 
 /// A job's model and Fisher diagonals, and its output.
@@ -15,15 +16,19 @@ pub struct Inputs {
 }
 
 impl Inputs {
-    pub fn open(job: &Job, observer: &dyn Observer) -> Result<Self> {
+    /// A dry run downloads only the headers of the weights.
+    pub fn open(job: &Job, is_dry_run: bool, observer: &dyn Observer) -> Result<Self> {
         // What is quick to refuse comes before any download.
         validate(job)?;
         require(&[(job.text_field.is_none() || !job.calibration.is_empty(), "--text-field needs --calibration")])?;
+        job.output.as_deref().filter(|path| !path.exists()).map_or(Ok(()), check_output_name)?;
         local_text_files(&job.calibration)?;
         let fishers = job.fisher.as_deref().map(Checkpoint::open).transpose()?;
 
-        let source = job.model.as_ref().map_or_else(Source::built_in, |name| Source::find(name, observer))?;
-        let checkpoint = Checkpoint::open(&source.path)?;
+        let find = if is_dry_run { Source::find_for_planning } else { Source::find };
+        let source = job.model.as_ref().map_or_else(Source::built_in, |name| find(name, observer))?;
+        let mut checkpoint = Checkpoint::open(&source.path)?;
+        checkpoint.is_outline = !source.has_values();
         let format = job.format.unwrap_or(if is_lone_file(&source) { Format::Tb } else { Format::Hf });
         let output = Output::choose(job, format, &source, &checkpoint)?;
         Ok(Self { source, checkpoint, fishers, output })

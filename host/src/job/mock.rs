@@ -1,12 +1,12 @@
 //! tensorbit-core's mock job: one random tensor with one gradient, into one `.tb` file.
 
-use super::output::{TB_OUTPUT, is_earlier_tb};
+use super::output::{TB_OUTPUT, is_lone_tb};
 use super::settings::Job;
 use super::validate::validate;
-use crate::formats::{Destination, TbFile, mock_tensor, values};
+use crate::formats::{Destination, Replace, TbFile, mock_tensor, values};
 use crate::journal::{Journal, LayerReport};
 use crate::report::Report;
-use crate::solvers::{PruneTarget, plain};
+use crate::solvers::{PruneTarget, ehap_host};
 use crate::types::{Effort, Error, Event, Format, Method, Observer, Plan, Precision, Result, require};
 
 const MOST_WEIGHTS: u64 = 1 << 28;
@@ -41,7 +41,8 @@ impl<'a> MockJob<'a> {
             )));
         }
         let output = job.output.clone().unwrap_or(TB_OUTPUT.into());
-        let destination = Destination::check(&output, job.force || is_earlier_tb(&output), job.model.as_slice())?;
+        let destination =
+            Destination::check(&output, Replace::model_if(job.force || is_lone_tb(&output)), job.model.as_slice())?;
         let plan = Plan {
             model: "mock".into(),
             output: output.display().to_string(),
@@ -77,7 +78,7 @@ impl<'a> MockJob<'a> {
         let snapshots = Vec::from_iter((method == Method::Ehap).then_some(gradient));
         let mut fisher: Option<Vec<f32>> = snapshots.first().map(|gradient| gradient.iter().map(|g| g * g).collect());
         for round in 1..=target.ehap.round_count() {
-            plain::prune(
+            ehap_host::prune(
                 &mut weights,
                 fisher.as_deref_mut(),
                 &snapshots[..snapshots.len().min(target.ehap.history as usize)],
@@ -96,7 +97,7 @@ impl<'a> MockJob<'a> {
             method,
             relative_error: None,
         });
-        let command = Some(job.command(&plan, 0));
+        let command = Some(job.command(&plan, None, 0));
         Ok(Report { command, ..Report::new(plan, journal.results) })
     }
 }

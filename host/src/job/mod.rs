@@ -7,6 +7,7 @@ mod settings;
 
 mod command;
 mod guard;
+mod machine;
 mod output;
 mod resume;
 mod validate;
@@ -18,12 +19,19 @@ mod recipe;
 
 mod text;
 
+mod own_text;
 mod runner;
+
+mod layout;
 
 mod plan;
 
 pub use inputs::Inputs;
+pub use machine::Machine;
 pub use mock::MockJob;
 pub use plan::PlannedJob;
 pub use recipe::Recipe;
 pub use settings::Job;
+
+#[cfg(test)]
+mod tests;

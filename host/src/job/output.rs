@@ -1,13 +1,13 @@
 //! Where a job's result goes, and what it may replace.
 
-use std::io::Read;
 use std::path::{Path, PathBuf};
 
 use super::settings::Job;
 use crate::formats::{
-    BUILT_IN, BUNDLE, Checkpoint, Destination, SIDE_FILES, Source, has_extension, local_text_files, tb,
+    BUILT_IN, BUNDLE, Checkpoint, Destination, Replace, SIDE_FILES, Source, has_extension, is_tb_file, local_text_files,
 };
 use crate::report::Report;
+use crate::stages::check_output_name;
 use crate::types::{Format, Result};
 
 /// The output's name in the `tb` format, which is tensorbit-core's default.
@@ -38,24 +38,26 @@ impl Output {
             .chain([&job.fisher, &job.save_calibration].into_iter().flatten().cloned())
             .collect();
         let is_ours = match format {
-            Format::Tb => is_earlier_tb(&path),
+            Format::Tb => {
+                is_lone_tb(&path) || earlier_report(&path).is_some_and(|report| report.plan.format == Format::Tb)
+            }
             Format::Hf | Format::Packed => {
                 source.is_built_in() && earlier_report(&path).is_some_and(|report| report.plan.model == BUILT_IN)
             }
         };
-        let destination = Destination::check(&path, job.force || is_ours, &inputs)?;
+        let destination = Destination::check_path(&path, Replace::model_if(job.force || is_ours), &inputs)?;
+        job.output.as_deref().map_or(Ok(()), check_output_name)?;
+        // Whether a finished result is this job's own is known only once this job is planned.
+        if !job.resume || Report::load(&path).ok().is_none_or(|report| report.job_hash.is_none()) {
+            destination.check_free()?;
+        }
         Ok(Self { path, format, destination })
     }
 }
 
-/// Whether a path is our own earlier folder in the `tb` format, or a lone `.tb` file, as the mock tensor is.
-pub fn is_earlier_tb(path: &Path) -> bool {
-    let mut magic = [0; 4];
-    let opens_as_tb = path.is_file()
-        && std::fs::File::open(path).and_then(|mut file| file.read_exact(&mut magic)).is_ok()
-        && magic == *tb::MAGIC;
-    (opens_as_tb && !has_extension(path, "tbm"))
-        || earlier_report(path).is_some_and(|report| report.plan.format == Format::Tb)
+/// Whether a path is one `.tb` file, as the mock job writes.
+pub fn is_lone_tb(path: &Path) -> bool {
+    is_tb_file(path) && !has_extension(path, "tbm")
 }
 
 /// The report of a folder that holds our own earlier result, and nothing that someone has added.

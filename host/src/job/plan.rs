@@ -1,76 +1,68 @@
-//! Lays out a whole job's memory before any of it exists, and then carries the job out.
+//! A job that is ready to run, and its way from the first stage to the committed result.
 
 use super::guard::Guard;
+use super::layout::Layout;
+use super::own_text;
 use super::recipe::Recipe;
 use super::resume::{Identity, ResumeState};
-use super::runner::{PlannedStage, Runner};
+use super::runner::Runner;
 use super::text::Text;
-use crate::calibration::TextSampler;
-use crate::device::{Arena, Engine};
-use crate::evaluation::{Completions, require_finite};
+use crate::calibration::{Split, TextSampler, Windows};
+use crate::device::Engine;
+use crate::evaluation::require_finite;
 use crate::formats::{Checkpoint, Staged, Tensor};
 use crate::journal::Journal;
 use crate::report::{Report, Sizes};
-use crate::stages::{StageInputs, TextNeed};
-use crate::types::{Error, Format, Level, Plan, Result};
+use crate::stages::TextNeed;
+use crate::types::{Error, Format, Level, Plan, Result, human_bytes};
 
-/// A job whose text is read or planned, and whose stages have their memory laid out.
+/// A job whose text is read or decided on, and whose memory is laid out.
 pub struct PlannedJob<'a> {
     /// What the user is told of it.
     pub plan: Plan,
-    pub arena: Arena,
     recipe: &'a Recipe<'a>,
     text: Text,
     text_sampler: Option<TextSampler>,
-    stages: Vec<PlannedStage<'a>>,
-    guard: Option<Guard<'a>>,
-    completions: Option<Completions>,
+    layout: Layout<'a>,
 }
 
 impl<'a> PlannedJob<'a> {
     pub fn new(recipe: &'a Recipe<'a>, journal: &mut Journal) -> Result<Self> {
-        let (model, mut arena) = (recipe.model.as_ref(), Arena::default());
-        let text = Text::plan(recipe, &mut arena, journal)?;
-        let sampled_model = model.filter(|_| text.is_own() || recipe.text_need() == TextNeed::Sampled);
+        let text = Text::open(recipe, journal)?;
+        let sampled_model = recipe.model.as_ref().filter(|_| text.is_own() || recipe.text_need() == TextNeed::Sampled);
         let text_sampler = sampled_model.map(|model| TextSampler::new(model, recipe.job.seed, journal)).transpose()?;
-
-        let inputs = StageInputs {
-            device: &recipe.device,
-            room: recipe.room,
-            model,
-            selection: &recipe.selection,
-            fishers: recipe.inputs.fishers.as_ref(),
-            text: text.sizes(),
-            seed: recipe.job.seed,
-        };
-        let mut stages = Vec::new();
-        for stage in &recipe.stages {
-            stages.push(PlannedStage { info: stage.info(), plan: arena.phase(|arena| stage.plan(arena, inputs))? });
+        let layout = Layout::new(recipe, &text, recipe.machine.room)?;
+        if layout.own_text.as_ref().is_some_and(|plan| plan.is_streamed) && layout.arena.peak() <= recipe.machine.room {
+            let why = "the model does not fit on the device, so it writes its text a block at a time, which is slow";
+            journal.observer.say(Level::Warn, format!("{why}; text from --calibration spares that"));
         }
-        let (held_out, has_repairs) = (inputs.text.held_out, stages.iter().any(|stage| stage.info.is_repair));
-        let scored_model = model.filter(|_| held_out.tokens > 0);
-        let guard = scored_model.map(|model| Guard::new(&mut arena, &recipe.device, model, held_out, has_repairs));
-        let completions = scored_model.and_then(|model| Completions::new(&arena, &model.spec));
         journal.lap("text");
-        Ok(Self {
-            plan: describe(recipe, &text, &arena),
-            arena,
-            recipe,
-            text,
-            text_sampler,
-            stages,
-            guard,
-            completions,
-        })
+        Ok(Self { plan: describe(recipe, &text, layout.arena.peak()), recipe, text, text_sampler, layout })
+    }
+
+    /// Fails if the device or the host has too little memory for the job.
+    pub fn check_memory(&self, engine: &Engine) -> Result<()> {
+        self.layout.check_device(engine).and_then(|()| self.layout.check_host(self.recipe, &self.text))
+    }
+
+    /// Fails if the output is taken by more than may be replaced, unless that is this job's own finished result.
+    pub fn check_output(&self) -> Result<()> {
+        let is_free = self.recipe.inputs.output.destination.check_free();
+        is_free.or_else(|error| self.finished_result(&self.identity()).map(drop).ok_or(error))
     }
 
     /// Runs the stages in the output's hidden folder, and gives the result its name only when it is whole.
     pub fn execute(self, engine: &mut Engine, mut journal: Journal) -> Result<Report> {
-        let (job, observer) = (self.recipe.job, journal.observer);
-        let destination = self.recipe.inputs.output.destination.clone();
-        let mut staged = if job.resume { destination.stage_as_it_is() } else { destination.stage() }?;
-        let resume = ResumeState::open(&staged, self.identity(), &mut journal)?;
-        self.run(engine, &mut staged, resume, journal).inspect_err(|error| match error {
+        let (job, observer, identity) = (self.recipe.job, journal.observer, self.identity());
+        let destination = &self.recipe.inputs.output.destination;
+        let mut staged = if job.resume { destination.clone().stage_as_it_is() } else { destination.clone().stage() }?;
+        if let Some(report) = self.finished_result(&identity) {
+            observer.say(Level::Info, format!("{} is this job's finished result", self.plan.output));
+            return staged.empty().map(|()| report);
+        }
+        destination.check_free()?;
+        let (job_hash, resume) = (self.job_hash(&identity), ResumeState::open(&staged, identity, &mut journal)?);
+        self.run(engine, &mut staged, resume, job_hash, journal).inspect_err(|error| match error {
             // The same job would fail in the same way, so there is nothing to resume.
             Error::Numerical(_) if !job.resume && job.storage.dtype.is_none() => drop(staged.empty()),
             _ if staged.is_resumable() => observer.say(
@@ -82,13 +74,13 @@ impl<'a> PlannedJob<'a> {
     }
 
     fn identity(&self) -> Identity {
-        let Recipe { job, inputs, device, selection, stages, .. } = self.recipe;
+        let Recipe { job, inputs, machine, selection, stages, .. } = self.recipe;
         Identity {
             model: inputs.checkpoint.digest(),
             text: self.text.digest(),
             fisher: inputs.fishers.as_ref().map(Checkpoint::digest),
             layers: selection.chosen.iter().map(|tensor| tensor.name.clone()).collect(),
-            device: device.arithmetic.clone(),
+            device: machine.device.arithmetic.clone(),
             sparsity: selection.sparsity,
             seed: job.seed,
             seq_len: self.plan.seq_len,
@@ -98,31 +90,45 @@ impl<'a> PlannedJob<'a> {
         }
     }
 
+    /// A hash of all that decides what a job leaves behind: its drafts, how the result is stored, and the saved text.
+    fn job_hash(&self, identity: &Identity) -> String {
+        let Recipe { job, inputs, .. } = self.recipe;
+        let all = (serde_json::json!(identity).to_string(), inputs.output.format, &job.storage, &job.save_calibration);
+        format!("{:016x}", xxhash_rust::xxh3::xxh3_64(format!("{all:?}").as_bytes()))
+    }
+
+    /// With `--resume`, the report at the output if this very job has finished there.
+    fn finished_result(&self, identity: &Identity) -> Option<Report> {
+        let path = Some(&self.recipe.inputs.output.path).filter(|_| self.recipe.job.resume)?;
+        let report = Report::load(path).ok().filter(|report| report.job_hash == Some(self.job_hash(identity)))?;
+        Checkpoint::open(path).is_ok().then_some(report)
+    }
+
     fn run(
         mut self,
         engine: &mut Engine,
         staged: &mut Staged,
         mut resume: ResumeState,
+        job_hash: String,
         mut journal: Journal,
     ) -> Result<Report> {
-        let Recipe { job, inputs, model, selection, .. } = self.recipe;
+        let Recipe { job, inputs, machine, model, selection, .. } = self.recipe;
         require_finite(&inputs.checkpoint)?;
-        engine.reserve(&self.arena)?;
+        self.allocate(engine, &mut journal)?;
         journal.lap("open");
-        let text_sampler = self.text_sampler.as_ref();
-        let text = self.text.obtain(engine, &inputs.checkpoint, text_sampler, &mut resume, &mut journal)?;
+        let text = self.take_windows(engine, &mut resume, &mut journal)?;
         let runner = Runner {
             engine,
             source: &inputs.checkpoint,
             selection,
             text: &text,
-            text_sampler,
-            guard: self.guard.as_ref(),
+            text_sampler: self.text_sampler.as_ref(),
+            guard: self.layout.guard.as_ref(),
             resume,
             journal: &mut journal,
         };
-        let best = runner.run(&mut self.stages)?;
-        if let Some((completions, model)) = self.completions.as_ref().zip(model.as_ref()) {
+        let best = runner.run(&mut self.layout.stages)?;
+        if let Some((completions, model)) = self.layout.completions.as_ref().zip(model.as_ref()) {
             completions.run(engine, model, &best, &mut journal)?;
         }
 
@@ -137,24 +143,62 @@ impl<'a> PlannedJob<'a> {
         Guard::report_collapse(&mut journal);
         let mut report = Report::new(self.plan, journal.results);
         report.hub_model = inputs.source.hub_name.clone();
-        report.command = Some(job.command(&report.plan, report.distilled_tokens));
+        report.text_hash = (!text.held_out.tokens.is_empty()).then(|| text.hash());
+        report.job_hash = Some(job_hash);
+        report.command = Some(job.command(&report.plan, machine.tier, report.distilled_tokens));
         let source_bytes = Sizes::stored(&inputs.checkpoint);
         report.sizes = Some(Sizes::new(source_bytes, &Checkpoint::open(&folder)?, job.sparsity, &report.layers));
         report.save(&folder)?;
         observer.stop_if_cancelled()?;
         staged.commit(&folder).map(|()| report)
     }
+
+    /// A card that also drives a display, or that another program shares, may give less than it called free. The job is
+    /// then laid out again in less memory, which changes its time and not its result.
+    fn allocate(&mut self, engine: &mut Engine, journal: &mut Journal) -> Result<()> {
+        while let Err(error) = engine.reserve(&self.layout.arena) {
+            let refused = self.layout.arena.peak();
+            self.layout = Layout::new(self.recipe, &self.text, refused / 8 * 7)?;
+            self.plan.peak_device_bytes = self.layout.arena.peak();
+            if self.plan.peak_device_bytes >= refused || self.layout.check_host(self.recipe, &self.text).is_err() {
+                return Err(error);
+            }
+            let [refused, next] = [refused, self.plan.peak_device_bytes].map(human_bytes);
+            journal.fall_back("memory", format!("the device would not give {refused}, so the job tries {next}"));
+        }
+        Ok(())
+    }
+
+    /// The windows that were read, or else those that the model samples now.
+    fn take_windows(
+        &mut self,
+        engine: &Engine,
+        resume: &mut ResumeState,
+        journal: &mut Journal,
+    ) -> Result<Split<Windows>> {
+        match (
+            std::mem::replace(&mut self.text, Text::None),
+            self.layout.own_text.as_ref().zip(self.text_sampler.as_ref()),
+        ) {
+            (Text::Own { saved, .. }, Some((plan, sampler))) => {
+                let windows = plan.obtain(engine, &self.recipe.inputs.checkpoint, sampler, resume, journal)?;
+                saved.map_or(Ok(()), |destination| own_text::save(&windows, sampler, destination)).map(|()| windows)
+            }
+            (Text::Read(windows), _) => Ok(windows),
+            _ => Ok(Split::default()),
+        }
+    }
 }
 
 /// The plan as `--dry-run` prints it and the report holds it.
-fn describe(recipe: &Recipe, text: &Text, arena: &Arena) -> Plan {
-    let (Recipe { job, inputs, device, selection, prune, .. }, sizes) = (recipe, text.sizes());
+fn describe(recipe: &Recipe, text: &Text, peak_device_bytes: u64) -> Plan {
+    let (Recipe { job, inputs, machine, selection, prune, .. }, sizes) = (recipe, text.sizes());
     Plan {
         model: inputs.source.label.clone(),
         output: inputs.output.path.display().to_string(),
         format: inputs.output.format,
-        device: device.id.clone(),
-        device_name: device.name.clone(),
+        device: machine.device.id.clone(),
+        device_name: machine.device.name.clone(),
         sparsity: job.sparsity,
         method: prune.method,
         ehap: prune.ehap,
@@ -171,6 +215,6 @@ fn describe(recipe: &Recipe, text: &Text, arena: &Arena) -> Plan {
         seq_len: sizes.held_out.seq_len,
         calibration_tokens: if recipe.text_need() > TextNeed::None { sizes.calibration.tokens } else { 0 },
         held_out_tokens: sizes.held_out.tokens,
-        peak_device_bytes: arena.peak(),
+        peak_device_bytes,
     }
 }

@@ -1,21 +1,19 @@
 //! From what a job asks for to what will be done: its defaults, the tensors to prune and the list of stages.
 
 use super::inputs::{Inputs, is_lone_file};
+use super::machine::Machine;
 use super::settings::Job;
 use super::validate::validate;
-use crate::device::{DeviceInfo, Engine};
 use crate::journal::Journal;
 use crate::model::{Model, OperatorSpec};
-use crate::stages::{Distil, Prune, Selection, Stage, TextNeed, Tune};
+use crate::stages::{Distil, Prune, Selection, Stage, TextNeed, Tune, note_losses};
 use crate::types::{Effort, Method, Result, TuningSettings, require};
 
 /// What a job will do, with every default resolved.
 pub struct Recipe<'a> {
     pub job: &'a Job,
     pub inputs: &'a Inputs,
-    pub device: DeviceInfo,
-    /// The most bytes that the arena may take.
-    pub room: u64,
+    pub machine: Machine,
     /// The source, unless it cannot be run and need not be.
     pub model: Option<Model<'a>>,
     pub selection: Selection<'a>,
@@ -28,13 +26,13 @@ pub struct Recipe<'a> {
 }
 
 impl<'a> Recipe<'a> {
-    pub fn new(job: &'a Job, inputs: &'a Inputs, engine: &Engine, journal: &mut Journal) -> Result<Self> {
+    pub fn new(job: &'a Job, inputs: &'a Inputs, machine: Machine, journal: &mut Journal) -> Result<Self> {
         let (method, target) = validate(job)?;
         let (model, method) = runnable_model(job, inputs, method, journal)?;
         // A method that is named is the published one, with nothing added.
         let is_default = method == Method::Admm && job.method.is_none();
         let sets_tuning = job.tuning != TuningSettings::default();
-        let usual = if is_default && (engine.info().is_gpu || sets_tuning) { Effort::Balanced } else { Effort::Fast };
+        let usual = if is_default && (machine.device.is_gpu || sets_tuning) { Effort::Balanced } else { Effort::Fast };
         let effort = job.effort.unwrap_or(usual);
         require(&[(effort > Effort::Fast || !sets_tuning, "--optimizer and --epochs need --effort balanced or max")])?;
 
@@ -60,9 +58,10 @@ impl<'a> Recipe<'a> {
         }
 
         let selection = Selection::new(&inputs.checkpoint, job.sparsity, &job.include, &job.exclude, journal)?;
+        note_losses(&inputs.checkpoint, inputs.output.format, journal);
+        journal.count_repeats();
         journal.lap("open");
-        let (device, room) = (engine.info().clone(), engine.room());
-        Ok(Self { job, inputs, device, room, model, selection, prune, effort, tuning, stages })
+        Ok(Self { job, inputs, machine, model, selection, prune, effort, tuning, stages })
     }
 
     /// The most that any stage needs.

@@ -41,6 +41,7 @@ impl Runner<'_, '_> {
             let stage = &mut stages[index];
             let (draft, mut files) = self.write_draft(stage, best.as_ref().unwrap_or(self.source), round)?;
             let is_better = round < stage.info.rounds || self.judge(stage.info, &draft)?;
+            self.journal.count_repeats();
             files.flushed()?;
             flush(&draft.folder)?;
             self.journal.lap("write");

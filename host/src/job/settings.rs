@@ -35,8 +35,9 @@ pub struct Job {
     pub effort: Option<Effort>,
     /// For the efforts beyond fast.
     pub tuning: TuningSettings,
-    /// Text to calibrate on: `.txt`, `.jsonl` and `.json` files, their `.gz` forms, `.parquet` files, folders of such,
-    /// or `hf://datasets/owner/name[@revision]/file`. With none, the model writes its own.
+    /// Text to calibrate on: `.txt`, `.md`, `.jsonl`, `.json`, `.csv` and `.tsv` files, their `.gz` and `.zst` forms,
+    /// `.parquet` and `.arrow` files, folders of such, or `hf://datasets/owner/name[@revision]/file`.
+    /// With none, the model writes its own.
     pub calibration: Vec<PathBuf>,
     /// The field of a row that holds its text or its chat; by default `text`, or else `messages`.
     pub text_field: Option<String>,

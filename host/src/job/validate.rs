@@ -24,6 +24,10 @@ pub fn validate(job: &Job) -> Result<(Method, PruneTarget)> {
     let sets_distillation = (job.tuning.minutes, job.tuning.distill_tokens) != (usual.minutes, None);
     require(&[
         (
+            job.mock_size.is_some() || job.model.as_ref().is_none_or(|name| !name.as_os_str().is_empty()),
+            "--model is empty, as an unset variable leaves it; name a model, or leave it out for the built-in one",
+        ),
+        (
             job.samples.is_none_or(|samples| (1..1 << 24).contains(&samples)),
             "--samples must be at least 1, and below 2^24",
         ),

@@ -38,7 +38,9 @@ impl<'a> Model<'a> {
 
         let (first, next) = (&spec.blocks[0].name, spec.block_name(spec.depth()));
         let mut beyond = blocks[0].tensors().into_iter().map(|(name, _)| name.replacen(first, &next, 1));
-        if let Some(surplus) = beyond.find(|name| checkpoint.get(name).is_some()) {
+        if let Some(surplus) =
+            beyond.find(|name| checkpoint.get(name).is_some_and(|own| !checkpoint.is_in_draft_block(own)))
+        {
             return Err(Error::Model(format!(
                 "{surplus} is beyond the blocks that {folder}/config.json counts; is that this model's config?"
             )));
@@ -49,15 +51,17 @@ impl<'a> Model<'a> {
     /// What a checkpoint's config describes, whether or not the tensors fit it.
     pub fn spec_of(checkpoint: &Checkpoint) -> Result<Spec> {
         let (folder, config) = (checkpoint.folder.display(), checkpoint.config.as_ref());
-        checkpoint.refuse_quantized()?;
+        checkpoint.require_plain_weights()?;
         let config =
             config.ok_or_else(|| Error::Model(format!("{folder} has no config.json; name the model's own folder")))?;
-        config::parse(config, checkpoint).map_err(|why| Error::Model(format!("{folder}/config.json: {why}")))
+        config::parse(config, checkpoint).map_err(|why| Error::Model(format!("{folder}/config.json: {}", why.message)))
     }
 
-    /// Whether a config names a family of models that can be run.
-    pub fn knows_family(config: &serde_json::Map<String, serde_json::Value>) -> bool {
-        config::knows_family(config)
+    /// Whether a checkpoint's config names a known family and asks for nothing that is not implemented. If such a model
+    /// cannot be run, it is damaged.
+    pub fn is_supported(checkpoint: &Checkpoint) -> bool {
+        let config = checkpoint.config.as_ref().filter(|config| config.contains_key("model_type"));
+        config.is_some_and(|config| !config::parse(config, checkpoint).is_err_and(|why| why.is_unsupported))
     }
 
     /// Whether a checkpoint comes with a config and a tokenizer, which running it takes.

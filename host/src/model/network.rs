@@ -26,7 +26,18 @@ pub struct Network {
 impl Network {
     /// Plans a model whose embedder takes up to so many tokens at once.
     pub fn new(arena: &mut Arena, spec: &Spec, tokens: u64, layout: BlockLayout) -> Self {
-        let (blocks, head) = (layout.resident(arena, spec), Head::new(arena, spec));
+        let blocks = layout.resident(arena, spec);
+        Self::around(arena, spec, tokens, blocks)
+    }
+
+    /// Plans a model of which only one block is on the device at a time. Its user loads each block before it runs it.
+    pub fn streamed(arena: &mut Arena, spec: &Spec, tokens: u64) -> Self {
+        let blocks = BlockLayout::DENSE.streamed(arena, spec);
+        Self::around(arena, spec, tokens, blocks)
+    }
+
+    fn around(arena: &mut Arena, spec: &Spec, tokens: u64, blocks: Vec<Block>) -> Self {
+        let head = Head::new(arena, spec);
         let table = if spec.is_tied() { head.weights } else { arena.like(head.weights, DType::Bf16) };
         Self { spec: spec.clone(), embedder: Embedder::with_table(arena, spec, table, tokens), blocks, head }
     }
@@ -39,10 +50,15 @@ impl Network {
 
     /// Loads all its tensors.
     pub fn load(&self, engine: &Engine, transfer: Transfer, checkpoint: &Checkpoint) -> Result<()> {
+        self.blocks.iter().try_for_each(|block| block.load(engine, transfer, checkpoint))?;
+        self.load_ends(engine, transfer, checkpoint)
+    }
+
+    /// Loads the tensors that are outside the blocks.
+    pub fn load_ends(&self, engine: &Engine, transfer: Transfer, checkpoint: &Checkpoint) -> Result<()> {
         for (name, table) in self.embedder.tensors().filter(|(name, _)| *name != self.spec.head.name) {
             transfer.load(engine, checkpoint, &name, table)?;
         }
-        self.blocks.iter().try_for_each(|block| block.load(engine, transfer, checkpoint))?;
         self.head.load(engine, transfer, checkpoint)
     }
 }

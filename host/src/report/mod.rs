@@ -16,7 +16,7 @@ pub use sizes::Sizes;
 
 use crate::formats::{cannot_write, read_json};
 use crate::journal::{Completion, Curve, Fallback, LayerReport, Results, StageReport};
-use crate::types::{Error, Plan, Result};
+use crate::types::{Effort, Error, Plan, Result};
 
 /// What a job did, and how well.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
@@ -26,7 +26,7 @@ pub struct Report {
     pub format_version: u32,
     /// The program and its version.
     pub generator: String,
-    /// What was planned, and so done. In JSON its keys stand among the report's.
+    /// What was planned. In JSON its keys stand among the report's.
     #[serde(flatten)]
     pub plan: Plan,
     /// The perplexity of the source on the held-out windows, if there was text.
@@ -39,6 +39,15 @@ pub struct Report {
     /// Tokens that distillation trained on. As `--distill-tokens` they make a repeatable run of the same length.
     #[serde(default)]
     pub distilled_tokens: u64,
+    /// The highest effort whose stage is in the result. It is below the plan's if the guard dropped that stage.
+    #[serde(default)]
+    pub applied_effort: Option<Effort>,
+    /// A hash of the calibration and held-out tokens, if there were any.
+    #[serde(default)]
+    pub text_hash: Option<String>,
+    /// A hash of the job's inputs and settings, by which `--resume` knows its own finished result.
+    #[serde(default)]
+    pub job_hash: Option<String>,
     /// The time of each stage, and their `total`.
     pub seconds: BTreeMap<String, f64>,
     /// All that did not go as asked.
@@ -76,7 +85,10 @@ impl Report {
             plan,
             dense_perplexity: scored.map(|(_, dense)| dense),
             pruned_perplexity: scored.and_then(|(best, _)| best.perplexity),
+            applied_effort: Some(results.best_stage().map_or(Effort::Fast, |best| best.effort)),
             stages: results.stages,
+            text_hash: None,
+            job_hash: None,
             distilled_tokens: results.distilled_tokens,
             seconds: results.seconds,
             fallbacks: results.fallbacks,

@@ -2,6 +2,7 @@
 
 use super::Report;
 use super::figures::{duration, short};
+use crate::types::Effort;
 
 impl Report {
     /// Such as `SmolLM2-135M pruned to 2:4`.
@@ -23,20 +24,36 @@ impl Report {
             (tokens, true) => format!("{} tokens that the model wrote itself", count(tokens)),
             (tokens, false) => format!("{} tokens", count(tokens)),
         };
+        let effort = self.applied_effort.unwrap_or(plan.effort);
         let rows = [
             ("Source", Some(plan.model.clone())),
             ("Sparsity", Some(sparsity)),
             ("Pruned", Some(format!("{} layers, with {pruned} of {all} parameters", self.layers.len()))),
             ("Left dense", Some(plan.layers_left_dense.len()).filter(|&n| n > 0).map(|n| format!("{n} linear layers"))),
-            ("Method", Some(format!("{}, effort {}, seed {}", plan.method, plan.effort, plan.seed))),
+            ("Method", Some(format!("{}, effort {effort}, seed {}", plan.method, plan.seed))),
+            ("Dropped", self.dropped_stages()),
             ("Channels", plan.reorders_channels.then(|| "reordered, so adapters of the source do not fit".into())),
             ("Calibration", Some(text)),
-            ("Distillation", (self.distilled_tokens > 0).then(|| format!("{} tokens", count(self.distilled_tokens)))),
+            (
+                "Distillation",
+                (self.distilled_tokens > 0 && effort == Effort::Max)
+                    .then(|| format!("{} tokens", count(self.distilled_tokens))),
+            ),
             ("Device", Some(format!("{} ({})", plan.device, plan.device_name))),
             ("Time", self.seconds.get("total").map(|&seconds| duration(seconds))),
             ("Format", Some(plan.format.to_string())),
         ];
         rows.into_iter().filter_map(|(label, value)| Some([label.into(), value?])).collect()
+    }
+
+    /// The repairs that were asked for and are not in the result, as a phrase. An older report does not tell.
+    fn dropped_stages(&self) -> Option<String> {
+        let is_kept = |effort| self.stages.iter().any(|stage| stage.effort == effort && stage.kept);
+        let repairs = [(Effort::Balanced, "block tuning"), (Effort::Max, "distillation")];
+        let dropped = repairs.into_iter().filter(|&(effort, _)| effort <= self.plan.effort && !is_kept(effort));
+        let names: Vec<_> = dropped.map(|(_, name)| name).collect();
+        (self.applied_effort.is_some() && !names.is_empty())
+            .then(|| format!("{} (effort {} was asked for)", names.join(" and "), self.plan.effort))
     }
 
     /// What the perplexities were measured on, or why there are none.

@@ -26,7 +26,7 @@ impl Curvature {
 
 /// Prunes tensors by their EHAP scores, each as one row of f32.
 #[derive(Clone, Copy)]
-pub struct ScoreSolver {
+pub struct EhapSolver {
     scores: Matrix,
     selector: Option<Selector>,
     top_k: TopK,
@@ -37,7 +37,7 @@ pub struct ScoreSolver {
 /// A Fisher diagonal is summed as rows of this length.
 const SUM_WIDTH: u64 = 256;
 
-impl ScoreSolver {
+impl EhapSolver {
     /// Plans for up to `count` weights.
     pub fn new(arena: &mut Arena, sparsity: Sparsity, count: u64) -> Self {
         Self {

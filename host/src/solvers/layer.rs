@@ -45,7 +45,7 @@ pub struct LayerSolver {
 
 impl LayerSolver {
     /// Plans for weights of this shape, whose width the pattern divides.
-    pub fn new(arena: &mut Arena, device: &DeviceInfo, pattern: Pattern, (rows, width): (u64, u64)) -> Self {
+    pub fn new(arena: &mut Arena, device: &DeviceInfo, pattern: Pattern, rows: u64, width: u64) -> Self {
         let workspace = Workspace::new(arena, device, pattern, rows, width);
         Self { dense: workspace.dense, workspace, row_sums: arena.matrix(DType::F32, rows, 1) }
     }
@@ -80,7 +80,8 @@ impl LayerSolver {
         engine: &Engine,
         method: Method,
         coring: &CoringSettings,
-        (gram, tokens): (Matrix, u64),
+        gram: Matrix,
+        tokens: u64,
     ) -> Result<Solution> {
         let why = match (tokens > 0).then(|| self.solve_by(engine, method, coring, gram, tokens)) {
             None => "it saw no token".into(),

@@ -20,12 +20,11 @@ mod top_k;
 mod wanda;
 mod workspace;
 
-pub use ehap_device::{Curvature, ScoreSolver};
-pub use ehap_host as plain;
+pub use ehap_device::{Curvature, EhapSolver};
 pub use gram::add_to_gram;
 pub use layer::{LayerSolver, Solution};
-pub use optimizer::{LrSchedule, MaskedOptimizer, Parameter};
-pub use permutation::ChannelSorter;
+pub use optimizer::{LrSchedule, MaskedOptimizer, TrainedTensor};
+pub use permutation::ChannelPermuter;
 pub use selector::Selector;
 pub use target::PruneTarget;
 pub use top_k::TopK;

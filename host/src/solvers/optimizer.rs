@@ -35,7 +35,7 @@ impl LrSchedule {
 
 /// One tensor that is trained, with its optimizer's state.
 #[derive(Clone, Copy)]
-pub struct Parameter {
+pub struct TrainedTensor {
     /// Updated in place.
     pub weights: Matrix,
     gradient: Matrix,
@@ -52,7 +52,7 @@ pub struct Parameter {
     learns_mask: bool,
 }
 
-impl Parameter {
+impl TrainedTensor {
     /// The weights and the optimizer state. With `scale` and `steps`, they suffice to resume training with a fixed
     /// mask.
     pub fn matrices(&self) -> impl Iterator<Item = Matrix> + use<> {
@@ -77,7 +77,8 @@ impl MaskedOptimizer {
         arena: &mut Arena,
         optimizer: Optimizer,
         pattern: Pattern,
-        [rows, count]: [u64; 2],
+        rows: u64,
+        count: u64,
         moves_masks: bool,
     ) -> Self {
         Self {
@@ -90,18 +91,18 @@ impl MaskedOptimizer {
     }
 
     /// Plans the state of one tensor. If it `is_sparse`, it stays so.
-    pub fn parameter(&self, arena: &mut Arena, weights: Matrix, gradient: Matrix, is_sparse: bool) -> Parameter {
+    pub fn parameter(&self, arena: &mut Arena, weights: Matrix, gradient: Matrix, is_sparse: bool) -> TrainedTensor {
         let (count, pattern) = (weights.rows * weights.cols, self.pattern.nm());
         let mask = arena.optional(is_sparse, pattern.mask_dtype(), 1, count / u64::from(pattern.m));
         let learns_mask = is_sparse && self.moves_masks;
         let slots = if is_sparse && !learns_mask { mask.cols * u64::from(pattern.n) } else { count };
         let variance = arena.optional(self.optimizer == Optimizer::Adam, DType::Bf16, 1, slots);
         let (master, momentum) = (arena.matrix(DType::F32, 1, slots), arena.matrix(DType::Bf16, 1, slots));
-        Parameter { weights, gradient, mask, master, momentum, variance, scale: 0.0, steps: 0, learns_mask }
+        TrainedTensor { weights, gradient, mask, master, momentum, variance, scale: 0.0, steps: 0, learns_mask }
     }
 
     /// Starts on the weights as they now are, whose mean magnitude is `typical`.
-    pub fn start(&self, engine: &Engine, parameter: &mut Parameter, typical: f64) -> Result<()> {
+    pub fn start(&self, engine: &Engine, parameter: &mut TrainedTensor, typical: f64) -> Result<()> {
         parameter.scale = typical;
         if parameter.mask.is_present() {
             self.selector.with_mask(parameter.mask).choose_largest(engine, parameter.weights)?;
@@ -110,17 +111,17 @@ impl MaskedOptimizer {
     }
 
     /// Takes one optimizer step with the gradient that the parameter now has.
-    pub fn step(&self, engine: &Engine, parameter: &mut Parameter, schedule: LrSchedule) -> Result<()> {
+    pub fn step(&self, engine: &Engine, parameter: &mut TrainedTensor, schedule: LrSchedule) -> Result<()> {
         let pattern = self.pattern.nm();
         if parameter.learns_mask && schedule.progress >= MASK_LEARNING_SHARE {
             // The mask is frozen from here on, so the state starts again, for the kept weights only.
             let kept = parameter.mask.cols * u64::from(pattern.n);
             let [master, momentum, variance] =
                 [parameter.master, parameter.momentum, parameter.variance].map(|all| all.cols_in(0..kept));
-            *parameter = Parameter { master, momentum, variance, steps: 0, learns_mask: false, ..*parameter };
+            *parameter = TrainedTensor { master, momentum, variance, steps: 0, learns_mask: false, ..*parameter };
         }
         parameter.steps = parameter.steps.saturating_add(1);
-        let Parameter { weights, gradient, mask, master, momentum, variance, steps, .. } = *parameter;
+        let TrainedTensor { weights, gradient, mask, master, momentum, variance, steps, .. } = *parameter;
         let (is_first, [first, second]) = (steps == 1, BETAS.map(|decay| 1.0 - f64::from(decay).powi(steps)));
         if is_first && self.optimizer == Optimizer::Sgd {
             parameter.scale *= self.sgd_scale(engine, gradient)?;

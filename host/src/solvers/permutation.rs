@@ -19,7 +19,7 @@ const MAX_SWEEPS: usize = 6;
 
 /// Finds channel permutations for layers of one shape.
 #[derive(Clone, Copy)]
-pub struct ChannelSorter {
+pub struct ChannelPermuter {
     group: usize,
     norms: Matrix,
     sums: ColumnSums,
@@ -27,9 +27,9 @@ pub struct ChannelSorter {
     overlaps: Matrix,
 }
 
-impl ChannelSorter {
+impl ChannelPermuter {
     /// Plans for a width that the pattern divides, and inputs of up to `tokens` tokens.
-    pub fn new(arena: &mut Arena, pattern: Pattern, (rows, width): (u64, u64), tokens: u64) -> Self {
+    pub fn new(arena: &mut Arena, pattern: Pattern, rows: u64, width: u64, tokens: u64) -> Self {
         let band = width.div_ceil(width.div_ceil(BAND)).next_multiple_of(8 * u64::from(pattern.group()));
         Self {
             group: pattern.group() as usize,

@@ -2,7 +2,7 @@
 
 use std::path::Path;
 
-use crate::formats::{Checkpoint, HfWriter, TbWriter, Tensor, packed, values};
+use crate::formats::{Checkpoint, HfWriter, TbWriter, Tensor, has_extension, packed, values};
 use crate::journal::Journal;
 use crate::types::{Error, Format, IndexOverrides, Pattern, Precision, Result};
 
@@ -16,6 +16,30 @@ pub struct Storage {
     pub tbm_only: bool,
     /// For `tb`.
     pub index: IndexOverrides,
+}
+
+/// Records what a copy of a checkpoint in this format leaves out.
+pub fn note_losses(source: &Checkpoint, format: Format, journal: &mut Journal) {
+    if let Some(message) = source.ignored_adapter() {
+        journal.fall_back("adapter", message);
+    }
+    if format != Format::Tb && source.config.as_ref().is_some_and(|config| config.contains_key("sparsity_config")) {
+        journal.fall_back("config.json", "its sparsity_config is left out, because serving stacks refuse that key");
+    }
+}
+
+/// Refuses an output whose name promises one file of a format that is not written, and would get a folder.
+pub fn check_output_name(path: &Path) -> Result<()> {
+    let is_named_as_folder = path.as_os_str().as_encoded_bytes().ends_with(b"/");
+    match ["gguf", "ggml", "safetensors", "onnx", "bin", "pt", "pth"].into_iter().find(|end| has_extension(path, end)) {
+        Some(end) if !is_named_as_folder => Err(Error::Usage(format!(
+            "the output {} is named as a .{end} file, but the result is a folder in the format hf, packed or tb; \
+             name a folder{}",
+            path.display(),
+            if end == "gguf" { ", and give an hf one to llama.cpp's convert_hf_to_gguf.py" } else { "" }
+        ))),
+        _ => Ok(()),
+    }
 }
 
 impl Storage {
@@ -43,6 +67,7 @@ impl Storage {
                 writer.write(folder, pattern_of, |subject, message| journal.fall_back(subject, message))?;
             }
         }
+        journal.count_repeats();
         let written = Checkpoint::open(folder)?;
         for tensor in source.tensors().iter().filter(|tensor| format != Format::Tb || tensor.precision().is_some()) {
             let (copy, bytes) = (written.require(&tensor.name)?, source.bytes(tensor));

@@ -15,7 +15,7 @@ mod tune;
 
 pub use context::{ResumePoints, StageContext};
 pub use distil::Distil;
-pub use export::Storage;
+pub use export::{Storage, check_output_name, note_losses};
 pub use prune::Prune;
 pub use selection::Selection;
 pub use stage::{Stage, StageInfo, StageInputs, StagePlan, TextNeed};

@@ -4,12 +4,12 @@ use super::context::StageContext;
 use super::selection::Selection;
 use crate::device::{Arena, Engine};
 use crate::formats::{Checkpoint, values};
-use crate::model::{self, Block, Spec, Transfer};
-use crate::solvers::{LrSchedule, MaskedOptimizer, Parameter};
+use crate::model::{Block, Parameter, Spec, Transfer};
+use crate::solvers::{LrSchedule, MaskedOptimizer, TrainedTensor};
 use crate::types::{Optimizer, Pattern, Result};
 
 /// Tensors that take their optimizer steps together, with their names.
-pub struct ParameterGroup(Vec<(String, Parameter)>);
+pub struct ParameterGroup(Vec<(String, TrainedTensor)>);
 
 /// Plans an optimizer for any of a model's layers and gains.
 pub fn plan_optimizer(
@@ -21,7 +21,7 @@ pub fn plan_optimizer(
 ) -> MaskedOptimizer {
     let most_rows = spec.projections().map(|own| own.rows()).fold(0, u64::max);
     let most_weights = spec.projections().map(|own| own.rows() * own.inputs).fold(0, u64::max);
-    MaskedOptimizer::new(arena, kind, pattern, [most_rows, most_weights], moves_masks)
+    MaskedOptimizer::new(arena, kind, pattern, most_rows, most_weights, moves_masks)
 }
 
 /// A model's peak learning rate, from the one that was best at a hidden size of 576. Adam moves all of a row's weights
@@ -35,7 +35,7 @@ impl ParameterGroup {
     pub fn of_block(arena: &mut Arena, optimizer: &MaskedOptimizer, block: &Block, selection: &Selection) -> Self {
         let tensors = block.tensors();
         let has_pruned_layer = tensors.iter().any(|(name, _)| selection.contains(name));
-        let trained = tensors.into_iter().filter_map(|(name, model::Parameter { value, gradient })| {
+        let trained = tensors.into_iter().filter_map(|(name, Parameter { value, gradient })| {
             let is_sparse = selection.contains(&name);
             (is_sparse || (has_pruned_layer && value.rows == 1))
                 .then(|| (name, optimizer.parameter(arena, value, gradient, is_sparse)))
@@ -44,11 +44,11 @@ impl ParameterGroup {
     }
 
     /// Plans the optimizer state of one tensor that is not pruned.
-    pub fn of_dense(arena: &mut Arena, optimizer: &MaskedOptimizer, name: &str, tensor: model::Parameter) -> Self {
+    pub fn of_dense(arena: &mut Arena, optimizer: &MaskedOptimizer, name: &str, tensor: Parameter) -> Self {
         Self(vec![(name.into(), optimizer.parameter(arena, tensor.value, tensor.gradient, false))])
     }
 
-    pub fn parameters(&mut self) -> impl Iterator<Item = &mut Parameter> {
+    pub fn parameters(&mut self) -> impl Iterator<Item = &mut TrainedTensor> {
         self.0.iter_mut().map(|(_, parameter)| parameter)
     }
 

@@ -29,6 +29,11 @@ impl ResidualStream {
         self.place.rows < self.tokens
     }
 
+    /// The bytes that it keeps on the host.
+    pub fn offloaded_bytes(&self) -> u64 {
+        if self.is_on_host() { self.tokens.saturating_mul(4 * self.place.cols) } else { 0 }
+    }
+
     fn values(&self, rows: &Range<u64>) -> Range<usize> {
         (rows.start * self.place.cols) as usize..(rows.end * self.place.cols) as usize
     }

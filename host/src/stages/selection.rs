@@ -26,17 +26,13 @@ impl<'a> Selection<'a> {
         exclude: &[String],
         journal: &mut Journal,
     ) -> Result<Self> {
-        checkpoint.refuse_quantized()?;
+        checkpoint.require_plain_weights()?;
         let (include, exclude) =
             (Globs::new("--include", include, checkpoint)?, Globs::new("--exclude", exclude, checkpoint)?);
         let mut selection = Self { sparsity, chosen: Vec::new(), left_dense: Vec::new(), names: HashSet::new() };
         for tensor in checkpoint.tensors().iter().filter(|tensor| tensor.is_weight_matrix()) {
             // A tied table that is stored twice must stay the same in both places.
-            let is_table = |other: &&Tensor| {
-                !other.is_block_linear()
-                    && other.shape == tensor.shape
-                    && checkpoint.as_stored(other) == checkpoint.as_stored(tensor)
-            };
+            let is_table = |other: &&Tensor| !other.is_block_linear() && checkpoint.are_copies(other, tensor);
             let copies = || checkpoint.tensors().iter().filter(is_table).chain([tensor]);
             let matches = |globs: &Globs| {
                 !globs.0.is_empty()
@@ -46,8 +42,11 @@ impl<'a> Selection<'a> {
                         copies().any(|copy| globs.matches(copy))
                     }
             };
-            let wanted =
-                if include.0.is_empty() { tensor.is_block_linear() } else { matches(&include) } && !matches(&exclude);
+            let wanted = if include.0.is_empty() {
+                tensor.is_block_linear() && !checkpoint.is_in_draft_block(tensor)
+            } else {
+                matches(&include)
+            } && !matches(&exclude);
             if wanted && sparsity.fits(tensor.width()) {
                 selection.chosen.push(tensor);
                 selection.names.insert(&tensor.name);
@@ -60,6 +59,9 @@ impl<'a> Selection<'a> {
                 );
             }
             selection.left_dense.extend(tensor.is_block_linear().then(|| tensor.name.clone()));
+        }
+        for tensor in checkpoint.tensors().iter().filter(|tensor| tensor.is_unknown_stack()) {
+            journal.fall_back(&tensor.name, "stays dense: it is not known which axis of these experts is their inputs");
         }
         let is_done =
             |tensor: &&&Tensor| sparsity.pattern().is_some_and(|pattern| checkpoint.has_pattern(tensor, pattern));

@@ -27,6 +27,11 @@ pub trait Stage: Settings {
 pub trait StagePlan {
     /// Reads the best checkpoint so far, and writes the tensors that it changes through `context`. Rounds count from 1.
     fn run(&mut self, context: &mut StageContext, input: &Checkpoint, round: u32) -> Result<()>;
+
+    /// The bytes that it offloads from the device to the host.
+    fn offloaded_bytes(&self) -> u64 {
+        0
+    }
 }
 
 /// All of a stage's fields, as the resume state holds them.
@@ -70,6 +75,8 @@ pub struct StageInputs<'a> {
     pub device: &'a DeviceInfo,
     /// The most bytes that the arena may take.
     pub room: u64,
+    /// Whether keeping data on the host frees any of that room, which it does not on a CPU.
+    pub can_offload: bool,
     /// The job's source, if it can be run.
     pub model: Option<&'a Model<'a>>,
     pub selection: &'a Selection<'a>,
@@ -80,6 +87,11 @@ pub struct StageInputs<'a> {
 }
 
 impl<'a> StageInputs<'a> {
+    /// Whether to keep the text's residual stream on the host: the choices, the faster first.
+    pub fn offload_choices(&self) -> impl Iterator<Item = bool> + use<> {
+        [false].into_iter().chain(self.can_offload.then_some(true))
+    }
+
     /// The job's source, for a stage that needs text. The recipe lists no such stage for a model that cannot be run.
     pub fn dense_model(&self) -> Result<&'a Model<'a>> {
         self.model.ok_or_else(|| Error::Internal("a stage needs a model that cannot be run".into()))

@@ -8,7 +8,7 @@ use super::coring::Coring;
 use super::mask::Mask;
 use super::tensor::Tensor;
 use crate::device::View;
-use crate::solvers::{Curvature, PruneTarget, ScoreSolver, TopK, ehap_host, ranking};
+use crate::solvers::{Curvature, EhapSolver, PruneTarget, TopK, ehap_host, ranking};
 use crate::types::{CoringSettings, DType, EhapSettings, Matrix, Real, Result, Sparsity};
 
 /// Prunes one tensor by the curvature of a loss, which it learns from the gradients that it is given.
@@ -100,7 +100,7 @@ impl<T: Real> Ehap<T> {
         let settings = self.settings;
         let scores = match self.common_device(weights) {
             Some((device, weights, fisher, _)) => device.run(
-                |arena| ScoreSolver::new(arena, Sparsity::default(), weights.cols),
+                |arena| EhapSolver::new(arena, Sparsity::default(), weights.cols),
                 |engine, solver| engine.fetch(solver.score(engine, weights, fisher, &settings)?.0),
             )?,
             None => {
@@ -174,7 +174,7 @@ impl<T: Real> Ehap<T> {
         device.run(
             |arena| {
                 (
-                    ScoreSolver::new(arena, target.sparsity, row.cols),
+                    EhapSolver::new(arena, target.sparsity, row.cols),
                     arena.matrix(DType::F32, gradients.len() as u64, row.cols),
                 )
             },

@@ -128,7 +128,7 @@ pub enum Command {
 pub struct Eval {
     /// A folder, a .safetensors file, a shard index or a hub name
     model: PathBuf,
-    /// .txt, .jsonl, .json, their .gz forms, .parquet, folders of them, or hf://datasets/owner/name/file
+    /// .txt, .md, .jsonl, .json, .csv, .tsv, their .gz and .zst forms, .parquet, .arrow, folders of them, or hf://datasets/owner/name/file
     #[arg(long, value_name = "FILE", num_args = 1.., required = true)]
     text: Vec<PathBuf>,
     /// The field of a row that holds its text or its chat [default: text, or else messages]

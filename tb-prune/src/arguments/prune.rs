@@ -28,7 +28,7 @@ pub struct Prune {
     /// Leave the MLPs' inner channels in their order, as adapters of the dense model need
     #[arg(long)]
     keep_order: bool,
-    /// Text to calibrate on: .txt, .jsonl, .json, their .gz forms, .parquet, folders of them, or hf://datasets/owner/name/file [default: the model writes its own]
+    /// Text to calibrate on: .txt, .md, .jsonl, .json, .csv, .tsv, their .gz and .zst forms, .parquet, .arrow, folders of them, or hf://datasets/owner/name/file [default: the model writes its own]
     #[arg(long, value_name = "FILE", num_args = 1..)]
     calibration: Vec<PathBuf>,
     /// The field of a row that holds its text or its chat [default: text, or else messages]
@@ -168,7 +168,7 @@ fn bytes(text: &str) -> std::result::Result<u64, &'static str> {
 impl From<Prune> for Job {
     fn from(flags: Prune) -> Self {
         let mut job = Self::default();
-        job.model = flags.model.filter(|model| !model.is_empty()).map(PathBuf::from);
+        job.model = flags.model.filter(|model| !model.is_empty() || flags.mock_size.is_none()).map(PathBuf::from);
         job.mock_size = flags.mock_size;
         job.sparsity = flags.sparsity;
         job.output = flags.output;

@@ -72,7 +72,8 @@ impl Tier {
         Self::usual().next().expect("every CPU has the scalar tier")
     }
 
-    pub(super) fn name(self) -> CpuTier {
+    /// The name that `--device` knows it by.
+    pub fn name(self) -> CpuTier {
         self.name
     }
 

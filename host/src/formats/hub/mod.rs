@@ -18,7 +18,8 @@ use cache::Cache;
 pub use name::{DatasetFile, Repository};
 
 use super::checkpoint::shard_names;
-use super::{CONFIG, INDEX, SIDE_FILES, TOKENIZER, WEIGHTS};
+use super::side_files::wanted_side_files;
+use super::{CONFIG, INDEX, TOKENIZER, WEIGHTS};
 use crate::types::{Error, Level, Observer, Result};
 
 /// The side files without which a model behaves differently.
@@ -29,25 +30,37 @@ impl Repository {
     /// Returns the folder of a model's files. A whole copy in the cache is used without asking the hub.
     pub fn fetch(&self, observer: &dyn Observer) -> Result<PathBuf> {
         let cache = Cache::of(self)?;
+        if !self.is_cached()? {
+            self.require_online()?;
+            download::model(self, &cache, observer)?;
+        }
         let commit = cache.commit_of(&self.revision);
         let folder = cache.snapshot(&commit);
-        if !has_weights(&folder) {
-            self.require_online()?;
-            return download::model(self, &cache, observer);
-        }
-        // Other tools fetch only the files that they need, so the weights say nothing about the rest.
+        // Other tools fetch only the files that they need, so the weights say nothing about the rest. A side file that
+        // arrives may name further ones.
         let is_unknown = |name: &&str| !folder.join(name).is_file() && !cache.is_known_absent(&commit, name);
-        let unknown: Vec<_> = SIDE_FILES.into_iter().filter(is_unknown).collect();
-        let why = match environment::offline_variable() {
-            _ if unknown.is_empty() => return Ok(folder),
-            Some(variable) => format!("{variable} is set"),
-            None => match download::side_files(self, &cache, &commit, &unknown, observer) {
-                Ok(()) => return Ok(folder),
-                Err(error) if matches!(error, Error::Cancelled) || is_unknown(&TOKENIZER) => return Err(error),
-                Err(error) => error.to_string().rsplit("from the hub: ").next().unwrap_or_default().into(),
-            },
+        let mut asked = Vec::new();
+        let why: String = loop {
+            let wanted = wanted_side_files(&folder);
+            let unknown: Vec<_> =
+                wanted.iter().filter(|name| !asked.contains(*name)).map(String::as_str).filter(is_unknown).collect();
+            match environment::offline_variable() {
+                _ if unknown.is_empty() => return Ok(folder),
+                Some(variable) => break format!("{variable} is set"),
+                None => match download::side_files(self, &cache, &commit, &unknown, observer) {
+                    Ok(()) => asked = wanted,
+                    Err(error) if matches!(error, Error::Cancelled) || is_unknown(&TOKENIZER) => return Err(error),
+                    Err(error) => break error.to_string().rsplit("from the hub: ").next().unwrap_or_default().into(),
+                },
+            }
         };
-        let essential = ESSENTIAL_FILES.into_iter().filter(is_unknown).collect::<Vec<_>>().join(", ");
+        let code = wanted_side_files(&folder).into_iter().filter(|name| name.ends_with(".py")).collect::<Vec<_>>();
+        let essential = ESSENTIAL_FILES
+            .into_iter()
+            .chain(code.iter().map(String::as_str))
+            .filter(is_unknown)
+            .collect::<Vec<_>>()
+            .join(", ");
         if !essential.is_empty() {
             let id = &self.id;
             observer.say(Level::Warn, format!("the cache has no {essential} for {id}, and the hub may have: {why}"));

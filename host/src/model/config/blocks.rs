@@ -42,7 +42,7 @@ impl<'a> BlockParser<'a> {
         let heads = fields.size_up_to("num_attention_heads", None, 1 << 16)?;
         let kv_heads = if family.has_gqa { fields.size("num_key_value_heads", Some(heads))? } else { heads };
         if !heads.is_multiple_of(kv_heads) {
-            return Err(format!("num_key_value_heads ({kv_heads}) must divide num_attention_heads ({heads})"));
+            return Err(format!("num_key_value_heads ({kv_heads}) must divide num_attention_heads ({heads})").into());
         }
         let head_dim = fields.size("head_dim", Some(hidden_size / heads))?;
         if !head_dim.is_multiple_of(2) || !(2..=Attention::MAX_HEAD_DIM.into()).contains(&head_dim) {

@@ -44,6 +44,8 @@ pub struct Family {
     pub embedding: &'static str,
     /// Whether embeddings are multiplied by the square root of the hidden size.
     pub scales_embedding: bool,
+    /// Whether it predicts badly unless the first token of a window is the start token.
+    pub needs_start_token: bool,
     /// Learned positions, in place of RoPE.
     pub positions: Option<PositionTable>,
     pub blocks: &'static str,
@@ -94,6 +96,7 @@ const LLAMA: Family = Family {
     prefixes: &["model.", ""],
     embedding: "embed_tokens",
     scales_embedding: false,
+    needs_start_token: false,
     positions: None,
     blocks: "layers",
     final_norm: "norm",
@@ -144,6 +147,7 @@ const QWEN3: Family = Family {
 const GEMMA2: Family = Family {
     model_type: "gemma2",
     scales_embedding: true,
+    needs_start_token: true,
     norm_kind: NormKind::RmsZeroCentered,
     attention_post_norm: Some("post_attention_layernorm"),
     mlp_norm: "pre_feedforward_layernorm",
@@ -154,7 +158,7 @@ const GEMMA2: Family = Family {
     defaults: r#""num_key_value_heads": 4, "head_dim": 256, "hidden_activation": "gelu_pytorch_tanh",
         "max_position_embeddings": 8192, "tie_word_embeddings": true, "query_pre_attn_scalar": 256,
         "sliding_window": 4096, "sliding_window_pattern": 2, "final_logit_softcapping": 30,
-        "attn_logit_softcapping": 50"#,
+        "attn_logit_softcapping": 50, "bos_token_id": 2"#,
     ..LLAMA
 };
 

@@ -3,8 +3,22 @@
 use serde_json::{Map, Value};
 
 use super::family::{Family, Has};
+use crate::formats::config;
 
-pub type Parsed<T> = Result<T, String>;
+pub type Parsed<T> = Result<T, Refusal>;
+
+/// Why a config gives no spec.
+pub struct Refusal {
+    pub message: String,
+    /// Whether the config is sound, and asks for something that is not implemented.
+    pub is_unsupported: bool,
+}
+
+impl<T: Into<String>> From<T> for Refusal {
+    fn from(message: T) -> Self {
+        Self { message: message.into(), is_unsupported: false }
+    }
+}
 
 /// A JSON object in which `null` means none, over the defaults of a family.
 #[derive(Default)]
@@ -48,10 +62,11 @@ impl Fields {
         convert: impl Fn(&Value) -> Option<T>,
     ) -> Parsed<T> {
         match self.get(key) {
-            None => default.ok_or_else(|| format!("{} is missing; restore the model's own config", self.name(key))),
-            Some(value) => {
-                convert(value).ok_or_else(|| format!("{} is {}, but must be {kind}", self.name(key), brief(value)))
+            None => {
+                default.ok_or_else(|| format!("{} is missing; restore the model's own config", self.name(key)).into())
             }
+            Some(value) => convert(value)
+                .ok_or_else(|| format!("{} is {}, but must be {kind}", self.name(key), brief(value)).into()),
         }
     }
 
@@ -104,13 +119,14 @@ pub fn first_or_usual(names: &[&'static str], is_there: impl Fn(&str) -> bool) -
     names.iter().find(|name| is_there(name)).unwrap_or(&names[0])
 }
 
-pub fn unsupported(key: &str, value: &Value, supported: &str) -> String {
-    format!(
+pub fn unsupported(key: &str, value: &Value, supported: &str) -> Refusal {
+    let message = format!(
         "{key} is {}, which is not supported; {supported}. --method magnitude prunes a model without running it",
         brief(value)
-    )
+    );
+    Refusal { message, is_unsupported: true }
 }
 
 fn brief(value: &Value) -> String {
-    value.to_string().chars().take(80).collect()
+    config::to_text(value, false).chars().take(80).collect()
 }

@@ -14,10 +14,8 @@ use self::fields::{Fields, Parsed, first_or_usual, unsupported};
 use super::spec::{EmbeddingSpec, HeadSpec, LearnedPositions, RopeSpec, Spec};
 use crate::formats::Checkpoint;
 
-/// Whether a config names a family of models that can be run.
-pub fn knows_family(config: &Map<String, Value>) -> bool {
-    FAMILIES.iter().any(|family| config.get("model_type").is_some_and(|name| name == family.model_type))
-}
+/// What `torch.compile` puts before the name of every tensor.
+const COMPILED_PREFIX: &str = "_orig_mod.";
 
 /// The family that a config names, and the part of it that describes the language model.
 fn text_model(config: &Map<String, Value>) -> Parsed<(&'static Family, Map<String, Value>)> {
@@ -43,8 +41,11 @@ fn text_model(config: &Map<String, Value>) -> Parsed<(&'static Family, Map<Strin
 pub fn parse(config: &Map<String, Value>, checkpoint: &Checkpoint) -> Parsed<Spec> {
     let (family, config) = text_model(config)?;
     let fields = &Fields::new(config, family)?;
-    let has = |name: String| checkpoint.get(&name).is_some();
-    let prefix = first_or_usual(family.prefixes, |prefix| has(format!("{prefix}{}.weight", family.final_norm)));
+    let is_compiled = checkpoint.tensors().iter().all(|tensor| tensor.name.starts_with(COMPILED_PREFIX));
+    let outer = if is_compiled { COMPILED_PREFIX } else { "" };
+    let has = |module: &str| checkpoint.get(&format!("{outer}{module}.weight")).is_some();
+    let prefix = first_or_usual(family.prefixes, |prefix| has(&format!("{prefix}{}", family.final_norm)));
+    let prefix = &format!("{outer}{prefix}");
     let hidden_size = fields.size("hidden_size", None)?;
     refuse_the_unimplemented(fields, hidden_size)?;
     let parser = BlockParser::new(fields, family, checkpoint, prefix, hidden_size)?;
@@ -55,13 +56,22 @@ pub fn parse(config: &Map<String, Value>, checkpoint: &Checkpoint) -> Parsed<Spe
         None => RopeSpec::parse(fields, parser.head_dim(), context_length)?,
     };
 
-    let head = first_or_usual(family.lm_heads, |head| has(format!("{head}.weight")));
+    let head = first_or_usual(family.lm_heads, has);
     let (embedding, head) = tables(
         checkpoint,
         format!("{prefix}{}.weight", family.embedding),
-        format!("{head}.weight"),
+        format!("{outer}{head}.weight"),
         fields.flag("tie_word_embeddings", false)?,
     );
+    // A reward model or a classifier has another head. In a model that says it generates, a shard must be missing.
+    let generates =
+        |class: &Value| ["CausalLM", "LMHead", "Generation"].iter().any(|own| class.to_string().contains(own));
+    if let Some(class) = fields.get("architectures").and_then(|classes| classes.get(0))
+        && !generates(class)
+        && checkpoint.get(&head).is_none()
+    {
+        return Err(unsupported("architectures", class, "only models with an LM head are"));
+    }
     let tokens = |key| -> Vec<u32> {
         let ids = fields.get(key).map(|ids| ids.as_array().map_or(std::slice::from_ref(ids), Vec::as_slice));
         ids.into_iter().flatten().filter_map(Value::as_u64).filter(|&id| id < vocab_size).map(|id| id as u32).collect()
@@ -71,6 +81,7 @@ pub fn parse(config: &Map<String, Value>, checkpoint: &Checkpoint) -> Parsed<Spe
         vocab_size,
         context_length,
         start_token: tokens("bos_token_id").first().copied(),
+        window_opener: tokens("bos_token_id").first().copied().filter(|_| family.needs_start_token),
         end_token: tokens("eos_token_id").first().copied(),
         stop_tokens: tokens("eos_token_id"),
         embedding: EmbeddingSpec {
@@ -94,9 +105,12 @@ pub fn parse(config: &Map<String, Value>, checkpoint: &Checkpoint) -> Parsed<Spe
 
 /// The names of the embedding table and of the LM head. Tied ones may be stored under either name, or both.
 fn tables(checkpoint: &Checkpoint, embedding: String, head: String, is_tied: bool) -> (String, String) {
-    match [&embedding, &head].map(|name| checkpoint.get(name).map(|tensor| checkpoint.bytes(tensor))) {
+    match [&embedding, &head].map(|name| checkpoint.get(name)) {
         [None, Some(_)] if is_tied => (head.clone(), head),
-        [first, second] if is_tied && (second.is_none() || first == second) => (embedding.clone(), embedding),
+        [_, None] if is_tied => (embedding.clone(), embedding),
+        [Some(first), Some(second)] if is_tied && checkpoint.are_copies(first, second) => {
+            (embedding.clone(), embedding)
+        }
         _ => (embedding, head),
     }
 }
@@ -106,7 +120,7 @@ fn refuse_the_unimplemented(fields: &Fields, hidden_size: u64) -> Parsed<()> {
         "rope_interleaved": false, "alibi": false, "use_bidirectional_attention": false, "add_cross_attention": false,
         "do_layer_norm_before": true, "_remove_final_layer_norm": false, "layer_norm_elementwise_affine": true,
         "word_embed_proj_dim": hidden_size, "decoder_sparse_step": 1, "mlp_only_layers": [], "clip_qkv": null,
-        "dual_chunk_attention_config": null, "is_causal": true, "attn_logit_softcapping": null,
+        "is_causal": true, "attn_logit_softcapping": null,
         "final_logit_softcapping": null,
     });
     let mut unread = usual.as_object().into_iter().flatten().filter(|(key, _)| !fields.knows(key));

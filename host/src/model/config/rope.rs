@@ -28,7 +28,9 @@ impl RopeSpec {
         [config, own].iter().filter(|_| !config.knows(SHARE)).try_for_each(|fields| fields.only(SHARE, 1))?;
         let turning = (head_dim as f64 * own.number(SHARE, Some(config.number(SHARE, Some(1.0))?))?) as u64;
         if !turning.is_multiple_of(2) || !(2..=head_dim).contains(&turning) {
-            return Err(format!("{} must turn an even number of a head's {head_dim} channels", config.name(SHARE)));
+            return Err(
+                format!("{} must turn an even number of a head's {head_dim} channels", config.name(SHARE)).into()
+            );
         }
         let (base, pairs) = (own.number("rope_theta", Some(usual_base))?, turning / 2);
         let plain = |pair: u64| base.powf(-(pair as f64) / pairs as f64);

@@ -19,6 +19,8 @@ pub struct Spec {
     pub context_length: u64,
     /// The token that opens a document.
     pub start_token: Option<u32>,
+    /// The token that every window of text must start with, even in the middle of a document.
+    pub window_opener: Option<u32>,
     /// The token that ends a document.
     pub end_token: Option<u32>,
     /// The tokens that end an answer.

@@ -16,13 +16,13 @@ use super::stage::{Stage, StageInfo, StageInputs, StagePlan, TextNeed};
 use crate::calibration::{TextSampler, TextSize, Windows};
 use crate::device::{Arena, View};
 use crate::formats::Checkpoint;
-use crate::inference::BatchSampler;
+use crate::inference::{BatchSampler, Weights};
 use crate::journal::Curve;
 use crate::model::{
     BlockLayout, Gradients, Loss, LossGradients, LossOptions, Network, Pass, Prediction, RopeTables, Tape, Target,
     Transfer,
 };
-use crate::solvers::{LrSchedule, MaskedOptimizer, Parameter};
+use crate::solvers::{LrSchedule, MaskedOptimizer, TrainedTensor};
 use crate::types::{DType, Effort, Error, Level, Matrix, Progress, Result, TuningSettings};
 
 /// The progress bar's steps.
@@ -114,11 +114,15 @@ impl StagePlan for DistilPlan<'_> {
         self.teacher.load(engine, self.transfer, self.dense)?;
         self.student.load(engine, self.transfer, sparse)?;
         self.groups.iter_mut().try_for_each(|group| group.start(engine, &self.optimizer, sparse))?;
-        let mut at =
-            if path.exists() { snapshot::restore(engine, &path, &mut self.parameters())? } else { Position::default() };
+        let mut at = Position::default();
+        if path.exists() {
+            let curve;
+            (at, curve) = snapshot::restore(engine, &path, &mut self.parameters())?;
+            context.journal.results.curves.extend(curve);
+        }
         let outcome = self.train(context, &mut at);
         if matches!(outcome, Err(Error::Cancelled)) && at.tokens > 0 {
-            snapshot::save(engine, &path, at, &self.parameters())?;
+            self.save(context, at)?;
         }
         outcome?;
         context.journal.results.distilled_tokens = at.tokens;
@@ -127,14 +131,20 @@ impl StagePlan for DistilPlan<'_> {
 }
 
 impl DistilPlan<'_> {
-    fn parameters(&mut self) -> Vec<&mut Parameter> {
+    fn parameters(&mut self) -> Vec<&mut TrainedTensor> {
         self.groups.iter_mut().flat_map(ParameterGroup::parameters).collect()
+    }
+
+    fn save(&mut self, context: &StageContext, at: Position) -> Result<()> {
+        let curve = context.journal.results.curves.last().filter(|curve| curve.name == CURVE);
+        snapshot::save(context.engine, &context.resume.folder().join(SNAPSHOT), at, curve, &self.parameters())
     }
 
     /// Goes on from `at`, which is always the position after the last whole step.
     fn train(&mut self, context: &mut StageContext, at: &mut Position) -> Result<()> {
         let (engine, observer, batch) = (context.engine, context.journal.observer, self.student_residual.rows as usize);
-        let (mut progress, mut ticks) = (Progress::start(observer, "distilling", TICKS), 0);
+        let mut progress = Progress::start(observer, "distilling", TICKS);
+        progress.advance(at.tick)?;
         let pass = Pass::new(engine, &self.student.spec, self.rope, self.tape.spare())?;
         let (TuningSettings { distill_tokens, minutes, .. }, started, earlier) =
             (self.settings, Instant::now(), at.seconds);
@@ -156,15 +166,16 @@ impl DistilPlan<'_> {
                 self.step(&pass, ids, LrSchedule { progress: share.midpoint(share_done(tokens)), peak_lr })?;
                 *at =
                     Position { tokens, done_in_round: at.done_in_round + ids.len() as u64, seconds: seconds(), ..*at };
-                if at.seconds > saved + interval {
-                    snapshot::save(engine, &context.resume.folder().join(SNAPSHOT), *at, &self.parameters())?;
-                    saved = seconds();
-                }
-                let now = ((share * TICKS as f64) as u64).min(TICKS);
-                if at.tokens == ids.len() as u64 || now / TICKS_IN_POINT > ticks / TICKS_IN_POINT {
+                let (before, now) = (at.tick, ((share * TICKS as f64) as u64).min(TICKS));
+                at.tick = now;
+                if at.tokens == ids.len() as u64 || now / TICKS_IN_POINT > before / TICKS_IN_POINT {
                     self.plot(context, ids.len() as u64, at.tokens)?;
                 }
-                progress.advance(now - std::mem::replace(&mut ticks, now))?;
+                if at.seconds > saved + interval {
+                    self.save(context, *at)?;
+                    saved = seconds();
+                }
+                progress.advance(now.saturating_sub(before))?;
             }
             engine.synchronize()?;
             observer.say(Level::Debug, format!("distilled on {} tokens", at.tokens));
@@ -192,7 +203,9 @@ impl DistilPlan<'_> {
         let sampler = context.text_sampler.ok_or_else(|| Error::Internal("distillation has no text sampler".into()))?;
         let size = TextSize { tokens: at.round_tokens, ..self.round };
         let progress = &mut Progress::unseen(context.journal.observer);
-        Ok(sampler.sample(context.engine, &self.teacher, &self.sampler, at.round, size, progress)?.windows)
+        Ok(sampler
+            .sample(context.engine, Weights::Resident(&self.teacher), &self.sampler, at.round, size, progress)?
+            .windows)
     }
 
     /// Adds the KL divergence of the last step, which had `in_step` tokens, to the report's curve.

@@ -9,7 +9,8 @@ use serde::{Deserialize, Serialize};
 
 use crate::device::{Engine, View};
 use crate::formats::{cannot_write, replace_file};
-use crate::solvers::Parameter;
+use crate::journal::Curve;
+use crate::solvers::TrainedTensor;
 use crate::types::{Error, Result};
 
 /// How far distillation has come.
@@ -23,6 +24,9 @@ pub struct Position {
     /// The tokens that are done in all rounds.
     pub tokens: u64,
     pub seconds: f64,
+    /// The progress bar's count, which also spaces the curve's points.
+    #[serde(default)]
+    pub tick: u64,
 }
 
 /// The file has the version of the `resume.json` beside it.
@@ -30,10 +34,23 @@ pub struct Position {
 struct Header {
     position: Position,
     scales_and_steps: Vec<(f64, i32)>,
+    /// The report's curve so far, which `resume.json` does not get until the stage ends.
+    #[serde(default)]
+    curve: Option<Curve>,
 }
 
-pub fn save(engine: &Engine, path: &Path, position: Position, parameters: &[&mut Parameter]) -> Result<()> {
-    let header = Header { position, scales_and_steps: parameters.iter().map(|own| (own.scale, own.steps)).collect() };
+pub fn save(
+    engine: &Engine,
+    path: &Path,
+    position: Position,
+    curve: Option<&Curve>,
+    parameters: &[&mut TrainedTensor],
+) -> Result<()> {
+    let header = Header {
+        position,
+        scales_and_steps: parameters.iter().map(|own| (own.scale, own.steps)).collect(),
+        curve: curve.cloned(),
+    };
     replace_file(path, |file| {
         let mut bytes = serde_json::to_vec(&header).map_err(|error| Error::Internal(error.to_string()))?;
         file.write_all(&bytes).and_then(|()| file.write_all(b"\n")).map_err(cannot_write(path))?;
@@ -45,7 +62,11 @@ pub fn save(engine: &Engine, path: &Path, position: Position, parameters: &[&mut
     })
 }
 
-pub fn restore(engine: &Engine, path: &Path, parameters: &mut [&mut Parameter]) -> Result<Position> {
+pub fn restore(
+    engine: &Engine,
+    path: &Path,
+    parameters: &mut [&mut TrainedTensor],
+) -> Result<(Position, Option<Curve>)> {
     let damaged = |why: &dyn std::fmt::Display| {
         Error::Output(format!("cannot resume from {}: {why}; remove it to distil from the start", path.display()))
     };
@@ -63,5 +84,5 @@ pub fn restore(engine: &Engine, path: &Path, parameters: &mut [&mut Parameter]) 
             engine.upload(matrix, &bytes)?;
         }
     }
-    Ok(header.position)
+    Ok((header.position, header.curve))
 }

@@ -9,7 +9,7 @@ use crate::model::{
     BlockLayout, BlockSpec, Gradients, Loss, LossGradients, LossOptions, Network, Pass, Prediction, ProjectionSpec,
     RopeTables, Spec, Tape, Target, Transfer, Workspace,
 };
-use crate::solvers::{Curvature, PruneTarget, ScoreSolver};
+use crate::solvers::{Curvature, EhapSolver, PruneTarget};
 use crate::stages::context::StageContext;
 use crate::stages::stage::StageInputs;
 use crate::types::{DType, Matrix, Method, Progress, Result, Strategy};
@@ -33,7 +33,7 @@ pub struct GradientPruner {
     backprop: Backprop,
     /// One tensor in f32. It and the solver share their memory with `backprop`.
     weights: Matrix,
-    solver: ScoreSolver,
+    solver: EhapSolver,
 }
 
 /// What a forward and a backward pass over one window need.
@@ -74,7 +74,7 @@ impl GradientPruner {
                 loss: Loss::new(arena, spec, seq_len, LossOptions { has_teacher: false, has_gradients: true }),
             });
             let solving = |arena: &mut Arena| {
-                (arena.matrix(DType::F32, 1, largest), ScoreSolver::new(arena, target.sparsity, largest))
+                (arena.matrix(DType::F32, 1, largest), EhapSolver::new(arena, target.sparsity, largest))
             };
             (curvatures, backprop, arena.phase(solving))
         });

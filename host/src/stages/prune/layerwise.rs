@@ -12,7 +12,7 @@ use crate::model::{
     Activations, Block, BlockLayout, BlockSpec, Embedder, KernelPolicy, OperatorSpec, Pass, Placement, ProjectionKind,
     ProjectionSpec, RopeTables, Spec, Sublayer, Transfer, WeightFormat, Workspace,
 };
-use crate::solvers::{ChannelSorter, LayerSolver};
+use crate::solvers::{ChannelPermuter, LayerSolver};
 use crate::stages::context::StageContext;
 use crate::stages::residual_stream::ResidualStream;
 use crate::stages::stage::StageInputs;
@@ -63,7 +63,7 @@ pub struct Layerwise<'a> {
     cached_inputs: Matrix,
 }
 
-/// One block, with what prunes it. The solvers and the sorter share their memory with the activations.
+/// One block, with what prunes it. The solvers and the permuter share their memory with the activations.
 struct BlockPlan {
     block: Block,
     /// For each projection, if the pattern divides its inputs.
@@ -74,7 +74,7 @@ struct BlockPlan {
 /// The search for a better order of an MLP's inner channels.
 #[derive(Clone, Copy)]
 struct Reordering {
-    sorter: ChannelSorter,
+    permuter: ChannelPermuter,
     /// One row of u32: for each place, the channel to put there.
     order: Matrix,
 }
@@ -100,7 +100,7 @@ impl<'a> Layerwise<'a> {
             && !spec.has_experts()
             && text.tokens.saturating_mul(2 * widest) <= CACHE_BYTES;
 
-        arena.first_fit(inputs.room, [false, true], |arena, is_on_host| {
+        arena.first_fit(inputs.room, inputs.offload_choices(), |arena, is_on_host| {
             let (transfer, rope) = (Transfer::new(arena), RopeTables::new(arena, spec, text.seq_len));
             let residual = ResidualStream::new(arena, text.tokens, batch, hidden_size, is_on_host);
             let embedder = arena.phase(|arena| Embedder::new(arena, spec, batch));
@@ -131,6 +131,10 @@ impl<'a> Layerwise<'a> {
                 cached_inputs,
             }
         })
+    }
+
+    pub fn offloaded_bytes(&self) -> u64 {
+        self.residual.offloaded_bytes()
     }
 
     pub fn run(&self, context: &mut StageContext, input: &Checkpoint) -> Result<()> {
@@ -270,10 +274,10 @@ impl<'a> Layerwise<'a> {
         reordering: Option<Reordering>,
     ) -> Result<Permute> {
         match (reordering, kind, &sublayer.projections()[..]) {
-            (Some(Reordering { sorter, order }), ProjectionKind::GateUp, [.., down]) => {
+            (Some(Reordering { permuter, order }), ProjectionKind::GateUp, [.., down]) => {
                 let batch = self.residual.bring(pass.engine, 0..self.batch_copy.rows)?;
                 let inputs = sublayer.input_of(pass, ProjectionKind::Down, batch)?;
-                Ok(Permute::Rows(order, sorter.sort(pass.engine, down.dense.value, inputs.all)?))
+                Ok(Permute::Rows(order, permuter.sort(pass.engine, down.dense.value, inputs.all)?))
             }
             (Some(Reordering { order, .. }), ProjectionKind::Down, _) => Ok(Permute::Columns(order)),
             _ => Ok(Permute::Nothing),
@@ -296,7 +300,8 @@ impl<'a> Layerwise<'a> {
             if let Permute::Columns(order) = permute {
                 solver.reorder_columns(engine, order)?;
             }
-            let mut solution = solver.solve(engine, method, &coring, hessians.of(expert))?;
+            let (hessian, tokens) = hessians.of(expert);
+            let mut solution = solver.solve(engine, method, &coring, hessian, tokens)?;
             if let Permute::Rows(order, search) = &permute {
                 engine.upload(*order, &search.recv().map_err(|error| Error::Internal(error.to_string()))?)?;
                 task.reorder_biases(context, *order, solver.dense)?;
@@ -321,14 +326,14 @@ impl Reordering {
     ) -> Option<Self> {
         let OperatorSpec::Mlp(mlp) = &block.ffn.operator else { return None };
         settings.reorders_channels.then(|| Self {
-            sorter: ChannelSorter::new(arena, settings.pattern, (mlp.down.outputs, mlp.down.inputs), batch),
+            permuter: ChannelPermuter::new(arena, settings.pattern, mlp.down.outputs, mlp.down.inputs, batch),
             order: order.reused(DType::U32, 1, mlp.down.inputs),
         })
     }
 }
 
 fn plan_solver(arena: &mut Arena, device: &DeviceInfo, pattern: Pattern, spec: &ProjectionSpec) -> Option<LayerSolver> {
-    pattern.divides(spec.inputs).then(|| LayerSolver::new(arena, device, pattern, (spec.outputs, spec.inputs)))
+    pattern.divides(spec.inputs).then(|| LayerSolver::new(arena, device, pattern, spec.outputs, spec.inputs))
 }
 
 fn has_parallel_blocks(spec: &Spec) -> bool {

@@ -99,4 +99,8 @@ impl StagePlan for PrunePlan<'_> {
         }
         if self.others.is_empty() { Ok(()) } else { self.tensorwise.run(context, input, &self.others, &target) }
     }
+
+    fn offloaded_bytes(&self) -> u64 {
+        if let Some(Calibrated::Layerwise(pruner)) = &self.calibrated { pruner.offloaded_bytes() } else { 0 }
+    }
 }

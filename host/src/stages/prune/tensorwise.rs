@@ -3,7 +3,7 @@
 use crate::device::{Arena, Engine, View};
 use crate::formats::{Checkpoint, Tensor, values};
 use crate::model::Transfer;
-use crate::solvers::{Curvature, PruneTarget, ScoreSolver, Selector, plain};
+use crate::solvers::{Curvature, EhapSolver, PruneTarget, Selector, ehap_host};
 use crate::stages::context::StageContext;
 use crate::types::{Compensation, DType, Error, Matrix, Method, Progress, Redistribution, Result, Strategy};
 
@@ -22,7 +22,7 @@ enum Mode {
     /// Each group decides alone, so a tensor streams through in its stored type.
     Streamed(Selector),
     /// A decision depends on the whole tensor, which is on the device in f32.
-    Whole { transfer: Transfer, solver: ScoreSolver, fisher: Matrix },
+    Whole { transfer: Transfer, solver: EhapSolver, fisher: Matrix },
 }
 
 impl<'a> Tensorwise<'a> {
@@ -43,7 +43,7 @@ impl<'a> Tensorwise<'a> {
             }
             None => {
                 let count = tensors.iter().map(|tensor| tensor.count()).fold(0, u64::max);
-                let (transfer, solver) = (Transfer::new(arena), ScoreSolver::new(arena, target.sparsity, count));
+                let (transfer, solver) = (Transfer::new(arena), EhapSolver::new(arena, target.sparsity, count));
                 (
                     count,
                     Mode::Whole { transfer, solver, fisher: arena.optional(fishers.is_some(), DType::F32, 1, count) },
@@ -115,7 +115,7 @@ impl<'a> Tensorwise<'a> {
                     values::decode::<f64>(precision, dense),
                     given.map(|(precision, bytes)| values::decode(precision, &bytes)),
                 );
-                plain::prune(&mut weights, fisher.as_deref_mut(), &[], target);
+                ehap_host::prune(&mut weights, fisher.as_deref_mut(), &[], target);
                 *pruned = values::encode(precision, &weights);
                 Ok(())
             }

@@ -2,14 +2,18 @@
 //! model's input, and so also makes up for the blocks below it. One block is on the device at a time.
 
 mod sensitivity;
+mod step_size;
+
+use std::ops::Range;
 
 use fastrand::Rng;
 use serde::Serialize;
 use tb_kernels::ops::{BlockError, Convert, Epilogue};
 
 use self::sensitivity::Sensitivity;
+use self::step_size::StepSize;
 use super::context::StageContext;
-use super::parameter_group::{ParameterGroup, peak_lr_for, plan_optimizer};
+use super::parameter_group::{ParameterGroup, plan_optimizer};
 use super::residual_stream::ResidualStream;
 use super::stage::{Stage, StageInfo, StageInputs, StagePlan, TextNeed};
 use crate::calibration::{Split, TextSize};
@@ -22,10 +26,6 @@ use crate::model::{
 };
 use crate::solvers::{LrSchedule, MaskedOptimizer};
 use crate::types::{DType, Effort, Level, Matrix, Progress, Result, TuningSettings};
-
-const WINDOWS_IN_STEP: u64 = 2;
-/// The peak learning rate, as a share of a tensor's typical weight.
-const PEAK_LR: f64 = 0.07;
 
 /// The settings of block tuning.
 #[derive(Clone, Copy, Serialize)]
@@ -44,9 +44,10 @@ impl Tune {
 struct TunePlan<'a> {
     dense: &'a Model<'a>,
     epochs: u32,
+    peak_lr: f64,
     seed: u64,
     /// The indices of the windows in the two streams. Held-out ones are last.
-    windows: Split<Vec<u64>>,
+    windows: Split<Range<u64>>,
     sensitivity: Option<Sensitivity>,
     transfer: Transfer,
     rope: RopeTables,
@@ -75,12 +76,12 @@ impl Stage for Tune {
         let (dense, Split { calibration, held_out }) = (inputs.dense_model()?, inputs.text);
         let (spec, pattern) = (&dense.spec, inputs.selection.sparsity.pattern().unwrap_or_default());
         let all = TextSize { tokens: calibration.tokens + held_out.tokens, ..calibration };
-        let step = (WINDOWS_IN_STEP * all.seq_len).min(calibration.tokens);
+        let StepSize { tokens: step, peak_lr } = StepSize::new(spec, calibration);
         let (batch, trained) = (all.batch(inputs.device).max(step), calibration.tokens / all.seq_len);
         let compresses = WeightFormat::compression_pays(inputs.device, spec.hidden_size);
         let placement = if compresses { Placement::Editable(WeightFormat::Sparse24) } else { Placement::DENSE };
 
-        Ok(Box::new(arena.first_fit(inputs.room, [false, true], |arena, is_on_host| {
+        Ok(Box::new(arena.first_fit(inputs.room, inputs.offload_choices(), |arena, is_on_host| {
             let sensitivity = arena.phase(|arena| Sensitivity::new(arena, spec, calibration));
             let [sparse_stream, dense_stream] =
                 [(); 2].map(|()| ResidualStream::new(arena, all.tokens, batch, spec.hidden_size, is_on_host));
@@ -96,11 +97,9 @@ impl Stage for Tune {
             TunePlan {
                 dense,
                 epochs: self.tuning.epochs.unwrap_or(Self::usual_epochs(spec)),
+                peak_lr,
                 seed: inputs.seed,
-                windows: Split {
-                    calibration: (0..trained).collect(),
-                    held_out: (trained..all.tokens / all.seq_len).collect(),
-                },
+                windows: Split { calibration: 0..trained, held_out: trained..all.tokens / all.seq_len },
                 rope: RopeTables::new(arena, spec, all.seq_len),
                 activations: Activations::for_backward(arena, spec, batch),
                 metric: arena.optional(sensitivity.is_some(), DType::Bf16, spec.hidden_size, spec.hidden_size),
@@ -151,6 +150,10 @@ impl StagePlan for TunePlan<'_> {
         self.targets.close();
         Ok(())
     }
+
+    fn offloaded_bytes(&self) -> u64 {
+        self.inputs.offloaded_bytes().saturating_add(self.targets.offloaded_bytes())
+    }
 }
 
 /// The tuning of one block.
@@ -176,11 +179,12 @@ impl BlockTrainer<'_> {
         if self.group.is_empty() {
             return progress.advance(plan.epochs.into());
         }
-        let before = self.mean_error(&plan.windows.held_out)?;
+        let held_out = Vec::from_iter(plan.windows.held_out.clone());
+        let before = self.mean_error(&held_out)?;
         self.group.start(engine, &plan.optimizer, sparse)?;
         let points = self.train(progress)?;
         context.journal.results.curves.push(Curve { name: name.clone(), points });
-        let after = self.mean_error(&plan.windows.held_out)?;
+        let after = self.mean_error(&held_out)?;
         context
             .journal
             .observer
@@ -198,9 +202,10 @@ impl BlockTrainer<'_> {
     /// Runs all epochs. Gives the error on one step's worth of held-out windows, by the epochs done.
     fn train(&mut self, progress: &mut Progress) -> Result<Vec<[f64; 2]>> {
         let (plan, engine, in_step) = (self.plan, self.pass.engine, self.windows_in_step());
-        let probe = &plan.windows.held_out[..plan.windows.held_out.len().min(in_step)];
-        let (mut points, mut order) = (vec![[0.0, self.mean_error(probe)?]], plan.windows.calibration.clone());
-        let (steps, peak_lr) = (order.chunks(in_step).len() as f64, peak_lr_for(&plan.dense.spec, PEAK_LR));
+        let probe = &Vec::from_iter(plan.windows.held_out.clone().take(in_step));
+        let (mut points, mut order) =
+            (vec![[0.0, self.mean_error(probe)?]], Vec::from_iter(plan.windows.calibration.clone()));
+        let (steps, peak_lr) = (order.chunks(in_step).len() as f64, plan.peak_lr);
         for epoch in 0..plan.epochs {
             self.rng.shuffle(&mut order);
             for (step, windows) in order.chunks(in_step).enumerate() {

@@ -1,0 +1,14 @@
+//! What a job is told of the machine that it runs on.
+
+use crate::device::DeviceInfo;
+use crate::types::CpuTier;
+
+pub struct Machine {
+    pub device: DeviceInfo,
+    /// The instructions that are used, if the device is the CPU.
+    pub tier: Option<CpuTier>,
+    /// The most bytes that the job may take on the device.
+    pub room: u64,
+    /// The free bytes of the host, if the device has memory of its own.
+    pub host_room: Option<u64>,
+}

@@ -1,0 +1,101 @@
+//! Jobs on a device with little memory of its own. A CPU stands in for such a card.
+
+use std::path::Path;
+
+use super::{Inputs, Job, Machine, PlannedJob, Recipe};
+use crate::backend::Host;
+use crate::backend::cpu::{Cpu, Tier};
+use crate::device::{Device, DeviceInfo, Engine, Op};
+use crate::journal::Journal;
+use crate::report::Report;
+use crate::types::{Effort, Error, Result, Silent};
+
+const MIB: u64 = 1 << 20;
+
+/// A device that refuses any allocation over a size, whatever it has said is free.
+struct Card(Host<Cpu>, u64);
+
+impl Device for Card {
+    fn info(&self) -> &DeviceInfo {
+        self.0.info()
+    }
+
+    fn reserve(&mut self, bytes: u64) -> Result<u64> {
+        if bytes > self.1 { Err(Error::Device("out of memory".into())) } else { self.0.reserve(bytes) }
+    }
+
+    unsafe fn execute(&self, op: &Op) -> Result<()> {
+        // SAFETY: the arena is the inner device's, so the caller's guarantees hold for it.
+        unsafe { self.0.execute(op) }
+    }
+
+    unsafe fn upload(&self, address: u64, bytes: &[u8]) -> Result<()> {
+        // SAFETY: the arena is the inner device's, so the caller's guarantees hold for it.
+        unsafe { self.0.upload(address, bytes) }
+    }
+
+    unsafe fn download(&self, address: u64, bytes: &mut [u8]) -> Result<()> {
+        // SAFETY: the arena is the inner device's, so the caller's guarantees hold for it.
+        unsafe { self.0.download(address, bytes) }
+    }
+}
+
+#[derive(Clone, Copy)]
+struct Memory {
+    /// What the card says is free, and what it really gives.
+    free: u64,
+    given: u64,
+    host: u64,
+}
+
+const PLENTY: Memory = Memory { free: u64::MAX, given: u64::MAX, host: u64::MAX };
+
+/// Gives the report and the weights.
+fn run(job: &Job, memory: Memory) -> Result<(Report, Vec<u8>)> {
+    let (mut journal, inputs) = (Journal::new(&Silent), Inputs::open(job, false, &Silent)?);
+    let mut engine = Engine::new(Card(Host::new(Cpu::new(Tier::best())), memory.given));
+    engine.limit(memory.free);
+    let machine =
+        Machine { device: engine.info().clone(), tier: None, room: engine.room(), host_room: Some(memory.host) };
+    let recipe = Recipe::new(job, &inputs, machine, &mut journal)?;
+    let planned = PlannedJob::new(&recipe, &mut journal)?;
+    planned.check_memory(&engine)?;
+    let report = planned.execute(&mut engine, journal)?;
+    Ok((report, std::fs::read(inputs.output.path.join("model.safetensors")).unwrap()))
+}
+
+/// A job whose activations are more than all else that it holds.
+fn job_in(folder: &Path, effort: Effort, samples: u64) -> Job {
+    let stories = std::fs::read(concat!(env!("CARGO_MANIFEST_DIR"), "/assets/tiny-llama/stories.jsonl")).unwrap();
+    std::fs::write(folder.join("text.jsonl"), stories.repeat(4)).unwrap();
+    let mut job = Job { effort: Some(effort), samples: Some(samples), force: true, ..Job::default() };
+    (job.calibration, job.output) = (vec![folder.join("text.jsonl")], Some(folder.join("out")));
+    (job.include, job.tuning.epochs) = (vec!["*.1.*".into()], (effort > Effort::Fast).then_some(1));
+    job
+}
+
+#[test]
+fn activations_move_to_the_host_to_fit_and_no_byte_changes() {
+    let folder = tempfile::tempdir().unwrap();
+    for (effort, samples) in [(Effort::Balanced, 200), (Effort::Fast, 400)] {
+        let job = job_in(folder.path(), effort, samples);
+        let (roomy, wanted) = run(&job, PLENTY).unwrap();
+        let (tight, found) = run(&job, Memory { free: 24 * MIB, ..PLENTY }).unwrap();
+        assert!(tight.plan.peak_device_bytes < roomy.plan.peak_device_bytes && found == wanted, "{effort}");
+
+        let refusal = |memory| run(&job, memory).unwrap_err().to_string();
+        let least = format!("needs {:.1} MiB", tight.plan.peak_device_bytes as f64 / MIB as f64);
+        assert!(refusal(Memory { free: MIB, ..PLENTY }).contains(&least), "{effort}");
+        assert!(refusal(Memory { free: 24 * MIB, host: 8 * MIB, ..PLENTY }).contains("the host's memory"), "{effort}");
+    }
+}
+
+#[test]
+fn a_card_that_gives_less_than_it_called_free_gets_a_smaller_layout() {
+    let folder = tempfile::tempdir().unwrap();
+    let job = job_in(folder.path(), Effort::Fast, 400);
+    let (report, found) = run(&job, Memory { given: 24 * MIB, ..PLENTY }).unwrap();
+    assert!(report.plan.peak_device_bytes <= 24 * MIB && report.fallbacks.iter().any(|own| own.subject == "memory"));
+    assert!(found == run(&job, PLENTY).unwrap().1);
+    assert!(run(&job, Memory { given: MIB, ..PLENTY }).unwrap_err().to_string().contains("out of memory"));
+}

@@ -1,0 +1,58 @@
+//! The batch size and the learning rate of block tuning, by the amount of calibration text.
+
+use crate::calibration::TextSize;
+use crate::model::Spec;
+use crate::stages::parameter_group::peak_lr_for;
+
+const WINDOWS_IN_STEP: u64 = 2;
+/// The peak learning rate with enough text, as a share of a tensor's typical weight.
+const PEAK_LR: f64 = 0.07;
+/// From this many tokens on, the full learning rate was best. A narrow model needs fewer, in proportion to its width.
+const ENOUGH_TOKENS: u64 = 65_536;
+const ENOUGH_TOKENS_PER_CHANNEL: u64 = 128;
+/// The steps that enough text gives in an epoch, with windows of the usual length.
+const STEPS_IN_ENOUGH: u64 = 16;
+
+#[derive(Debug, PartialEq)]
+pub struct StepSize {
+    /// The tokens of one step, which are whole windows.
+    pub tokens: u64,
+    pub peak_lr: f64,
+}
+
+impl StepSize {
+    /// Many large steps on little text overfit it, and wreck the model. So with too little text the learning rate falls
+    /// with the square root of the text's size, and short windows are joined into steps of the usual size.
+    pub fn new(spec: &Spec, text: TextSize) -> Self {
+        Self::of_width(spec.hidden_size, peak_lr_for(spec, PEAK_LR), text)
+    }
+
+    fn of_width(hidden_size: u64, full_lr: f64, TextSize { tokens, seq_len }: TextSize) -> Self {
+        let enough = ENOUGH_TOKENS.min(ENOUGH_TOKENS_PER_CHANNEL * hidden_size);
+        let joined = if tokens < enough { enough / STEPS_IN_ENOUGH / seq_len } else { 0 };
+        Self {
+            tokens: (WINDOWS_IN_STEP.max(joined) * seq_len).min(tokens),
+            peak_lr: full_lr * (tokens as f64 / enough as f64).sqrt().min(1.0),
+        }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn only_a_small_calibration_changes_the_steps() {
+        for (hidden_size, windows, seq_len, tokens, peak_lr) in [
+            (4096, 128, 2048, 4096, 1.0),
+            (768, 128, 1024, 2048, 1.0),
+            (64, 128, 256, 512, 1.0),
+            (576, 8, 2048, 4096, 0.5),
+            (576, 64, 256, 4096, 0.5),
+            (576, 4, 256, 1024, 0.125),
+        ] {
+            let found = StepSize::of_width(hidden_size, 1.0, TextSize { tokens: windows * seq_len, seq_len });
+            assert_eq!(found, StepSize { tokens, peak_lr }, "{windows} x {seq_len} at {hidden_size}");
+        }
+    }
+}
