@@ -4,18 +4,18 @@ use crate::intrinsics::fma;
 use crate::math::{exp, normal_below, normal_density};
 use crate::matrix::{CHUNK, chunk_of};
 
-/// A function `f`, and its slope `f'`.
+/// A function `f`, and its derivative `f'`.
 #[repr(u32)]
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Activation {
-    /// `x / (1 + exp(-x))`. With `s = 1 / (1 + exp(-x))`, the slope is `s * fma(x, 1 - s, 1)`.
+    /// `x / (1 + exp(-x))`. With `s = 1 / (1 + exp(-x))`, the derivative is `s * fma(x, 1 - s, 1)`.
     Silu,
-    /// The same with `x * fma(B, x * x, A)` in the exponent, for the two of [`Self::CUBIC`]. The slope is
+    /// `x * s`, where `s = 1 / (1 + exp(-x * fma(B, x * x, A)))` for the two of [`Self::CUBIC`]. The derivative is
     /// `s * fma(x * fma(3 B, x * x, A), 1 - s, 1)`.
     GeluTanh,
-    /// `x * normal_below(x)`. The slope is `fma(x, normal_density(x), normal_below(x))`.
+    /// `x * normal_below(x)`. The derivative is `fma(x, normal_density(x), normal_below(x))`.
     Gelu,
-    /// 0 where `x < 0`, else `x`. The slope is 1 where `x > 0`, else 0.
+    /// 0 where `x < 0`, else `x`. The derivative is 1 where `x > 0`, else 0.
     Relu,
 }
 
@@ -23,7 +23,7 @@ const A: f32 = 1.595_769;
 const B: f32 = 0.044_715 * A;
 
 impl Activation {
-    /// All of them.
+    /// Every activation function.
     pub const ALL: [Self; 4] = [Self::Silu, Self::GeluTanh, Self::Gelu, Self::Relu];
     /// `A`, which is `2 sqrt(2 / π)`, and `B`.
     pub const CUBIC: [f32; 2] = [A, B];
@@ -40,7 +40,7 @@ impl Activation {
         }
     }
 
-    /// With one branch for a whole chunk.
+    /// `f` of each element, with one branch for the whole chunk.
     #[inline(always)]
     pub(crate) fn values(self, x: [f32; CHUNK]) -> [f32; CHUNK] {
         match self {
@@ -51,12 +51,13 @@ impl Activation {
         }
     }
 
+    /// `f'` of each element.
     #[inline(always)]
-    pub(crate) fn slopes(self, x: [f32; CHUNK]) -> [f32; CHUNK] {
+    pub(crate) fn derivatives(self, x: [f32; CHUNK]) -> [f32; CHUNK] {
         match self {
-            Self::Silu => chunk_of(|i| gated_slope(x[i], x[i])),
+            Self::Silu => chunk_of(|i| gated_derivative(x[i], x[i])),
             Self::GeluTanh => {
-                chunk_of(|i| gated_slope(x[i] * fma(B, x[i] * x[i], A), x[i] * fma(3.0 * B, x[i] * x[i], A)))
+                chunk_of(|i| gated_derivative(x[i] * fma(B, x[i] * x[i], A), x[i] * fma(3.0 * B, x[i] * x[i], A)))
             }
             Self::Gelu => chunk_of(|i| fma(x[i], normal_density(x[i]), normal_below(x[i]))),
             Self::Relu => chunk_of(|i| f32::from(x[i] > 0.0)),
@@ -65,7 +66,7 @@ impl Activation {
 }
 
 #[inline(always)]
-fn gated_slope(exponent: f32, factor: f32) -> f32 {
+fn gated_derivative(exponent: f32, factor: f32) -> f32 {
     let s = 1.0 / (1.0 + exp(-exponent));
     s * fma(factor, 1.0 - s, 1.0)
 }

@@ -1,4 +1,6 @@
-//! What the fused attention kernels share: tiles of scores that never leave registers.
+//! What the fused attention kernels share: tiles of scores that never leave registers, and the online softmax.
+//!
+//! A strip is the 16 rows of a tile that one warp holds. Each lane has a part of two of them, called its halves.
 
 use core::f32::consts::LOG2_E;
 
@@ -11,38 +13,32 @@ use crate::panel::{self, Panel, store_pair};
 /// `8 j + 2 (lane mod 4) + c`.
 pub type Tile = [[f32; 4]; 8];
 
-/// The `index`-th run of `PANELS` panels in shared memory. A run holds 64 tokens of one head.
+/// The `index`-th buffer of `PANELS` panels in shared memory. A buffer holds 64 tokens of one head.
 #[inline(always)]
-pub unsafe fn run<const PANELS: usize>(index: u32) -> Panel {
+pub fn buffer<const PANELS: usize>(index: u32) -> Panel {
     Panel(shared_base()).skip(index * PANELS as u32)
 }
 
-/// Starts filling a run with a head's tokens from `first_token` on.
+/// Starts filling a buffer with a head's tokens from `first_token` on.
+///
+/// # Safety
+///
+/// The whole block of `threads` calls it, with a live bf16 `head`. The buffer lies in the block's shared memory, and
+/// nothing uses it until the copies have been waited for.
 #[inline(always)]
-pub unsafe fn fill<const PANELS: usize>(threads: u32, index: u32, head: &Matrix, first_token: u32) {
+pub unsafe fn fill_buffer<const PANELS: usize>(threads: u32, index: u32, head: &Matrix, first_token: u32) {
     for part in 0..PANELS as u32 {
-        run::<PANELS>(index).skip(part).fill(threads, head, first_token.into(), (part * panel::SIDE).into());
+        buffer::<PANELS>(index).skip(part).fill(threads, head, first_token.into(), (part * panel::SIDE).into());
     }
 }
 
-/// A block's head, and the rank of its tile among that head's.
-///
-/// Heads go in bands that L2 holds, and in each band rank 0 goes first: give it the longest work.
+/// Sets to -∞ each score for which `is_masked(column - row)`.
 #[inline(always)]
-pub fn head_and_rank(block: u32, heads: u32, tiles: u32) -> (u32, u32) {
-    const BAND: u32 = 24;
-    let first = block / (BAND * tiles).max(1) * BAND;
-    let (count, index) = ((heads - first).clamp(1, BAND), block - first * tiles);
-    (first + index % count, index / count)
-}
-
-/// Sets to -∞ each score for which `is_hidden(column - row)`.
-#[inline(always)]
-pub unsafe fn hide(scores: &mut Tile, is_hidden: impl Fn(i32) -> bool) {
+pub fn mask_scores(scores: &mut Tile, is_masked: impl Fn(i32) -> bool) {
     let own = (lane() % 4 * 2) as i32 - (lane() / 4) as i32;
     for j in 0..8 {
         for index in 0..4 {
-            if is_hidden(own + ((8 * j + index % 2) as i32 - (index / 2 * 8) as i32)) {
+            if is_masked(own + ((8 * j + index % 2) as i32 - (index / 2 * 8) as i32)) {
                 scores[j][index] = f32::NEG_INFINITY;
             }
         }
@@ -50,6 +46,10 @@ pub unsafe fn hide(scores: &mut Tile, is_hidden: impl Fn(i32) -> bool) {
 }
 
 /// Stores a strip from `first_row` on, with a factor for each of the lane's two rows.
+///
+/// # Safety
+///
+/// `out` is a live matrix of bf16 or f32.
 #[inline(always)]
 pub unsafe fn store_strip<const PANELS: usize>(out: &Matrix, first_row: u32, sums: &[Tile; PANELS], factors: [f32; 2]) {
     for half in 0..2 {
@@ -62,6 +62,10 @@ pub unsafe fn store_strip<const PANELS: usize>(out: &Matrix, first_row: u32, sum
 }
 
 /// Stores a value for each of the lane's two rows of a strip, into one row of f32.
+///
+/// # Safety
+///
+/// `out` is absent, or a live f32 matrix that has this row.
 #[inline(always)]
 pub unsafe fn store_by_row(out: &Matrix, row: u32, first_col: u32, values: [f32; 2]) {
     for half in 0..2 {
@@ -72,57 +76,73 @@ pub unsafe fn store_by_row(out: &Matrix, row: u32, first_col: u32, values: [f32;
     }
 }
 
-/// Joins the values of the four lanes that share a row.
+/// Reduces the values of the four lanes that share a row.
+///
+/// # Safety
+///
+/// The whole warp calls it.
 #[inline(always)]
-pub unsafe fn across_row(value: f32, join: impl Fn(f32, f32) -> f32) -> f32 {
+pub unsafe fn reduce_quad(value: f32, join: impl Fn(f32, f32) -> f32) -> f32 {
     let value = join(value, shuffle_xor(value, 1));
     join(value, shuffle_xor(value, 2))
 }
 
-/// The softmax so far of a lane's two rows.
+/// The state of the online softmax of a lane's two rows.
 #[derive(Clone, Copy)]
-pub struct RunningSoftmax {
+pub struct OnlineSoftmax {
     /// Turns a score into a power of two.
     scale: f32,
     /// The largest scaled score.
-    tops: [f32; 2],
+    row_max: [f32; 2],
     /// This lane's part of the sum of weights.
-    totals: [f32; 2],
+    row_sum: [f32; 2],
 }
 
-impl RunningSoftmax {
+impl OnlineSoftmax {
     #[inline(always)]
     pub fn new(scale: f32) -> Self {
-        Self { scale: scale * LOG2_E, tops: [f32::NEG_INFINITY; 2], totals: [0.0; 2] }
+        Self { scale: scale * LOG2_E, row_max: [f32::NEG_INFINITY; 2], row_sum: [0.0; 2] }
     }
 
     /// The reciprocal of each row's sum of weights, and the base-2 logarithm of its sum of `exp(score)`.
+    ///
+    /// # Safety
+    ///
+    /// The whole warp calls it.
     #[inline(always)]
     pub unsafe fn finish(&self) -> ([f32; 2], [f32; 2]) {
-        let totals = self.totals.map(|total| across_row(total, |a, b| a + b));
-        (totals.map(f32::recip), [0, 1].map(|half| fma(ln(totals[half]), LOG2_E, self.tops[half])))
+        let row_sum = self.row_sum.map(|total| reduce_quad(total, |a, b| a + b));
+        (row_sum.map(f32::recip), [0, 1].map(|half| fma(ln(row_sum[half]), LOG2_E, self.row_max[half])))
     }
 
-    /// Turns scores into weights, and shrinks the earlier sums to the same scale.
+    /// Turns scores into weights, and rescales the earlier sums to the new maximum.
+    ///
+    /// # Safety
+    ///
+    /// The whole warp calls it.
     #[inline(always)]
-    pub unsafe fn absorb<const PANELS: usize>(&mut self, scores: &mut Tile, sums: &mut [Tile; PANELS]) {
+    pub unsafe fn update<const PANELS: usize>(&mut self, scores: &mut Tile, sums: &mut [Tile; PANELS]) {
         for half in 0..2 {
-            shrink(sums, half, self.weigh(core::array::from_mut(scores), half));
+            rescale(sums, half, self.exponentiate(core::array::from_mut(scores), half));
         }
     }
 
-    /// The first step of that for one of the two rows, which gives the factor for its earlier sums.
+    /// Turns the scores of one of the lane's two rows into weights, and gives the factor for its earlier sums.
+    ///
+    /// # Safety
+    ///
+    /// The whole warp calls it.
     #[inline(always)]
-    pub unsafe fn weigh<const TILES: usize>(&mut self, scores: &mut [Tile; TILES], half: usize) -> f32 {
-        let own_top = (0..16 * TILES).fold(f32::NEG_INFINITY, |top, i| top.max(*of_row(scores, half, i)));
-        let top = self.tops[half].max(across_row(own_top, f32::max) * self.scale);
-        let factor = fast_exp2(self.tops[half] - top);
-        self.tops[half] = top;
-        self.totals[half] *= factor;
+    pub unsafe fn exponentiate<const TILES: usize>(&mut self, scores: &mut [Tile; TILES], half: usize) -> f32 {
+        let own_max = (0..16 * TILES).fold(f32::NEG_INFINITY, |max, i| max.max(*of_row(scores, half, i)));
+        let max = self.row_max[half].max(reduce_quad(own_max, f32::max) * self.scale);
+        let factor = fast_exp2(self.row_max[half] - max);
+        self.row_max[half] = max;
+        self.row_sum[half] *= factor;
         for i in 0..16 * TILES {
             let score = of_row(scores, half, i);
-            *score = fast_exp2(fma(*score, self.scale, -top));
-            self.totals[half] += *score;
+            *score = fast_exp2(fma(*score, self.scale, -max));
+            self.row_sum[half] += *score;
         }
         factor
     }
@@ -130,7 +150,7 @@ impl RunningSoftmax {
 
 /// Multiplies one of a lane's two rows.
 #[inline(always)]
-pub fn shrink<const PANELS: usize>(sums: &mut [Tile; PANELS], half: usize, factor: f32) {
+pub fn rescale<const PANELS: usize>(sums: &mut [Tile; PANELS], half: usize, factor: f32) {
     (0..16 * PANELS).for_each(|i| *of_row(sums, half, i) *= factor);
 }
 
@@ -141,6 +161,6 @@ fn of_row<const TILES: usize>(tiles: &mut [Tile; TILES], half: usize, index: usi
 
 /// A score with a soft cap, both before scaling.
 #[inline(always)]
-pub fn capped(score: f32, cap: f32) -> f32 {
+pub fn soft_capped(score: f32, cap: f32) -> f32 {
     cap * (1.0 - 2.0 * fast_reciprocal(fast_exp2(score * (2.0 * LOG2_E / cap)) + 1.0))
 }

@@ -1,7 +1,7 @@
 //! What a kernel is: an argument struct that knows its own launch shape and its threads' code.
 
 use crate::intrinsics::{block_index, thread_index};
-use crate::reduce::Team;
+use crate::reduce::RowReducer;
 
 /// The launch shape of a kernel, which host and device share. Grids and blocks have one dimension.
 pub trait Entry: Copy {
@@ -26,7 +26,12 @@ pub trait Kernel: Entry {
     /// output overlaps another argument, and the launch has the shape that [`Entry`] gives.
     unsafe fn run(&self);
 
-    /// Hints for the cache, which Hopper may give while earlier kernels still run. So what it reads may be stale.
+    /// Gives hints to the cache. Hopper may run this beside earlier kernels, so what it reads may be stale.
+    ///
+    /// # Safety
+    ///
+    /// The arguments meet the contract of [`Kernel::run`], except that earlier kernels may still be writing the
+    /// matrices. It must store nothing.
     #[inline(always)]
     unsafe fn prefetch(&self) {}
 }
@@ -36,20 +41,34 @@ pub trait PerItem: Kernel {
     /// Rows, and items in each row.
     fn extent(&self) -> (u64, u64);
 
-    /// Computes one item, under the contract of [`Kernel::run`].
+    /// Computes one item.
+    ///
+    /// # Safety
+    ///
+    /// The arguments meet the contract of [`Kernel::run`], the item lies within [`Self::extent`], and no other thread
+    /// computes it.
     unsafe fn item(&self, row: u64, index: u64);
 }
 
-/// A kernel that takes a row at a time, written once for any [`Team`].
+/// A kernel that takes a row at a time, written once for any [`RowReducer`].
 pub trait PerRow: Kernel {
     /// Rows, and columns in each.
     fn extent(&self) -> (u64, u64);
 
-    /// Computes one row, under the contract of [`Kernel::run`].
-    unsafe fn row<T: Team>(&self, row: u64);
+    /// Computes one row.
+    ///
+    /// # Safety
+    ///
+    /// The arguments meet the contract of [`Kernel::run`], the row lies within [`Self::extent`], and just the threads
+    /// of one `T` call it for that row.
+    unsafe fn row<T: RowReducer>(&self, row: u64);
 }
 
 /// Gives each thread of the grid one item.
+///
+/// # Safety
+///
+/// The contract of [`Kernel::run`] holds.
 #[inline(always)]
 pub(crate) unsafe fn run_own_item<K: PerItem>(kernel: &K) {
     let id = u64::from(block_index()) * u64::from(K::THREADS) + u64::from(thread_index());
@@ -60,14 +79,27 @@ pub(crate) unsafe fn run_own_item<K: PerItem>(kernel: &K) {
     }
 }
 
-/// Declares a kernel's PTX entry point and its [`Entry`].
-///
-/// `resident` is the number of blocks that must fit on a multiprocessor, which caps the registers.
-macro_rules! entry {
-    (
-        $name:ident: $args:ty, threads = $threads:expr, resident = $resident:expr, shared = $shared:expr,
-        blocks = |$this:ident| $blocks:expr
-    ) => {
+/// Emits a PTX entry point. `cargo ptx` compiles one file of `ops` at a time, and redefines this macro as empty for the
+/// other files that it imports.
+macro_rules! ptx_entry {
+    ($name:ident($args:ident: $type:ty) $body:block) => {
+        /// # Safety
+        ///
+        /// The launch has the shape that `Entry` gives, and the argument meets the contract of the kernel's `run`.
+        #[cfg(target_arch = "nvptx64")]
+        #[unsafe(no_mangle)]
+        unsafe extern "ptx-kernel" fn $name($args: $type) $body
+    };
+}
+
+/// The most shared memory that Hopper gives a block.
+pub(crate) const MAX_SHARED_BYTES: u32 = 227 << 10;
+/// The shared memory that every card from Ampere on can give a block.
+pub(crate) const PORTABLE_SHARED_BYTES: u32 = 99 << 10;
+
+/// Implements [`Entry`].
+macro_rules! launch_shape {
+    ($name:ident: $args:ty, threads = $threads:expr, shared = $shared:expr, blocks = |$this:ident| $blocks:expr) => {
         impl $crate::Entry for $args {
             const NAME: &'static str = stringify!($name);
             const THREADS: u32 = $threads;
@@ -79,19 +111,60 @@ macro_rules! entry {
             }
         }
 
-        #[cfg(target_arch = "nvptx64")]
-        #[unsafe(no_mangle)]
-        unsafe extern "ptx-kernel" fn $name(args: $args) {
+        const _: () = {
+            let threads = <$args as $crate::Entry>::THREADS;
+            assert!(threads.is_multiple_of($crate::intrinsics::WARP) && threads <= 1024, "a block is 1 to 32 warps");
+            // Naming the size also runs the assertions of whatever computes it, which a GPU build would otherwise skip.
+            let shared = <$args as $crate::Entry>::SHARED_BYTES;
+            assert!(shared <= $crate::launch::MAX_SHARED_BYTES, "no card gives a block so much shared memory");
+        };
+    };
+}
+
+/// Declares a kernel's PTX entry point and its [`Entry`].
+///
+/// `resident` is the number of blocks that must fit on a multiprocessor, which caps the registers.
+macro_rules! entry {
+    (
+        $name:ident: $args:ty, threads = $threads:expr, resident = $resident:expr, shared = $shared:expr,
+        blocks = |$this:ident| $blocks:expr
+    ) => {
+        launch_shape!($name: $args, threads = $threads, shared = $shared, blocks = |$this| $blocks);
+        const _: () = assert!(
+            <$args as $crate::Entry>::SHARED_BYTES <= $crate::launch::PORTABLE_SHARED_BYTES,
+            "every card must have the shared memory for it"
+        );
+
+        ptx_entry!($name(args: $args) {
             $crate::intrinsics::launch_bounds::<{ $threads }, { $resident }>();
 
             #[cfg(target_feature = "sm_90a")]
             {
-                $crate::intrinsics::hopper::admit_next_kernel();
+                $crate::intrinsics::hopper::launch_dependent_grids();
                 $crate::Kernel::prefetch(&args);
-                $crate::intrinsics::hopper::await_last_kernel();
+                $crate::intrinsics::hopper::wait_for_prior_grid();
             }
             $crate::Kernel::run(&args);
-        }
+        });
+    };
+}
+
+/// Declares the entry point and the [`Entry`] of a persistent Hopper kernel whose argument starts with tensor maps.
+///
+/// `run` is an `unsafe fn(&Args, Params)` that exists only in the sm_90a build.
+macro_rules! tma_entry {
+    (
+        $name:ident: $args:ty, threads = $threads:expr, cluster = $cluster:expr, shared = $shared:expr,
+        blocks = |$this:ident| $blocks:expr, run = $run:path
+    ) => {
+        launch_shape!($name: $args, threads = $threads, shared = $shared, blocks = |$this| $blocks);
+
+        #[cfg(target_feature = "sm_90a")]
+        ptx_entry!($name(args: $args) {
+            $crate::intrinsics::launch_bounds::<{ $threads }, 1>();
+            $crate::intrinsics::hopper::cluster_size::<{ $cluster }>();
+            $run(&args, $crate::intrinsics::hopper::params_of!($name));
+        });
     };
 }
 

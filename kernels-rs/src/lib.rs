@@ -5,12 +5,17 @@
 //!
 //! # Safety
 //!
-//! A kernel reads and writes raw addresses, so nearly every function here is `unsafe` for one and the same reason,
-//! stated at [`Kernel::run`]. The host's engine establishes it before each launch.
+//! A kernel reads and writes raw addresses. The contract of a whole launch is stated at [`Kernel::run`], and the host's
+//! engine establishes it before each one. Every other `unsafe fn` states the part that it needs, in these terms:
+//!
+//! - A matrix is *live* if all that it spans is allocated, and no other thread writes what this one reads or writes.
+//! - A shared address is *valid* if it lies in the block's shared memory, is aligned to the size of the access, and a
+//!   barrier separates the access from any conflicting one of another thread.
+//! - *The whole warp* (or warpgroup, or block) calls a function if all its threads reach that same call.
 
 #![no_std]
 #![cfg_attr(target_arch = "nvptx64", feature(abi_ptx, asm_experimental_arch, core_float_math, stdarch_nvptx))]
-#![allow(unsafe_op_in_unsafe_fn, clippy::missing_safety_doc, reason = "one contract covers the crate")]
+#![allow(unsafe_op_in_unsafe_fn, reason = "nearly every line of a kernel relies on the contract of its function")]
 #![allow(clippy::needless_range_loop, reason = "an index into a register array also places it in a tile")]
 
 #[cfg(not(target_arch = "nvptx64"))]
@@ -25,16 +30,18 @@ pub mod math;
 mod matrix;
 pub mod ops;
 mod panel;
+mod pipeline;
 mod reduce;
-#[cfg(target_feature = "sm_90a")]
-mod ring;
+mod scheduler;
 mod select;
 #[cfg(not(target_arch = "nvptx64"))]
 pub mod simulator;
-mod tile_product;
+mod tile_gemm;
+mod tma;
 
 pub use activation::Activation;
 pub use launch::{Entry, Kernel, PerItem, PerRow};
 pub use matrix::{CHUNK, DType, Matrix};
-pub use reduce::{Alone, Crew, SLOTS, Team, sum_of_slots};
+pub use reduce::{Alone, RowReducer, RowThreads, SLOTS, sum_of_slots};
 pub use select::{MAX_GROUP, Nm, highest_two, score_key};
+pub use tma::TensorMap;

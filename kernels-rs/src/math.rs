@@ -45,7 +45,7 @@ pub fn exp(x: f32) -> f32 {
     series * power_of_two(exponent >> 1) * power_of_two(exponent - (exponent >> 1))
 }
 
-/// The same in fewer steps, from -87 to 88 and for NaN.
+/// [`exp`] in fewer steps, for x from -87 to 88 and for NaN.
 #[inline(always)]
 pub fn exp_of_normal(x: f32) -> f32 {
     let (series, exponent) = exp_in_parts(x);
@@ -81,7 +81,7 @@ pub fn normal_below(x: f32) -> f32 {
     if x < 0.0 { tail } else { 1.0 - tail }
 }
 
-/// Its derivative.
+/// The standard normal density.
 #[inline(always)]
 pub fn normal_density(x: f32) -> f32 {
     0.398_942_3 * exp(-0.5 * x * x)

@@ -4,6 +4,7 @@ use crate::intrinsics::*;
 
 /// Elements that a thread moves at once: 16 bytes of a 16-bit type.
 pub const CHUNK: usize = 8;
+const _: () = assert!(2 * CHUNK == size_of::<[u32; 4]>(), "a chunk of a 16-bit type is one 128-bit access");
 
 /// The type of a matrix's elements.
 #[repr(u32)]
@@ -92,6 +93,10 @@ impl Matrix {
     }
 
     /// An element's bits, zero-extended.
+    ///
+    /// # Safety
+    ///
+    /// The matrix is live, and has that element.
     #[inline(always)]
     pub unsafe fn bits(&self, row: u64, col: u64) -> u32 {
         match self.dtype.bytes() {
@@ -101,7 +106,11 @@ impl Matrix {
         }
     }
 
-    /// Stores the low bits of `bits`.
+    /// Stores the low bits of `bits` as an element.
+    ///
+    /// # Safety
+    ///
+    /// The matrix is live, and has that element.
     #[inline(always)]
     pub unsafe fn set_bits(&self, row: u64, col: u64, bits: u32) {
         match self.dtype.bytes() {
@@ -112,6 +121,10 @@ impl Matrix {
     }
 
     /// A floating-point element, widened.
+    ///
+    /// # Safety
+    ///
+    /// The matrix is live and of a float type, and has that element.
     #[inline(always)]
     pub unsafe fn get(&self, row: u64, col: u64) -> f32 {
         let address = self.at(row, col);
@@ -123,6 +136,10 @@ impl Matrix {
     }
 
     /// Stores a floating-point element, rounded to nearest even.
+    ///
+    /// # Safety
+    ///
+    /// The matrix is live and of a float type, and has that element.
     #[inline(always)]
     pub unsafe fn set(&self, row: u64, col: u64, value: f32) {
         let address = self.at(row, col);
@@ -134,12 +151,20 @@ impl Matrix {
     }
 
     /// The floating-point elements from `col` on, widened; zeros past the row's end.
+    ///
+    /// # Safety
+    ///
+    /// The matrix is live and of a float type, and has the element at `row` and `col`.
     #[inline(always)]
     pub unsafe fn load(&self, row: u64, col: u64) -> [f32; CHUNK] {
         self.widen(self.load_words(row, col))
     }
 
     /// Two chunks, with one test of the fast path: a thread then has enough of a 16-bit type in flight.
+    ///
+    /// # Safety
+    ///
+    /// The matrix is live and of a float type, and has the element at `row` and `col`.
     #[inline(always)]
     pub(crate) unsafe fn load_two(&self, row: u64, col: u64) -> [[f32; CHUNK]; 2] {
         let (address, next) = (self.at(row, col), col + CHUNK as u64);
@@ -162,6 +187,10 @@ impl Matrix {
     }
 
     /// Stores floating-point elements from `col` on, as far as the row's end.
+    ///
+    /// # Safety
+    ///
+    /// The matrix is live and of a float type, and has the element at `row` and `col`.
     #[inline(always)]
     pub unsafe fn store(&self, row: u64, col: u64, values: [f32; CHUNK]) {
         let mut words = [0; CHUNK];
@@ -174,6 +203,10 @@ impl Matrix {
     }
 
     /// A chunk of a floating-point row as it lies in memory: a 16-bit type fills the first four words.
+    ///
+    /// # Safety
+    ///
+    /// The matrix is live and of a float type, and has the element at `row` and `col`.
     #[inline(always)]
     pub(crate) unsafe fn load_words(&self, row: u64, col: u64) -> [u32; CHUNK] {
         let (address, count) = (self.at(row, col), self.count_from(col));
@@ -195,6 +228,11 @@ impl Matrix {
         words
     }
 
+    /// Stores a chunk that is laid out as [`Self::load_words`] gives it.
+    ///
+    /// # Safety
+    ///
+    /// The matrix is live and of a float type, and has the element at `row` and `col`.
     #[inline(always)]
     pub(crate) unsafe fn store_words(&self, row: u64, col: u64, words: [u32; CHUNK]) {
         let (address, count) = (self.at(row, col), self.count_from(col));

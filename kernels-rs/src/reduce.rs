@@ -10,13 +10,14 @@ use crate::matrix::{CHUNK, Matrix, chunk_of};
 /// The slots then fold in pairs at distances 4, 2 and 1, within a lane, and 128, 64, 32, 16 and 8, across lanes. The
 /// order suits a warp with 16-byte loads and a CPU's vector registers alike.
 pub const SLOTS: usize = WARP as usize * CHUNK;
+const _: () = assert!(WARP == 32 && CHUNK == 8, "the folds are written out for these distances");
 
 /// Rows, and so warps, in a block.
 pub(crate) const ROWS_IN_BLOCK: u32 = 4;
 
 /// The row of this thread's warp.
 #[inline(always)]
-pub(crate) unsafe fn own_row() -> u64 {
+pub(crate) fn own_row() -> u64 {
     u64::from(block_index()) * u64::from(ROWS_IN_BLOCK) + u64::from(warp())
 }
 
@@ -24,43 +25,55 @@ pub(crate) unsafe fn own_row() -> u64 {
 pub type Slots<const K: usize> = [[f32; CHUNK]; K];
 
 /// The threads that work on one row together.
-pub trait Crew {
+pub trait RowThreads {
     /// Whether this is the thread that stores a row's single results.
-    unsafe fn leads() -> bool;
+    fn is_leader() -> bool;
 
     /// Visits the first column of each of this thread's chunks.
-    unsafe fn for_chunks(cols: u64, visit: impl FnMut(u64));
+    fn for_chunks(cols: u64, visit: impl FnMut(u64));
 }
 
-/// A crew that can also reduce its row.
-pub trait Team: Crew {
-    /// Lets `absorb` add each chunk to its slots, and folds them with `join`. Every thread gets the result.
+/// The threads of a row, if they can also reduce it.
+pub trait RowReducer: RowThreads {
+    /// Lets `accumulate` add each chunk to its slots, and folds them with `join`. Every thread gets the result.
+    ///
+    /// # Safety
+    ///
+    /// All threads of the row call it, with the same `cols`.
     unsafe fn fold<const K: usize>(
         cols: u64,
         start: [f32; K],
-        absorb: impl Fn(u64, &mut Slots<K>),
+        accumulate: impl Fn(u64, &mut Slots<K>),
         join: impl Fn([f32; K], [f32; K]) -> [f32; K],
     ) -> [f32; K];
 
     /// [`Self::fold`] for sums from +0.
+    ///
+    /// # Safety
+    ///
+    /// All threads of the row call it, with the same `cols`.
     #[inline(always)]
-    unsafe fn sum<const K: usize>(cols: u64, absorb: impl Fn(u64, &mut Slots<K>)) -> [f32; K] {
-        Self::fold(cols, [0.0; K], absorb, |a, b| from_fn(|k| a[k] + b[k]))
+    unsafe fn sum<const K: usize>(cols: u64, accumulate: impl Fn(u64, &mut Slots<K>)) -> [f32; K] {
+        Self::fold(cols, [0.0; K], accumulate, |a, b| from_fn(|k| a[k] + b[k]))
     }
 
     /// The largest number of a row and the first column that has it, which must be below 2^24. With no number above
     /// -∞, that is column 0.
+    ///
+    /// # Safety
+    ///
+    /// All threads of the row call it, with the same `cols`.
     #[inline(always)]
-    unsafe fn largest(cols: u64, chunk: impl Fn(u64) -> [f32; CHUNK]) -> (f32, u32) {
-        let absorb = |col: u64, [tops, places]: &mut Slots<2>| {
+    unsafe fn argmax(cols: u64, chunk: impl Fn(u64) -> [f32; CHUNK]) -> (f32, u32) {
+        let accumulate = |col: u64, [maxima, columns]: &mut Slots<2>| {
             let (values, count) = (chunk(col), (cols - col) as u32);
-            let wins = |i: usize| (values[i] > tops[i]) & ((i as u32) < count);
-            *places = chunk_of(|i| if wins(i) { col as u32 as f32 + i as f32 } else { places[i] });
-            *tops = chunk_of(|i| if wins(i) { values[i] } else { tops[i] });
+            let wins = |i: usize| (values[i] > maxima[i]) & ((i as u32) < count);
+            *columns = chunk_of(|i| if wins(i) { col as u32 as f32 + i as f32 } else { columns[i] });
+            *maxima = chunk_of(|i| if wins(i) { values[i] } else { maxima[i] });
         };
         let join = |a: [f32; 2], b: [f32; 2]| if (a[0] > b[0]) | ((a[0] == b[0]) & (a[1] < b[1])) { a } else { b };
-        let [top, place] = Self::fold(cols, [f32::NEG_INFINITY, 0.0], absorb, join);
-        (top, place as u32)
+        let [max, column] = Self::fold(cols, [f32::NEG_INFINITY, 0.0], accumulate, join);
+        (max, column as u32)
     }
 }
 
@@ -80,14 +93,14 @@ fn fold_lane<const K: usize>(slots: Slots<K>, join: &impl Fn([f32; K], [f32; K])
 /// A warp, whose lanes take the chunks in turn and meet by shuffles.
 pub(crate) struct Warp;
 
-impl Crew for Warp {
+impl RowThreads for Warp {
     #[inline(always)]
-    unsafe fn leads() -> bool {
+    fn is_leader() -> bool {
         lane() == 0
     }
 
     #[inline(always)]
-    unsafe fn for_chunks(cols: u64, mut visit: impl FnMut(u64)) {
+    fn for_chunks(cols: u64, mut visit: impl FnMut(u64)) {
         let mut col = u64::from(lane()) * CHUNK as u64;
         while col < cols {
             visit(col);
@@ -96,16 +109,16 @@ impl Crew for Warp {
     }
 }
 
-impl Team for Warp {
+impl RowReducer for Warp {
     #[inline(always)]
     unsafe fn fold<const K: usize>(
         cols: u64,
         start: [f32; K],
-        absorb: impl Fn(u64, &mut Slots<K>),
+        accumulate: impl Fn(u64, &mut Slots<K>),
         join: impl Fn([f32; K], [f32; K]) -> [f32; K],
     ) -> [f32; K] {
         let mut slots = start.map(|value| [value; CHUNK]);
-        Self::for_chunks(cols, |col| absorb(col, &mut slots));
+        Self::for_chunks(cols, |col| accumulate(col, &mut slots));
         let mut values = fold_lane(slots, &join);
         for distance in [16, 8, 4, 2, 1] {
             values = join(values, values.map(|value| shuffle_xor(value, distance)));
@@ -114,35 +127,35 @@ impl Team for Warp {
     }
 }
 
-/// One thread that plays all lanes: the CPU back end.
+/// One thread that does the work of all lanes, for the CPU back end.
 pub struct Alone;
 
-impl Crew for Alone {
+impl RowThreads for Alone {
     #[inline(always)]
-    unsafe fn leads() -> bool {
+    fn is_leader() -> bool {
         true
     }
 
     #[inline(always)]
-    unsafe fn for_chunks(cols: u64, mut visit: impl FnMut(u64)) {
+    fn for_chunks(cols: u64, mut visit: impl FnMut(u64)) {
         for chunk in 0..cols.div_ceil(CHUNK as u64) {
             visit(chunk * CHUNK as u64);
         }
     }
 }
 
-impl Team for Alone {
+impl RowReducer for Alone {
     #[inline(always)]
     unsafe fn fold<const K: usize>(
         cols: u64,
         start: [f32; K],
-        absorb: impl Fn(u64, &mut Slots<K>),
+        accumulate: impl Fn(u64, &mut Slots<K>),
         join: impl Fn([f32; K], [f32; K]) -> [f32; K],
     ) -> [f32; K] {
         const LANES: usize = WARP as usize;
         let mut slots = [start.map(|value| [value; CHUNK]); LANES];
         for chunk in 0..cols.div_ceil(CHUNK as u64) {
-            absorb(chunk * CHUNK as u64, &mut slots[chunk as usize % LANES]);
+            accumulate(chunk * CHUNK as u64, &mut slots[chunk as usize % LANES]);
         }
         fold_lanes(|lane| slots[lane], join)
     }

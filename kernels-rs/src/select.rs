@@ -4,6 +4,7 @@ use crate::matrix::{CHUNK, DType, Matrix};
 
 /// The largest M: a group's mask is one word.
 pub const MAX_GROUP: u32 = 32;
+const _: () = assert!(MAX_GROUP <= u32::BITS, "a mask has a bit for each member of its group");
 
 /// Keep `n` of every `m` neighbours, with 0 < n < m ≤ [`MAX_GROUP`]. Bit `i` of a group's mask keeps element `i`.
 #[repr(C)]
@@ -33,6 +34,10 @@ impl Nm {
     }
 
     /// One bit for each weight of the chunk at `col`, from a row of masks. Higher bits are unspecified.
+    ///
+    /// # Safety
+    ///
+    /// `mask` is a live row of this pattern's mask type.
     #[inline(always)]
     pub(crate) unsafe fn kept_from(self, mask: &Matrix, col: u64) -> u32 {
         let group_mask = |mask: Matrix, group| if group < mask.cols { mask.bits(0, group) } else { u32::MAX };
@@ -78,7 +83,7 @@ impl Nm {
             let own = key(index);
             let mut rank = 0;
             for other in 0..ROOM {
-                rank += u32::from(outranks((keys[other], other as u32), (own, index)));
+                rank += u32::from(outranks(keys[other], other as u32, own, index));
             }
             mask |= u32::from(rank < self.n) << index;
         }
@@ -86,9 +91,9 @@ impl Nm {
     }
 }
 
-/// Whether one (key, index) is kept before another.
+/// Whether one member of a group is kept before another.
 #[inline(always)]
-pub(crate) fn outranks((key, index): (u32, u32), (other_key, other_index): (u32, u32)) -> bool {
+pub(crate) fn outranks(key: u32, index: u32, other_key: u32, other_index: u32) -> bool {
     (key > other_key) | ((key == other_key) & (index < other_index))
 }
 

@@ -115,31 +115,41 @@ fn this_thread<T>(action: impl FnOnce(&mut Thread) -> T) -> T {
     BLOCK.with_borrow_mut(|block| action(&mut block.threads[block.running]))
 }
 
+/// # Safety
+///
+/// A simulated thread calls it, within [`launch`].
 unsafe fn pause(status: Status) {
     (*this_thread(|thread| thread.yielder)).suspend(status);
 }
 
 #[doc(hidden)]
-pub unsafe fn thread_index() -> u32 {
+pub fn thread_index() -> u32 {
     BLOCK.with_borrow(|block| block.running as u32)
 }
 
 #[doc(hidden)]
-pub unsafe fn block_index() -> u32 {
+pub fn block_index() -> u32 {
     BLOCK.with_borrow(|block| block.index)
 }
 
+/// # Safety
+///
+/// A simulated thread calls it, within [`launch`].
 #[doc(hidden)]
 pub unsafe fn sync_block() {
     pause(Status::AtBlockBarrier);
 }
 
 #[doc(hidden)]
-pub unsafe fn commit_copies() {
+pub fn cp_async_commit() {
     this_thread(|thread| thread.committed_copies.push_back(core::mem::take(&mut thread.open_copies)));
 }
 
 /// Waits for the whole warp, and gives the `words` of each of its lanes.
+///
+/// # Safety
+///
+/// A simulated thread calls it, within [`launch`].
 pub(crate) unsafe fn exchange<const N: usize>(words: [u32; N]) -> [[u32; N]; LANES] {
     let set = this_thread(|thread| {
         thread.exchanges += 1;

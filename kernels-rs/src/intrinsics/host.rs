@@ -6,7 +6,7 @@ use core::ptr::{with_exposed_provenance, with_exposed_provenance_mut};
 use half::f16;
 
 use crate::simulator::{self, exchange};
-pub use crate::simulator::{block_index, commit_copies, sync_block, thread_index};
+pub use crate::simulator::{block_index, cp_async_commit, sync_block, thread_index};
 
 #[inline(always)]
 pub fn fma(a: f32, b: f32, c: f32) -> f32 {
@@ -47,12 +47,18 @@ pub fn widen_f16(bits: u32) -> f32 {
 
 macro_rules! global_access {
     ($load:ident, $store:ident, $stored:ty, $value:ty) => {
+        /// # Safety
+        ///
+        /// The element at `address` is allocated, aligned to its size, and not written by another thread.
         #[inline(always)]
         pub unsafe fn $load(address: u64) -> $value {
             debug_assert!(address.is_multiple_of(size_of::<$stored>() as u64), "a GPU faults on this misaligned load");
             with_exposed_provenance::<$stored>(address as usize).read().into()
         }
 
+        /// # Safety
+        ///
+        /// The element at `address` is allocated, aligned to its size, and not used by another thread.
         #[inline(always)]
         pub unsafe fn $store(address: u64, value: $value) {
             debug_assert!(address.is_multiple_of(size_of::<$stored>() as u64), "a GPU faults on this misaligned store");
@@ -66,45 +72,73 @@ global_access!(load_16, store_16, u16, u32);
 global_access!(load_32, store_32, u32, u32);
 global_access!(load_128, store_128, [u32; 4], [u32; 4]);
 
+/// # Safety
+///
+/// The whole warp calls it.
 pub unsafe fn sync_warp() {
     exchange([]);
 }
 
+/// # Safety
+///
+/// The whole warp calls it.
 pub unsafe fn shuffle(value: u32, source: u32) -> u32 {
     exchange([value])[source as usize % 32][0]
 }
 
+/// # Safety
+///
+/// The whole warp calls it.
 pub unsafe fn ballot(vote: bool) -> u32 {
     exchange([u32::from(vote)]).iter().enumerate().map(|(lane, [vote])| vote << lane).sum()
 }
 
-pub unsafe fn shared_base() -> u32 {
+pub fn shared_base() -> u32 {
     0
 }
 
+/// # Safety
+///
+/// `address` is a valid shared address of 4 bytes.
 pub unsafe fn load_shared(address: u32) -> u32 {
     simulator::shared_word(address, |word| *word)
 }
 
+/// # Safety
+///
+/// `address` is a valid shared address of 4 bytes.
 pub unsafe fn store_shared(address: u32, value: u32) {
     simulator::shared_word(address, |word| *word = value);
 }
 
+/// # Safety
+///
+/// `address` is a valid shared address of 8 bytes.
 pub unsafe fn load_shared_64(address: u32) -> [u32; 2] {
     assert!(address.is_multiple_of(8), "a GPU faults on this misaligned load");
     [load_shared(address), load_shared(address + 4)]
 }
 
+/// # Safety
+///
+/// `address` is a valid shared address of 16 bytes.
 pub unsafe fn load_shared_128(address: u32) -> [u32; 4] {
     assert!(address.is_multiple_of(16), "a GPU faults on this misaligned load");
     from_fn(|index| load_shared(address + 4 * index as u32))
 }
 
+/// # Safety
+///
+/// `address` is a valid shared address of 4 bytes, except that other threads may increment it too.
 pub unsafe fn increment_shared(address: u32) {
     simulator::shared_word(address, |word| *word += 1);
 }
 
-pub unsafe fn copy_async(destination: u32, source: u64, bytes: u32) {
+/// # Safety
+///
+/// Both addresses are aligned to 16, and the `bytes` at `source`, at most 16, are allocated. `destination` is a valid
+/// shared address that no thread uses until the copy has been waited for.
+pub unsafe fn cp_async(destination: u32, source: u64, bytes: u32) {
     assert!(destination.is_multiple_of(16) && source.is_multiple_of(16), "a GPU faults on this misaligned copy");
     let byte = |index: u32| if index < bytes { load_8(source + u64::from(index)) as u8 } else { 0 };
     for at in (0..16).step_by(4) {
@@ -112,19 +146,25 @@ pub unsafe fn copy_async(destination: u32, source: u64, bytes: u32) {
     }
 }
 
-pub unsafe fn wait_copies<const PENDING: usize>() {
+pub fn cp_async_wait<const PENDING: usize>() {
     simulator::land_copies(PENDING);
 }
 
-pub unsafe fn load_matrices<const TRANSPOSE: bool>(row_address: u32) -> [u32; 4] {
+/// # Safety
+///
+/// The whole warp calls it, each lane with a valid shared address of 16 bytes.
+pub unsafe fn ldmatrix<const TRANSPOSE: bool>(row_address: u32) -> [u32; 4] {
     let rows = exchange(load_shared_128(row_address));
     let (row, pair) = (super::lane() as usize / 4, super::lane() as usize % 4);
     from_fn(|matrix| {
-        let turned = |source_row: usize| rows[8 * matrix + source_row][row / 2] >> (row % 2 * 16) & 0xffff;
-        if TRANSPOSE { turned(2 * pair) | turned(2 * pair + 1) << 16 } else { rows[8 * matrix + row][pair] }
+        let transposed = |source_row: usize| rows[8 * matrix + source_row][row / 2] >> (row % 2 * 16) & 0xffff;
+        if TRANSPOSE { transposed(2 * pair) | transposed(2 * pair + 1) << 16 } else { rows[8 * matrix + row][pair] }
     })
 }
 
+/// # Safety
+///
+/// The whole warp calls it.
 pub unsafe fn mma(sum: &mut [f32; 4], a: [u32; 4], b: [u32; 2]) {
     let lanes = exchange([a[0], a[1], a[2], a[3], b[0], b[1]]);
     let value = |row: usize, register: usize, k: usize| {
@@ -139,6 +179,9 @@ pub unsafe fn mma(sum: &mut [f32; 4], a: [u32; 4], b: [u32; 2]) {
     }
 }
 
+/// # Safety
+///
+/// The whole warp calls it, and the two indices of each group of four rise.
 pub unsafe fn mma_sparse<const PAIR: u32>(sum: &mut [f32; 4], a: [u32; 4], b: [u32; 4], indices: u32) {
     let lanes = exchange([a[0], a[1], a[2], a[3], b[0], b[1], b[2], b[3], indices]);
     let value = |word: u32, half: usize| f32::from_bits(word >> (half * 16) << 16);
@@ -158,6 +201,9 @@ pub unsafe fn mma_sparse<const PAIR: u32>(sum: &mut [f32; 4], a: [u32; 4], b: [u
     }
 }
 
+/// # Safety
+///
+/// The 8 bytes at `address` are allocated, aligned to their size, and not written by another thread.
 pub unsafe fn load_64(address: u64) -> [u32; 2] {
     assert!(address.is_multiple_of(8), "a GPU faults on this misaligned load");
     [load_32(address), load_32(address + 4)]

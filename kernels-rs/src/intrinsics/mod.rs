@@ -1,4 +1,4 @@
-//! Every intrinsic and every line of inline PTX, and their twins for the host.
+//! Every intrinsic and every line of inline PTX, and their counterparts for the host.
 
 #[cfg(target_feature = "sm_90a")]
 pub mod hopper;
@@ -16,26 +16,36 @@ pub use ptx::*;
 
 /// Threads in a warp.
 pub const WARP: u32 = 32;
+/// Warps in a warpgroup, which issues a `wgmma` together.
+pub const WARPGROUP_WARPS: u32 = 4;
 
 /// This thread's place in its warp.
 #[inline(always)]
-pub unsafe fn lane() -> u32 {
+pub fn lane() -> u32 {
     thread_index() % WARP
 }
 
 /// This warp's place in its block.
 #[inline(always)]
-pub unsafe fn warp() -> u32 {
+pub fn warp() -> u32 {
     thread_index() / WARP
 }
 
 /// [`warp`], through a shuffle: the assembler then knows that the lanes agree, and uses uniform registers.
+///
+/// # Safety
+///
+/// The whole warp calls it.
 #[inline(always)]
 pub unsafe fn uniform_warp() -> u32 {
     shuffle(warp(), 0)
 }
 
 /// The `value` of the lane whose number differs from this one's by the bits of `distance`.
+///
+/// # Safety
+///
+/// The whole warp calls it.
 #[inline(always)]
 pub unsafe fn shuffle_xor(value: f32, distance: u32) -> f32 {
     f32::from_bits(shuffle(value.to_bits(), lane() ^ distance))
@@ -46,24 +56,38 @@ pub unsafe fn shuffle_xor(value: f32, distance: u32) -> f32 {
 pub struct SharedFloats(pub u32);
 
 impl SharedFloats {
+    /// # Safety
+    ///
+    /// The element is at a valid shared address.
     #[inline(always)]
     pub unsafe fn get(self, index: u32) -> f32 {
         f32::from_bits(load_shared(self.0 + 4 * index))
     }
 
     /// Two values from an even index.
+    ///
+    /// # Safety
+    ///
+    /// Both elements are at a valid shared address of 8 bytes.
     #[inline(always)]
     pub unsafe fn get2(self, index: u32) -> [f32; 2] {
         load_shared_64(self.0 + 4 * index).map(f32::from_bits)
     }
 
     /// Four values from an index that 4 divides.
+    ///
+    /// # Safety
+    ///
+    /// The four elements are at a valid shared address of 16 bytes.
     #[inline(always)]
     pub unsafe fn get4(self, index: u32) -> [f32; 4] {
         let [a, b, c, d] = load_shared_128(self.0 + 4 * index);
         [f32::from_bits(a), f32::from_bits(b), f32::from_bits(c), f32::from_bits(d)]
     }
 
+    /// # Safety
+    ///
+    /// The element is at a valid shared address.
     #[inline(always)]
     pub unsafe fn set(self, index: u32, value: f32) {
         store_shared(self.0 + 4 * index, value.to_bits());
@@ -77,8 +101,12 @@ impl SharedFloats {
 }
 
 /// Among each four lanes, word `j` of lane `i` becomes word `i` of lane `j`.
+///
+/// # Safety
+///
+/// The whole warp calls it.
 #[inline(always)]
-pub unsafe fn transposed_in_quad(mut words: [u32; 4]) -> [u32; 4] {
+pub unsafe fn transpose_quad(mut words: [u32; 4]) -> [u32; 4] {
     for (distance, low, high) in [(1, 0, 1), (1, 2, 3), (2, 0, 2), (2, 1, 3)] {
         let is_upper = lane() & distance != 0;
         let choose = |yes: u32, no: u32| select(is_upper, f32::from_bits(yes), f32::from_bits(no)).to_bits();

@@ -7,47 +7,62 @@ global_asm!(".extern .shared .align 1024 .b8 dynamic_shared[];");
 
 /// Rust has no attribute for these directives: the PTX build lifts this comment into the entry's header.
 #[inline(always)]
-pub unsafe fn launch_bounds<const THREADS: u32, const RESIDENT: u32>() {
-    asm!("// entry: .maxntid {} .minnctapersm {}", const THREADS, const RESIDENT, options(nomem, nostack));
+pub fn launch_bounds<const THREADS: u32, const RESIDENT: u32>() {
+    // SAFETY: a comment does nothing.
+    unsafe { asm!("// entry: .maxntid {} .minnctapersm {}", const THREADS, const RESIDENT, options(nomem, nostack)) };
 }
 
 #[inline(always)]
-pub unsafe fn thread_index() -> u32 {
-    nvptx::_thread_idx_x() as u32
+pub fn thread_index() -> u32 {
+    // SAFETY: it only reads a special register.
+    unsafe { nvptx::_thread_idx_x() as u32 }
+}
+
+#[inline(always)]
+pub fn block_index() -> u32 {
+    // SAFETY: it only reads a special register.
+    unsafe { nvptx::_block_idx_x() as u32 }
 }
 
 /// [`thread_index`], read anew: what follows from it is then computed where it is used, and not held in registers.
 #[inline(always)]
-pub unsafe fn fresh_thread_index() -> u32 {
+pub fn fresh_thread_index() -> u32 {
     let index;
-    asm!("mov.u32 {}, %tid.x;", out(reg32) index, options(nostack));
+    // SAFETY: it only reads a special register.
+    unsafe { asm!("mov.u32 {}, %tid.x;", out(reg32) index, options(nostack)) };
     index
 }
 
-/// Likewise for [`block_index`].
+/// [`block_index`], read anew, so that what follows from it is not held in registers.
 #[inline(always)]
-pub unsafe fn fresh_block_index() -> u32 {
+pub fn fresh_block_index() -> u32 {
     let index;
-    asm!("mov.u32 {}, %ctaid.x;", out(reg32) index, options(nostack));
+    // SAFETY: it only reads a special register.
+    unsafe { asm!("mov.u32 {}, %ctaid.x;", out(reg32) index, options(nostack)) };
     index
 }
 
-#[inline(always)]
-pub unsafe fn block_index() -> u32 {
-    nvptx::_block_idx_x() as u32
-}
-
+/// # Safety
+///
+/// The whole block calls it, but for threads that have exited.
 #[inline(always)]
 pub unsafe fn sync_block() {
     nvptx::_syncthreads();
 }
 
+/// # Safety
+///
+/// The whole warp calls it.
 #[inline(always)]
 pub unsafe fn sync_warp() {
     asm!("bar.warp.sync -1;", options(nostack));
 }
 
 /// The `value` of lane `source`.
+///
+/// # Safety
+///
+/// The whole warp calls it.
 #[inline(always)]
 pub unsafe fn shuffle(value: u32, source: u32) -> u32 {
     let result;
@@ -56,6 +71,10 @@ pub unsafe fn shuffle(value: u32, source: u32) -> u32 {
 }
 
 /// One bit for each lane whose `vote` is true.
+///
+/// # Safety
+///
+/// The whole warp calls it.
 #[inline(always)]
 pub unsafe fn ballot(vote: bool) -> u32 {
     let result;
@@ -68,6 +87,9 @@ pub unsafe fn ballot(vote: bool) -> u32 {
 
 macro_rules! scalar_access {
     ($load:ident, $store:ident, $suffix:literal) => {
+        /// # Safety
+        ///
+        /// The element at `address` is allocated, aligned to its size, and not written by another thread.
         #[inline(always)]
         pub unsafe fn $load(address: u64) -> u32 {
             let value;
@@ -78,6 +100,9 @@ macro_rules! scalar_access {
             value
         }
 
+        /// # Safety
+        ///
+        /// The element at `address` is allocated, aligned to its size, and not used by another thread.
         #[inline(always)]
         pub unsafe fn $store(address: u64, value: u32) {
             asm!(concat!("st.global.", $suffix, " [{}], {};"), in(reg64) address, in(reg32) value, options(nostack));
@@ -89,6 +114,9 @@ scalar_access!(load_8, store_8, "u8");
 scalar_access!(load_16, store_16, "u16");
 scalar_access!(load_32, store_32, "u32");
 
+/// # Safety
+///
+/// The 16 bytes at `address` are allocated, aligned to their size, and not written by another thread.
 #[inline(always)]
 pub unsafe fn load_128(address: u64) -> [u32; 4] {
     let (a, b, c, d);
@@ -100,6 +128,10 @@ pub unsafe fn load_128(address: u64) -> [u32; 4] {
 }
 
 /// [`load_128`] of what is read only once: it leaves the caches to the rest, other kernels' code included.
+///
+/// # Safety
+///
+/// The 16 bytes at `address` are allocated, aligned to their size, and not written by another thread.
 #[inline(always)]
 pub unsafe fn stream_128(address: u64) -> [u32; 4] {
     let (a, b, c, d);
@@ -111,6 +143,9 @@ pub unsafe fn stream_128(address: u64) -> [u32; 4] {
     [a, b, c, d]
 }
 
+/// # Safety
+///
+/// The 8 bytes at `address` are allocated, aligned to their size, and not written by another thread.
 #[inline(always)]
 pub unsafe fn load_64(address: u64) -> [u32; 2] {
     let (a, b);
@@ -118,6 +153,9 @@ pub unsafe fn load_64(address: u64) -> [u32; 2] {
     [a, b]
 }
 
+/// # Safety
+///
+/// The 16 bytes at `address` are allocated, aligned to their size, and not used by another thread.
 #[inline(always)]
 pub unsafe fn store_128(address: u64, [a, b, c, d]: [u32; 4]) {
     asm!(
@@ -128,12 +166,16 @@ pub unsafe fn store_128(address: u64, [a, b, c, d]: [u32; 4]) {
 
 /// The address of the block's shared memory, a multiple of 1024.
 #[inline(always)]
-pub unsafe fn shared_base() -> u32 {
+pub fn shared_base() -> u32 {
     let address;
-    asm!("mov.u32 {}, dynamic_shared;", out(reg32) address, options(pure, nomem, nostack));
+    // SAFETY: it only takes an address.
+    unsafe { asm!("mov.u32 {}, dynamic_shared;", out(reg32) address, options(pure, nomem, nostack)) };
     address
 }
 
+/// # Safety
+///
+/// `address` is a valid shared address of 4 bytes.
 #[inline(always)]
 pub unsafe fn load_shared(address: u32) -> u32 {
     let value;
@@ -141,11 +183,17 @@ pub unsafe fn load_shared(address: u32) -> u32 {
     value
 }
 
+/// # Safety
+///
+/// `address` is a valid shared address of 4 bytes.
 #[inline(always)]
 pub unsafe fn store_shared(address: u32, value: u32) {
     asm!("st.shared.u32 [{}], {};", in(reg32) address, in(reg32) value, options(nostack));
 }
 
+/// # Safety
+///
+/// `address` is a valid shared address of 8 bytes.
 #[inline(always)]
 pub unsafe fn load_shared_64(address: u32) -> [u32; 2] {
     let (a, b);
@@ -153,6 +201,9 @@ pub unsafe fn load_shared_64(address: u32) -> [u32; 2] {
     [a, b]
 }
 
+/// # Safety
+///
+/// `address` is a valid shared address of 16 bytes.
 #[inline(always)]
 pub unsafe fn load_shared_128(address: u32) -> [u32; 4] {
     let (a, b, c, d);
@@ -163,15 +214,24 @@ pub unsafe fn load_shared_128(address: u32) -> [u32; 4] {
     [a, b, c, d]
 }
 
-/// Adds one atomically.
+/// Adds one to a word of shared memory, atomically.
+///
+/// # Safety
+///
+/// `address` is a valid shared address of 4 bytes, except that other threads may increment it too.
 #[inline(always)]
 pub unsafe fn increment_shared(address: u32) {
     asm!("red.shared.add.u32 [{}], 1;", in(reg32) address, options(nostack));
 }
 
 /// Starts filling 16 shared bytes: `bytes` of them from `source`, the rest with zeros.
+///
+/// # Safety
+///
+/// Both addresses are aligned to 16, and the `bytes` at `source`, at most 16, are allocated. `destination` is a valid
+/// shared address that no thread uses until the copy has been waited for.
 #[inline(always)]
-pub unsafe fn copy_async(destination: u32, source: u64, bytes: u32) {
+pub unsafe fn cp_async(destination: u32, source: u64, bytes: u32) {
     asm!(
         "cp.async.cg.shared.global [{}], [{}], 16, {};",
         in(reg32) destination, in(reg64) source, in(reg32) bytes, options(nostack)
@@ -180,19 +240,25 @@ pub unsafe fn copy_async(destination: u32, source: u64, bytes: u32) {
 
 /// Closes a group of this thread's copies.
 #[inline(always)]
-pub unsafe fn commit_copies() {
-    asm!("cp.async.commit_group;", options(nostack));
+pub fn cp_async_commit() {
+    // SAFETY: it only groups copies that have started already.
+    unsafe { asm!("cp.async.commit_group;", options(nostack)) };
 }
 
 /// Waits until all but the newest `PENDING` groups of this thread's copies have landed.
 #[inline(always)]
-pub unsafe fn wait_copies<const PENDING: usize>() {
-    asm!("cp.async.wait_group {};", const PENDING, options(nostack));
+pub fn cp_async_wait<const PENDING: usize>() {
+    // SAFETY: it only waits for copies that have started already.
+    unsafe { asm!("cp.async.wait_group {};", const PENDING, options(nostack)) };
 }
 
 /// Loads four 8 x 8 matrices of 16-bit values; lane `8i + r` names row `r` of matrix `i`.
+///
+/// # Safety
+///
+/// The whole warp calls it, each lane with a valid shared address of 16 bytes.
 #[inline(always)]
-pub unsafe fn load_matrices<const TRANSPOSE: bool>(row_address: u32) -> [u32; 4] {
+pub unsafe fn ldmatrix<const TRANSPOSE: bool>(row_address: u32) -> [u32; 4] {
     let (a, b, c, d);
     macro_rules! ldmatrix {
         ($modifier:literal) => {
@@ -210,7 +276,11 @@ pub unsafe fn load_matrices<const TRANSPOSE: bool>(row_address: u32) -> [u32; 4]
     [a, b, c, d]
 }
 
-/// Adds a 16 x 16 by 16 x 8 product of bf16 values to `sum`, on the tensor cores.
+/// `mma.sync` of shape m16n8k16: adds `a b` to `sum` on the tensor cores, for bf16 fragments.
+///
+/// # Safety
+///
+/// The whole warp calls it.
 #[inline(always)]
 pub unsafe fn mma(sum: &mut [f32; 4], a: [u32; 4], b: [u32; 2]) {
     asm!(
@@ -222,10 +292,14 @@ pub unsafe fn mma(sum: &mut [f32; 4], a: [u32; 4], b: [u32; 2]) {
     );
 }
 
-/// Adds a 16 x 32 by 32 x 8 product, with the kept half of a 2:4 `a`.
+/// `mma.sp` of shape m16n8k32: adds `a b` to `sum`, where `a` is the kept half of a 2:4 fragment.
 ///
-/// Of each four lanes, the two of `PAIR` give the indices: the first those of depths 0 to 15 and the second the rest,
+/// Of each four lanes, the two of `PAIR` give the indices: the first those of K = 0 to 15 and the second the rest,
 /// each with its row's in the low half and those of eight rows further down in the high half.
+///
+/// # Safety
+///
+/// The whole warp calls it, and the two indices of each group of four rise.
 #[inline(always)]
 pub unsafe fn mma_sparse<const PAIR: u32>(sum: &mut [f32; 4], a: [u32; 4], b: [u32; 4], indices: u32) {
     asm!(
@@ -263,11 +337,12 @@ pure_instruction!(
 );
 
 pure_instruction!(
-    /// Likewise, to 1 ulp.
+    /// 1/x to 1 ulp, by the special function unit. Not for kernels that promise equal bits.
     fast_reciprocal(x: f32) -> f32 = "rcp.approx.ftz.f32 {}, {};"
 );
 
-/// Opaque to the compiler, which would turn a choice among an array's elements into an index into local memory.
+/// `selp`, hidden from the compiler, which would turn a choice among an array's elements into an index
+/// into local memory.
 #[inline(always)]
 pub fn select(condition: bool, yes: f32, no: f32) -> f32 {
     pure_instruction!(

@@ -1,19 +1,32 @@
-//! Hopper's warpgroup products.
+//! Hopper's `wgmma`: asynchronous matrix instructions that a warpgroup issues together.
 
 use core::arch::asm;
 
-/// Opens a batch of warpgroup products.
+/// Opens a batch of `wgmma`s, after the last ordinary write to their registers.
+///
+/// # Safety
+///
+/// The whole warpgroup calls it.
 #[inline(always)]
 pub unsafe fn wgmma_fence() {
     asm!("wgmma.fence.sync.aligned;", options(nostack));
 }
 
+/// Closes a batch of `wgmma`s.
+///
+/// # Safety
+///
+/// The whole warpgroup calls it.
 #[inline(always)]
 pub unsafe fn wgmma_commit() {
     asm!("wgmma.commit_group.sync.aligned;", options(nostack));
 }
 
 /// Waits for all but the newest `PENDING` batches.
+///
+/// # Safety
+///
+/// The whole warpgroup calls it.
 #[inline(always)]
 pub unsafe fn wgmma_wait<const PENDING: u32>() {
     asm!("wgmma.wait_group.sync.aligned {};", const PENDING, options(nostack));
@@ -21,13 +34,15 @@ pub unsafe fn wgmma_wait<const PENDING: u32>() {
 
 /// Keeps the compiler from moving uses of `sums` above a wait: it cannot know that they are written late.
 #[inline(always)]
-pub unsafe fn pin<const N: usize>(sums: &mut [f32; N]) {
+pub fn pin<const N: usize>(sums: &mut [f32; N]) {
     for sum in sums {
-        asm!("/* {} */", inout(reg32) * sum, options(nostack));
+        // SAFETY: a comment does nothing.
+        unsafe { asm!("/* {} */", inout(reg32) * sum, options(nostack)) };
     }
 }
 
-/// One product, whose sums are `$use`d, with the text before them, the text after them, and its other operands.
+/// One `wgmma` with so many accumulators. It takes their operand kind, a macro that names each, the text before and
+/// after their list, and the other operands.
 macro_rules! wgmma {
     (32 $($rest:tt)*) => {
         wgmma!([1 2 3 4 5 6 7 8 9 10 11 12 13 14 15 16 17 18 19 20 21 22 23 24 25 26 27 28 29 30 31] $($rest)*)
@@ -54,9 +69,14 @@ macro_rules! wgmma {
     };
 }
 
-/// Starts a 64 x 16 by 16 x 256 product of two matrices in shared memory, given by their descriptors.
+/// Starts an m64n256k16 `wgmma` of two matrices in shared memory, given by their descriptors.
+///
+/// # Safety
+///
+/// The whole warpgroup calls it after a [`wgmma_fence`], with descriptors of filled panels. The accumulators are not
+/// used, and no operand is changed, until [`wgmma_wait`] has covered its batch.
 #[inline(always)]
-pub unsafe fn wgmma_64x256<const A_TRANSPOSED: bool, const B_TRANSPOSED: bool>(
+pub unsafe fn wgmma_64x256<const A_MN_MAJOR: bool, const B_MN_MAJOR: bool>(
     sums: &mut [f32; 128],
     a: u64,
     b: u64,
@@ -65,15 +85,27 @@ pub unsafe fn wgmma_64x256<const A_TRANSPOSED: bool, const B_TRANSPOSED: bool>(
     macro_rules! sum(($index:literal) => { sums[$index] });
     wgmma!(
         128 inout sum, "{{ .reg .pred p; setp.ne.u32 p, {accumulate}, 0; wgmma.mma_async.sync.aligned.m64n256k16",
-        "{a}, {b}, p, 1, 1, {turn_a}, {turn_b}; }}",
+        "{a}, {b}, p, 1, 1, {trans_a}, {trans_b}; }}",
         a = in(reg64) a, b = in(reg64) b, accumulate = in(reg32) u32::from(accumulate),
-        turn_a = const A_TRANSPOSED as u32, turn_b = const B_TRANSPOSED as u32
+        trans_a = const A_MN_MAJOR as u32, trans_b = const B_MN_MAJOR as u32
     );
 }
 
-/// The same at twice the depth, with a packed 2:4 `a`, whose indices are as `mma_sparse` takes them.
+/// Starts an m64n256k32 `wgmma.sp` of K-major operands. `a` is packed 2:4, with indices as `mma_sparse` takes them.
+///
+/// # Safety
+///
+/// The whole warpgroup calls it after a [`wgmma_fence`], with descriptors of filled panels. The accumulators are not
+/// used, and no operand is changed, until [`wgmma_wait`] has covered its batch. The two indices of each group of four
+/// rise.
 #[inline(always)]
-pub unsafe fn wgmma_sparse<const PAIR: u32>(sums: &mut [f32; 128], [a, b]: [u64; 2], indices: u32, accumulate: bool) {
+pub unsafe fn wgmma_sparse_64x256<const PAIR: u32>(
+    sums: &mut [f32; 128],
+    a: u64,
+    b: u64,
+    indices: u32,
+    accumulate: bool,
+) {
     macro_rules! sum(($index:literal) => { sums[$index] });
     wgmma!(
         128 inout sum, "{{ .reg .pred p; setp.ne.u32 p, {accumulate}, 0; wgmma.mma_async.sp.sync.aligned.m64n256k32",
@@ -85,22 +117,29 @@ pub unsafe fn wgmma_sparse<const PAIR: u32>(sums: &mut [f32; 128], [a, b]: [u64;
 
 /// [`pin`] for a tile.
 #[inline(always)]
-pub unsafe fn pin_tile(tile: &mut [[f32; 4]; 8]) {
-    tile.iter_mut().for_each(|four| pin(four));
+pub fn pin_tile(tile: &mut [[f32; 4]; 8]) {
+    tile.iter_mut().for_each(pin);
 }
 
-/// Likewise for an operand.
+/// Keeps the compiler from computing an operand after the fence of the `wgmma` that reads it.
 #[inline(always)]
-pub unsafe fn pin_word(word: &mut u32) {
-    asm!("/* {} */", inout(reg32) * word, options(nostack));
+pub fn pin_word(word: &mut u32) {
+    // SAFETY: a comment does nothing.
+    unsafe { asm!("/* {} */", inout(reg32) * word, options(nostack)) };
 }
 
+/// [`pin_word`] for a fragment.
 #[inline(always)]
-pub unsafe fn pin_words(words: &mut [u32; 4]) {
-    words.iter_mut().for_each(|word| pin_word(word));
+pub fn pin_words(words: &mut [u32; 4]) {
+    words.iter_mut().for_each(pin_word);
 }
 
-/// Starts a 64 x 16 by 16 x 64 product of two matrices in shared memory, both with their depth along the rows.
+/// Starts an m64n64k16 `wgmma` of two K-major matrices in shared memory.
+///
+/// # Safety
+///
+/// The whole warpgroup calls it after a [`wgmma_fence`], with descriptors of filled panels. The accumulators are not
+/// used, and no operand is changed, until [`wgmma_wait`] has covered its batch.
 #[inline(always)]
 pub unsafe fn wgmma_64x64(tile: &mut [[f32; 4]; 8], a: u64, b: u64, accumulate: bool) {
     macro_rules! sum(($index:literal) => { tile[$index / 4][$index % 4] });
@@ -113,17 +152,27 @@ pub unsafe fn wgmma_64x64(tile: &mut [[f32; 4]; 8], a: u64, b: u64, accumulate: 
     }
 }
 
-/// Starts adding the same, with `a` as `mma` takes it and a depth-major `b`.
+/// Starts adding an m64n64k16 `wgmma`, with a fragment of A in registers and an MN-major `b` in shared memory.
+///
+/// # Safety
+///
+/// The whole warpgroup calls it after a [`wgmma_fence`], with the descriptor of filled panels. The accumulators are not
+/// used, and no operand is changed, until [`wgmma_wait`] has covered its batch.
 #[inline(always)]
-pub unsafe fn wgmma_64x64_from_registers(tile: &mut [[f32; 4]; 8], [p, q, r, s]: [u32; 4], b: u64) {
+pub unsafe fn wgmma_64x64_from_registers(tile: &mut [[f32; 4]; 8], a: [u32; 4], b: u64) {
     macro_rules! sum(($index:literal) => { tile[$index / 4][$index % 4] });
     wgmma!(
         32 inout sum, "wgmma.mma_async.sync.aligned.m64n64k16", "{{{p}, {q}, {r}, {s}}}, {b}, 1, 1, 1, 1;",
-        p = in(reg32) p, q = in(reg32) q, r = in(reg32) r, s = in(reg32) s, b = in(reg64) b
+        p = in(reg32) a[0], q = in(reg32) a[1], r = in(reg32) a[2], s = in(reg32) a[3], b = in(reg64) b
     );
 }
 
 /// [`wgmma_64x64`] for two tiles side by side.
+///
+/// # Safety
+///
+/// The whole warpgroup calls it after a [`wgmma_fence`], with descriptors of filled panels. The accumulators are not
+/// used, and no operand is changed, until [`wgmma_wait`] has covered its batch.
 #[inline(always)]
 pub unsafe fn wgmma_64x128(tiles: &mut [[[f32; 4]; 8]; 2], a: u64, b: u64, accumulate: bool) {
     macro_rules! sum(($index:literal) => { tiles[$index / 32][$index / 4 % 8][$index % 4] });
@@ -136,12 +185,17 @@ pub unsafe fn wgmma_64x128(tiles: &mut [[[f32; 4]; 8]; 2], a: u64, b: u64, accum
     }
 }
 
-/// Likewise for [`wgmma_64x64_from_registers`].
+/// [`wgmma_64x64_from_registers`] for two tiles side by side.
+///
+/// # Safety
+///
+/// The whole warpgroup calls it after a [`wgmma_fence`], with the descriptor of filled panels. The accumulators are not
+/// used, and no operand is changed, until [`wgmma_wait`] has covered its batch.
 #[inline(always)]
-pub unsafe fn wgmma_64x128_from_registers(tiles: [&mut [[f32; 4]; 8]; 2], [p, q, r, s]: [u32; 4], b: u64) {
+pub unsafe fn wgmma_64x128_from_registers(tiles: [&mut [[f32; 4]; 8]; 2], a: [u32; 4], b: u64) {
     macro_rules! sum(($index:literal) => { tiles[$index / 32][$index / 4 % 8][$index % 4] });
     wgmma!(
         64 inout sum, "wgmma.mma_async.sync.aligned.m64n128k16", "{{{p}, {q}, {r}, {s}}}, {b}, 1, 1, 1, 1;",
-        p = in(reg32) p, q = in(reg32) q, r = in(reg32) r, s = in(reg32) s, b = in(reg64) b
+        p = in(reg32) a[0], q = in(reg32) a[1], r = in(reg32) a[2], s = in(reg32) a[3], b = in(reg64) b
     );
 }

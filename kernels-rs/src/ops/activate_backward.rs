@@ -5,15 +5,15 @@ use crate::{Activation, PerItem};
 #[repr(C)]
 #[derive(Clone, Copy, Debug)]
 pub struct ActivateBackward {
-    /// As in the forward pass.
+    /// The `gate` of the forward pass.
     pub gate: Matrix,
-    /// As in the forward pass.
+    /// Optional: the `up` of the forward pass.
     pub up: Matrix,
-    /// The gradient of its output.
+    /// The gradient of the forward output.
     pub d_out: Matrix,
-    /// Output.
+    /// Output: the gradient of `gate`.
     pub d_gate: Matrix,
-    /// Output, if there is an `up`.
+    /// Output, if there is an `up`: its gradient.
     pub d_up: Matrix,
     /// `f`.
     pub function: Activation,
@@ -36,7 +36,7 @@ impl PerItem for ActivateBackward {
             let values = self.function.values(gate);
             bf16(self.d_up).store(row, col, chunk_of(|i| d_out[i] * values[i]));
         }
-        let slopes = self.function.slopes(gate);
-        bf16(self.d_gate).store(row, col, chunk_of(|i| d_out[i] * up[i] * slopes[i]));
+        let derivatives = self.function.derivatives(gate);
+        bf16(self.d_gate).store(row, col, chunk_of(|i| d_out[i] * up[i] * derivatives[i]));
     }
 }

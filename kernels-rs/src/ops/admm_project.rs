@@ -3,8 +3,7 @@ use crate::intrinsics::*;
 use crate::matrix::{CHUNK, DType, Matrix, chunk_of};
 use crate::select::{Nm, highest_two};
 
-/// All of an ADMM round but its matrix product: choose the mask, project, update the dual, and lay out the product's
-/// input.
+/// All of an ADMM round but its GEMM: choose the mask, project, update the dual, and lay out the GEMM's input.
 ///
 /// In each group the N largest `|v|` are safe, by their bits, with ties to the lower index. The rest of a row are its
 /// candidates. If `drop` is not [`Self::KEEP_MASK`], the row drops its `drop` smallest candidates and all others of
@@ -34,6 +33,9 @@ const LEVELS: u32 = 1 << 12;
 const LEVELS_OF_THREAD: u32 = LEVELS / THREADS;
 /// One word of padding after each thread's levels keeps the threads in different banks.
 const HISTOGRAM_BYTES: u32 = (LEVELS + THREADS) * 4;
+const _: () = assert!(LEVELS == (u32::MAX >> 1 >> 19) + 1, "the histogram has a counter for each level");
+const _: () = assert!(LEVELS.is_multiple_of(THREADS), "the threads share the levels evenly");
+const _: () = assert!(4 * (THREADS / WARP + 1) <= 32, "the warps' totals and the cut fit after the histogram");
 
 entry!(admm_project: AdmmProject, threads = THREADS, resident = 6, shared = HISTOGRAM_BYTES + 32,
     blocks = |this| this.state.rows);
@@ -57,6 +59,9 @@ impl AdmmProject {
         value.abs().to_bits() >> 19
     }
 
+    /// # Safety
+    ///
+    /// The whole block calls it, under the contract of [`Kernel::run`], for its own row of a 2:4 operation.
     #[inline(always)]
     unsafe fn two_of_four(&self, row: u64) {
         let (state, mask) = (self.state.known(DType::F32), self.mask.known(DType::U8));
@@ -91,6 +96,9 @@ impl AdmmProject {
         });
     }
 
+    /// # Safety
+    ///
+    /// The whole block calls it, under the contract of [`Kernel::run`], for its own row.
     #[inline(always)]
     unsafe fn any_pattern(&self, row: u64) {
         let (state, m) = (self.state.known(DType::F32), self.pattern.m);
@@ -119,6 +127,10 @@ impl AdmmProject {
 
     /// The level of the `drop`-th smallest of the candidates that the block's threads tally; none is above it with
     /// [`Self::KEEP_MASK`].
+    ///
+    /// # Safety
+    ///
+    /// The whole block calls it, under the contract of [`Kernel::run`].
     #[inline(always)]
     unsafe fn find_cut(&self, tally_candidates: impl FnOnce()) -> u32 {
         if self.drop == Self::KEEP_MASK {
@@ -165,10 +177,13 @@ fn project(v: f32, w: f32, kept: u32) -> (f32, f32) {
 }
 
 #[inline(always)]
-unsafe fn counter_of(level: u32) -> u32 {
+fn counter_of(level: u32) -> u32 {
     shared_base() + 4 * (level + level / LEVELS_OF_THREAD)
 }
 
+/// # Safety
+///
+/// It is called from the closure of [`AdmmProject::find_cut`], which has cleared the block's histogram.
 #[inline(always)]
 unsafe fn tally(candidate: f32) {
     increment_shared(counter_of(AdmmProject::level(candidate)));
@@ -176,7 +191,7 @@ unsafe fn tally(candidate: f32) {
 
 /// Visits this thread's share of `0..count`.
 #[inline(always)]
-unsafe fn for_own(count: u64, mut visit: impl FnMut(u64)) {
+fn for_own(count: u64, mut visit: impl FnMut(u64)) {
     let mut index = u64::from(thread_index());
     while index < count {
         visit(index);

@@ -1,16 +1,18 @@
 use crate::flash::*;
 use crate::intrinsics::*;
 use crate::matrix::{DType, Matrix};
-use crate::tile_product::{Best, TileProduct, WHOLE};
+use crate::scheduler::{CausalTile, CausalTiles, TileOrder};
+use crate::tile_gemm::{TensorCores, TileGemm, WHOLE};
 use crate::{Entry, Kernel, panel};
 
-/// Causal attention within consecutive windows of tokens, each group of query heads sharing one key and value head.
+/// Causal attention within consecutive windows of tokens. With fewer KV heads than query heads it is grouped-query
+/// attention (GQA): each group of neighbouring query heads shares one KV head.
 #[repr(C)]
 #[derive(Clone, Copy, Debug)]
 pub struct Attention {
-    /// tokens x (heads x head width), bf16.
+    /// tokens x (heads x head_dim), bf16.
     pub queries: Matrix,
-    /// tokens x (key heads x head width), bf16.
+    /// tokens x (KV heads x head_dim), bf16.
     pub keys: Matrix,
     /// The shape of `keys`, bf16.
     pub values: Matrix,
@@ -27,7 +29,7 @@ pub struct Attention {
     pub scale: f32,
     /// The most tokens that a query sees, itself included; positive.
     pub sliding_window: u32,
-    /// Unless it is 0, a scaled score `s` becomes `cap * tanh(s / cap)`.
+    /// The soft cap. Unless it is 0, a scaled score `s` becomes `cap * tanh(s / cap)`.
     pub cap: f32,
 }
 
@@ -35,7 +37,7 @@ impl Attention {
     /// The widest head.
     pub const MAX_HEAD_DIM: u32 = 256;
 
-    /// Whether it needs nothing that the fastest kernels lack.
+    /// Whether the fastest kernels can compute it: heads up to 128, no sliding window and no soft cap.
     #[inline(always)]
     pub fn is_plain(&self) -> bool {
         self.head_dim <= 128 && self.sliding_window >= self.window && self.cap == 0.0
@@ -52,9 +54,9 @@ impl Attention {
     pub fn head(&self, index: u64) -> [Matrix; 4] {
         let (window, width, heads) = (u64::from(self.window), u64::from(self.head_dim), self.heads().max(1));
         let (top, head) = (index / heads * window, index % heads);
-        let key_head = head / (self.queries.cols / self.keys.cols.max(1)).max(1);
+        let kv_head = head / (self.queries.cols / self.keys.cols.max(1)).max(1);
         let part = |matrix: Matrix, head: u64| matrix.known(DType::Bf16).window(top, head * width, window, width);
-        [part(self.queries, head), part(self.keys, key_head), part(self.values, key_head), part(self.out, head)]
+        [part(self.queries, head), part(self.keys, kv_head), part(self.values, kv_head), part(self.out, head)]
     }
 
     #[inline(always)]
@@ -63,10 +65,10 @@ impl Attention {
     }
 }
 
-/// A plain [`Attention`] with a running softmax, so that scores never leave registers, for heads up to
+/// A plain [`Attention`] with an online softmax, so that scores never leave registers, for heads up to
 /// `64 PANELS` wide.
 ///
-/// A block takes 128 queries of one head, and each of its warps a strip of 16 from `STRIPS` runs of 64.
+/// A block takes 128 queries of one head, and each of its warps a strip of 16 from `STRIPS` buffers of 64.
 /// Keys and values pass by 64 at a time, through two stages of shared memory.
 #[repr(transparent)]
 #[derive(Clone, Copy, Debug)]
@@ -74,6 +76,8 @@ pub struct FlashAttention<const PANELS: usize, const STRIPS: usize>(pub Attentio
 
 const QUERIES: u32 = 2 * panel::SIDE;
 const KEYS: u32 = panel::SIDE;
+const _: () =
+    assert!(QUERIES == 2 * KEYS, "the queries fill two buffers, each of which meets the diagonal in one step");
 
 entry!(attention_64: FlashAttention<1, 2>, threads = 4 * WARP, resident = 2, shared = 6 * panel::BYTES,
     blocks = |this| this.0.heads_in_all_windows() * u64::from(this.0.window.div_ceil(QUERIES)));
@@ -86,42 +90,46 @@ where
 {
     #[inline(always)]
     unsafe fn run(&self) {
-        let tiles = self.0.window.div_ceil(QUERIES);
-        let (head, rank) = head_and_rank(block_index(), self.0.heads_in_all_windows() as u32, tiles);
+        const { assert!(Self::THREADS / WARP * 16 * STRIPS as u32 == QUERIES, "the warps' strips cover the queries") };
+        let (tiles, block) = (self.0.window.div_ceil(QUERIES), block_index());
+        let order = CausalTiles { heads: self.0.heads_in_all_windows() as u32, tiles };
+        let CausalTile { head, rank } = order.tile(block);
         let [queries, keys, values, out] = self.0.head(head.into());
         let first_query = (tiles - 1 - rank) * QUERIES;
-        let own_run = if STRIPS == 1 { uniform_warp() / 4 } else { 0 };
-        let own_query =
-            |strip: usize| first_query + (own_run + strip as u32) * panel::SIDE + fresh_thread_index() / WARP % 4 * 16;
+        let own_buffer = if STRIPS == 1 { uniform_warp() / 4 } else { 0 };
+        let own_query = |strip: usize| {
+            first_query + (own_buffer + strip as u32) * panel::SIDE + fresh_thread_index() / WARP % 4 * 16
+        };
         let steps = self.0.window.min(first_query + QUERIES).div_ceil(KEYS);
 
-        // Six runs: two of queries, then keys and values for each stage.
-        fill::<PANELS>(Self::THREADS, 0, &queries, first_query);
-        fill::<PANELS>(Self::THREADS, 1, &queries, first_query + panel::SIDE);
+        // Six buffers: two of queries, then keys and values for each stage.
+        fill_buffer::<PANELS>(Self::THREADS, 0, &queries, first_query);
+        fill_buffer::<PANELS>(Self::THREADS, 1, &queries, first_query + panel::SIDE);
 
-        let mut softmax = [RunningSoftmax::new(self.0.scale); STRIPS];
+        let mut softmax = [OnlineSoftmax::new(self.0.scale); STRIPS];
         let mut sums = [[[[0.0; 4]; 8]; PANELS]; STRIPS];
         let fetch = |step: u32| {
             if step < steps {
-                fill::<PANELS>(Self::THREADS, 2 + step % 2 * 2, &keys, step * KEYS);
-                fill::<PANELS>(Self::THREADS, 3 + step % 2 * 2, &values, step * KEYS);
+                fill_buffer::<PANELS>(Self::THREADS, 2 + step % 2 * 2, &keys, step * KEYS);
+                fill_buffer::<PANELS>(Self::THREADS, 3 + step % 2 * 2, &values, step * KEYS);
             }
-            commit_copies();
+            cp_async_commit();
         };
         fetch(0);
         for step in 0..steps {
-            Best::receive();
-            let [own, keys, values] = [own_run, 2 + step % 2 * 2, 3 + step % 2 * 2].map(|index| run::<PANELS>(index));
-            let mut scores = Best::overlap(|| Best::scores::<PANELS, STRIPS>(own, keys, WHOLE), || fetch(step + 1));
-            Best::settle::<0>(&mut scores);
+            TensorCores::wait_for_loads();
+            let [own, keys, values] = [own_buffer, 2 + step % 2 * 2, 3 + step % 2 * 2].map(buffer::<PANELS>);
+            let mut scores =
+                TensorCores::overlap(|| TensorCores::qk::<PANELS, STRIPS>(own, keys, WHOLE), || fetch(step + 1));
+            TensorCores::wait::<0>(&mut scores);
             for strip in 0..STRIPS {
-                if step >= first_query / KEYS + own_run + strip as u32 {
-                    hide(&mut scores[strip], |ahead| ahead > own_query(strip).wrapping_sub(step * KEYS) as i32);
+                if step >= first_query / KEYS + own_buffer + strip as u32 {
+                    mask_scores(&mut scores[strip], |ahead| ahead > own_query(strip).wrapping_sub(step * KEYS) as i32);
                 }
-                softmax[strip].absorb(&mut scores[strip], &mut sums[strip]);
+                softmax[strip].update(&mut scores[strip], &mut sums[strip]);
             }
-            Best::add_values(&mut sums, &scores, values, WHOLE);
-            sums.iter_mut().for_each(|sums| Best::settle::<0>(sums));
+            TensorCores::add_pv(&mut sums, &scores, values, WHOLE);
+            sums.iter_mut().for_each(|sums| TensorCores::wait::<0>(sums));
         }
         for strip in 0..STRIPS {
             let (first, (factors, lse)) = (own_query(strip), softmax[strip].finish());

@@ -5,13 +5,15 @@ use super::Attention;
 use crate::flash::*;
 use crate::intrinsics::*;
 use crate::matrix::{DType, Matrix};
-use crate::tile_product::{Best, TileProduct, WHOLE};
+use crate::scheduler::{CausalTile, CausalTiles, TileOrder};
+use crate::tile_gemm::{TensorCores, TileGemm, WHOLE};
 use crate::{Entry, Kernel, panel};
 
 /// The gradients of [`Attention`], whose arguments and outputs it takes.
 ///
-/// With `p = 2^(score log2 e - log_total)`, `delta = d_out · out` and `ds = p (d_out · value - delta) scale`, a query
-/// gets `Σ ds key`, a key `Σ ds query` and a value `Σ p d_out`. With a cap, `ds` also has the factor `1 - (score / cap)²`.
+/// With `p = 2^(score log2 e - lse)`, `delta = d_out · out` and `ds = p (d_out · value - delta) scale`, a query
+/// gets `Σ ds key`, a key `Σ ds query` and a value `Σ p d_out`. With a soft cap, `ds` also has the factor
+/// `1 - (score / cap)²`.
 #[repr(C)]
 #[derive(Clone, Copy, Debug)]
 #[expect(missing_docs, reason = "each is the forward pass's, or has the shape and type of what it is the gradient of")]
@@ -35,7 +37,7 @@ pub struct AttentionBackward {
 }
 
 impl AttentionBackward {
-    /// The operation that it is the backward pass of.
+    /// The forward operation that this is the backward pass of.
     #[inline(always)]
     pub fn forward(&self) -> Attention {
         let Self { queries, keys, values, out, lse, window, head_dim, scale, sliding_window, cap, .. } = *self;
@@ -55,7 +57,7 @@ impl AttentionBackward {
         .head(index)
     }
 
-    /// Query heads for each key head.
+    /// The GQA ratio: query heads for each KV head.
     #[inline(always)]
     pub fn sharing(&self) -> u32 {
         ((self.queries.cols / self.keys.cols.max(1)) as u32).max(1)
@@ -64,7 +66,7 @@ impl AttentionBackward {
 
 /// One half of a plain [`AttentionBackward`]: first the queries' gradients and the deltas, then `FOR_KEYS` the others.
 ///
-/// Both halves compute the scores again. That costs two products in seven, and spares the atomics that would make the
+/// Both halves compute the scores again. That costs two GEMMs in seven, and spares the atomics that would make the
 /// sums' order vary. A block owns 64 queries or keys, and the other side passes by through two stages.
 #[repr(transparent)]
 #[derive(Clone, Copy, Debug)]
@@ -72,6 +74,8 @@ pub struct FlashBackward<const PANELS: usize, const FOR_KEYS: bool>(pub Attentio
 
 const THREADS: u32 = 4 * WARP;
 const SIDE: u32 = panel::SIDE;
+const _: () = assert!(THREADS / WARP * 16 == SIDE, "the warps' strips cover a tile");
+const _: () = assert!(THREADS == 2 * SIDE, "each thread fetches one LSE or one delta of a stage");
 
 macro_rules! entries {
     ($($name:ident: $panels:literal, $for_keys:literal, $resident:literal;)*) => {$(
@@ -94,7 +98,8 @@ where
 {
     #[inline(always)]
     unsafe fn run(&self) {
-        let (owner, rank) = head_and_rank(block_index(), self.owners(), self.0.window.div_ceil(SIDE));
+        let (block, heads, tiles) = (block_index(), self.owners(), self.0.window.div_ceil(SIDE));
+        let CausalTile { head: owner, rank } = CausalTiles { heads, tiles }.tile(block);
         if FOR_KEYS { self.for_keys(owner * self.0.sharing(), rank) } else { self.for_queries(owner, rank) }
     }
 }
@@ -108,12 +113,16 @@ impl<const PANELS: usize, const FOR_KEYS: bool> FlashBackward<PANELS, FOR_KEYS> 
 
     /// This warp's head and first token, found again after the loop, which has no registers to keep them in.
     #[inline(always)]
-    unsafe fn find_own_strip(&self) -> (u32, u32) {
+    fn find_own_strip(&self) -> (u32, u32) {
         let tiles = self.0.window.div_ceil(SIDE);
-        let (owner, rank) = head_and_rank(fresh_block_index(), self.owners(), tiles);
+        let (block, heads) = (fresh_block_index(), self.owners());
+        let CausalTile { head: owner, rank } = CausalTiles { heads, tiles }.tile(block);
         (owner, if FOR_KEYS { rank } else { tiles - 1 - rank } * SIDE + fresh_thread_index() / WARP * 16)
     }
 
+    /// # Safety
+    ///
+    /// The whole block calls it, under the contract of [`Kernel::run`], for its own tile.
     #[inline(always)]
     unsafe fn for_queries(&self, head: u32, rank: u32) {
         let [queries, keys, values, out] = self.0.forward().head(head.into());
@@ -124,80 +133,83 @@ impl<const PANELS: usize, const FOR_KEYS: bool> FlashBackward<PANELS, FOR_KEYS> 
         for (index, source, token) in
             [(0, queries, tile), (1, d_out, tile), (4, out, tile), (2, keys, 0), (3, values, 0)]
         {
-            fill::<PANELS>(THREADS, index, &source, token * SIDE);
+            fill_buffer::<PANELS>(THREADS, index, &source, token * SIDE);
         }
-        commit_copies();
+        cp_async_commit();
         let lse = [0, 8].map(|row| statistic(&self.0.lse, head, first + lane() / 4 + row));
-        Best::receive();
+        TensorCores::wait_for_loads();
         let deltas = Self::row_dots(own_row);
         store_by_row(&self.0.deltas, head, first, deltas);
 
         let mut sums = [[[[0.0; 4]; 8]; PANELS]];
         for step in 0..tile + 1 {
-            Best::receive();
+            TensorCores::wait_for_loads();
             let (stage, next) = (2 + step % 2 * 2, 4 - step % 2 * 2);
             let fetch = || {
                 if step < tile {
-                    fill::<PANELS>(THREADS, next, &keys, (step + 1) * SIDE);
-                    fill::<PANELS>(THREADS, next + 1, &values, (step + 1) * SIDE);
+                    fill_buffer::<PANELS>(THREADS, next, &keys, (step + 1) * SIDE);
+                    fill_buffer::<PANELS>(THREADS, next + 1, &values, (step + 1) * SIDE);
                 }
-                commit_copies();
+                cp_async_commit();
             };
-            let [mut weights, mut slopes] =
-                Best::overlap(|| [Self::start_product(0, stage, WHOLE), Self::start_product(1, stage, WHOLE)], fetch);
+            let [mut weights, mut d_scores] =
+                TensorCores::overlap(|| [Self::start_gemm(0, stage, WHOLE), Self::start_gemm(1, stage, WHOLE)], fetch);
             self.finish_weights(&mut weights, WHOLE, step == tile, |_| lse);
-            Best::settle::<0>(&mut slopes);
-            Self::finish_slopes(&mut slopes, WHOLE, &weights, |_| deltas);
-            Best::add_values(&mut sums, &slopes, run::<PANELS>(stage), WHOLE);
-            Best::settle::<0>(&mut sums[0]);
+            TensorCores::wait::<0>(&mut d_scores);
+            Self::finish_d_scores(&mut d_scores, WHOLE, &weights, |_| deltas);
+            TensorCores::add_pv(&mut sums, &d_scores, buffer::<PANELS>(stage), WHOLE);
+            TensorCores::wait::<0>(&mut sums[0]);
         }
         let (head, first) = self.find_own_strip();
         store_strip(&self.0.gradients_of_head(head.into())[0], first, &sums[0], [self.0.scale; 2]);
     }
 
+    /// # Safety
+    ///
+    /// The whole block calls it, under the contract of [`Kernel::run`], for its own tile.
     #[inline(always)]
     unsafe fn for_keys(&self, first_head: u32, tile: u32) {
         let [queries, keys, values, _] = self.0.forward().head(first_head.into());
         let [.., d_out] = self.0.gradients_of_head(first_head.into());
         let tiles = self.0.window.div_ceil(SIDE);
-        fill::<PANELS>(THREADS, 0, &keys, tile * SIDE);
-        fill::<PANELS>(THREADS, 1, &values, tile * SIDE);
-        // For each stage, its queries' logarithms and then their deltas.
-        let statistics = |step: u32| SharedFloats(run::<PANELS>(6).0).skip(step % 2 * THREADS);
+        fill_buffer::<PANELS>(THREADS, 0, &keys, tile * SIDE);
+        fill_buffer::<PANELS>(THREADS, 1, &values, tile * SIDE);
+        // For each stage, its queries' LSE and then their deltas.
+        let statistics = |step: u32| SharedFloats(buffer::<PANELS>(6).0).skip(step % 2 * THREADS);
 
         let [mut key_sums, mut value_sums] = [[[[[0.0; 4]; 8]; PANELS]]; 2];
         let steps = (tiles - tile) * self.0.sharing();
         let (mut member, mut next_tile, mut on_diagonal) = (0, tile, false);
         for ahead in 0..steps + 1 {
-            Best::receive();
+            TensorCores::wait_for_loads();
             let mut fetched = 0.0;
             if ahead < steps {
                 let of_member =
                     |head: Matrix| Matrix { address: head.at(0, (member * self.0.head_dim).into()), ..head };
-                fill::<PANELS>(THREADS, 2 + ahead % 2 * 2, &of_member(queries), next_tile * SIDE);
-                fill::<PANELS>(THREADS, 3 + ahead % 2 * 2, &of_member(d_out), next_tile * SIDE);
+                fill_buffer::<PANELS>(THREADS, 2 + ahead % 2 * 2, &of_member(queries), next_tile * SIDE);
+                fill_buffer::<PANELS>(THREADS, 3 + ahead % 2 * 2, &of_member(d_out), next_tile * SIDE);
                 let source = if thread_index() < SIDE { self.0.lse } else { self.0.deltas };
                 fetched = statistic(&source, first_head + member, next_tile * SIDE + thread_index() % SIDE);
             }
-            commit_copies();
+            cp_async_commit();
             if ahead > 0 {
                 let (stage, own) = (4 - ahead % 2 * 2, statistics(ahead - 1).skip(lane() % 4 * 2));
                 // Beside `mma`'s operands, wide heads leave registers for only a quarter of a tile at a time.
-                let parts = if Best::IS_ASYNC { 1 } else { PANELS * PANELS };
+                let parts = if TensorCores::IS_ASYNC { 1 } else { PANELS * PANELS };
                 for quarters in (0..parts).map(|part| 4 * part / parts..4 * (part + 1) / parts) {
-                    let mut weights = Self::start_product(0, stage, quarters.clone());
-                    let mut slopes = if Best::IS_ASYNC { Self::start_product(1, stage, WHOLE) } else { weights };
+                    let mut weights = Self::start_gemm(0, stage, quarters.clone());
+                    let mut d_scores = if TensorCores::IS_ASYNC { Self::start_gemm(1, stage, WHOLE) } else { weights };
                     self.finish_weights(&mut weights, quarters.clone(), on_diagonal, |j| own.get2(8 * j as u32));
-                    Best::add_values(&mut value_sums, &weights, run::<PANELS>(stage + 1), quarters.clone());
-                    if !Best::IS_ASYNC {
-                        slopes = Self::start_product(1, stage, quarters.clone());
+                    TensorCores::add_pv(&mut value_sums, &weights, buffer::<PANELS>(stage + 1), quarters.clone());
+                    if !TensorCores::IS_ASYNC {
+                        d_scores = Self::start_gemm(1, stage, quarters.clone());
                     }
-                    Best::settle::<1>(&mut slopes);
-                    Self::finish_slopes(&mut slopes, quarters.clone(), &weights, |j| own.get2(SIDE + 8 * j as u32));
-                    Best::add_values(&mut key_sums, &slopes, run::<PANELS>(stage), quarters);
+                    TensorCores::wait::<1>(&mut d_scores);
+                    Self::finish_d_scores(&mut d_scores, quarters.clone(), &weights, |j| own.get2(SIDE + 8 * j as u32));
+                    TensorCores::add_pv(&mut key_sums, &d_scores, buffer::<PANELS>(stage), quarters);
                 }
-                Best::settle::<0>(&mut value_sums[0]);
-                Best::settle::<0>(&mut key_sums[0]);
+                TensorCores::wait::<0>(&mut value_sums[0]);
+                TensorCores::wait::<0>(&mut key_sums[0]);
             }
             statistics(ahead).set(thread_index(), fetched);
             on_diagonal = next_tile == tile;
@@ -209,13 +221,21 @@ impl<const PANELS: usize, const FOR_KEYS: bool> FlashBackward<PANELS, FOR_KEYS> 
         store_strip(&d_values, first, &value_sums[0], [1.0; 2]);
     }
 
-    /// Between the block's own tokens and a stage's: product 0 is the scores, and product 1 is `d_out · value`.
+    /// Starts a GEMM between the block's own tokens and a stage's: 0 gives the scores, and 1 gives `d_out · value`.
+    ///
+    /// # Safety
+    ///
+    /// The whole block calls it, with both buffers filled, and waits for the GEMM before it uses the result.
     #[inline(always)]
-    unsafe fn start_product(which: u32, stage: u32, quarters: Range<usize>) -> [Tile; 1] {
-        Best::scores::<PANELS, 1>(run::<PANELS>(which), run::<PANELS>(stage + which), quarters)
+    unsafe fn start_gemm(which: u32, stage: u32, quarters: Range<usize>) -> [Tile; 1] {
+        TensorCores::qk::<PANELS, 1>(buffer::<PANELS>(which), buffer::<PANELS>(stage + which), quarters)
     }
 
-    /// Turns the first of those into `p`, while the second is still under way.
+    /// Turns scores into `p`, while the GEMM of `d_out · value` is still in flight.
+    ///
+    /// # Safety
+    ///
+    /// The whole block calls it, and has started at most one GEMM since that of the scores.
     #[inline(always)]
     unsafe fn finish_weights(
         &self,
@@ -224,22 +244,22 @@ impl<const PANELS: usize, const FOR_KEYS: bool> FlashBackward<PANELS, FOR_KEYS> 
         on_diagonal: bool,
         lse: impl Fn(usize) -> [f32; 2],
     ) {
-        Best::settle::<1>(tiles);
+        TensorCores::wait::<1>(tiles);
         let ([tile], own_row) = (tiles, warp() as i32 * 16);
         if on_diagonal {
-            hide(tile, |ahead| if FOR_KEYS { ahead < own_row } else { ahead > own_row });
+            mask_scores(tile, |ahead| if FOR_KEYS { ahead < own_row } else { ahead > own_row });
         }
         for j in 2 * quarters.start..2 * quarters.end {
-            let totals = lse(j);
+            let lse = lse(j);
             for index in 0..4 {
-                tile[j][index] = fast_exp2(fma(tile[j][index], self.0.scale * LOG2_E, -totals[Self::query_of(index)]));
+                tile[j][index] = fast_exp2(fma(tile[j][index], self.0.scale * LOG2_E, -lse[Self::query_of(index)]));
             }
         }
     }
 
-    /// Turns the second into `ds`, but for its factor `scale`.
+    /// Turns `d_out · value` into `ds`, but for its factor `scale`.
     #[inline(always)]
-    fn finish_slopes(
+    fn finish_d_scores(
         [tile]: &mut [Tile; 1],
         quarters: Range<usize>,
         [weights]: &[Tile; 1],
@@ -260,22 +280,30 @@ impl<const PANELS: usize, const FOR_KEYS: bool> FlashBackward<PANELS, FOR_KEYS> 
     }
 
     /// `d_out · out` for the lane's two rows.
+    ///
+    /// # Safety
+    ///
+    /// The whole warp calls it, while buffers 1 and 4 hold `d_out` and `out`.
     #[inline(always)]
     unsafe fn row_dots(own_row: u32) -> [f32; 2] {
         let mut sums = [0.0; 2];
         for slice in 0..4 * PANELS as u32 {
-            let [a, b] =
-                [1, 4].map(|index| run::<PANELS>(index).skip(slice / 4).left::<false>(own_row, slice % 4 * 16));
+            let [a, b] = [1, 4]
+                .map(|index| buffer::<PANELS>(index).skip(slice / 4).a_fragment::<false>(own_row, slice % 4 * 16));
             for index in 0..8 {
                 let value = |pairs: [u32; 4]| f32::from_bits(pairs[index / 2] >> (index % 2 * 16) << 16);
                 sums[index / 2 % 2] = fma(value(a), value(b), sums[index / 2 % 2]);
             }
         }
-        sums.map(|sum| across_row(sum, |a, b| a + b))
+        sums.map(|sum| reduce_quad(sum, |a, b| a + b))
     }
 }
 
-/// Past the window it is 0. The padding's queries and gradients are 0 too, so they add nothing.
+/// A query's LSE or delta, or 0 past the window. The padding's queries and gradients are 0 too, so they add nothing.
+///
+/// # Safety
+///
+/// `source` is a live f32 matrix with a row for this head.
 #[inline(always)]
 pub(super) unsafe fn statistic(source: &Matrix, head: u32, query: u32) -> f32 {
     if u64::from(query) < source.cols { source.known(DType::F32).get(head.into(), query.into()) } else { 0.0 }

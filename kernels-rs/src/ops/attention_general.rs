@@ -1,4 +1,4 @@
-//! Attention with a short reach, a soft cap or wide heads, forward and backward, by `mma.sync`.
+//! Attention with a sliding window, a soft cap or wide heads, forward and backward, by `mma.sync`.
 //!
 //! A head of any width passes through shared memory 128 channels at a time, and a block sums only 128 channels of one
 //! result. So registers and shared memory do not grow with the width; the scores are computed again instead.
@@ -11,11 +11,13 @@ use crate::flash::*;
 use crate::intrinsics::*;
 use crate::matrix::Matrix;
 use crate::panel::{self, SIDE};
-use crate::tile_product::{ByWarp, TileProduct, WHOLE};
+use crate::tile_gemm::{MmaSync, TileGemm, WHOLE};
 use crate::{Entry, Kernel};
 
 const THREADS: u32 = 4 * WARP;
+/// Channels in shared memory at once.
 const SLICE: u32 = 2 * SIDE;
+const _: () = assert!(THREADS / WARP * 16 == SIDE, "the warps' strips cover a tile");
 
 /// Any [`Attention`].
 #[repr(transparent)]
@@ -52,7 +54,7 @@ fn blocks_in_head(op: &Attention) -> u32 {
 
 /// This block's head, the first of its 64 tokens, and the first of its channels.
 #[inline(always)]
-unsafe fn own_part(op: &Attention) -> (u32, u32, u32) {
+fn own_part(op: &Attention) -> (u32, u32, u32) {
     let (blocks, slices) = (blocks_in_head(op).max(1), op.head_dim.div_ceil(SLICE).max(1));
     let index = fresh_block_index();
     (index / blocks, index % blocks / slices * SIDE, index % slices * SLICE)
@@ -64,28 +66,37 @@ fn from_channel(head: &Matrix, channel: u32) -> Matrix {
 }
 
 /// The dot products of 64 rows of one head with 64 of another.
+///
+/// # Safety
+///
+/// The whole block calls it, with live bf16 matrices of one width, and has two buffers of shared memory.
 #[inline(always)]
-unsafe fn products((own, own_first): (&Matrix, u32), (other, other_first): (&Matrix, u32)) -> Tile {
+unsafe fn qk(own: &Matrix, own_first: u32, other: &Matrix, other_first: u32) -> Tile {
     let (mut tile, mut channel) = ([[0.0; 4]; 8], 0);
     while u64::from(channel) < own.cols {
         sync_block();
-        fill::<2>(THREADS, 0, &from_channel(own, channel), own_first);
-        fill::<2>(THREADS, 1, &from_channel(other, channel), other_first);
-        commit_copies();
-        ByWarp::receive();
-        ByWarp::add_scores::<2, 1>(core::array::from_mut(&mut tile), run::<2>(0), run::<2>(1), WHOLE);
+        fill_buffer::<2>(THREADS, 0, &from_channel(own, channel), own_first);
+        fill_buffer::<2>(THREADS, 1, &from_channel(other, channel), other_first);
+        cp_async_commit();
+        MmaSync::wait_for_loads();
+        MmaSync::add_qk::<2, 1>(core::array::from_mut(&mut tile), buffer::<2>(0), buffer::<2>(1), WHOLE);
         channel += SLICE;
     }
     tile
 }
 
+/// `O += P V`, for the 64 rows of a head from `first` on.
+///
+/// # Safety
+///
+/// The whole block calls it, with a live bf16 matrix, and has a buffer of shared memory.
 #[inline(always)]
-unsafe fn add_weighted(sums: &mut [[Tile; 2]; 1], weights: Tile, rows: &Matrix, first: u32) {
+unsafe fn add_pv(sums: &mut [[Tile; 2]; 1], weights: Tile, rows: &Matrix, first: u32) {
     sync_block();
-    fill::<2>(THREADS, 0, rows, first);
-    commit_copies();
-    ByWarp::receive();
-    ByWarp::add_values(sums, &[weights], run::<2>(0), WHOLE);
+    fill_buffer::<2>(THREADS, 0, rows, first);
+    cp_async_commit();
+    MmaSync::wait_for_loads();
+    MmaSync::add_pv(sums, &[weights], buffer::<2>(0), WHOLE);
 }
 
 #[inline(always)]
@@ -96,7 +107,7 @@ fn for_elements(mut visit: impl FnMut(usize, usize)) {
 #[inline(always)]
 fn apply_cap(op: &Attention, scores: &mut Tile) {
     if op.cap != 0.0 {
-        for_elements(|j, i| scores[j][i] = capped(scores[j][i], op.cap / op.scale));
+        for_elements(|j, i| scores[j][i] = soft_capped(scores[j][i], op.cap / op.scale));
     }
 }
 
@@ -117,16 +128,16 @@ impl Kernel for GeneralAttention {
     unsafe fn run(&self) {
         let (op, (head, first, channel)) = (&self.0, own_part(&self.0));
         let [queries, keys, values, out] = op.head(head.into());
-        let (mut softmax, mut sums) = (RunningSoftmax::new(op.scale), [[[[0.0; 4]; 8]; 2]]);
+        let (mut softmax, mut sums) = (OnlineSoftmax::new(op.scale), [[[[0.0; 4]; 8]; 2]]);
         let own = first + warp() * 16;
         // From the diagonal back, so that each query has seen a key before it meets a tile with none.
         for step in 0..(first - earliest_keys(op, first)) / SIDE + 1 {
             let other = first - step * SIDE;
-            let mut scores = products((&queries, first), (&keys, other));
+            let mut scores = qk(&queries, first, &keys, other);
             apply_cap(op, &mut scores);
-            hide(&mut scores, |ahead| !sees(op, (own - other) as i32 - ahead));
-            softmax.absorb(&mut scores, &mut sums[0]);
-            add_weighted(&mut sums, scores, &from_channel(&values, channel), other);
+            mask_scores(&mut scores, |ahead| !sees(op, (own - other) as i32 - ahead));
+            softmax.update(&mut scores, &mut sums[0]);
+            add_pv(&mut sums, scores, &from_channel(&values, channel), other);
         }
         let (factors, lse) = softmax.finish();
         store_strip(&from_channel(&out, channel), own, &sums[0], factors);
@@ -152,9 +163,9 @@ where
         for head in owner * self.members()..(owner + 1) * self.members() {
             let mut other = others.start;
             while other < others.end {
-                let weights = self.weights(head, [first, other], deltas);
+                let weights = self.weights(head, first, other, deltas);
                 let ([queries, keys, ..], [.., d_out]) = (op.head(head.into()), self.0.gradients_of_head(head.into()));
-                add_weighted(&mut sums, weights, &from_channel(&[keys, queries, d_out][GRADIENT], channel), other);
+                add_pv(&mut sums, weights, &from_channel(&[keys, queries, d_out][GRADIENT], channel), other);
                 other += SIDE;
             }
         }
@@ -172,13 +183,17 @@ impl<const GRADIENT: usize> GeneralBackward<GRADIENT> {
     }
 
     /// `p` for the values' gradient, and else `ds` but for its factor `scale`, with a row for each own token.
+    ///
+    /// # Safety
+    ///
+    /// The whole block calls it, under the contract of [`Kernel::run`], for a head of the operation.
     #[inline(always)]
-    unsafe fn weights(&self, head: u32, [first, other]: [u32; 2], own_deltas: [f32; 2]) -> Tile {
+    unsafe fn weights(&self, head: u32, first: u32, other: u32, own_deltas: [f32; 2]) -> Tile {
         let (op, own) = (&self.0.forward(), first + warp() * 16);
         let ([queries, keys, values, _], [.., d_out]) = (op.head(head.into()), self.0.gradients_of_head(head.into()));
         let between = |of_queries: &Matrix, of_keys: &Matrix| match GRADIENT {
-            0 => products((of_queries, first), (of_keys, other)),
-            _ => products((of_keys, first), (of_queries, other)),
+            0 => qk(of_queries, first, of_keys, other),
+            _ => qk(of_keys, first, of_queries, other),
         };
         let query = |j: usize, i: usize| match GRADIENT {
             0 => own + lane() / 4 + (i / 2 * 8) as u32,
@@ -187,26 +202,31 @@ impl<const GRADIENT: usize> GeneralBackward<GRADIENT> {
         let mut tile = between(&queries, &keys);
         apply_cap(op, &mut tile);
         let (apart, sign) = (own.wrapping_sub(other) as i32, if GRADIENT == 0 { 1 } else { -1 });
-        hide(&mut tile, |ahead| !sees(op, sign * (apart - ahead)));
+        mask_scores(&mut tile, |ahead| !sees(op, sign * (apart - ahead)));
         let share = if op.cap != 0.0 && GRADIENT != 2 { op.scale / op.cap } else { 0.0 };
         for_elements(|j, i| {
-            // A hidden score is -∞, and must not turn its weight of 0 into NaN.
+            // A masked score is -∞, and must not turn its weight of 0 into NaN.
             let t = (tile[j][i] * share).max(-1.0);
-            let log_total = statistic(&op.lse, head, query(j, i));
-            tile[j][i] = fast_exp2(fma(tile[j][i], op.scale * LOG2_E, -log_total)) * fma(-t, t, 1.0);
+            let lse = statistic(&op.lse, head, query(j, i));
+            tile[j][i] = fast_exp2(fma(tile[j][i], op.scale * LOG2_E, -lse)) * fma(-t, t, 1.0);
         });
         if GRADIENT != 2 {
-            let pulls = between(&d_out, &values);
+            let d_weights = between(&d_out, &values);
             for_elements(|j, i| {
                 let delta =
                     if GRADIENT == 0 { own_deltas[i / 2] } else { statistic(&self.0.deltas, head, query(j, i)) };
-                tile[j][i] *= pulls[j][i] - delta;
+                tile[j][i] *= d_weights[j][i] - delta;
             });
         }
         tile
     }
 
     /// `d_out · out` for the lane's two rows of the strip from `own` on.
+    ///
+    /// # Safety
+    ///
+    /// The whole warp calls it, under the contract of [`Kernel::run`], for a head of the operation. Only one block
+    /// `stores` for each strip.
     #[inline(always)]
     unsafe fn deltas(&self, head: u32, own: u32, stores: bool) -> [f32; 2] {
         let ([.., out], [.., d_out]) = (self.0.forward().head(head.into()), self.0.gradients_of_head(head.into()));
@@ -216,7 +236,7 @@ impl<const GRADIENT: usize> GeneralBackward<GRADIENT> {
                 let (a, b) = (out.load(row, col), d_out.load(row, col));
                 (sum, col) = ((0..8).fold(sum, |sum, i| fma(a[i], b[i], sum)), col + 32);
             }
-            across_row(sum, |a, b| a + b)
+            reduce_quad(sum, |a, b| a + b)
         });
         if stores {
             store_by_row(&self.0.deltas, head, own, deltas);

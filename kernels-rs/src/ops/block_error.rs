@@ -1,6 +1,6 @@
 use crate::intrinsics::fma;
 use crate::matrix::{DType, Matrix, chunk_of};
-use crate::{PerRow, Team};
+use crate::{PerRow, RowReducer};
 
 /// The squared error of each token, relative to its target, so that a few huge activations cannot take over.
 ///
@@ -11,7 +11,6 @@ use crate::{PerRow, Team};
 pub struct BlockError {
     /// tokens x width, f32.
     pub target: Matrix,
-
     /// Updated: tokens x width, f32. It is replaced by half the loss's gradient, `e * share`.
     pub output: Matrix,
     /// Output: that gradient in bf16.
@@ -34,7 +33,7 @@ impl PerRow for BlockError {
     }
 
     #[inline(always)]
-    unsafe fn row<T: Team>(&self, row: u64) {
+    unsafe fn row<T: RowReducer>(&self, row: u64) {
         let [target, output] = [self.target, self.output].map(|matrix| matrix.known(DType::F32));
         let [error, size] = T::sum(target.cols, |col, [errors, sizes]| {
             let (y, t) = (output.load(row, col), target.load(row, col));
@@ -44,11 +43,11 @@ impl PerRow for BlockError {
         let share = 1.0 / (size + Self::FLOOR);
         T::for_chunks(target.cols, |col| {
             let (y, t) = (output.load(row, col), target.load(row, col));
-            let slopes = chunk_of(|i| (y[i] - t[i]) * share);
-            output.store(row, col, slopes);
-            self.rounded.known(DType::Bf16).store(row, col, slopes);
+            let gradient = chunk_of(|i| (y[i] - t[i]) * share);
+            output.store(row, col, gradient);
+            self.rounded.known(DType::Bf16).store(row, col, gradient);
         });
-        if T::leads() {
+        if T::is_leader() {
             self.losses.known(DType::F32).set(row, 0, error * share);
         }
     }

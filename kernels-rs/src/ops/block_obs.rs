@@ -42,7 +42,9 @@ pub struct BlockObs {
 }
 
 const RANK: usize = 4;
+/// Weights of a block that each lane holds.
 const OWN: usize = 4;
+const _: () = assert!(RANK == 4, "a candidate is broadcast with four values of `z`");
 type Vector = [f32; RANK];
 
 impl BlockObs {
@@ -73,6 +75,9 @@ fn add_outer(core: &mut [Vector; RANK], t: Vector, divisor: f32) {
     *core = from_fn(|k| from_fn(|l| fma(t[k] / divisor, t[l], core[k][l])));
 }
 
+/// # Safety
+///
+/// The whole warp calls it.
 #[inline(always)]
 unsafe fn broadcast<const N: usize>(values: [f32; N], source: u32) -> [f32; N] {
     values.map(|value| f32::from_bits(shuffle(value.to_bits(), source)))

@@ -29,10 +29,12 @@ const SIDE: u32 = CholeskyTile::MAX_SIDE;
 const PITCH: u32 = SIDE + 1;
 
 /// Threads for each row.
-const SHARERS: u32 = 4;
-const STEPS: usize = (SIDE / SHARERS) as usize;
+const THREADS_PER_ROW: u32 = 4;
+const STEPS: usize = (SIDE / THREADS_PER_ROW) as usize;
+const _: () = assert!(SIDE.is_multiple_of(THREADS_PER_ROW), "a row's threads share its columns evenly");
+const _: () = assert!(PITCH >= SIDE && PITCH % 2 == 1, "an odd pitch spreads a column over all banks");
 
-entry!(cholesky_tile: CholeskyTile, threads = SHARERS * SIDE, resident = 1, shared = (SIDE + 1) * PITCH * 4,
+entry!(cholesky_tile: CholeskyTile, threads = THREADS_PER_ROW * SIDE, resident = 1, shared = (SIDE + 1) * PITCH * 4,
     blocks = |this| this.matrix.rows.min(1));
 
 impl Kernel for CholeskyTile {
@@ -42,8 +44,8 @@ impl Kernel for CholeskyTile {
     unsafe fn run(&self) {
         let (matrix, inverse, side) =
             (self.matrix.known(DType::F32), self.inverse.known(DType::F32), self.matrix.rows as u32);
-        let (own, sharer) = (thread_index() % SIDE, thread_index() / SIDE);
-        let col = |step: usize| sharer + SHARERS * step as u32;
+        let (own, first_col) = (thread_index() % SIDE, thread_index() / SIDE);
+        let col = |step: usize| first_col + THREADS_PER_ROW * step as u32;
         // Row `k` of `X` up to the diagonal, and then column `k` of `L`.
         let (sums, finished) = (SharedFloats(shared_base()), SharedFloats(shared_base()).skip(SIDE * PITCH));
         for row in (0..STEPS).map(col).filter(|&row| (own..side).contains(&row)) {

@@ -10,7 +10,7 @@ pub struct Col2im {
     pub patches: Matrix,
     /// Output: any float.
     pub images: Matrix,
-    /// Of the convolution.
+    /// The shape of the convolution.
     pub geometry: Geometry,
 }
 
@@ -25,7 +25,7 @@ impl PerItem for Col2im {
     #[inline(always)]
     unsafe fn item(&self, row: u64, index: u64) {
         let Geometry { channels, axes: [down, across] } = self.geometry;
-        let ((channel, [y, x]), mut sum) = (split(index, [down.pixels, across.pixels]), 0.0);
+        let ((channel, [y, x]), mut sum) = (split(index, down.pixels, across.pixels), 0.0);
         let places = [down.places(), across.places()];
         for tap_y in 0..down.taps {
             let Some(y) = place_of(&down, y, tap_y).filter(|&y| y < places[0]) else { continue };

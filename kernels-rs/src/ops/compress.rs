@@ -7,11 +7,11 @@ use crate::select::highest_two;
 #[repr(C)]
 #[derive(Clone, Copy, Debug)]
 pub struct Compress {
-    /// rows x depth, bf16. 16 divides the depth.
+    /// rows x K, bf16. 16 divides K.
     pub dense: Matrix,
-    /// Output: rows x depth/2, bf16. The kept weights in their order.
+    /// Output: rows x K/2, bf16. The kept weights in their order.
     pub values: Matrix,
-    /// Output: rows x depth/16, u16. Two bits for each kept weight's place in its group, the first lowest.
+    /// Output: rows x K/16, u16. Two bits for each kept weight's place in its group, the first lowest.
     pub indices: Matrix,
 }
 

@@ -14,7 +14,7 @@ pub struct Correlation {
     pub scales: Matrix,
     /// Output: n x n, any float.
     pub out: Matrix,
-    /// See above.
+    /// With `scales`, the value of each diagonal element.
     pub diagonal: f32,
 }
 

@@ -15,7 +15,7 @@ pub struct EhapImportance {
     pub scores: Matrix,
     /// Added to F.
     pub damping: f32,
-    /// See above.
+    /// The constant, and the factor of `w * w`, of what each score is divided by.
     pub divisor: [f32; 2],
 }
 

@@ -15,7 +15,7 @@ pub struct GatherRows {
     pub weights: Matrix,
     /// Output: the table's columns, any float.
     pub out: Matrix,
-    /// See above.
+    /// Multiplies each weight.
     pub scale: f32,
     /// Whether the output's old values count.
     pub accumulate: bool,

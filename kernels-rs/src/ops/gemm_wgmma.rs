@@ -3,48 +3,41 @@
 //! The grid is persistent, in clusters of two blocks that share a 256 x 256 tile:
 //!
 //! ```text
-//!                 b: each block fetches half, for both
+//!                 B: each block loads half, and multicasts it
 //!               +------------------------------------+
-//!   block 0  a  | warpgroup 0, 64 x 256              |   In each block one more warp feeds a ring of four
-//!               | warpgroup 1                        |   stages through the copy engine. Results leave through
-//!               +------------------------------------+   shared memory and the copy engine too, which clips
-//!   block 1  a  | warpgroup 0                        |   ragged edges and does the adding of `Epilogue::Add`,
-//!               | warpgroup 1                        |   once for each element.
+//!   block 0  A  | warpgroup 0, 64 x 256              |   In each block one more warp is the producer of a
+//!               | warpgroup 1                        |   four-stage TMA pipeline. The epilogue goes through shared
+//!               +------------------------------------+   memory and TMA too, which clips ragged edges and does the
+//!   block 1  A  | warpgroup 0                        |   adding of `Epilogue::Add`, once for each element.
+//!               | warpgroup 1                        |
 //!               +------------------------------------+
 //! ```
 //!
-//! A sum over many tokens into few tiles, as a small model's weight gradients are, would leave most of the card idle.
-//! Its depth is cut into slices, each with a cluster for each tile, and [`SumSlices`] adds them.
+//! A long K with few tiles, as a small model's weight gradients have, would leave most of the card idle. Such a GEMM
+//! runs as split-K: each part of K has a cluster for each tile, and [`SumSlices`] adds their results in order.
 
-use super::SumSlices;
-use super::gemm::{Gemm, Tiling};
-use crate::Entry;
+use super::{Gemm, SumSlices};
+use crate::intrinsics::WARPGROUP_WARPS;
 use crate::matrix::{DType, Matrix};
 use crate::panel;
-
-/// The driver's description of a matrix for the copy engine, with 128-byte swizzling unless it holds indices.
-#[repr(C, align(16))]
-#[derive(Clone, Copy, Debug)]
-pub struct TensorMap(pub [u64; 16]);
-
-impl TensorMap {
-    /// From one in an array to the next.
-    pub const BYTES: u64 = size_of::<Self>() as u64;
-}
+use crate::pipeline::{self, Pipeline};
+use crate::scheduler::{SplitKTiles, TileOrder, TileScheduler};
+pub use crate::tma::TensorMap;
+use crate::tma::{self, MAX_BOX_ROWS};
 
 /// What the kernel needs of a [`Gemm`].
 #[repr(C)]
 #[derive(Clone, Copy, Debug)]
 pub struct WgmmaPlan {
-    /// Of `a`, `b` and `out`. They come first, where the argument's own alignment holds.
-    maps: [TensorMap; 3],
-    tiling: Tiling,
-    slices: u32,
-    /// Output rows from one slice to the next.
-    pitch: u32,
-    /// Of one slice.
-    steps: u32,
-    clusters: u32,
+    a: TensorMap,
+    b: TensorMap,
+    /// The output, or for split-K the workspace.
+    out: TensorMap,
+    scheduler: TileScheduler<SplitKTiles, CLUSTER>,
+    /// Rows of the workspace from one split to the next.
+    split_rows: u32,
+    /// Pipeline stages in one split of K.
+    k_steps: u32,
     out_is_f32: bool,
     accumulate: bool,
 }
@@ -54,91 +47,86 @@ pub struct WgmmaPlan {
 #[derive(Clone, Copy, Debug)]
 pub struct GemmWgmma<const A_MN_MAJOR: bool, const B_MN_MAJOR: bool>(pub WgmmaPlan);
 
+/// Rows, and columns, of a cluster's tile.
 const TILE: u32 = 256;
 const CLUSTER: u32 = 2;
-const CONSUMER_WARPS: u32 = 8;
-const THREADS: u32 = (CONSUMER_WARPS + 1) * 32;
-const STAGES: u32 = 4;
-/// Fewer steps would not repay writing and adding their sums.
-const SHORTEST_SLICE: u32 = 8;
-/// Two panels of `a`, then four of `b`.
-const STAGE_BYTES: u32 = 6 * panel::BYTES;
-/// A warp sends its results 16 rows by 128 bytes at a time, from two boxes in turn.
+/// Panels of A, and of B, in a stage, which is one panel long in K.
+const A_PANELS: u32 = TILE / CLUSTER / panel::SIDE;
+const B_PANELS: u32 = TILE / panel::SIDE;
+const _: () = assert!(TILE == 256, "a warpgroup issues `wgmma_64x256`");
+const _: () = assert!(A_PANELS * WARPGROUP_WARPS == Operands::CONSUMER_WARPS, "a warpgroup takes one panel of A");
+const _: () = assert!(A_PANELS * CLUSTER == B_PANELS, "a block loads a panel of B with each panel of A");
+
+/// The epilogue of a warp stores 16 rows by 128 bytes at a time, from two boxes in turn.
 const OUT_BOX_ROWS: u32 = 16;
-const OUT_BOX_BYTES: u32 = OUT_BOX_ROWS * 128;
-const OUT_BOXES_AT: u32 = STAGES * STAGE_BYTES;
-const BARRIERS_AT: u32 = OUT_BOXES_AT + CONSUMER_WARPS * 2 * OUT_BOX_BYTES;
+const OUT_BOX_BYTES: u32 = OUT_BOX_ROWS * panel::ROW_BYTES;
+const OUT_BOXES_AT: u32 = Operands::STAGES_END;
+const _: () = assert!(OUT_BOX_ROWS * Operands::CONSUMER_WARPS * CLUSTER == TILE, "the warps' rows cover the tile");
+const _: () = assert!(OUT_BOX_BYTES.is_multiple_of(panel::ALIGNMENT), "each box is swizzled from its own start");
+const _: () = assert!(panel::SIDE <= MAX_BOX_ROWS, "a panel is one TMA box");
+
+/// A split with fewer steps would not repay writing and adding its results.
+const MIN_SPLIT_STEPS: u32 = 8;
+
+/// The pipeline of both operands.
+#[derive(Clone, Copy)]
+struct Operands;
+
+impl Pipeline for Operands {
+    const STAGES: u32 = 4;
+    const STAGE_BYTES: u32 = (A_PANELS + B_PANELS) * panel::BYTES;
+    const STAGES_AT: u32 = 0;
+    const BARRIERS_AT: u32 = OUT_BOXES_AT + Self::CONSUMER_WARPS * 2 * OUT_BOX_BYTES;
+    const CONSUMER_WARPS: u32 = 8;
+    const CLUSTER: u32 = CLUSTER;
+}
 
 impl WgmmaPlan {
-    /// Whether the copy engine can address this product's matrices.
+    /// Bytes of workspace that split-K may use.
+    pub const WORKSPACE_BYTES: u64 = 32 << 20;
+
+    /// Whether TMA can address this GEMM's matrices.
     #[inline]
-    pub fn supports(product: &Gemm) -> bool {
-        let addressable = |matrix: &Matrix| {
-            matrix.has_aligned_rows() && [matrix.rows, matrix.cols].iter().all(|side| (1..1 << 30).contains(side))
-        };
-        // The engine stores whole 16-byte pieces, so a row of the output must also end on one.
-        let whole_pieces = (product.out.cols * product.out.dtype.bytes()).is_multiple_of(16);
-        whole_pieces && [product.a, product.b, product.out].iter().all(addressable)
+    pub fn supports(gemm: &Gemm) -> bool {
+        tma::can_load(&gemm.a) && tma::can_load(&gemm.b) && tma::can_store(&gemm.out)
     }
 
-    /// Bytes of memory that the slices of any product fit in.
-    pub const SCRATCH_BYTES: u64 = 32 << 20;
-
-    /// Plans a supported product, and the kernel that must follow if it is sliced. `describe` makes the map of a
-    /// matrix, for boxes of so many rows by 128 bytes.
+    /// Plans a supported GEMM, and for split-K the kernel that must follow it. `encode` makes the [`TensorMap`] of a
+    /// matrix, for boxes of so many rows.
     pub fn new<E>(
-        product: &Gemm,
+        gemm: &Gemm,
         multiprocessors: u32,
-        scratch: u64,
-        describe: impl Fn(&Matrix, u32) -> Result<TensorMap, E>,
+        workspace: u64,
+        encode: impl Fn(&Matrix, u32) -> Result<TensorMap, E>,
     ) -> Result<(Self, Option<SumSlices>), E> {
-        let (tiling, clusters) = (product.tiling::<{ TILE as u64 }>(), (multiprocessors / CLUSTER).max(1));
-        let (steps, out) = (product.depth().div_ceil(panel::SIDE.into()) as u32, product.out);
-        let pitch = out.rows.next_multiple_of(TILE.into());
-        // Only sums over tokens: one token's result must not depend on how many others are in its batch.
-        let room = if product.a_mn_major && out.dtype == DType::F32 {
-            Self::SCRATCH_BYTES / (4 * pitch * out.cols)
-        } else {
-            1
-        };
-        let slices = (clusters / tiling.count()).min(steps / SHORTEST_SLICE).min(room as u32).max(1);
-        let partial = Matrix { address: scratch, rows: pitch * u64::from(slices), stride: out.cols, ..out };
-        let sum = (slices > 1).then_some(SumSlices { product: *product, partial, pitch });
+        let (tiles, out) = (gemm.tiles::<{ TILE as u64 }>(), gemm.out);
+        let k_steps = gemm.depth().div_ceil(panel::SIDE.into()) as u32;
+        let split_rows = out.rows.next_multiple_of(TILE.into());
+        // Only a K that runs over tokens is split: one token's result must not depend on the size of its batch.
+        let may_split = gemm.a_mn_major && out.dtype == DType::F32;
+        let room = if may_split { Self::WORKSPACE_BYTES / (4 * split_rows * out.cols) } else { 1 };
+        let splits = (multiprocessors / CLUSTER / tiles.count()).min(k_steps / MIN_SPLIT_STEPS).min(room as u32).max(1);
+        let partials = Matrix { address: workspace, rows: split_rows * u64::from(splits), stride: out.cols, ..out };
+        let reduction = (splits > 1).then_some(SumSlices { gemm: *gemm, partials, split_rows });
         let plan = Self {
-            maps: [
-                describe(&product.a, panel::SIDE)?,
-                describe(&product.b, panel::SIDE)?,
-                describe(&sum.map_or(out, |sum| sum.partial), OUT_BOX_ROWS)?,
-            ],
-            tiling,
-            slices,
-            pitch: pitch as u32,
-            steps: steps.div_ceil(slices),
-            clusters: clusters.min(tiling.count() * slices),
+            a: encode(&gemm.a, panel::SIDE)?,
+            b: encode(&gemm.b, panel::SIDE)?,
+            out: encode(if splits > 1 { &partials } else { &out }, OUT_BOX_ROWS)?,
+            scheduler: TileScheduler::new(SplitKTiles { tiles, splits }, multiprocessors),
+            split_rows: split_rows as u32,
+            k_steps: k_steps.div_ceil(splits),
             out_is_f32: out.dtype == DType::F32,
-            accumulate: product.epilogue.accumulates() && slices == 1,
+            accumulate: gemm.epilogue.accumulates() && splits == 1,
         };
-        Ok((plan, sum))
+        Ok((plan, reduction))
     }
 }
 
 macro_rules! entries {
     ($($name:ident: $a:literal, $b:literal;)*) => {$(
-        impl Entry for GemmWgmma<$a, $b> {
-            const NAME: &'static str = stringify!($name);
-            const THREADS: u32 = THREADS;
-            const SHARED_BYTES: u32 = BARRIERS_AT + 2 * STAGES * 8;
-
-            fn blocks(&self) -> u64 {
-                (self.0.clusters * CLUSTER).into()
-            }
-        }
-
-        #[cfg(target_feature = "sm_90a")]
-        #[unsafe(no_mangle)]
-        unsafe extern "ptx-kernel" fn $name(args: GemmWgmma<$a, $b>) {
-            device::run::<$a, $b>(&args.0, crate::intrinsics::hopper::argument_address!($name));
-        }
+        tma_entry!($name: GemmWgmma<$a, $b>, threads = Operands::THREADS, cluster = CLUSTER,
+            shared = pipeline::shared_bytes::<Operands>(), blocks = |this| this.0.scheduler.blocks(),
+            run = device::run);
     )*};
 }
 
@@ -151,138 +139,134 @@ entries! {
 
 #[cfg(target_feature = "sm_90a")]
 mod device {
+    use core::mem::offset_of;
+
     use super::*;
     use crate::intrinsics::hopper::*;
     use crate::intrinsics::*;
-    use crate::panel::{Panel, swizzle};
+    use crate::panel::swizzle;
+    use crate::pipeline::{Consumer, Producer, warp_specialize};
+    use crate::scheduler::{GemmTile, SplitKTile};
 
-    /// The consumers of both blocks read each stage, because either block's copies write to both.
-    type Turn = crate::ring::Turn<STAGES, BARRIERS_AT>;
-
+    /// # Safety
+    ///
+    /// The launch has the shape of the kernel's `Entry`, and `params` is its argument, whose tensor maps describe live
+    /// matrices.
     #[inline(always)]
-    unsafe fn panels(turn: Turn) -> Panel {
-        Panel(shared_base() + turn.stage() * STAGE_BYTES)
+    pub unsafe fn run<const A_MN_MAJOR: bool, const B_MN_MAJOR: bool>(
+        GemmWgmma(plan): &GemmWgmma<A_MN_MAJOR, B_MN_MAJOR>,
+        params: Params,
+    ) {
+        let a = params.tensor_map::<{ offset_of!(WgmmaPlan, a) }>();
+        let b = params.tensor_map::<{ offset_of!(WgmmaPlan, b) }>();
+        let out = params.tensor_map::<{ offset_of!(WgmmaPlan, out) }>();
+        warp_specialize(
+            |producer| produce::<A_MN_MAJOR, B_MN_MAJOR>(plan, producer, a, b),
+            |consumer, warp| consume::<A_MN_MAJOR, B_MN_MAJOR>(plan, consumer, warp, out),
+        );
     }
 
+    /// The first row of this block's half of a tile.
     #[inline(always)]
-    pub unsafe fn run<const A_MN_MAJOR: bool, const B_MN_MAJOR: bool>(plan: &WgmmaPlan, maps: u64) {
-        launch_bounds::<THREADS, 1>();
-        cluster_size::<CLUSTER>();
-        if thread_index() == 0 {
-            Turn::init(CLUSTER * CONSUMER_WARPS);
-        }
-        sync_cluster();
-
-        let warp = uniform_warp();
-        if warp < CONSUMER_WARPS {
-            consume::<A_MN_MAJOR, B_MN_MAJOR>(plan, maps + 2 * TensorMap::BYTES, warp);
-        } else if lane() == 0 {
-            produce::<A_MN_MAJOR, B_MN_MAJOR>(plan, maps, maps + TensorMap::BYTES);
-        }
-        // A block's barriers must outlive its partner's last arrival.
-        sync_cluster();
+    fn own_top(tile: GemmTile) -> u32 {
+        tile.row * TILE + block_index() % CLUSTER * (TILE / CLUSTER)
     }
 
-    /// Visits the corner of this block's half of each of its cluster's tiles, with the tile's slice.
+    /// # Safety
+    ///
+    /// Only the producer thread calls it, within [`run`], with the tensor maps of A and B.
     #[inline(always)]
-    unsafe fn for_own_tiles(plan: &WgmmaPlan, mut visit: impl FnMut(u32, u32, u32)) {
-        let (mut index, tiles) = (block_index() / CLUSTER, plan.tiling.count().max(1));
-        while index < tiles * plan.slices {
-            let (row, col) = plan.tiling.tile(index % tiles);
-            visit(row * TILE + block_index() % CLUSTER * (TILE / CLUSTER), col * TILE, index / tiles);
-            index += plan.clusters;
-        }
-    }
-
-    #[inline(always)]
-    unsafe fn produce<const A_MN_MAJOR: bool, const B_MN_MAJOR: bool>(plan: &WgmmaPlan, a: u64, b: u64) {
-        let mut turn = Turn::at(0);
-        for_own_tiles(plan, |top, left, slice| {
-            for step in slice * plan.steps..(slice + 1) * plan.steps {
-                let corner = |depth_major: bool, first: u32, panel: u32| {
-                    let (outer, depth) = (first + panel * panel::SIDE, step * panel::SIDE);
-                    if depth_major { (outer, depth) } else { (depth, outer) }
+    unsafe fn produce<const A_MN_MAJOR: bool, const B_MN_MAJOR: bool>(
+        plan: &WgmmaPlan,
+        mut producer: Producer<Operands>,
+        a: Tma,
+        b: Tma,
+    ) {
+        plan.scheduler.for_tiles_of(block_index(), |SplitKTile { split, tile }| {
+            for step in split * plan.k_steps..(split + 1) * plan.k_steps {
+                let corner = |mn_major: bool, first: u32, panel: u32| {
+                    let (mn, k) = (first + panel * panel::SIDE, step * panel::SIDE);
+                    if mn_major { Corner { row: k, col: mn } } else { Corner { row: mn, col: k } }
                 };
-                let landed = turn.claim(STAGE_BYTES);
-                for half in 0..2 {
-                    load_box(panels(turn).skip(half).0, a, corner(A_MN_MAJOR, top, half), landed);
-                    let quarter = block_index() % CLUSTER * 2 + half;
-                    load_box_for_pair(panels(turn).skip(2 + quarter).0, b, corner(B_MN_MAJOR, left, quarter), landed);
+                let stage = producer.acquire(Operands::STAGE_BYTES);
+                for panel in 0..A_PANELS {
+                    a.load(stage.panels().skip(panel).0, corner(A_MN_MAJOR, own_top(tile), panel), stage.full());
+                    let panel = block_index() % CLUSTER * A_PANELS + panel;
+                    let destination = stage.panels().skip(A_PANELS + panel).0;
+                    b.multicast::<CLUSTER>(destination, corner(B_MN_MAJOR, tile.col * TILE, panel), stage.full());
                 }
-                turn.0 += 1;
             }
         });
     }
 
+    /// # Safety
+    ///
+    /// Every consumer warp calls it, within [`run`], with its own number and the output's tensor map.
     #[inline(always)]
-    unsafe fn consume<const A_MN_MAJOR: bool, const B_MN_MAJOR: bool>(plan: &WgmmaPlan, out: u64, warp: u32) {
-        let release = |turn: Turn| {
-            if lane() < CLUSTER {
-                turn.empty().arrive_in(lane());
-            }
-        };
-        let mut turn = Turn::at(0);
+    unsafe fn consume<const A_MN_MAJOR: bool, const B_MN_MAJOR: bool>(
+        plan: &WgmmaPlan,
+        mut consumer: Consumer<Operands>,
+        warp: u32,
+        out: Tma,
+    ) {
         let mut sums = const { [0.0; 128] };
-        for_own_tiles(plan, |top, left, slice| {
-            for step in 0..plan.steps {
-                turn.receive();
-                wgmma_fence();
-                for part in 0..4 {
-                    let a = panels(turn).skip(warp / 4).descriptor::<A_MN_MAJOR>(part);
-                    let b = panels(turn).skip(2).descriptor::<B_MN_MAJOR>(part);
-                    wgmma_64x256::<A_MN_MAJOR, B_MN_MAJOR>(&mut sums, a, b, part > 0 || step > 0);
-                }
-                wgmma_commit();
-                // One batch stays in flight, so the tensor cores never wait for this thread.
-                wgmma_wait::<1>();
-                if step > 0 {
-                    release(turn.previous());
-                }
-                turn.0 += 1;
+        plan.scheduler.for_tiles_of(block_index(), |SplitKTile { split, tile }| {
+            for step in 0..plan.k_steps {
+                consumer.mma_step(step == 0, |stage| {
+                    wgmma_fence();
+                    for k16 in 0..panel::SIDE / 16 {
+                        let a = stage.panels().skip(warp / WARPGROUP_WARPS).descriptor::<A_MN_MAJOR>(k16);
+                        let b = stage.panels().skip(A_PANELS).descriptor::<B_MN_MAJOR>(k16);
+                        wgmma_64x256::<A_MN_MAJOR, B_MN_MAJOR>(&mut sums, a, b, k16 > 0 || step > 0);
+                    }
+                });
             }
-            wgmma_wait::<0>();
-            pin(&mut sums);
-            release(turn.previous());
-            write_rows(plan, &sums, out, warp, (left, slice * plan.pitch + top + warp * OUT_BOX_ROWS));
+            consumer.mma_tail(&mut sums);
+            let row = split * plan.split_rows + own_top(tile) + warp * OUT_BOX_ROWS;
+            epilogue(plan, &sums, warp, out, Corner { row, col: tile.col * TILE });
         });
-        wait_boxes_read::<0>();
+        tma_store_wait_read::<0>();
     }
 
-    /// Sends a warp's 16 x 256 results. A lane's `sums[4 j..4 j + 4]` are two columns of the `j`-th eight, in rows
-    /// `lane / 4` and eight below it.
+    /// Stores a warp's 16 x 256 results from `corner` on. A lane's `sums[4 j..4 j + 4]` are two columns of the `j`-th
+    /// eight, in row `lane / 4` and in the row eight below it.
+    ///
+    /// # Safety
+    ///
+    /// The whole warp calls it with its own number, and waits for its TMA stores before it exits.
     #[inline(always)]
-    unsafe fn write_rows(plan: &WgmmaPlan, sums: &[f32; 128], out: u64, warp: u32, (left, top): (u32, u32)) {
-        let claim = |index: usize| {
-            wait_boxes_read::<1>();
+    unsafe fn epilogue(plan: &WgmmaPlan, sums: &[f32; 128], warp: u32, out: Tma, corner: Corner) {
+        let acquire_box = |index: usize| {
+            tma_store_wait_read::<1>();
             sync_warp();
             shared_base() + OUT_BOXES_AT + (2 * warp + index as u32 % 2) * OUT_BOX_BYTES
         };
-        let send = |staged: u32, col: usize| {
-            fence_async();
+        let store_box = |staged: u32, col: usize| {
+            fence_proxy_async();
             sync_warp();
             if lane() == 0 {
-                store_box(out, (left + col as u32, top), staged, plan.accumulate);
+                out.store(Corner { col: corner.col + col as u32, ..corner }, staged, plan.accumulate);
             }
         };
         if plan.out_is_f32 {
             for index in 0..8 {
-                let staged = claim(index);
+                let staged = acquire_box(index);
                 for pair in 0..8 {
                     let (row, chunk) = (lane() / 4 + pair % 2 * 8, pair / 2 * 2 + lane() / 2 % 2);
                     let at = 16 * index + 2 * pair as usize;
                     store_shared_pair(staged + swizzle(row, chunk) + lane() % 2 * 8, sums[at], sums[at + 1]);
                 }
-                send(staged, 32 * index);
+                store_box(staged, 32 * index);
             }
         } else {
             for index in 0..4 {
-                let staged = claim(index);
+                let staged = acquire_box(index);
                 for square in 0..4 {
                     let at = 32 * index + 8 * square as usize;
                     let packed = [0, 2, 4, 6].map(|pair| pack_bf16(sums[at + pair], sums[at + pair + 1]));
-                    store_matrices(staged + swizzle(lane() % 16, 2 * square + lane() / 16), packed);
+                    stmatrix(staged + swizzle(lane() % 16, 2 * square + lane() / 16), packed);
                 }
-                send(staged, 64 * index);
+                store_box(staged, 64 * index);
             }
         }
     }

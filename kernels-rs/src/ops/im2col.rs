@@ -1,7 +1,7 @@
 use crate::PerItem;
 use crate::matrix::{CHUNK, Matrix, chunk_of};
 
-/// Lays out the inputs of a convolution as the rows of a product. What lies in the padding is 0.
+/// Lays out the inputs of a convolution as the rows of a GEMM. What lies in the padding is 0.
 #[repr(C)]
 #[derive(Clone, Copy, Debug)]
 pub struct Im2col {
@@ -10,7 +10,7 @@ pub struct Im2col {
     /// Output: a row for each place in each image. Its columns go tap by tap, and within a tap channel by channel, so
     /// that groups of N:M run along the channels. Any float.
     pub patches: Matrix,
-    /// Of the convolution.
+    /// The shape of the convolution.
     pub geometry: Geometry,
 }
 
@@ -25,8 +25,8 @@ impl PerItem for Im2col {
     #[inline(always)]
     unsafe fn item(&self, row: u64, index: u64) {
         let (Geometry { channels, axes: [down, across] }, col) = (self.geometry, index * CHUNK as u64);
-        let (image, [y, x]) = split(row, [down.places(), across.places()]);
-        let (mut tap_y, [mut tap_x, mut channel]) = split(col, [across.taps, channels]);
+        let (image, [y, x]) = split(row, down.places(), across.places());
+        let (mut tap_y, [mut tap_x, mut channel]) = split(col, across.taps, channels);
         let value = |_| {
             let (y, x) = (down.pixel(y, tap_y as u32), across.pixel(x, tap_x));
             let is_inside = tap_y < down.taps.into() && y < down.pixels && x < across.pixels;
@@ -54,7 +54,7 @@ impl PerItem for Im2col {
 pub struct Axis {
     /// The image's length.
     pub pixels: u32,
-    /// The filter's.
+    /// The filter's length.
     pub taps: u32,
     /// Pixels from one place of the filter to the next.
     pub stride: u32,
@@ -82,16 +82,16 @@ impl Axis {
         if padded < span { 0 } else { (padded - span) / self.stride.max(1) + 1 }
     }
 
-    /// In the padding it is beyond the last.
+    /// The pixel under a tap when the filter is at a place. In the padding, it is beyond the last pixel.
     #[inline(always)]
     fn pixel(&self, place: u32, tap: u32) -> u32 {
         (place * self.stride + tap * self.dilation).wrapping_sub(self.padding[0])
     }
 }
 
-/// An index as three, of which the two inner ones have these lengths.
+/// Splits a flat index into three, of which the two inner ones have these lengths.
 #[inline(always)]
-pub(super) fn split(index: u64, [middle, inner]: [u32; 2]) -> (u64, [u32; 2]) {
+pub(super) fn split(index: u64, middle: u32, inner: u32) -> (u64, [u32; 2]) {
     let area = (u64::from(middle) * u64::from(inner)).max(1);
     let rest = (index % area) as u32;
     (index / area, [rest / inner.max(1), rest % inner.max(1)])

@@ -2,7 +2,7 @@ use crate::intrinsics::fma;
 use crate::math::{exp, ln};
 use crate::matrix::{DType, Matrix, chunk_of};
 use crate::reduce::add_inside;
-use crate::{PerRow, Team};
+use crate::{PerRow, RowReducer};
 
 /// The Kullback-Leibler divergence of a student's token distribution from its teacher's.
 ///
@@ -30,19 +30,19 @@ impl PerRow for KlDivergence {
     }
 
     #[inline(always)]
-    unsafe fn row<T: Team>(&self, row: u64) {
+    unsafe fn row<T: RowReducer>(&self, row: u64) {
         let (student, teacher) = (self.student.known(DType::F32), self.teacher.known(DType::F32));
-        let (student_top, student_choice) = T::largest(student.cols, |col| student.load(row, col));
-        let (teacher_top, teacher_choice) = T::largest(student.cols, |col| teacher.load(row, col));
+        let (student_max, student_choice) = T::argmax(student.cols, |col| student.load(row, col));
+        let (teacher_max, teacher_choice) = T::argmax(student.cols, |col| teacher.load(row, col));
         let [student_sum, teacher_sum, cross] = T::sum(student.cols, |col, [students, teachers, crosses]| {
             let (s, t) = (student.load(row, col), teacher.load(row, col));
-            let (s, t) = (chunk_of(|i| s[i] - student_top), chunk_of(|i| t[i] - teacher_top));
+            let (s, t) = (chunk_of(|i| s[i] - student_max), chunk_of(|i| t[i] - teacher_max));
             let weights = chunk_of(|i| exp(t[i]));
             add_inside(&student, col, students, |i, sum| sum + exp(s[i]));
             add_inside(&student, col, teachers, |i, sum| sum + weights[i]);
             add_inside(&student, col, crosses, |i, sum| fma(weights[i], t[i] - s[i], sum));
         });
-        if T::leads() {
+        if T::is_leader() {
             let results = self.results.known(DType::F32);
             results.set(row, 0, cross / teacher_sum + (ln(student_sum) - ln(teacher_sum)));
             results.set(row, 1, f32::from(student_choice == teacher_choice));
@@ -50,9 +50,9 @@ impl PerRow for KlDivergence {
         let (student_share, teacher_share) = (student_sum.recip(), teacher_sum.recip());
         T::for_chunks(self.gradient.cols, |col| {
             let (s, t) = (student.load(row, col), teacher.load(row, col));
-            let slopes =
-                chunk_of(|i| exp(s[i] - student_top) * student_share - exp(t[i] - teacher_top) * teacher_share);
-            self.gradient.known(DType::Bf16).store(row, col, slopes);
+            let gradient =
+                chunk_of(|i| exp(s[i] - student_max) * student_share - exp(t[i] - teacher_max) * teacher_share);
+            self.gradient.known(DType::Bf16).store(row, col, gradient);
         });
     }
 }

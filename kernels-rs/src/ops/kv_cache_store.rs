@@ -1,7 +1,7 @@
 use crate::PerItem;
 use crate::matrix::{CHUNK, DType, Matrix};
 
-/// Puts each sequence's new keys and values in its part of a cache. A position beyond that part stores nothing.
+/// Puts each sequence's new keys and values in its part of a KV cache. A position beyond that part stores nothing.
 #[repr(C)]
 #[derive(Clone, Copy, Debug)]
 pub struct KvCacheStore {
@@ -11,7 +11,7 @@ pub struct KvCacheStore {
     pub positions: Matrix,
     /// Updated: `capacity` rows for each sequence, bf16.
     pub cache: Matrix,
-    /// See above.
+    /// Rows of the KV cache for each sequence.
     pub capacity: u32,
 }
 

@@ -1,30 +1,32 @@
 use super::{Epilogue, Gemm};
 use crate::matrix::{DType, Matrix};
 
-/// A layer's product for inference, `input weightsᵀ` with f32 sums, from dense or packed 2:4 weights.
+/// A layer's GEMM for inference, `input weightsᵀ` with f32 sums, from dense or packed 2:4 weights.
 ///
 /// Unlike a [`Gemm`], it picks its kernel by the number of tokens, so a token's bits depend on its batch. All rows
-/// but the output's start on 16 bytes, and [`Self::STEP`] divides the depth.
+/// but the output's start on 16 bytes, and [`Self::STEP`] divides K.
 #[repr(C)]
 #[derive(Clone, Copy, Debug)]
 pub struct Linear {
-    /// tokens x depth, bf16.
+    /// tokens x K, bf16.
     pub input: Matrix,
-    /// bf16: features x depth, or with indices the values of a [`Compress`](super::Compress).
+    /// bf16: features x K, or with indices the values of a [`Compress`](super::Compress).
     pub weights: Matrix,
-    /// Optional: its indices.
+    /// Optional: the 2:4 indices of packed weights.
     pub indices: Matrix,
     /// Output: tokens x features, bf16 or f32.
     pub out: Matrix,
-    /// Whether the product is added to an f32 output.
+    /// Whether the result is added to an f32 output.
     pub accumulate: bool,
 }
 
 impl Linear {
-    /// Depths that the kernels take at once.
+    /// The steps of K that the kernels take at once.
     pub const STEP: u64 = 64;
+    /// The indices that stand for what lies outside the matrix: each of four groups keeps its first two weights.
+    pub(crate) const PADDING_INDICES: u32 = 0x4444;
 
-    /// The same product of dense weights.
+    /// The GEMM that computes it if the weights are dense.
     #[inline]
     pub fn as_gemm(&self) -> Gemm {
         let (a, b, epilogue) =
@@ -42,6 +44,10 @@ impl Linear {
     }
 
     /// Stores a sum, if the output has a place for it.
+    ///
+    /// # Safety
+    ///
+    /// The output is live, and no other thread stores this element.
     #[inline(always)]
     pub unsafe fn put(&self, token: u64, feature: u64, sum: f32) {
         if token >= self.out.rows || feature >= self.out.cols {

@@ -1,7 +1,7 @@
 //! A [`Linear`] of few tokens, which memory bounds.
 //!
-//! A block takes 16 features and up to `8 TILES` tokens, and its warps share out the depth. Weights go from 16-byte
-//! loads straight into the tensor cores. That leaves each lane with other depths than `mma` means it to have, but a dot
+//! A block takes 16 features and up to `8 TILES` tokens, and its warps split K. Weights go from 16-byte
+//! loads straight into the tensor cores. That leaves each lane with other steps of K than `mma` expects, but a dot
 //! product may take its terms in any order: the tokens and the indices are read in the same one.
 
 use super::Linear;
@@ -18,6 +18,8 @@ const WARPS: u32 = 8;
 const FEATURES: u32 = 16;
 /// 16-byte loads of each of its two rows that a lane has in flight.
 const LOADS: usize = 4;
+const _: () = assert!(FEATURES == 16, "the features are the M of one `mma`");
+const _: () = assert!(LOADS == 4, "each of a row's four lanes fetches the indices of one load");
 
 macro_rules! entries {
     ($($name:ident: $is_packed:literal, $tiles:literal, $resident:literal;)*) => {$(
@@ -37,7 +39,7 @@ entries! {
 impl<const IS_PACKED: bool, const TILES: usize> LinearThin<IS_PACKED, TILES> {
     /// This block's first token and first feature. Neighbouring blocks share their weights in L2.
     #[inline(always)]
-    unsafe fn corner(&self) -> (u32, u32) {
+    fn corner(&self) -> (u32, u32) {
         let batches = (self.0.out.rows as u32).div_ceil(8 * TILES as u32).max(1);
         (block_index() % batches * 8 * TILES as u32, block_index() / batches * FEATURES)
     }
@@ -49,31 +51,40 @@ impl<const IS_PACKED: bool, const TILES: usize> LinearThin<IS_PACKED, TILES> {
     }
 
     /// The indices for each of four loads. Lane `t` of a row fetches those of load `t`, and the four then trade.
+    ///
+    /// # Safety
+    ///
+    /// The whole warp calls it.
     #[inline(always)]
-    unsafe fn traded(rows: [[u32; 2]; 2]) -> [u32; LOADS] {
+    unsafe fn exchange_indices(rows: [[u32; 2]; 2]) -> [u32; LOADS] {
         // Lane `t` has the groups `4 t` to `4 t + 3` of a load, and so must give every fourth index from `t` on.
-        transposed_in_quad([0, 4, 8, 12].map(|shift| {
+        transpose_quad([0, 4, 8, 12].map(|shift| {
             let [upper, lower] =
                 rows.map(|[low, high]| (low >> shift & 0x000f_000f) | (high >> shift & 0x000f_000f) << 8);
             (upper | upper >> 12) & 0xffff | (lower | lower >> 12) << 16
         }))
     }
 
-    /// Adds the product of one load of each row: 32 depths of dense weights, or 64 of packed ones.
+    /// Multiplies one load of each of the lane's two rows: 32 of K for dense weights, or 64 for packed ones.
+    ///
+    /// # Safety
+    ///
+    /// The whole warp calls it, with valid 2:4 indices if the weights are packed. `token` is the aligned address of as
+    /// many steps of K in a live row of the input.
     #[inline(always)]
-    unsafe fn multiply(sums: &mut [f32; 4], [upper, lower]: [[u32; 4]; 2], indices: u32, token: u64) {
-        let (own, left) = (lane() % 4, |j: usize| [upper[2 * j], lower[2 * j], upper[2 * j + 1], lower[2 * j + 1]]);
+    unsafe fn multiply(sums: &mut [f32; 4], upper: [u32; 4], lower: [u32; 4], indices: u32, token: u64) {
+        let (own, a) = (lane() % 4, |j: usize| [upper[2 * j], lower[2 * j], upper[2 * j + 1], lower[2 * j + 1]]);
         if !IS_PACKED {
             let x = load_128(token + u64::from(16 * own));
-            return (0..2).for_each(|j| mma(sums, left(j), [x[2 * j], x[2 * j + 1]]));
+            return (0..2).for_each(|j| mma(sums, a(j), [x[2 * j], x[2 * j + 1]]));
         }
-        let right = |j: u64| {
+        let b = |j: u64| {
             let [near, far] = [0, 64].map(|skip| load_128(token + u64::from(own / 2 * 32) + skip + 16 * j));
             let half = |odd: u32, even: u32| select(own % 2 == 1, f32::from_bits(odd), f32::from_bits(even)).to_bits();
             [half(near[1], near[0]), half(far[1], far[0]), half(near[3], near[2]), half(far[3], far[2])]
         };
-        mma_sparse::<0>(sums, left(0), right(0), indices);
-        mma_sparse::<1>(sums, left(1), right(1), indices);
+        mma_sparse::<0>(sums, a(0), b(0), indices);
+        mma_sparse::<1>(sums, a(1), b(1), indices);
     }
 }
 
@@ -83,6 +94,7 @@ where
 {
     #[inline(always)]
     unsafe fn run(&self) {
+        const { assert!(8 * TILES as u32 * FEATURES <= WARPS * WARP, "the epilogue has a thread for each output") };
         let (op, (first_token, first_feature), group) = (&self.0, self.corner(), lane() / 4);
         let rows = |matrix: &Matrix| [0, 8].map(|below| Self::row(matrix, first_feature + group + below));
         let (weights, indices) = (rows(&op.weights), if IS_PACKED { rows(&op.indices) } else { [0; 2] });
@@ -106,14 +118,15 @@ where
             (values, places)
         };
         let mut consume = |first: u32, (values, places): ([[[u32; 4]; 2]; LOADS], _)| {
-            let places = if IS_PACKED { Self::traded(places) } else { [0; LOADS] };
+            let places = if IS_PACKED { Self::exchange_indices(places) } else { [0; LOADS] };
             for step in 0..LOADS {
                 let kept = 0u32.wrapping_sub(u32::from(first + (step as u32) < loads));
-                let own = values[step].map(|words| words.map(|word| word & kept));
+                let [upper, lower] = values[step].map(|words| words.map(|word| word & kept));
                 for tile in 0..TILES {
                     Self::multiply(
                         &mut sums[tile],
-                        own,
+                        upper,
+                        lower,
                         places[step],
                         tokens[tile] + token_bytes * load(first, step as u32),
                     );

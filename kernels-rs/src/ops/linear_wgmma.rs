@@ -1,218 +1,220 @@
 //! A packed [`Linear`] by `wgmma.sp`, for Hopper.
 //!
-//! It is laid out as the dense product is, but transposed, because only the left operand can be sparse: a block takes
-//! 128 features, and the two of a cluster share 256 tokens. Those pass through a ring of stages, 64 deep. The weights
-//! of two stages fill one swizzled row, so they come with every other one, into slots of their own.
+//! Only the A operand of `wgmma` can be sparse, so the kernel computes the transpose of the output: a block takes 128
+//! features, and the two blocks of a cluster share 256 tokens. The tokens pass through the TMA pipeline, 64 of K in a
+//! stage. The kept weights of two stages fill one swizzled row, so they come with every other stage, into slots of
+//! their own:
+//!
+//! ```text
+//!   tokens    | stage 0 | stage 1 | stage 2 | stage 3 | stage 0 | stage 1 | stage 2 | stage 3 |   -> K
+//!   weights   |      slot 0       |      slot 1       |      slot 2       |      slot 0       |
+//! ```
 
-use super::gemm::Tiling;
-use super::{Linear, TensorMap};
+use super::Linear;
+use crate::intrinsics::WARPGROUP_WARPS;
 use crate::matrix::{DType, Matrix};
-use crate::{Entry, panel};
+use crate::panel;
+use crate::pipeline::{self, Pipeline};
+use crate::scheduler::{GemmTiles, TileScheduler};
+use crate::tma::{self, MAX_BOX_ROWS, TensorMap};
 
 /// The kernel, with what it needs of a [`Linear`].
 #[repr(C)]
 #[derive(Clone, Copy, Debug)]
 pub struct LinearWgmma {
-    /// Of the input, weights, indices and output. They come first, where the argument's own alignment holds.
-    maps: [TensorMap; 4],
-    tiling: Tiling,
-    /// Pairs of stages.
-    steps: u32,
-    clusters: u32,
+    input: TensorMap,
+    weights: TensorMap,
+    indices: TensorMap,
+    out: TensorMap,
+    scheduler: TileScheduler<GemmTiles, CLUSTER>,
+    /// Pairs of pipeline stages along K.
+    k_steps: u32,
     out_is_f32: bool,
     accumulate: bool,
 }
 
+/// Tokens, and features, of a cluster's tile.
 const TILE: u32 = 256;
 const CLUSTER: u32 = 2;
-const CONSUMER_WARPS: u32 = 8;
-const THREADS: u32 = (CONSUMER_WARPS + 1) * 32;
-const STAGES: u32 = 4;
-const STAGE_BYTES: u32 = 4 * panel::BYTES;
-/// A slot is filled when the stage of four turns ago is free, and so are its own two, which are older.
+/// The features of a block, and also the tokens that it loads for its cluster.
+const BLOCK_ROWS: u32 = TILE / CLUSTER;
+const BLOCK_PANELS: u32 = BLOCK_ROWS / panel::SIDE;
+const WARPGROUPS: u32 = Tokens::CONSUMER_WARPS / WARPGROUP_WARPS;
+const _: () = assert!(TILE == 256, "a warpgroup issues `wgmma_sparse_64x256`");
+const _: () = assert!(BLOCK_PANELS == WARPGROUPS, "a warpgroup takes one panel of weights");
+const _: () = assert!(BLOCK_ROWS <= MAX_BOX_ROWS, "a block's rows are one TMA box");
+
+/// Slots have no barriers of their own: one is refilled when the stage that it comes with is free.
 const SLOTS: u32 = 3;
-/// Two panels of weights, then 16 bytes of indices for each of their rows.
-const SLOT_BYTES: u32 = 2 * panel::BYTES + 128 * 16;
-const SLOTS_AT: u32 = STAGES * STAGE_BYTES;
-/// A warpgroup sends its results a panel's bytes at a time, from two buffers in turn.
+/// The panels of weights, then 16 bytes of indices for each of their rows.
+const SLOT_BYTES: u32 = BLOCK_PANELS * panel::BYTES + BLOCK_ROWS * 16;
+const SLOTS_AT: u32 = Tokens::STAGES_END;
+const _: () = assert!(2 * SLOTS > Tokens::STAGES, "both stages that last read a slot are free before it is refilled");
+const _: () = assert!(SLOT_BYTES.is_multiple_of(panel::ALIGNMENT), "slots hold swizzled panels");
+
+/// The epilogue of a warpgroup stores a panel's bytes at a time, from two buffers in turn.
 const OUT_AT: u32 = SLOTS_AT + SLOTS * SLOT_BYTES;
-const BARRIERS_AT: u32 = OUT_AT + 4 * panel::BYTES;
+
+/// The pipeline of the input.
+#[derive(Clone, Copy)]
+struct Tokens;
+
+impl Pipeline for Tokens {
+    const STAGES: u32 = 4;
+    const STAGE_BYTES: u32 = TILE * panel::ROW_BYTES;
+    const STAGES_AT: u32 = 0;
+    const BARRIERS_AT: u32 = OUT_AT + WARPGROUPS * 2 * panel::BYTES;
+    const CONSUMER_WARPS: u32 = 8;
+    const CLUSTER: u32 = CLUSTER;
+}
 
 impl LinearWgmma {
-    /// Whether the copy engine can address its matrices.
+    /// Whether the weights are packed, and TMA can address the matrices.
     #[inline]
     pub fn supports(op: &Linear) -> bool {
-        op.indices.is_present() && super::WgmmaPlan::supports(&op.as_gemm())
+        op.indices.is_present() && tma::can_load(&op.input) && tma::can_load(&op.weights) && tma::can_store(&op.out)
     }
 
-    /// Plans a supported one. `describe` is as for [`WgmmaPlan::new`](super::WgmmaPlan::new); a box of indices is 16
-    /// bytes wide.
+    /// Plans a supported operation. `encode` makes the [`TensorMap`] of a matrix, for boxes of so many rows.
     pub fn new<E>(
         op: &Linear,
         multiprocessors: u32,
-        describe: impl Fn(&Matrix, u32) -> Result<TensorMap, E>,
+        encode: impl Fn(&Matrix, u32) -> Result<TensorMap, E>,
     ) -> Result<Self, E> {
-        let (tiling, out_is_f32) = (op.as_gemm().tiling::<{ TILE as u64 }>(), op.out.dtype == DType::F32);
+        let out_is_f32 = op.out.dtype == DType::F32;
         Ok(Self {
-            maps: [
-                describe(&op.input, TILE / CLUSTER)?,
-                describe(&op.weights, TILE / CLUSTER)?,
-                describe(&op.indices, TILE / CLUSTER)?,
-                describe(&op.out, if out_is_f32 { 32 } else { 64 })?,
-            ],
-            tiling,
-            steps: op.input.cols.div_ceil(128) as u32,
-            clusters: (multiprocessors / CLUSTER).clamp(1, tiling.count()),
+            input: encode(&op.input, BLOCK_ROWS)?,
+            weights: encode(&op.weights, BLOCK_ROWS)?,
+            indices: encode(&op.indices, BLOCK_ROWS)?,
+            out: encode(&op.out, if out_is_f32 { 32 } else { 64 })?,
+            scheduler: TileScheduler::new(op.as_gemm().tiles::<{ TILE as u64 }>(), multiprocessors),
+            k_steps: op.input.cols.div_ceil(2 * u64::from(panel::SIDE)) as u32,
             out_is_f32,
             accumulate: op.accumulate,
         })
     }
 }
 
-impl Entry for LinearWgmma {
-    const NAME: &'static str = "linear_wgmma";
-    const THREADS: u32 = THREADS;
-    const SHARED_BYTES: u32 = BARRIERS_AT + 16 * STAGES;
-    fn blocks(&self) -> u64 {
-        (self.clusters * CLUSTER).into()
-    }
-}
+tma_entry!(linear_wgmma: LinearWgmma, threads = Tokens::THREADS, cluster = CLUSTER,
+    shared = pipeline::shared_bytes::<Tokens>(), blocks = |this| this.scheduler.blocks(), run = device::run);
 
 #[cfg(target_feature = "sm_90a")]
 mod device {
+    use core::mem::offset_of;
+
     use super::*;
     use crate::intrinsics::hopper::*;
     use crate::intrinsics::*;
-    use crate::ops::linear_mma::ANY_INDICES;
     use crate::panel::{Panel, swizzle};
+    use crate::pipeline::{Consumer, Producer, Stage, warp_specialize};
+    use crate::scheduler::GemmTile;
 
-    type Turn = crate::ring::Turn<STAGES, BARRIERS_AT>;
-
+    /// # Safety
+    ///
+    /// The launch has the shape of the kernel's `Entry`, and `params` is its argument, whose tensor maps describe live
+    /// matrices.
     #[inline(always)]
-    unsafe fn tokens(turn: Turn) -> Panel {
-        Panel(shared_base() + turn.stage() * STAGE_BYTES)
+    pub unsafe fn run(plan: &LinearWgmma, params: Params) {
+        warp_specialize(
+            |producer| produce(plan, producer, params),
+            |consumer, warp| consume(plan, consumer, warp, params.tensor_map::<{ offset_of!(LinearWgmma, out) }>()),
+        );
     }
 
+    /// The slot of weights that goes with a stage.
     #[inline(always)]
-    unsafe fn weights(turn: Turn) -> Panel {
-        Panel(shared_base() + SLOTS_AT + turn.0 / 2 % SLOTS * SLOT_BYTES)
+    fn slot(stage: Stage<Tokens>) -> Panel {
+        Panel(shared_base() + SLOTS_AT + stage.sequence / 2 % SLOTS * SLOT_BYTES)
     }
 
-    #[unsafe(no_mangle)]
-    unsafe extern "ptx-kernel" fn linear_wgmma(plan: LinearWgmma) {
-        launch_bounds::<THREADS, 1>();
-        cluster_size::<CLUSTER>();
-        let maps = argument_address!(linear_wgmma);
-        if thread_index() == 0 {
-            Turn::init(CLUSTER * CONSUMER_WARPS);
-        }
-        sync_cluster();
-        let warp = uniform_warp();
-        if warp < CONSUMER_WARPS {
-            consume(&plan, maps + 3 * TensorMap::BYTES, warp);
-        } else if lane() == 0 {
-            produce(&plan, maps);
-        }
-        // A block's barriers must outlive its partner's last arrival.
-        sync_cluster();
+    /// The first feature of this block's half of a tile.
+    #[inline(always)]
+    fn own_feature(tile: GemmTile) -> u32 {
+        tile.col * TILE + block_index() % CLUSTER * BLOCK_ROWS
     }
 
-    /// Visits the first token and the first feature of this block's half of each of its cluster's tiles.
+    /// # Safety
+    ///
+    /// Only the producer thread calls it, within [`run`], with that function's `params`.
     #[inline(always)]
-    unsafe fn for_own_tiles(plan: &LinearWgmma, mut visit: impl FnMut(u32, u32)) {
-        let mut index = block_index() / CLUSTER;
-        while index < plan.tiling.count() {
-            let (row, col) = plan.tiling.tile(index);
-            visit(row * TILE, col * TILE + block_index() % CLUSTER * (TILE / CLUSTER));
-            index += plan.clusters;
-        }
-    }
-
-    #[inline(always)]
-    unsafe fn produce(plan: &LinearWgmma, maps: u64) {
-        let (mut turn, rank) = (Turn::at(0), block_index() % CLUSTER);
-        for_own_tiles(plan, |token, feature| {
-            for step in 0..2 * plan.steps {
-                let landed = turn.claim(STAGE_BYTES + if step % 2 == 0 { SLOT_BYTES } else { 0 });
+    unsafe fn produce(plan: &LinearWgmma, mut producer: Producer<Tokens>, params: Params) {
+        let input = params.tensor_map::<{ offset_of!(LinearWgmma, input) }>();
+        let weights = params.tensor_map::<{ offset_of!(LinearWgmma, weights) }>();
+        let indices = params.tensor_map::<{ offset_of!(LinearWgmma, indices) }>();
+        let rank = block_index() % CLUSTER;
+        plan.scheduler.for_tiles_of(block_index(), |tile| {
+            for step in 0..2 * plan.k_steps {
+                let stage = producer.acquire(Tokens::STAGE_BYTES + if step % 2 == 0 { SLOT_BYTES } else { 0 });
                 if step % 2 == 0 {
-                    load_box(weights(turn).0, maps + TensorMap::BYTES, (32 * step, feature), landed);
-                    load_box(weights(turn).skip(2).0, maps + 2 * TensorMap::BYTES, (4 * step, feature), landed);
+                    let row = own_feature(tile);
+                    weights.load(slot(stage).0, Corner { row, col: 32 * step }, stage.full());
+                    indices.load(slot(stage).skip(BLOCK_PANELS).0, Corner { row, col: 4 * step }, stage.full());
                 }
-                load_box_for_pair(
-                    tokens(turn).skip(2 * rank).0,
-                    maps,
-                    (64 * step, token + rank * (TILE / CLUSTER)),
-                    landed,
-                );
-                turn.0 += 1;
+                let corner = Corner { row: tile.row * TILE + rank * BLOCK_ROWS, col: panel::SIDE * step };
+                input.multicast::<CLUSTER>(stage.panels().skip(BLOCK_PANELS * rank).0, corner, stage.full());
             }
         });
     }
 
+    /// # Safety
+    ///
+    /// Every consumer warp calls it, within [`run`], with its own number and the output's tensor map.
     #[inline(always)]
-    unsafe fn consume(plan: &LinearWgmma, out: u64, warp: u32) {
-        let release = |turn: Turn| {
-            if lane() < CLUSTER {
-                turn.empty().arrive_in(lane());
-            }
-        };
-        let (mut turn, mut sums) = (Turn::at(0), const { [0.0; 128] });
-        for_own_tiles(plan, |token, feature| {
-            for step in 0..plan.steps {
+    unsafe fn consume(plan: &LinearWgmma, mut consumer: Consumer<Tokens>, warp: u32, out: Tma) {
+        let (group, mut sums) = (warp / WARPGROUP_WARPS, const { [0.0; 128] });
+        plan.scheduler.for_tiles_of(block_index(), |tile| {
+            for step in 0..plan.k_steps {
                 for half in 0..2 {
-                    turn.receive();
-                    let own = weights(turn).skip(2).0 + (16 * warp + lane() / 4) * 16 + (4 * half + lane() % 4) * 2;
-                    // Outside the matrix the engine gives 0, and no valid indices are below these.
-                    let [upper, lower] = [0, 8 * 16].map(|below| load_shared_16(own + below).max(ANY_INDICES));
-                    let mut indices = upper | lower << 16;
-                    pin_word(&mut indices);
-                    let operands = |part: u32| {
-                        [
-                            weights(turn).skip(warp / 4).descriptor::<false>(2 * half + part),
-                            tokens(turn).descriptor::<false>(2 * part),
-                        ]
-                    };
-                    wgmma_fence();
-                    wgmma_sparse::<0>(&mut sums, operands(0), indices, step + half > 0);
-                    wgmma_sparse::<1>(&mut sums, operands(1), indices, true);
-                    wgmma_commit();
-                    wgmma_wait::<1>();
-                    if step + half > 0 {
-                        release(turn.previous());
-                    }
-                    turn.0 += 1;
+                    consumer.mma_step(step + half == 0, |stage| {
+                        let own_row = slot(stage).skip(BLOCK_PANELS).0 + (16 * warp + lane() / 4) * 16;
+                        let own = own_row + (4 * half + lane() % 4) * 2;
+                        // TMA gives 0 outside the matrix, and all valid indices are at least the padding's.
+                        let [upper, lower] =
+                            [0, 8 * 16].map(|below| load_shared_16(own + below).max(Linear::PADDING_INDICES));
+                        let mut indices = upper | lower << 16;
+                        pin_word(&mut indices);
+                        let a = |k32: u32| slot(stage).skip(group).descriptor::<false>(2 * half + k32);
+                        let b = |k32: u32| stage.panels().descriptor::<false>(2 * k32);
+                        wgmma_fence();
+                        wgmma_sparse_64x256::<0>(&mut sums, a(0), b(0), indices, step + half > 0);
+                        wgmma_sparse_64x256::<1>(&mut sums, a(1), b(1), indices, true);
+                    });
                 }
             }
-            wgmma_wait::<0>();
-            pin(&mut sums);
-            release(turn.previous());
-            write(plan, &sums, out, warp, (feature + warp / 4 * 64, token));
+            consumer.mma_tail(&mut sums);
+            let corner = Corner { row: tile.row * TILE, col: own_feature(tile) + group * panel::SIDE };
+            epilogue(plan, &sums, warp, out, corner);
         });
-        wait_boxes_read::<0>();
+        tma_store_wait_read::<0>();
     }
 
-    /// Sends a warpgroup's 64 features of 256 tokens. A lane's `sums[4 j..4 j + 4]` are two tokens of the `j`-th eight,
-    /// for the warp's feature `lane / 4` and the one eight further on.
+    /// Stores a warpgroup's 64 features of 256 tokens, from `corner` on. A lane's `sums[4 j..4 j + 4]` are two tokens
+    /// of the `j`-th eight, for the warp's feature `lane / 4` and for the one eight further on.
+    ///
+    /// # Safety
+    ///
+    /// The whole warpgroup calls it, each warp with its own number, and waits for its TMA stores before it exits.
     #[inline(always)]
-    unsafe fn write(plan: &LinearWgmma, sums: &[f32; 128], out: u64, warp: u32, (feature, token): (u32, u32)) {
-        let (group, member) = (warp / 4, warp % 4);
-        // Each half of an f32 buffer is a box with a sender of its own.
-        let sends = lane() == 0 && member % 2 == 0 && (plan.out_is_f32 || member == 0);
-        let claim = |index: usize| {
-            wait_boxes_read::<1>();
+    unsafe fn epilogue(plan: &LinearWgmma, sums: &[f32; 128], warp: u32, out: Tma, corner: Corner) {
+        let Corner { row: token, col: feature } = corner;
+        let (group, member) = (warp / WARPGROUP_WARPS, warp % WARPGROUP_WARPS);
+        // Each half of an f32 buffer is a TMA box, which a thread of its own stores.
+        let stores = lane() == 0 && member % 2 == 0 && (plan.out_is_f32 || member == 0);
+        let acquire_buffer = |index: usize| {
+            tma_store_wait_read::<1>();
             sync_named::<128>(1 + group);
             shared_base() + OUT_AT + (2 * group + index as u32 % 2) * panel::BYTES
         };
-        let send = |staged: u32, corner: (u32, u32)| {
-            fence_async();
+        let store_buffer = |staged: u32, corner: Corner| {
+            fence_proxy_async();
             sync_named::<128>(1 + group);
-            if sends {
-                store_box(out, corner, staged, plan.accumulate);
+            if stores {
+                out.store(corner, staged, plan.accumulate);
             }
         };
         if plan.out_is_f32 {
             for index in 0..8 {
-                let staged = claim(index) + member / 2 * (panel::BYTES / 2);
+                let staged = acquire_buffer(index) + member / 2 * (panel::BYTES / 2);
                 for at in 0..16 {
                     let (row, col) =
                         (at / 4 * 8 + lane() % 4 * 2 + at % 2, member % 2 * 16 + at / 2 % 2 * 8 + lane() / 4);
@@ -221,18 +223,18 @@ mod device {
                         sums[16 * index + at as usize].to_bits(),
                     );
                 }
-                send(staged, (feature + member / 2 * 32, token + 32 * index as u32));
+                store_buffer(staged, Corner { row: token + 32 * index as u32, col: feature + member / 2 * 32 });
             }
         } else {
             for index in 0..4 {
-                let staged = claim(index);
+                let staged = acquire_buffer(index);
                 for square in 0..4 {
                     let at = 32 * index + 8 * square as usize;
                     let packed = [0, 2, 4, 6].map(|pair| pack_bf16(sums[at + pair], sums[at + pair + 1]));
                     let row = 16 * square + lane() / 16 * 8 + lane() % 8;
-                    store_transposed(staged + swizzle(row, 2 * member + lane() / 8 % 2), packed);
+                    stmatrix_transposed(staged + swizzle(row, 2 * member + lane() / 8 % 2), packed);
                 }
-                send(staged, (feature, token + 64 * index as u32));
+                store_buffer(staged, Corner { row: token + 64 * index as u32, col: feature });
             }
         }
     }

@@ -1,10 +1,10 @@
-use super::optimizer_step::adam;
+use super::optimizer_step::AdamState;
 use crate::PerItem;
 use crate::intrinsics::{pack_bf16, select};
 use crate::matrix::{CHUNK, DType, Matrix, chunk_of};
 use crate::select::{Nm, highest_two, score_key};
 
-/// A step of Adam that also moves the mask. Dropped weights go on learning out of sight, and return if they become
+/// A step of Adam that also moves the mask. Dropped weights keep learning in the master copy, and return if they become
 /// worth more than a kept one.
 ///
 /// Every weight takes the step of [`OptimizerStep`](super::OptimizerStep), and each that the mask drops is then
@@ -27,7 +27,7 @@ pub struct MaskStep {
     pub variance: Matrix,
     /// N and M.
     pub pattern: Nm,
-    /// The size of the step.
+    /// The learning rate of this step.
     pub learning_rate: f32,
     /// β₁ and β₂.
     pub betas: [f32; 2],
@@ -63,12 +63,16 @@ impl MaskStep {
     }
 
     #[inline(always)]
-    fn update(&self, g: f32, state: [f32; 3], was_kept: bool) -> [f32; 3] {
-        let [w, m, v] = adam(g, state, self.betas, self.learning_rate, true);
-        [select(was_kept, w, w * self.fade), m, f32::from_bits(pack_bf16(v, 0.0) << 16)]
+    fn update(&self, g: f32, state: AdamState, was_kept: bool) -> AdamState {
+        let AdamState { w, m, v } = state.step(g, self.betas, self.learning_rate, true);
+        AdamState { w: select(was_kept, w, w * self.fade), m, v: f32::from_bits(pack_bf16(v, 0.0) << 16) }
     }
 
-    /// Two groups, which are one chunk.
+    /// Updates two 2:4 groups, which are one chunk.
+    ///
+    /// # Safety
+    ///
+    /// The contract of [`PerItem::item`] holds, for an operation that goes by chunks.
     #[inline(always)]
     unsafe fn two_of_four(&self, index: u64) {
         let ([master, momentum, variance], mask) = (self.state(), self.mask.known(DType::U8));
@@ -80,7 +84,8 @@ impl MaskStep {
         };
         let mut keys = [0; CHUNK];
         for i in 0..CHUNK {
-            [w[i], m[i], v[i]] = self.update(gradient[i], [w[i], m[i], v[i]], old >> i & 1 == 1);
+            let state = AdamState { w: w[i], m: m[i], v: v[i] };
+            AdamState { w: w[i], m: m[i], v: v[i] } = self.update(gradient[i], state, old >> i & 1 == 1);
             keys[i] = score_key(w[i] * w[i] * v[i]);
         }
         let new =
@@ -93,6 +98,9 @@ impl MaskStep {
         self.weights.store(0, col, chunk_of(|i| select(new[i / 4] >> (i % 4) & 1 == 1, w[i], 0.0)));
     }
 
+    /// # Safety
+    ///
+    /// The contract of [`PerItem::item`] holds, for an operation that goes by groups.
     #[inline(always)]
     unsafe fn any_group(&self, group: u64) {
         let ([master, momentum, variance], old) = (self.state(), self.mask.bits(0, group));
@@ -100,10 +108,11 @@ impl MaskStep {
         for member in 0..self.pattern.m {
             let col = col(member);
             let state = match self.is_first {
-                true => [self.weights.get(0, col), 0.0, 0.0],
-                false => [master.get(0, col), momentum.get(0, col), variance.get(0, col)],
+                true => AdamState { w: self.weights.get(0, col), m: 0.0, v: 0.0 },
+                false => AdamState { w: master.get(0, col), m: momentum.get(0, col), v: variance.get(0, col) },
             };
-            let [w, m, v] = self.update(self.gradient.known(DType::F32).get(0, col), state, old >> member & 1 == 1);
+            let AdamState { w, m, v } =
+                self.update(self.gradient.known(DType::F32).get(0, col), state, old >> member & 1 == 1);
             master.set(0, col, w);
             momentum.set(0, col, m);
             variance.set(0, col, v);

@@ -1,7 +1,7 @@
 use crate::intrinsics::*;
 use crate::matrix::{CHUNK, DType, Matrix, chunk_of};
-use crate::reduce::{Crew, Warp, add_inside};
-use crate::{Kernel, PerRow, SLOTS, Team};
+use crate::reduce::{RowThreads, Warp, add_inside};
+use crate::{Kernel, PerRow, RowReducer, SLOTS};
 
 /// RMS or layer normalization, of each run of a row that is as long as the gain.
 ///
@@ -20,7 +20,7 @@ pub struct Norm {
     pub out: Matrix,
     /// Optional output, for the backward pass: `x * scale`, bf16.
     pub normalized: Matrix,
-    /// Optional output, likewise: tokens x runs, f32.
+    /// Optional output, for the backward pass: `scale`, tokens x runs, f32.
     pub scales: Matrix,
     /// Keeps an all-zero row finite.
     pub epsilon: f32,
@@ -39,7 +39,7 @@ impl PerRow for Norm {
     }
 
     #[inline(always)]
-    unsafe fn row<T: Team>(&self, index: u64) {
+    unsafe fn row<T: RowReducer>(&self, index: u64) {
         let run = self.run_at(index);
         let (input, mut mean) = (run.input, 0.0);
         if self.centers {
@@ -59,19 +59,27 @@ impl PerRow for Norm {
 
 /// One run's part of a matrix, which may be absent.
 #[inline(always)]
-pub(super) fn run_of(matrix: Matrix, (row, run): (u64, u64), width: u64) -> Matrix {
-    if matrix.is_present() { matrix.window(row, run * width, 1, width) } else { matrix }
+pub(super) fn run_of(matrix: Matrix, place: RunPlace, width: u64) -> Matrix {
+    if matrix.is_present() { matrix.window(place.row, place.run * width, 1, width) } else { matrix }
 }
 
-/// The row of the `index`-th of all runs, and its place there.
+/// Where a run lies.
+#[derive(Clone, Copy)]
+pub(super) struct RunPlace {
+    pub row: u64,
+    /// Runs before it in its row.
+    pub run: u64,
+}
+
+/// The place of the `index`-th of all runs.
 #[inline(always)]
-pub(super) fn place_of_run(index: u64, cols: u64, width: u64) -> (u64, u64) {
+pub(super) fn place_of_run(index: u64, cols: u64, width: u64) -> RunPlace {
     let runs = if cols == width { 1 } else { (cols / width.max(1)).max(1) };
-    if runs == 1 { (index, 0) } else { (index / runs, index % runs) }
+    if runs == 1 { RunPlace { row: index, run: 0 } } else { RunPlace { row: index / runs, run: index % runs } }
 }
 
 impl Norm {
-    /// The same operation on one run alone.
+    /// This operation, cut down to one run.
     #[inline(always)]
     fn run_at(&self, index: u64) -> Self {
         let (width, place) = (self.gain.cols, place_of_run(index, self.out.cols, self.gain.cols));
@@ -81,8 +89,13 @@ impl Norm {
         Self { input, out, normalized, scales: run_of(self.scales.known(DType::F32), place, 1), ..*self }
     }
 
+    /// Normalizes and stores an operation of one run, given its mean and its sum of squares.
+    ///
+    /// # Safety
+    ///
+    /// The matrices are live, and just the threads of one `T` call it for this run.
     #[inline(always)]
-    unsafe fn finish<T: Crew>(&self, mean: f32, squares: f32) {
+    unsafe fn finish<T: RowThreads>(&self, mean: f32, squares: f32) {
         let scale = 1.0 / sqrt(squares / self.input.cols as f32 + self.epsilon);
         T::for_chunks(self.input.cols, |col| {
             let (x, gain) = (self.input.load(0, col), self.gain.known(DType::F32).load(0, col));
@@ -102,7 +115,7 @@ impl Norm {
                 self.normalized.store(0, col, normalized);
             }
         });
-        if self.scales.is_present() && T::leads() {
+        if self.scales.is_present() && T::is_leader() {
             self.scales.set(0, 0, scale);
         }
     }
@@ -127,6 +140,11 @@ impl Kernel for NormByBlock {
     }
 }
 
+/// Sums a row in the order of [`SLOTS`], with a thread for each slot.
+///
+/// # Safety
+///
+/// The whole block of [`SLOTS`] threads calls it, with a live row, and has a word of shared memory for each.
 #[inline(always)]
 unsafe fn sum_by_block(row: &Matrix, add: impl Fn(f32, f32) -> f32) -> f32 {
     const IN_FLIGHT: usize = 16;
@@ -137,22 +155,24 @@ unsafe fn sum_by_block(row: &Matrix, add: impl Fn(f32, f32) -> f32) -> f32 {
         (0..IN_FLIGHT).filter(|&step| col(step) < row.cols).for_each(|step| sum = add(sum, values[step]));
         first += (IN_FLIGHT * SLOTS) as u64;
     }
+    // The first barrier lets all threads finish reading the slots of an earlier sum.
     sync_block();
     slots.set(thread_index(), sum);
     sync_block();
+    // Every warp folds all slots in the same order, so every thread gets the same total.
     Warp::sum(SLOTS as u64, |col, [own]| *own = chunk_of(|i| slots.get(col as u32 + i as u32)))[0]
 }
 
 struct Block;
 
-impl Crew for Block {
+impl RowThreads for Block {
     #[inline(always)]
-    unsafe fn leads() -> bool {
+    fn is_leader() -> bool {
         thread_index() == 0
     }
 
     #[inline(always)]
-    unsafe fn for_chunks(cols: u64, mut visit: impl FnMut(u64)) {
+    fn for_chunks(cols: u64, mut visit: impl FnMut(u64)) {
         let mut col = u64::from(thread_index()) * CHUNK as u64;
         while col < cols {
             visit(col);

@@ -2,7 +2,7 @@ use super::norm::{place_of_run, run_of};
 use crate::intrinsics::fma;
 use crate::matrix::{DType, Matrix, chunk_of};
 use crate::reduce::add_inside;
-use crate::{PerRow, Team};
+use crate::{PerRow, RowReducer};
 
 /// The gradient of a [`Norm`](super::Norm)'s input.
 ///
@@ -14,7 +14,7 @@ use crate::{PerRow, Team};
 pub struct NormBackward {
     /// tokens x (runs x width), bf16, from the forward pass.
     pub normalized: Matrix,
-    /// tokens x runs, f32, likewise.
+    /// tokens x runs, f32, from the forward pass.
     pub scales: Matrix,
     /// 1 x width, f32.
     pub gain: Matrix,
@@ -22,11 +22,11 @@ pub struct NormBackward {
     pub d_out: Matrix,
     /// Optional, replaced by the result: the same shape, f32. Without it, 0.
     pub d_input: Matrix,
-    /// Optional output: the result in bf16, for the products that follow.
+    /// Optional output: the result in bf16, for the GEMMs that follow.
     pub rounded: Matrix,
-    /// As in the forward pass.
+    /// Added to the gain, as in the forward pass.
     pub offset: f32,
-    /// As in the forward pass.
+    /// Whether the forward pass took out the mean.
     pub centers: bool,
 }
 
@@ -39,7 +39,7 @@ impl PerRow for NormBackward {
     }
 
     #[inline(always)]
-    unsafe fn row<T: Team>(&self, index: u64) {
+    unsafe fn row<T: RowReducer>(&self, index: u64) {
         let (width, place) = (self.gain.cols, place_of_run(index, self.normalized.cols, self.gain.cols));
         let [normalized, d_out, rounded] =
             [self.normalized, if self.d_out.is_present() { self.d_out } else { self.rounded }, self.rounded]
@@ -56,7 +56,7 @@ impl PerRow for NormBackward {
         })
         .map(|sum| sum / width as f32);
         let (mean, scale) =
-            (if self.centers { mean } else { 0.0 }, self.scales.known(DType::F32).get(place.0, place.1));
+            (if self.centers { mean } else { 0.0 }, self.scales.known(DType::F32).get(place.row, place.run));
         T::for_chunks(width, |col| {
             let old = if d_input.is_present() { d_input.load(0, col) } else { [0.0; crate::CHUNK] };
             let (x, y) = (normalized.load(0, col), d_unit(col));

@@ -25,7 +25,7 @@ pub struct OptimizerStep {
     pub variance: Matrix,
     /// N and M.
     pub pattern: Nm,
-    /// The size of the step.
+    /// The learning rate of this step.
     pub learning_rate: f32,
     /// β₁ and β₂.
     pub betas: [f32; 2],
@@ -55,17 +55,22 @@ impl PerItem for OptimizerStep {
     }
 }
 
-/// One weight's next `[w, m, v]`.
-#[inline(always)]
-pub(super) fn adam(
-    g: f32,
-    [w, m, v]: [f32; 3],
-    [first, second]: [f32; 2],
-    learning_rate: f32,
-    has_variance: bool,
-) -> [f32; 3] {
-    let (m, v) = (fma(first, m, (1.0 - first) * g), fma(second, v, (1.0 - second) * g * g));
-    [fma(-learning_rate, if has_variance { m / (sqrt(v) + OptimizerStep::EPSILON) } else { m }, w), m, v]
+/// One weight with its optimizer state.
+#[derive(Clone, Copy)]
+pub(super) struct AdamState {
+    pub w: f32,
+    pub m: f32,
+    pub v: f32,
+}
+
+impl AdamState {
+    /// The state after one step with the gradient `g`.
+    #[inline(always)]
+    pub fn step(self, g: f32, betas: [f32; 2], learning_rate: f32, has_variance: bool) -> Self {
+        let (m, v) = (fma(betas[0], self.m, (1.0 - betas[0]) * g), fma(betas[1], self.v, (1.0 - betas[1]) * g * g));
+        let direction = if has_variance { m / (sqrt(v) + OptimizerStep::EPSILON) } else { m };
+        Self { w: fma(-learning_rate, direction, self.w), m, v }
+    }
 }
 
 impl OptimizerStep {
@@ -78,8 +83,8 @@ impl OptimizerStep {
     }
 
     #[inline(always)]
-    fn update(&self, g: f32, state: [f32; 3]) -> [f32; 3] {
-        adam(g, state, self.betas, self.learning_rate, self.variance.is_present())
+    fn update(&self, g: f32, state: AdamState) -> AdamState {
+        state.step(g, self.betas, self.learning_rate, self.variance.is_present())
     }
 
     #[inline(always)]
@@ -88,6 +93,10 @@ impl OptimizerStep {
     }
 
     /// Updates a chunk of the state, and gives its weights.
+    ///
+    /// # Safety
+    ///
+    /// The state is live, and has the column `col`.
     #[inline(always)]
     unsafe fn update_chunk(&self, col: u64, gradient: [f32; CHUNK], start: impl Fn() -> [f32; CHUNK]) -> [f32; CHUNK] {
         let [master, momentum, variance] = self.state();
@@ -99,7 +108,7 @@ impl OptimizerStep {
             v = if variance.is_present() { variance.load(0, col) } else { [0.0; CHUNK] };
         }
         for i in 0..CHUNK {
-            [w[i], m[i], v[i]] = self.update(gradient[i], [w[i], m[i], v[i]]);
+            AdamState { w: w[i], m: m[i], v: v[i] } = self.update(gradient[i], AdamState { w: w[i], m: m[i], v: v[i] });
         }
         master.store(0, col, w);
         momentum.store(0, col, m);
@@ -109,7 +118,12 @@ impl OptimizerStep {
         w
     }
 
-    /// Four groups: two chunks of weights, and one of state.
+    /// Updates four 2:4 groups: two chunks of weights, and one of state.
+    ///
+    /// # Safety
+    ///
+    /// The contract of [`PerItem::item`] holds for the chunk of state at `col`, in a masked operation that goes by
+    /// chunks.
     #[inline(always)]
     unsafe fn two_of_four(&self, col: u64) {
         let masks = [0, 1, 2, 3].map(|group| self.mask.known(DType::U8).bits(0, col / 2 + group));
@@ -134,6 +148,9 @@ impl OptimizerStep {
         }
     }
 
+    /// # Safety
+    ///
+    /// The contract of [`PerItem::item`] holds, for an operation that goes by groups.
     #[inline(always)]
     unsafe fn any_group(&self, group: u64) {
         let ([master, momentum, variance], mask) = (self.state(), self.mask.bits(0, group));
@@ -145,14 +162,14 @@ impl OptimizerStep {
                 continue;
             }
             let old = match self.is_first {
-                true => [self.weights.get(0, col), 0.0, 0.0],
-                false => [
-                    master.get(0, slot),
-                    momentum.get(0, slot),
-                    if variance.is_present() { variance.get(0, slot) } else { 0.0 },
-                ],
+                true => AdamState { w: self.weights.get(0, col), m: 0.0, v: 0.0 },
+                false => AdamState {
+                    w: master.get(0, slot),
+                    m: momentum.get(0, slot),
+                    v: if variance.is_present() { variance.get(0, slot) } else { 0.0 },
+                },
             };
-            let [w, m, v] = self.update(self.gradient.known(DType::F32).get(0, col), old);
+            let AdamState { w, m, v } = self.update(self.gradient.known(DType::F32).get(0, col), old);
             self.weights.set(0, col, w);
             master.set(0, slot, w);
             momentum.set(0, slot, m);

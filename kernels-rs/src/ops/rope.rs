@@ -9,7 +9,7 @@ use crate::matrix::{CHUNK, DType, Matrix, chunk_of};
 #[repr(C)]
 #[derive(Clone, Copy, Debug)]
 pub struct Rope {
-    /// Updated: tokens x (heads x head width), bf16.
+    /// Updated: tokens x (heads x head_dim), bf16.
     pub heads: Matrix,
     /// window x the width that turns, f32: the cosines of a position, then its sines.
     pub angles: Matrix,

@@ -1,7 +1,7 @@
 use crate::intrinsics::fma;
 use crate::matrix::{DType, Matrix};
 use crate::reduce::add_inside;
-use crate::{PerRow, Team};
+use crate::{PerRow, RowReducer};
 
 /// The dot product of each row of `a` with the same row of `b`: `fma(a, b, sum)` in the order of
 /// [`SLOTS`](crate::SLOTS).
@@ -25,12 +25,12 @@ impl PerRow for RowDot {
     }
 
     #[inline(always)]
-    unsafe fn row<T: Team>(&self, row: u64) {
+    unsafe fn row<T: RowReducer>(&self, row: u64) {
         let [sum] = T::sum(self.a.cols, |col, [sums]| {
             let (a, b) = (self.a.load(row, col), self.b.load(row, col));
             add_inside(&self.a, col, sums, |i, sum| fma(a[i], b[i], sum));
         });
-        if T::leads() {
+        if T::is_leader() {
             self.out.known(DType::F32).set(row, 0, sum);
         }
     }

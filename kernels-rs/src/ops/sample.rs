@@ -1,6 +1,6 @@
 use crate::math::ln;
 use crate::matrix::{DType, Matrix, chunk_of};
-use crate::{PerRow, Team};
+use crate::{PerRow, RowReducer};
 
 /// Draws each row's token from the softmax of its logits: the first column with the largest `logit + noise`.
 ///
@@ -49,13 +49,13 @@ impl PerRow for Sample {
     }
 
     #[inline(always)]
-    unsafe fn row<T: Team>(&self, row: u64) {
+    unsafe fn row<T: RowReducer>(&self, row: u64) {
         let (tokens, seed) = (self.tokens.known(DType::U32), self.seeds.known(DType::U32).bits(row, 0));
-        let (_, token) = T::largest(self.logits.cols, |col| {
+        let (_, token) = T::argmax(self.logits.cols, |col| {
             let logits = self.logits.known(DType::F32).load(row, col);
             chunk_of(|i| logits[i] + Self::noise(seed, self.position, col as u32 + i as u32))
         });
-        if T::leads() && tokens.bits(row, 0) == Self::OPEN {
+        if T::is_leader() && tokens.bits(row, 0) == Self::OPEN {
             tokens.set_bits(row, 0, token);
         }
     }

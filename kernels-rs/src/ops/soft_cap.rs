@@ -33,8 +33,8 @@ impl PerItem for SoftCap {
         let values = logits.load(row, col);
         let t = chunk_of(|i| values[i] / self.cap);
         if gradient.is_present() {
-            let slopes = gradient.load(row, col);
-            gradient.store(row, col, chunk_of(|i| slopes[i] * fma(-t[i], t[i], 1.0)));
+            let d_out = gradient.load(row, col);
+            gradient.store(row, col, chunk_of(|i| d_out[i] * fma(-t[i], t[i], 1.0)));
         } else {
             logits.store(row, col, chunk_of(|i| self.cap * tanh(t[i])));
         }

@@ -2,13 +2,13 @@ use crate::Kernel;
 use crate::intrinsics::*;
 use crate::matrix::{DType, Matrix};
 use crate::reduce::{ROWS_IN_BLOCK, own_row};
-use crate::select::{Nm, outranks, score_key};
+use crate::select::{MAX_GROUP, Nm, outranks, score_key};
 
 /// SparseGPT's sweep over one panel of columns, for all rows at once.
 ///
-/// At the start of each group, keep the N largest `(w / U[j][j])²`, ranked as in [`NmMaskGeneric`](super::NmMaskGeneric).
-/// Then for each dropped column `j`, rising: `e = w[j] / U[j][j]`, `w[j] = 0`, and `w[k] = fma(-e, U[j][k], w[k])` for
-/// all `k > j`.
+/// At the start of each group, keep the N largest `(w / U[j][j])²`, ranked as in
+/// [`NmMaskGeneric`](super::NmMaskGeneric). Then for each dropped column `j`, rising: `e = w[j] / U[j][j]`, `w[j] = 0`,
+/// and `w[k] = fma(-e, U[j][k], w[k])` for all `k > j`.
 #[repr(C)]
 #[derive(Clone, Copy, Debug)]
 pub struct SparseGptSweep {
@@ -30,6 +30,8 @@ impl SparseGptSweep {
 }
 
 const WIDTH: u32 = SparseGptSweep::MAX_WIDTH;
+const _: () = assert!(WIDTH == 4 * WARP, "each lane updates four columns");
+const _: () = assert!(MAX_GROUP <= WARP, "each member of a group has a lane");
 
 entry!(sparsegpt_sweep: SparseGptSweep, threads = ROWS_IN_BLOCK * WARP, resident = 8,
     shared = ROWS_IN_BLOCK * WIDTH * 4, blocks = |this| this.weights.rows.div_ceil(ROWS_IN_BLOCK.into()));
@@ -58,7 +60,7 @@ impl Kernel for SparseGptSweep {
             let key = score_key(error * error);
             let mut rank = 0;
             for member in 0..m {
-                rank += u32::from(outranks((shuffle(key, member), member), (key, lane())));
+                rank += u32::from(outranks(shuffle(key, member), member, key, lane()));
             }
             let mask = ballot(lane() < m && rank < n);
             if lane() == 0 {

@@ -18,9 +18,9 @@ pub struct Threshold {
     pub passed: Matrix,
     /// The groups of `safe`.
     pub pattern: Nm,
-    /// See above.
+    /// The cut, as a [`score_key`].
     pub key: u32,
-    /// See above.
+    /// Scores equal to the cut pass if their index is below this.
     pub ties_before: u64,
 }
 
@@ -28,6 +28,8 @@ impl Threshold {
     /// Scores that share a count.
     pub const RUN: u64 = 512;
 }
+
+const _: () = assert!(Threshold::RUN.is_multiple_of(CHUNK as u64), "a run is whole chunks");
 
 per_item_entry!(threshold: Threshold);
 

@@ -1,126 +1,122 @@
 //! Compiles the kernel crate to PTX, for the host's build script and for `cargo ptx`.
 //!
-//! The committed PTX opens with a hash of what it was made from, so that a build can tell whether it is stale.
+//! Each file of `kernels-rs/src/ops` is compiled apart, with only the files that it imports, into
+//! `kernels-rs/ptx/<architecture>/<file>.ptx`. A manifest holds a hash of each one's sources, so a build compiles only
+//! the kernels that an edit reaches, and needs no GPU toolchain when there are none.
 
 mod finish;
+mod sources;
+mod store;
+#[cfg(test)]
+mod tests;
 mod toolchain;
 
+use std::collections::HashMap;
 use std::error::Error;
 use std::fs;
 use std::path::{Path, PathBuf};
 
+use rayon::prelude::*;
 use sha2::{Digest, Sha256};
-pub use toolchain::{ptxas, run};
+use sources::{SOURCES, SourceFile, Unit};
+pub use store::{Module, Store};
+pub use toolchain::{ARCHITECTURES, Architecture, Toolchain, ptxas, run};
 
 /// Any failure, worded for a kernel author.
-pub type Result<T> = std::result::Result<T, Box<dyn Error>>;
+pub type Result<T> = std::result::Result<T, Box<dyn Error + Send + Sync>>;
 
-/// The two builds: one for every card from Ampere on, and one with Hopper's own instructions.
-pub const ARCHITECTURES: [&str; 2] = ["sm_80", "sm_90a"];
-
-const COMPILER_FLAGS: [&str; 4] = [
-    "-Ccodegen-units=1",
-    // An array stays in registers only if every loop over it is unrolled, and nothing is linked, so every call must
-    // be inlined.
-    "-Cllvm-args=-unroll-threshold=100000",
-    "-Cllvm-args=-inline-threshold=100000",
-    // Emit no function that only the host calls.
-    "-Zcross-crate-inline-threshold=always",
-];
+const PINNED_TOOLCHAIN: &str = "rust-toolchain.toml";
 
 /// The kernel crate of a checkout.
 pub struct Kernels {
     root: PathBuf,
+    units: Vec<Unit>,
+    /// The hash of the compiler's version and flags, and of the code that finishes its output.
+    settings: [u8; 32],
 }
 
 impl Kernels {
-    /// The one beside this crate.
-    pub fn locate() -> Self {
-        Self { root: Path::new(env!("CARGO_MANIFEST_DIR")).join("../..") }
+    /// Reads the kernel crate that lies beside this one.
+    pub fn read() -> Result<Self> {
+        Self::read_from(&Path::new(env!("CARGO_MANIFEST_DIR")).join("../.."))
     }
 
-    /// The folder whose files decide the PTX.
-    pub fn sources(&self) -> PathBuf {
-        self.root.join("kernels-rs/src")
+    fn read_from(root: &Path) -> Result<Self> {
+        let settings = Sha256::new()
+            .chain_update([toolchain::LIBRARY_FLAGS, toolchain::COMPILER_FLAGS].concat().join(" "))
+            .chain_update(SourceFile::parse("finish.rs".into(), include_str!("finish.rs").into())?.digest)
+            .chain_update(fs::read(root.join(PINNED_TOOLCHAIN))?);
+        let units = sources::units(&root.join(SOURCES))?;
+        Ok(Self { root: root.into(), units, settings: settings.finalize().into() })
     }
 
-    /// Where an architecture's PTX is committed.
-    pub fn committed_path(&self, architecture: &str) -> PathBuf {
-        self.root.join(format!("kernels-rs/ptx/{architecture}.ptx"))
+    /// The files and folders that decide the result of [`Self::current`].
+    pub fn inputs(&self) -> [PathBuf; 3] {
+        [self.root.join(SOURCES), self.root.join(PINNED_TOOLCHAIN), self.committed().0]
     }
 
-    /// The committed PTX, if it was made from today's sources.
-    pub fn fresh(&self, architecture: &str) -> Result<Option<String>> {
-        let header = self.header()?;
-        let committed = fs::read_to_string(self.committed_path(architecture)).ok();
-        Ok(committed.filter(|ptx| ptx.starts_with(&header)))
+    /// The PTX that is under version control.
+    pub fn committed(&self) -> Store {
+        Store(self.root.join("kernels-rs/ptx"))
     }
 
-    /// Compiles today's sources, keeping intermediate files in `scratch`.
-    pub fn compile(&self, architecture: &str, scratch: &Path) -> Result<String> {
-        let header = self.header()?;
-        let output = scratch.join(format!("{architecture}.s"));
-        let mut command = toolchain::cargo_for_gpu("rustc", &self.root, scratch)?;
-        command.args(COMPILER_FLAGS).arg(format!("--emit=asm={}", output.display()));
-        // The oldest version that has each build's instructions, because a later one needs a later driver.
-        command.arg(if architecture == "sm_80" { "-Ctarget-feature=+ptx80" } else { "-Ctarget-feature=+ptx82" });
-        run(command.arg(format!("-Ctarget-cpu={architecture}")))?;
-        Ok(header + &finish::finish(&fs::read_to_string(output)?)?)
+    /// The compiler for the GPU.
+    pub fn toolchain(&self) -> Result<Toolchain> {
+        Toolchain::open(&self.root)
     }
 
-    /// Runs clippy on the code that only a GPU build sees.
-    pub fn lint(&self, architecture: &str, scratch: &Path) -> Result<()> {
-        let mut command = toolchain::cargo_for_gpu("clippy", &self.root, scratch)?;
-        run(command.args(["-Dwarnings", &format!("-Ctarget-cpu={architecture}")])).map(drop)
-    }
-
-    /// Where `cargo ptx` keeps intermediate files.
-    pub fn scratch(&self) -> PathBuf {
-        self.root.join("target/ptx")
-    }
-
-    fn header(&self) -> Result<String> {
-        let mut hash = Sha256::new();
-        hash.update(COMPILER_FLAGS.join(" "));
-        for path in ["rust-toolchain.toml", "tools/ptx/src/finish.rs", "kernels-rs/src"] {
-            hash_tree(&mut hash, &self.root.join(path))?;
+    /// The PTX of today's sources. Only what is neither committed nor cached is compiled.
+    pub fn current(&self) -> Result<Vec<Module>> {
+        let mut modules = self.modules();
+        let stale = self.committed().load(&mut modules);
+        if !stale.is_empty() {
+            let toolchain = self.toolchain()?;
+            let cache = Store(toolchain.scratch().join("cache"));
+            self.compile(cache.load(stale), &toolchain)?;
+            cache.save(&modules)?;
         }
-        Ok(format!("// Generated by `cargo ptx` from kernels-rs; do not edit.\n// Sources: {:x}\n", hash.finalize()))
+        refuse_shared_names(&modules)?;
+        Ok(modules)
     }
-}
 
-fn hash_tree(hash: &mut Sha256, path: &Path) -> Result<()> {
-    if path.is_dir() {
-        let mut children = fs::read_dir(path)?.map(|entry| Ok(entry?.path())).collect::<Result<Vec<_>>>()?;
-        children.retain(|child| child.is_dir() || child.extension().is_some_and(|extension| extension == "rs"));
-        children.sort();
-        return children.iter().try_for_each(|child| hash_tree(hash, child));
+    /// The PTX of today's sources, all compiled anew.
+    pub fn compile_all(&self, toolchain: &Toolchain) -> Result<Vec<Module>> {
+        let mut modules = self.modules();
+        self.compile(modules.iter_mut().collect(), toolchain)?;
+        refuse_shared_names(&modules)?;
+        Ok(modules)
     }
-    hash.update(path.file_name().unwrap_or_default().as_encoded_bytes());
-    hash.update(Sha256::digest(fs::read(path).map_err(|error| format!("{}: {error}", path.display()))?));
-    Ok(())
-}
 
-#[cfg(test)]
-mod tests {
-    use super::*;
-
-    #[test]
-    fn an_edit_to_any_source_makes_the_ptx_stale() -> Result<()> {
-        let folder = tempfile::tempdir()?;
-        let kernels = Kernels { root: folder.path().into() };
-        let write = |path: &str, text: &str| {
-            let path = folder.path().join(path);
-            fs::create_dir_all(path.parent().unwrap()).and_then(|()| fs::write(path, text))
+    /// A module for each kernel source and architecture, still without its PTX.
+    fn modules(&self) -> Vec<Module> {
+        let module = |unit: &Unit, architecture: &'static Architecture| {
+            let inputs = Sha256::new().chain_update(self.settings).chain_update(unit.digest);
+            let inputs = inputs.chain_update(architecture.flags().join(" ")).finalize().into();
+            Module { architecture, name: unit.name.clone(), ptx: String::new(), inputs }
         };
-        let sources = ["rust-toolchain.toml", "tools/ptx/src/finish.rs", "kernels-rs/src/ops/fill.rs"];
-        sources.iter().try_for_each(|path| write(path, "old"))?;
-        for edited in sources.into_iter().chain(["kernels-rs/src/added.rs"]) {
-            write("kernels-rs/ptx/sm_80.ptx", &kernels.header()?)?;
-            assert!(kernels.fresh("sm_80")?.is_some());
-            write(edited, "new")?;
-            assert!(kernels.fresh("sm_80")?.is_none(), "{edited}");
-        }
-        Ok(())
+        self.units.iter().flat_map(|unit| ARCHITECTURES.iter().map(|build| module(unit, build))).collect()
     }
+
+    fn compile(&self, modules: Vec<&mut Module>, toolchain: &Toolchain) -> Result<()> {
+        // The largest kernels are neighbours, so the threads take one module at a time and not a range of them.
+        modules.into_iter().par_bridge().try_for_each(|module| {
+            let unit = self.units.iter().find(|unit| unit.name == module.name).expect("a module comes from a unit");
+            let compiled = toolchain.compile(unit, module.architecture);
+            module.ptx = compiled.map_err(|error| format!("{}: {error}", module.path()))?;
+            Ok(())
+        })
+    }
+}
+
+/// The host finds a kernel by its entry's name, and no linker is there to notice that two have the same.
+fn refuse_shared_names(modules: &[Module]) -> Result<()> {
+    let mut sources = HashMap::new();
+    for module in modules {
+        for entry in finish::entry_names(&module.ptx) {
+            if let Some(other) = sources.insert((module.architecture.name, entry), &module.name) {
+                return Err(format!("{other}.rs and {}.rs both have an entry {entry}: rename one", module.name).into());
+            }
+        }
+    }
+    Ok(())
 }

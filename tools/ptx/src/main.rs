@@ -1,9 +1,9 @@
-//! `cargo ptx` rewrites the committed PTX. `cargo ptx check` checks that it is what the sources give, that the GPU's
-//! side of the kernels passes clippy, and that every kernel assembles without spills.
+//! `cargo ptx` brings the committed PTX up to date. `cargo ptx check` checks that it is what the sources give, that the
+//! GPU's side of the kernels passes clippy, and that every kernel assembles without spills.
 
-use std::fs;
 use std::process::{Command, ExitCode};
 
+use rayon::prelude::*;
 use tb_ptx::{ARCHITECTURES, Kernels, Result, ptxas, run};
 
 fn main() -> ExitCode {
@@ -15,7 +15,7 @@ fn main() -> ExitCode {
             return ExitCode::from(2);
         }
     };
-    match ARCHITECTURES.iter().try_for_each(|architecture| action(&Kernels::locate(), architecture)) {
+    match Kernels::read().and_then(|kernels| action(&kernels)) {
         Ok(()) => ExitCode::SUCCESS,
         Err(error) => {
             eprintln!("error: {error}");
@@ -24,42 +24,52 @@ fn main() -> ExitCode {
     }
 }
 
-fn update(kernels: &Kernels, architecture: &str) -> Result<()> {
-    Ok(fs::write(kernels.committed_path(architecture), kernels.compile(architecture, &kernels.scratch())?)?)
-}
-
-fn check(kernels: &Kernels, architecture: &str) -> Result<()> {
-    if kernels.fresh(architecture)? != Some(kernels.compile(architecture, &kernels.scratch())?) {
-        return Err(format!("the committed {architecture} PTX is stale: run `cargo ptx` and commit the result").into());
+fn update(kernels: &Kernels) -> Result<()> {
+    for path in kernels.committed().save(&kernels.current()?)? {
+        println!("updated kernels-rs/ptx/{path}");
     }
-    kernels.lint(architecture, &kernels.scratch())?;
-    // The driver assembles the sm_80 build for whatever card it finds, so its registers must suffice on later ones.
-    let cards: &[&str] = if architecture == "sm_80" { &["sm_80", "sm_89", "sm_90"] } else { &[architecture] };
-    cards.iter().try_for_each(|card| assemble(kernels, architecture, card))
+    Ok(())
 }
 
-fn assemble(kernels: &Kernels, architecture: &str, card: &str) -> Result<()> {
-    let mut command = Command::new(ptxas()?);
-    command
-        .args(["--verbose", "--gpu-name", card, "--output-file"])
-        .arg(kernels.scratch().join(format!("{card}.cubin")));
-    let log = run(command.arg(kernels.committed_path(architecture)))?;
+fn check(kernels: &Kernels) -> Result<()> {
+    let (toolchain, ptxas, committed) = (kernels.toolchain()?, ptxas()?, kernels.committed());
+    ARCHITECTURES.iter().try_for_each(|architecture| toolchain.lint(architecture))?;
+    let modules = kernels.compile_all(&toolchain)?;
+    let stale: Vec<_> = committed.changes(&modules).into_keys().collect();
+    if !stale.is_empty() {
+        return Err(format!("stale in kernels-rs/ptx: {}. Run `cargo ptx` and commit it.", stale.join(", ")).into());
+    }
+    for architecture in &ARCHITECTURES {
+        for card in architecture.cards {
+            let own = modules.iter().filter(|module| module.architecture == architecture && !module.ptx.is_empty());
+            let assemble = own.par_bridge().map(|module| {
+                let cubin = toolchain.scratch().join(format!("{}.{card}.cubin", module.name));
+                let mut command = Command::new(&ptxas);
+                command.args(["--verbose", "--gpu-name", card, "--output-file"]).arg(cubin);
+                let log = run(command.arg(committed.0.join(module.path())))?;
+                registers(&log).map_err(|error| format!("{} on {card}: {error}", module.path()).into())
+            });
+            let mut summary = assemble.collect::<Result<Vec<_>>>()?.concat();
+            summary.sort();
+            println!("{card}: no spills; registers: {}", summary.join(", "));
+        }
+    }
+    Ok(())
+}
+
+/// Each entry's name and count of registers, from a log of `ptxas` that shows no spill and no warning.
+fn registers(log: &str) -> Result<Vec<String>> {
     if let Some(line) = log.lines().find(|line| line.contains("warning") || line.contains("Performance Loss")) {
-        return Err(format!("{card}: {line}").into());
+        return Err(line.into());
     }
     let mut summary = Vec::new();
     for entry in log.split("Compiling entry function '").skip(1) {
         let name = entry.split('\'').next().unwrap_or_default();
         if !entry.contains(" 0 bytes stack frame, 0 bytes spill stores, 0 bytes spill loads") {
-            return Err(format!("{name} spills on {card}:\n{entry}").into());
+            return Err(format!("{name} spills:\n{entry}").into());
         }
         let registers = entry.split("Used ").nth(1).and_then(|rest| rest.split(' ').next()).unwrap_or("?");
         summary.push(format!("{name} {registers}"));
     }
-    if summary.is_empty() {
-        return Err(format!("ptxas reported no kernel for {card}:\n{log}").into());
-    }
-    summary.sort();
-    println!("{card}: no spills; registers: {}", summary.join(", "));
-    Ok(())
+    if summary.is_empty() { Err(format!("ptxas reported no kernel:\n{log}").into()) } else { Ok(summary) }
 }

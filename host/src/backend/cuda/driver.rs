@@ -8,7 +8,7 @@ use cust::error::{CudaError, CudaResult};
 use cust::stream::Stream;
 use cust::sys::{CUfunction, CUgraph, CUgraphExec, CUresult, CUstream};
 use libloading::Library;
-use tb_kernels::ops::TensorMap;
+use tb_kernels::TensorMap;
 
 use crate::types::{DType, Matrix};
 
@@ -16,7 +16,7 @@ use crate::types::{DType, Matrix};
 ///
 /// # Safety
 ///
-/// `F` is its type.
+/// `F` is the type that the driver's header gives the function.
 unsafe fn find<F: Copy>(name: &str) -> Option<F> {
     static DRIVER: OnceLock<Option<Library>> = OnceLock::new();
     // SAFETY: loading the driver runs only its own initializers.
@@ -33,6 +33,9 @@ macro_rules! forward {
         #[cfg(target_os = "linux")]
         std::arch::global_asm!(concat!(".hidden ", stringify!($name)));
 
+        /// # Safety
+        ///
+        /// The arguments meet the contract of the driver's function of this name.
         #[unsafe(no_mangle)]
         unsafe extern "C" fn $name($($argument: $type),*) -> CUresult {
             static REAL: OnceLock<Option<unsafe extern "C" fn($($type),*) -> c_uint>> = OnceLock::new();
@@ -106,6 +109,8 @@ forward! {
     cuLaunchKernelEx(config: Pointer, function: Pointer, arguments: Pointer, extra: Pointer);
 }
 
+/// Makes a captured graph executable.
+///
 /// # Safety
 ///
 /// The graph is alive.
@@ -119,7 +124,7 @@ pub unsafe fn instantiate(graph: CUgraph) -> CudaResult<CUgraphExec> {
 ///
 /// # Safety
 ///
-/// Both are alive.
+/// Both streams are alive.
 pub unsafe fn order(first: CUstream, second: CUstream) -> CudaResult<()> {
     const WITHOUT_TIMING: c_uint = 2;
     let mut event: Pointer = null_mut();
@@ -132,17 +137,25 @@ pub unsafe fn order(first: CUstream, second: CUstream) -> CudaResult<()> {
     }
 }
 
-/// Launches so many blocks, threads and bytes of shared memory.
+/// The shape of a launch.
+pub struct Launch {
+    pub blocks: u32,
+    pub threads: u32,
+    pub shared_bytes: u32,
+    /// Programmatic dependent launch: the kernel may start before its predecessor in the stream has ended.
+    pub may_overlap: bool,
+}
+
+/// Launches a kernel.
 ///
 /// # Safety
 ///
 /// The arguments are those that the function takes, and meet its contract.
 pub unsafe fn launch(
     function: CUfunction,
-    [blocks, threads, shared_bytes]: [u32; 3],
+    Launch { blocks, threads, shared_bytes, may_overlap }: Launch,
     stream: &Stream,
     arguments: &mut [Pointer],
-    may_overlap: bool,
 ) -> CudaResult<()> {
     /// `CUlaunchConfig`, which is newer than cust's bindings.
     #[repr(C)]
@@ -166,8 +179,8 @@ pub unsafe fn launch(
     })
 }
 
-/// Describes a bf16 or f32 matrix to Hopper's copy engine, in boxes of `box_rows` by 128 bytes; or a u16 one
-/// of indices, by 16 bytes.
+/// Encodes the TMA tensor map of a matrix, for boxes of `box_rows`. Those of bf16 or f32 are 128 bytes wide and
+/// swizzled, and those of u16 indices are 16 bytes wide.
 pub fn tensor_map(matrix: &Matrix, box_rows: u32) -> CudaResult<TensorMap> {
     #[repr(align(64))]
     struct Aligned(TensorMap);

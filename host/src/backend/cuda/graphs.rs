@@ -1,4 +1,4 @@
-//! Launches that come again, as one CUDA graph.
+//! Replays a repeated sequence of launches as one CUDA graph.
 
 use std::cell::{Cell, RefCell};
 use std::ptr::null_mut;
@@ -31,7 +31,7 @@ impl Graphs {
         self.is_capturing.get()
     }
 
-    /// The first time, the kernels are launched one by one, which also loads them.
+    /// Launches recording `number`. The first time, its kernels are launched one by one, which also loads them.
     pub fn launch(&self, number: u64, stream: &Stream, launch_each: impl Fn() -> Result<()>) -> Result<()> {
         let mut last = self.last.borrow_mut();
         let Some((_, known)) = last.as_mut().filter(|(known, _)| *known == number) else {

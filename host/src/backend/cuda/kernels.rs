@@ -21,7 +21,7 @@ pub enum Build {
 }
 
 impl Build {
-    /// Both builds.
+    /// Both builds, the faster one first.
     pub const ALL: [Self; 2] = [Self::Sm90a, Self::Sm80];
 
     pub(super) fn runs_on(self, capability: (i32, i32)) -> bool {
@@ -31,15 +31,16 @@ impl Build {
     /// A module of one entry. Assembling only what a job launches keeps its first start short.
     fn module_source(self, name: &str) -> Option<String> {
         const ENTRY: &str = ".visible .entry ";
-        let mut parts = match self {
-            Self::Sm80 => include_str!(concat!(env!("OUT_DIR"), "/sm_80.ptx")),
-            Self::Sm90a => include_str!(concat!(env!("OUT_DIR"), "/sm_90a.ptx")),
-        }
-        .split(ENTRY);
-        let preamble = parts.next()?;
-        let entry = parts.find(|entry| entry.strip_prefix(name).is_some_and(|rest| rest.starts_with('(')))?;
-        // Without the hash of all sources, an unchanged kernel stays in the driver's cache.
-        Some([&preamble[preamble.find(".version")?..], ENTRY, entry].concat())
+        let files: &[&str] = match self {
+            Self::Sm80 => &include!(concat!(env!("OUT_DIR"), "/sm_80.rs")),
+            Self::Sm90a => &include!(concat!(env!("OUT_DIR"), "/sm_90a.rs")),
+        };
+        files.iter().find_map(|file| {
+            let mut parts = file.split(ENTRY);
+            let preamble = parts.next()?;
+            let entry = parts.find(|entry| entry.strip_prefix(name).is_some_and(|rest| rest.starts_with('(')))?;
+            Some([preamble, ENTRY, entry].concat())
+        })
     }
 }
 
@@ -87,7 +88,7 @@ mod tests {
     #[test]
     fn a_module_holds_exactly_the_named_entry() {
         let source = Build::Sm90a.module_source("gemm_wgmma_nt").unwrap();
-        assert!(source.starts_with(".version") && source.contains("wgmma.mma_async"));
+        assert!(source.contains(".target sm_90a") && source.contains("wgmma.mma_async"));
         assert_eq!(source.matches(".entry").count(), 1);
         assert_eq!(Build::Sm80.module_source("gemm_wgmma_nt"), None);
         assert_eq!(Build::Sm80.module_source("gemm"), None);

@@ -3,7 +3,7 @@
 mod driver;
 mod graphs;
 mod kernels;
-mod relay;
+mod pinned;
 
 use std::cell::RefCell;
 use std::ffi::c_void;
@@ -18,7 +18,7 @@ use cust::{CudaFlags, sys};
 use graphs::Graphs;
 pub use kernels::Build;
 use kernels::Kernels;
-use relay::Relay;
+use pinned::PinnedStaging;
 use tb_kernels::ops::{AttentionPlan, AttentionWgmma, Gemm, GemmWgmma, LinearWgmma, WgmmaPlan};
 use tb_kernels::{Entry, Kernel};
 
@@ -28,7 +28,7 @@ use crate::types::{Error, Result, human_bytes};
 
 /// The oldest driver, as CUDA versions count, that assembles our PTX.
 const OLDEST_DRIVER: i32 = 12_000;
-/// The oldest that has the sparse `wgmma` of the Hopper build, and lets the kernels of a graph overlap.
+/// The oldest driver that has the sparse `wgmma` of the Hopper build, and lets the kernels of a graph overlap.
 const HOPPER_DRIVER: i32 = 12_030;
 /// Left to the driver, which loads kernels after the arena has been allocated.
 const DRIVER_BYTES: u64 = 256 << 20;
@@ -37,24 +37,23 @@ const DRIVER_BYTES: u64 = 256 << 20;
 pub struct Cuda {
     info: DeviceInfo,
     multiprocessors: u32,
-    /// Before the kernels and the arena, which they refer to.
+    /// Dropped before the kernels and the arena, which its graph refers to.
     graphs: Graphs,
     /// Whether a graph's kernels may start before their predecessors end.
     overlaps: bool,
     kernels: Kernels,
     arena: Option<DeviceBuffer<u8>>,
-
-    /// For the slices of a product.
-    scratch: DeviceBuffer<u8>,
-    relay: RefCell<Relay>,
+    /// Holds the partial results of a split-K GEMM.
+    workspace: DeviceBuffer<u8>,
+    staging: RefCell<PinnedStaging>,
     stream: Stream,
-    /// For copies that run beside the work.
-    early: Stream,
-    /// Last, because the others must be dropped while it lives.
+    /// The stream for uploads that run beside the kernels.
+    copy_stream: Stream,
+    /// Dropped last, because the other fields need it while they are dropped.
     _context: Context,
 }
 
-/// Words a driver's failure.
+/// Turns a driver's failure into an error that says what was being done, and what to try.
 trait Explain<T> {
     fn doing(self, what: &str) -> Result<T>;
 }
@@ -108,10 +107,10 @@ impl Cuda {
             return refuse(format!("{name} (sm_{major}{minor}) cannot run these kernels; they need Ampere or later"));
         };
         let context = Context::new(card).doing("opening it")?;
-        let scratch_bytes = if build == Build::Sm90a { WgmmaPlan::SCRATCH_BYTES } else { 0 };
+        let workspace_bytes = if build == Build::Sm90a { WgmmaPlan::WORKSPACE_BYTES } else { 0 };
         // SAFETY: any bytes are a valid `u8`, and the host never reads device memory directly.
-        let scratch = unsafe { DeviceBuffer::uninitialized(scratch_bytes as usize) }.doing("opening it")?;
-        let relay = Relay::new().doing("pinning memory")?.into();
+        let workspace = unsafe { DeviceBuffer::uninitialized(workspace_bytes as usize) }.doing("opening it")?;
+        let staging = PinnedStaging::new().doing("pinning memory")?.into();
         let free_bytes = Some((mem_get_info().doing("describing itself")?.0 as u64).saturating_sub(DRIVER_BYTES));
         Ok(Self {
             info: DeviceInfo {
@@ -127,26 +126,28 @@ impl Cuda {
             overlaps: build == Build::Sm90a,
             kernels: Kernels::new(build),
             arena: None,
-            scratch,
-            relay,
-
+            workspace,
+            staging,
             stream: Stream::new(StreamFlags::DEFAULT, None).doing("opening a stream")?,
-            early: Stream::new(StreamFlags::NON_BLOCKING, None).doing("opening a stream")?,
+            copy_stream: Stream::new(StreamFlags::NON_BLOCKING, None).doing("opening a stream")?,
             _context: context,
         })
     }
 
+    /// Launches a kernel once its predecessor has ended.
+    ///
     /// # Safety
     ///
-    /// That of [`Kernel::run`].
+    /// The arguments meet the contract of [`Kernel::run`], and any tensor maps among them describe live matrices.
     unsafe fn launch_entry<E: Entry>(&self, arguments: &E) -> Result<()> {
-        // SAFETY: the same contract.
+        // SAFETY: the caller meets the same contract.
         unsafe { self.start(arguments, false) }
     }
 
     /// # Safety
     ///
-    /// That of [`Kernel::run`]. A kernel that `may_overlap` the last one waits for it before it touches memory.
+    /// The contract of [`Self::launch_entry`] holds, and a kernel that `may_overlap` its predecessor waits for it
+    /// before it touches memory.
     unsafe fn start<E: Entry>(&self, arguments: &E, may_overlap: bool) -> Result<()> {
         let blocks = match i32::try_from(arguments.blocks()) {
             Ok(0) => return Ok(()),
@@ -155,22 +156,24 @@ impl Cuda {
         };
         let function = self.kernels.function::<E>()?;
         let mut pointers = [std::ptr::from_ref(arguments).cast_mut().cast::<c_void>()];
-        let shape = [blocks, E::THREADS, E::SHARED_BYTES];
+        let shape = driver::Launch { blocks, threads: E::THREADS, shared_bytes: E::SHARED_BYTES, may_overlap };
         // SAFETY: the entry takes this one struct, which the driver copies; the rest is the caller's contract.
-        unsafe { driver::launch(function, shape, &self.stream, &mut pointers, may_overlap) }.doing(E::NAME)
+        unsafe { driver::launch(function, shape, &self.stream, &mut pointers) }.doing(E::NAME)
     }
 
+    /// Launches a GEMM by `wgmma`, and its split-K reduction if it has one.
+    ///
     /// # Safety
     ///
-    /// That of [`Kernel::run`], for a product that [`WgmmaPlan`] supports.
-    unsafe fn launch_product(&self, product: &Gemm) -> Result<()> {
-        let scratch = self.scratch.as_device_ptr().as_raw();
-        let (plan, sum) =
-            WgmmaPlan::new(product, self.multiprocessors, scratch, driver::tensor_map).doing("planning a product")?;
-        // SAFETY: the same contract, and both were planned from this product and this scratch memory.
+    /// The GEMM meets the contract of [`Kernel::run`], and [`WgmmaPlan`] supports it.
+    unsafe fn launch_gemm(&self, gemm: &Gemm) -> Result<()> {
+        let workspace = self.workspace.as_device_ptr().as_raw();
+        let (plan, reduction) =
+            WgmmaPlan::new(gemm, self.multiprocessors, workspace, driver::tensor_map).doing("planning a GEMM")?;
+        // SAFETY: the caller's contract, and both were planned from this GEMM and this workspace.
         unsafe {
-            by_layout!(product, GemmWgmma(plan), self.launch_entry)?;
-            sum.map_or(Ok(()), |sum| self.launch_entry(&sum))
+            by_layout!(gemm, GemmWgmma(plan), self.launch_entry)?;
+            reduction.map_or(Ok(()), |reduction| self.launch_entry(&reduction))
         }
     }
 }
@@ -178,7 +181,7 @@ impl Cuda {
 impl Drop for Cuda {
     fn drop(&mut self) {
         // A copy may still use the pinned buffers. If the card has failed, that was reported, and none does.
-        self.early.synchronize().and(self.stream.synchronize()).ok();
+        self.copy_stream.synchronize().and(self.stream.synchronize()).ok();
     }
 }
 
@@ -188,21 +191,21 @@ impl Launcher for Cuda {
     }
 
     unsafe fn launch<K: Kernel>(&self, kernel: &K) -> Result<()> {
-        // SAFETY: the same contract, and every `Kernel` of the Hopper build waits for its predecessor.
+        // SAFETY: the caller's contract, and every `Kernel` of the Hopper build waits for its predecessor.
         unsafe { self.start(kernel, self.overlaps && self.graphs.is_capturing()) }
     }
 
     unsafe fn launch_native(&self, op: &Op) -> Option<Result<()>> {
-        let (count, describe) = (self.multiprocessors, driver::tensor_map);
-        // SAFETY: the same contract, and each kernel is planned from an operation that it supports.
+        let (count, encode) = (self.multiprocessors, driver::tensor_map);
+        // SAFETY: the caller's contract, and each kernel is planned from an operation that it supports.
         Some(unsafe {
             match op {
                 _ if self.kernels.build() != Build::Sm90a => return None,
-                Op::Gemm(op) if WgmmaPlan::supports(op) => self.launch_product(op),
-                Op::Linear(op) if LinearWgmma::supports(op) => LinearWgmma::new(op, count, describe)
-                    .doing("planning a product")
+                Op::Gemm(op) if WgmmaPlan::supports(op) => self.launch_gemm(op),
+                Op::Linear(op) if LinearWgmma::supports(op) => LinearWgmma::new(op, count, encode)
+                    .doing("planning a GEMM")
                     .and_then(|plan| self.launch_entry(&plan)),
-                Op::Attention(op) if AttentionPlan::supports(op) => AttentionPlan::new(op, count, describe)
+                Op::Attention(op) if AttentionPlan::supports(op) => AttentionPlan::new(op, count, encode)
                     .doing("planning attention")
                     .and_then(|plan| match op.head_dim {
                         64 => self.launch_entry(&AttentionWgmma::<1>(plan)),
@@ -228,19 +231,19 @@ impl Device for Cuda {
     }
 
     unsafe fn execute(&self, op: &Op) -> Result<()> {
-        // SAFETY: the same contract.
+        // SAFETY: the caller meets the same contract.
         unsafe { gpu::execute(self, op) }
     }
 
     unsafe fn repeat(&self, number: u64, ops: &[Op]) -> Result<()> {
-        // SAFETY: the same contract.
+        // SAFETY: the caller meets the same contract.
         self.graphs.launch(number, &self.stream, || ops.iter().try_for_each(|op| unsafe { self.execute(op) }))
     }
 
     unsafe fn upload(&self, address: u64, bytes: &[u8]) -> Result<()> {
-        if bytes.len() >= Relay::FEWEST_BYTES {
-            // SAFETY: the same contract, and dropping synchronizes.
-            return unsafe { self.relay.borrow_mut().upload(&self.stream, address, bytes) }.doing("receiving data");
+        if bytes.len() >= PinnedStaging::MIN_BYTES {
+            // SAFETY: the caller's contract, and dropping synchronizes.
+            return unsafe { self.staging.borrow_mut().upload(&self.stream, address, bytes) }.doing("receiving data");
         }
 
         // SAFETY: the destination is the caller's contract. The driver has read pageable memory when it returns.
@@ -251,19 +254,19 @@ impl Device for Cuda {
 
     unsafe fn upload_early(&self, address: u64, bytes: &[u8]) -> Result<()> {
         let upload = || {
-            // SAFETY: the same contract, and dropping synchronizes both streams.
-            unsafe { self.relay.borrow_mut().upload(&self.early, address, bytes) }?;
+            // SAFETY: the caller's contract, and dropping synchronizes both streams.
+            unsafe { self.staging.borrow_mut().upload(&self.copy_stream, address, bytes) }?;
             let arrived = Event::new(EventFlags::DISABLE_TIMING)?;
-            arrived.record(&self.early)?;
+            arrived.record(&self.copy_stream)?;
             self.stream.wait_event(arrived, StreamWaitEventFlags::DEFAULT)
         };
         upload().doing("receiving data")
     }
 
     unsafe fn download(&self, address: u64, bytes: &mut [u8]) -> Result<()> {
-        if bytes.len() >= Relay::FEWEST_BYTES {
-            // SAFETY: the same contract, and dropping synchronizes.
-            return unsafe { self.relay.borrow_mut().download(&self.stream, address, bytes) }.doing("sending data");
+        if bytes.len() >= PinnedStaging::MIN_BYTES {
+            // SAFETY: the caller's contract, and dropping synchronizes.
+            return unsafe { self.staging.borrow_mut().download(&self.stream, address, bytes) }.doing("sending data");
         }
 
         let (destination, stream) = (bytes.as_mut_ptr().cast(), self.stream.as_inner());

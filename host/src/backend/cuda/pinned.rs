@@ -1,6 +1,7 @@
-//! Large copies, through two pinned buffers in turn: all cores fill or empty one while the card copies the other.
+//! Large copies, through two pinned staging buffers in turn: all cores fill or empty one while the card copies the
+//! other.
 //!
-//! The driver does the same for ordinary memory, but with one core, which also takes every page fault of a mapped file.
+//! The driver does the same for pageable memory, but with one core, which also takes every page fault of a mapped file.
 
 use cust::error::CudaResult;
 use cust::event::{Event, EventFlags};
@@ -11,31 +12,36 @@ use rayon::prelude::*;
 
 use super::driver::check;
 
-const PIECE: usize = 16 << 20;
+/// The size of each buffer.
+const BUFFER_BYTES: usize = 16 << 20;
 /// What one core copies at a time.
-const SHARE: usize = 512 << 10;
+const TASK_BYTES: usize = 512 << 10;
 
-/// Each buffer with the event that follows the card's last use of it.
-pub struct Relay([(LockedBuffer<u8>, Event); 2]);
+/// The two buffers, each with the event that follows the card's last use of it.
+pub struct PinnedStaging([(LockedBuffer<u8>, Event); 2]);
 
 fn copy(from: &[u8], to: &mut [u8]) {
-    from.par_chunks(SHARE).zip(to[..from.len()].par_chunks_mut(SHARE)).for_each(|(from, to)| to.copy_from_slice(from));
+    from.par_chunks(TASK_BYTES)
+        .zip(to[..from.len()].par_chunks_mut(TASK_BYTES))
+        .for_each(|(from, to)| to.copy_from_slice(from));
 }
 
-impl Relay {
+impl PinnedStaging {
     /// Smaller copies are left to the driver.
-    pub const FEWEST_BYTES: usize = 4 << 20;
+    pub const MIN_BYTES: usize = 4 << 20;
 
     pub fn new() -> CudaResult<Self> {
-        let slot = || Ok((LockedBuffer::new(&0, PIECE)?, Event::new(EventFlags::DISABLE_TIMING)?));
+        let slot = || Ok((LockedBuffer::new(&0, BUFFER_BYTES)?, Event::new(EventFlags::DISABLE_TIMING)?));
         Ok(Self([slot()?, slot()?]))
     }
 
+    /// Starts copying to the card. `bytes` have been read when it returns.
+    ///
     /// # Safety
     ///
     /// The bytes from `address` on are the caller's to write, and the stream is synchronized before `self` is dropped.
     pub unsafe fn upload(&mut self, stream: &Stream, address: u64, bytes: &[u8]) -> CudaResult<()> {
-        for (piece, address) in bytes.chunks(PIECE).zip((address..).step_by(PIECE)) {
+        for (piece, address) in bytes.chunks(BUFFER_BYTES).zip((address..).step_by(BUFFER_BYTES)) {
             self.0.swap(0, 1);
             let (buffer, used) = &mut self.0[0];
             used.synchronize()?;
@@ -49,13 +55,17 @@ impl Relay {
         Ok(())
     }
 
+    /// Copies from the card, and waits for the copy.
+    ///
     /// # Safety
     ///
-    /// As for [`Self::upload`], to read.
+    /// The bytes from `address` on are the caller's to read, and the stream is synchronized before `self` is dropped.
     pub unsafe fn download(&mut self, stream: &Stream, address: u64, bytes: &mut [u8]) -> CudaResult<()> {
         let mut arriving: Option<&mut [u8]> = None;
         // A last turn empties the last buffer.
-        for (piece, address) in bytes.chunks_mut(PIECE).map(Some).chain([None]).zip((address..).step_by(PIECE)) {
+        for (piece, address) in
+            bytes.chunks_mut(BUFFER_BYTES).map(Some).chain([None]).zip((address..).step_by(BUFFER_BYTES))
+        {
             self.0.swap(0, 1);
             let [(next, requested), (last, arrived)] = &mut self.0;
             if let Some(piece) = &piece {
