@@ -52,7 +52,7 @@ impl Baselines {
                 (library, handle)
             });
             if cublas.is_none() {
-                eprintln!("cuBLAS was not found, so products have no baseline; put its folder in LD_LIBRARY_PATH");
+                eprintln!("cuBLAS was not found, so GEMMs have no baseline; put its folder in LD_LIBRARY_PATH");
             }
             Self { driver: Library::new("libcuda.so.1").unwrap(), cublas }
         }
@@ -72,7 +72,7 @@ impl Baselines {
         Box::new(move || assert_eq!(unsafe { copy(destination, source, from.cols as usize) }, 0))
     }
 
-    /// cuBLAS has no bf16 product of one triangle, so it computes the whole square.
+    /// cuBLAS has no bf16 GEMM of one triangle, so it computes the whole square.
     pub fn gemm(&self, engine: &Engine, op: Gemm) -> Option<Box<dyn Fn()>> {
         const COMPUTE_32F: c_int = 68;
         const DEFAULT_ALGORITHM: c_int = -1;
@@ -82,18 +82,18 @@ impl Baselines {
         let describe = |matrix: Matrix| {
             (engine.address_of(matrix), if matrix.dtype == DType::F32 { 0 } else { 14 }, matrix.stride as c_int)
         };
-        // cuBLAS is column-major, so it is asked for the transpose of the product.
+        // cuBLAS is column-major, so it is asked for the transposed result.
         let [a, b, c] = [op.b, op.a, op.out].map(describe);
-        let [turn_a, turn_b] = [!op.b_mn_major, op.a_mn_major].map(c_int::from);
+        let [trans_a, trans_b] = [!op.b_mn_major, op.a_mn_major].map(c_int::from);
         let [m, n, k] = [op.out.cols, op.out.rows, op.depth()].map(|length| length as c_int);
         let beta = f32::from(op.epilogue.accumulates());
         Some(Box::new(move || {
-            // SAFETY: the matrices are in the arena, with the shapes of a valid product.
+            // SAFETY: the matrices are in the arena, with the shapes of a valid GEMM.
             let status = unsafe {
                 call(
                     handle,
-                    turn_a,
-                    turn_b,
+                    trans_a,
+                    trans_b,
                     m,
                     n,
                     k,

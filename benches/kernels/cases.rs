@@ -21,6 +21,21 @@ pub struct Case {
     pub work: Work,
 }
 
+/// The GEMMs of a job.
+#[derive(Clone, Copy)]
+enum GemmKind {
+    Forward,
+    Add,
+    Int16Add,
+    InputGradient,
+    WeightGradient,
+    /// The lower triangle of `Xᵀ X`. Without int16, every back end sums it in plain f32 arithmetic.
+    Gram {
+        allow_int16: bool,
+    },
+    F32Operands,
+}
+
 #[derive(Default)]
 struct Cases(Vec<Case>);
 
@@ -69,50 +84,56 @@ impl Cases {
         }
     }
 
-    /// `kind` is `forward`, `add`, `rough add`, `input gradient`, `weight gradient`, `gram` or `f32`.
-    fn gemm(&mut self, kind: &str, [rows, cols, depth]: [u64; 3]) {
-        let flops = rows * cols * depth * if kind == "gram" { 1 } else { 2 };
-        self.add(format!("{kind} {rows} x {cols} x {depth}"), Work::Flops(flops), |a| {
-            let operands = if kind == "f32" { F32 } else { Bf16 };
-            let out = a.matrix(if kind == "forward" || kind == "input gradient" { Bf16 } else { F32 }, rows, cols);
-            let (left, right) = (a.matrix(operands, rows, depth), a.matrix(operands, cols, depth));
-            let turned = |matrix: Matrix| matrix.reused(operands, depth, matrix.rows);
+    fn gemm(&mut self, kind: GemmKind, m: u64, n: u64, k: u64) {
+        use GemmKind::*;
+        let (name, operands, result) = match kind {
+            Forward => ("forward", Bf16, Bf16),
+            Add => ("add", Bf16, F32),
+            Int16Add => ("int16 add", Bf16, F32),
+            InputGradient => ("input gradient", Bf16, Bf16),
+            WeightGradient => ("weight gradient", Bf16, F32),
+            Gram { allow_int16: false } => ("gram", Bf16, F32),
+            Gram { allow_int16: true } => ("int16 gram", Bf16, F32),
+            F32Operands => ("f32", F32, F32),
+        };
+        let flops = m * n * k * if matches!(kind, Gram { .. }) { 1 } else { 2 };
+        self.add(format!("{name} {m} x {n} x {k}"), Work::Flops(flops), |arena| {
+            let (out, a, b) = (arena.matrix(result, m, n), arena.matrix(operands, m, k), arena.matrix(operands, n, k));
+            let mn_major = |matrix: Matrix| matrix.reused(operands, k, matrix.rows);
             match kind {
-                "add" => gemm(out, Epilogue::Add, left, right.transposed()),
-                "input gradient" => gemm(out, Epilogue::Assign, left, turned(right)),
-                "weight gradient" => gemm(out, Epilogue::Assign, turned(left).transposed(), turned(right)),
-                "rough add" => Gemm { allow_int16: true, ..gemm(out, Epilogue::Add, left, right.transposed()) },
-                "gram" => Gemm {
+                Forward | F32Operands => gemm(out, Epilogue::Assign, a, b.transposed()),
+                Add => gemm(out, Epilogue::Add, a, b.transposed()),
+                Int16Add => Gemm { allow_int16: true, ..gemm(out, Epilogue::Add, a, b.transposed()) },
+                InputGradient => gemm(out, Epilogue::Assign, a, mn_major(b)),
+                WeightGradient => gemm(out, Epilogue::Assign, mn_major(a).transposed(), mn_major(b)),
+                Gram { allow_int16 } => Gemm {
                     lower_only: true,
-                    allow_int16: true,
-                    ..gemm(out, Epilogue::Add, turned(left).transposed(), turned(left))
+                    allow_int16,
+                    ..gemm(out, Epilogue::Add, mn_major(a).transposed(), mn_major(a))
                 },
-                _ => gemm(out, Epilogue::Assign, left, right.transposed()),
             }
         });
     }
 
-    /// Of a few tokens it is the weights' bytes, which are made too many for a cache; of more, the dense product's work.
-    fn linear(&mut self, is_packed: bool, [tokens, features, depth]: [u64; 3]) {
+    /// With few tokens, the work is the weights' bytes, which must exceed the caches. With more, it is the dense FLOPs.
+    fn linear(&mut self, is_packed: bool, tokens: u64, features: u64, k: u64) {
         let work = match tokens {
-            ..=64 => Work::Bytes(features * depth * if is_packed { 9 } else { 16 } / 8),
-            _ => Work::Flops(2 * tokens * features * depth),
+            ..=64 => Work::Bytes(features * k * if is_packed { 9 } else { 16 } / 8),
+            _ => Work::Flops(2 * tokens * features * k),
         };
-        self.add(
-            format!("{} {tokens} x {features} x {depth}", if is_packed { "packed" } else { "dense" }),
-            work,
-            |a| Linear {
-                input: a.matrix(Bf16, tokens, depth),
-                weights: a.matrix(Bf16, features, if is_packed { depth / 2 } else { depth }),
+        self.add(format!("{} {tokens} x {features} x {k}", if is_packed { "packed" } else { "dense" }), work, |a| {
+            Linear {
+                input: a.matrix(Bf16, tokens, k),
+                weights: a.matrix(Bf16, features, if is_packed { k / 2 } else { k }),
                 indices: if is_packed {
-                    a.matrix(U16, features, (depth / 16).next_multiple_of(8)).cols_in(0..depth / 16)
+                    a.matrix(U16, features, (k / 16).next_multiple_of(8)).cols_in(0..k / 16)
                 } else {
                     Matrix::ABSENT
                 },
                 out: a.matrix(Bf16, tokens, features),
                 accumulate: false,
-            },
-        );
+            }
+        });
     }
 
     fn convolution(&mut self, images: u64) {
@@ -324,7 +345,6 @@ impl Cases {
                 learning_rate: 1e-3,
                 betas,
                 fade: 0.99,
-
                 is_first: false,
             }
         });
@@ -431,34 +451,39 @@ pub fn all(is_gpu: bool) -> Vec<Case> {
     let mut cases = Cases::default();
     cases.streaming(count, F32);
     cases.streaming(count, Bf16);
-    for shape in [
+    for [m, n, k] in [
         [width, width, width],
         [tokens, width, width],
         [tokens, 3 * width, width],
         [tokens, inner, width],
         [tokens, width, inner],
     ] {
-        cases.gemm("forward", shape);
+        cases.gemm(GemmKind::Forward, m, n, k);
     }
-    cases.gemm("add", [tokens, width, inner]);
+    cases.gemm(GemmKind::Add, tokens, width, inner);
+    cases.gemm(GemmKind::InputGradient, tokens, width, inner);
+    cases.gemm(GemmKind::WeightGradient, inner, width, tokens);
+    cases.gemm(GemmKind::WeightGradient, 960, 576, tokens / 2);
+    for side in [width, inner] {
+        cases.gemm(GemmKind::Gram { allow_int16: false }, side, side, tokens);
+    }
+    cases.gemm(GemmKind::F32Operands, width, width, width);
+    // Only the CPU has int16 kernels.
     if !is_gpu {
-        cases.gemm("rough add", [width, inner, inner]);
+        cases.gemm(GemmKind::Int16Add, width, inner, inner);
+        for side in [width, inner] {
+            cases.gemm(GemmKind::Gram { allow_int16: true }, side, side, tokens);
+        }
     }
-    cases.gemm("input gradient", [tokens, width, inner]);
-    cases.gemm("weight gradient", [inner, width, tokens]);
-    cases.gemm("weight gradient", [960, 576, tokens / 2]);
-    cases.gemm("gram", [width, width, tokens]);
-    cases.gemm("gram", [inner, inner, tokens]);
-    cases.gemm("f32", [width, width, width]);
     for few in [1, 8, 16, 32, 64] {
         [false, true]
             .into_iter()
-            .for_each(|is_packed| cases.linear(is_packed, [few, if is_gpu { 2 * inner } else { 49_152 }, width]));
+            .for_each(|is_packed| cases.linear(is_packed, few, if is_gpu { 2 * inner } else { 49_152 }, width));
     }
     for many in if is_gpu { vec![2048, tokens] } else { vec![tokens] } {
         [[width, width], [3 * width, width], [2 * inner, width], [width, inner]]
             .into_iter()
-            .for_each(|[features, depth]| cases.linear(true, [many, features, depth]));
+            .for_each(|[features, k]| cases.linear(true, many, features, k));
     }
     cases.convolution(tokens / 256);
     cases.transformer(tokens, width, inner);

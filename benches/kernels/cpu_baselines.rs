@@ -1,4 +1,4 @@
-//! f32 products by OpenBLAS, loaded at run time, and by faer, with the feature of that name.
+//! f32 GEMMs by OpenBLAS, loaded at run time, and by faer, with the feature of that name.
 
 use std::cell::RefCell;
 use std::ffi::c_int;
@@ -26,11 +26,11 @@ type GemmFn = unsafe extern "C" fn(
     c_int,
 );
 
-/// They get operands that are f32 already, and compute the whole of a triangular product.
-pub fn products(op: Gemm) -> Vec<Baseline> {
-    let [rows, cols, depth] = [op.out.rows, op.out.cols, op.depth()].map(|length| length as usize);
+/// The baselines of a GEMM. They get operands that are f32 already, and compute the whole of a triangular result.
+pub fn gemms(op: Gemm) -> Vec<Baseline> {
+    let [rows, cols, inner] = [op.out.rows, op.out.cols, op.depth()].map(|length| length as usize);
     let operands = || {
-        let [a, b, out] = [rows * depth, cols * depth, rows * cols]
+        let [a, b, out] = [rows * inner, cols * inner, rows * cols]
             .map(|count| (0..count).map(|_| fastrand::f32() - 0.5).collect::<Vec<_>>());
         (a, b, RefCell::new(out))
     };
@@ -41,15 +41,15 @@ pub fn products(op: Gemm) -> Vec<Baseline> {
         // SAFETY: the signature is the one in its header.
         let (call, (a, b, out)) = (*unsafe { library.get::<GemmFn>("cblas_sgemm") }.unwrap(), operands());
         let ([m, n, k], beta) =
-            ([rows, cols, depth].map(|length| length as c_int), f32::from(op.epilogue.accumulates()));
-        let (turn_a, stride_a) = if op.a_mn_major { (112, m) } else { (111, k) };
-        let (turn_b, stride_b) = if op.b_mn_major { (111, n) } else { (112, k) };
-        // SAFETY: the three vectors have the sizes of this product.
+            ([rows, cols, inner].map(|length| length as c_int), f32::from(op.epilogue.accumulates()));
+        let (trans_a, stride_a) = if op.a_mn_major { (112, m) } else { (111, k) };
+        let (trans_b, stride_b) = if op.b_mn_major { (111, n) } else { (112, k) };
+        // SAFETY: the three vectors have the sizes of this GEMM.
         let run = move || unsafe {
             call(
                 ROW_MAJOR,
-                turn_a,
-                turn_b,
+                trans_a,
+                trans_b,
                 m,
                 n,
                 k,
@@ -71,9 +71,9 @@ pub fn products(op: Gemm) -> Vec<Baseline> {
         let ((a, b, out), accumulate) =
             (operands(), if op.epilogue.accumulates() { Accum::Add } else { Accum::Replace });
         let run = move || {
-            let view = |values, outer, is_depth_major| match is_depth_major {
-                true => MatRef::from_column_major_slice(values, outer, depth),
-                false => MatRef::from_row_major_slice(values, outer, depth),
+            let view = |values, mn, is_mn_major| match is_mn_major {
+                true => MatRef::from_column_major_slice(values, mn, inner),
+                false => MatRef::from_row_major_slice(values, mn, inner),
             };
             let (a, b, mut out) =
                 (view(&a[..], rows, op.a_mn_major), view(&b[..], cols, op.b_mn_major), out.borrow_mut());

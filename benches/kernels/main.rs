@@ -67,18 +67,18 @@ fn measure(engine: &mut Engine, case: &cases::Case, baselines: Option<&Baselines
         None
     };
     engine.reserve(&arena)?;
-    dense.iter().for_each(|product| randomize(engine, product.b));
+    dense.iter().for_each(|gemm| randomize(engine, gemm.b));
     { case.op }.for_each_matrix(|_, matrix, _| randomize(engine, *matrix));
     let engine = &*engine;
     let ours = || engine.run(case.op).expect("the kernel runs");
     let rivals: Vec<Baseline> = match (baselines, case.op, case.work) {
-        (Some(gpu), Op::Gemm(product), _) => gpu.gemm(engine, product).map(|run| ("cuBLAS", run)).into_iter().collect(),
+        (Some(gpu), Op::Gemm(gemm), _) => gpu.gemm(engine, gemm).map(|run| ("cuBLAS", run)).into_iter().collect(),
         (Some(gpu), Op::Linear(_), Work::Flops(_)) => {
             dense.and_then(|dense| gpu.gemm(engine, dense)).map(|run| ("dense cuBLAS", run)).into_iter().collect()
         }
-        (None, Op::Linear(op), Work::Flops(_)) => cpu_baselines::products(op.as_gemm()),
+        (None, Op::Linear(op), Work::Flops(_)) => cpu_baselines::gemms(op.as_gemm()),
         (Some(gpu), _, Work::Bytes(_)) => vec![("copy", gpu.copy(engine, from, to))],
-        (None, Op::Gemm(product), _) => cpu_baselines::products(product),
+        (None, Op::Gemm(gemm), _) => cpu_baselines::gemms(gemm),
         _ => Vec::new(),
     };
     let wait = || baselines.map_or((), Baselines::synchronize);
