@@ -54,7 +54,8 @@ impl Panel {
     pub unsafe fn fill(self, threads: u32, source: &Matrix, row: u64, col: u64) {
         let source = source.known(DType::Bf16);
         if !source.has_aligned_rows() {
-            return self.fill_by_element(threads, &source, row, col);
+            return self
+                .fill_by_element(threads, &source, |down, right| (row + u64::from(down), col + u64::from(right)));
         }
         let thread = fresh_thread_index();
         let (own_row, chunk) = (thread / 8, thread % 8);
@@ -69,17 +70,49 @@ impl Panel {
         }
     }
 
+    /// Starts a `cp.async` of 128 of M or N from `mn` on, by 32 of K from `k` on. The second 64 of M or N take the place
+    /// of the second 32 of K, so a fragment's `k` chooses between them.
+    ///
+    /// # Safety
+    ///
+    /// The contract of [`Self::fill`] holds.
+    #[inline(always)]
+    pub unsafe fn fill_folded<const MN_MAJOR: bool>(self, threads: u32, source: &Matrix, mn: u64, k: u64) {
+        const HALF: u32 = SIDE / 2;
+        let source = source.known(DType::Bf16);
+        let origin = |down: u32, right: u32| {
+            let (along_mn, along_k) = if MN_MAJOR { (right, down) } else { (down, right) };
+            let (mn, k) = (mn + u64::from(along_k / HALF * SIDE + along_mn), k + u64::from(along_k % HALF));
+            if MN_MAJOR { (k, mn) } else { (mn, k) }
+        };
+        if !source.has_aligned_rows() {
+            return self.fill_by_element(threads, &source, origin);
+        }
+        let thread = fresh_thread_index();
+        let (own_row, chunk) = (thread / 8 % (threads / 8), thread % 8);
+        for step in (0..SIDE * 8 / threads).map(|step| step * (threads / 8)) {
+            let (row, col) = origin(own_row + step, chunk * CHUNK as u32);
+            let values = if row < source.rows { source.cols.saturating_sub(col).min(CHUNK as u64) } else { 0 };
+            cp_async(
+                self.0 + swizzle(own_row + step % 8, chunk) + step / 8 * 1024,
+                source.at(row, col),
+                2 * values as u32,
+            );
+        }
+    }
+
+    /// Fills it from rows that `cp.async` cannot read. `origin` maps a row and a column of the panel to the source's.
+    ///
     /// # Safety
     ///
     /// The whole block of `threads` calls it, with a live bf16 `source`. The panel lies in the block's shared memory,
     /// and nothing uses it until the block's next barrier.
     #[inline(always)]
-    unsafe fn fill_by_element(self, threads: u32, source: &Matrix, row: u64, col: u64) {
+    unsafe fn fill_by_element(self, threads: u32, source: &Matrix, origin: impl Fn(u32, u32) -> (u64, u64)) {
         let thread = fresh_thread_index();
         let (mut own_row, lane) = (thread / WARP, thread % WARP);
-        let col = col + 2 * u64::from(lane);
         while own_row < SIDE {
-            let row = row + u64::from(own_row);
+            let (row, col) = origin(own_row, 2 * lane);
             let element = |col| if row < source.rows && col < source.cols { source.bits(row, col) } else { 0 };
             store_shared(self.0 + swizzle(own_row, lane / 4) + lane % 4 * 4, element(col) | element(col + 1) << 16);
             own_row += threads / WARP;

@@ -1,6 +1,8 @@
 //! The program as users run it, on the built-in model's files.
 
 mod bad_input;
+#[cfg(all(target_os = "linux", feature = "cuda"))]
+mod driver;
 mod efforts;
 mod ehap;
 mod examine;

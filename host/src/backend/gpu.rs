@@ -11,6 +11,9 @@ pub(super) trait Launcher {
     /// The number of streaming multiprocessors (SMs).
     fn multiprocessors(&self) -> u32;
 
+    /// The shared memory of one SM.
+    fn shared_bytes(&self) -> u32;
+
     /// Launches one kernel with the grid that it asks for.
     ///
     /// # Safety
@@ -34,12 +37,12 @@ const THIN_TOKENS: u64 = 32;
 
 /// Calls `$launch` with the instance of a GEMM kernel that matches the layouts of both operands.
 macro_rules! by_layout {
-    ($gemm:expr, $kernel:ident($arguments:expr), $launcher:ident.$launch:ident) => {
+    ($gemm:expr, $kernel:ident $(<$more:literal>)? ($arguments:expr), $launcher:ident.$launch:ident) => {
         match ($gemm.a_mn_major, $gemm.b_mn_major) {
-            (false, false) => $launcher.$launch(&$kernel::<false, false>($arguments)),
-            (false, true) => $launcher.$launch(&$kernel::<false, true>($arguments)),
-            (true, false) => $launcher.$launch(&$kernel::<true, false>($arguments)),
-            (true, true) => $launcher.$launch(&$kernel::<true, true>($arguments)),
+            (false, false) => $launcher.$launch(&$kernel::<false, false $(, $more)?>($arguments)),
+            (false, true) => $launcher.$launch(&$kernel::<false, true $(, $more)?>($arguments)),
+            (true, false) => $launcher.$launch(&$kernel::<true, false $(, $more)?>($arguments)),
+            (true, true) => $launcher.$launch(&$kernel::<true, true $(, $more)?>($arguments)),
         }
     };
 }
@@ -96,7 +99,10 @@ unsafe fn gemm(gpu: &impl Launcher, op: &Gemm) -> Result<()> {
         match op.a.dtype {
             DType::F32 if fills_card => gpu.launch(&GemmF32::<2>(*op)),
             DType::F32 => gpu.launch(&GemmF32::<1>(*op)),
-            _ => gpu.launch_native(&Op::Gemm(*op)).unwrap_or_else(|| by_layout!(op, GemmMma(*op), gpu.launch)),
+            _ => gpu.launch_native(&Op::Gemm(*op)).unwrap_or_else(|| match gemm_mma_stage_k(gpu.shared_bytes()) {
+                64 => by_layout!(op, GemmMma<64>(*op), gpu.launch),
+                _ => by_layout!(op, GemmMma<32>(*op), gpu.launch),
+            }),
         }
     }
 }

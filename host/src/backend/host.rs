@@ -53,6 +53,7 @@ impl<P: Processor> Host<P> {
             // The tiers with bf16 instructions are faster on dense weights.
             packs_from: if processor.arithmetic() == F32_FMA { 0 } else { u64::MAX },
             free_bytes: free_host_bytes(),
+            has_own_memory: false,
         };
         Self { processor, info, arena: None }
     }

@@ -1,5 +1,7 @@
 //! A GPU simulated on the host.
 
+use std::sync::atomic::{AtomicBool, Ordering};
+
 use tb_kernels::{Kernel, simulator};
 
 use super::gpu::{self, Launcher};
@@ -14,6 +16,12 @@ impl Launcher for SimulatedGpu {
     fn multiprocessors(&self) -> u32 {
         // The count is this low so that small tests reach the kernels meant for large problems.
         2
+    }
+
+    fn shared_bytes(&self) -> u32 {
+        // It answers as a small and as a large card in turn, so that the tests reach the kernels of both.
+        static IS_LARGE: AtomicBool = AtomicBool::new(false);
+        if IS_LARGE.fetch_not(Ordering::Relaxed) { 228 << 10 } else { 100 << 10 }
     }
 
     unsafe fn launch<K: Kernel + 'static>(&self, kernel: &K) -> Result<()> {

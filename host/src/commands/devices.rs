@@ -25,7 +25,7 @@ pub fn open(choice: DeviceChoice, observer: &dyn Observer) -> Result<Engine> {
 pub fn open_for_job(job: &Job, observer: &dyn Observer) -> Result<(Engine, Machine)> {
     let (mut engine, tier) = open_with_tier(job.device, observer)?;
     engine.limit(job.max_memory.unwrap_or(u64::MAX));
-    let host_room = engine.info().is_gpu.then(|| free_host_bytes().unwrap_or(u64::MAX));
+    let host_room = engine.info().has_own_memory.then(|| free_host_bytes().unwrap_or(u64::MAX));
     let machine = Machine { device: engine.info().clone(), tier, room: engine.room(), host_room };
     Ok((engine, machine))
 }

@@ -18,6 +18,8 @@ pub struct DeviceInfo {
     pub packs_from: u64,
     /// Memory that an arena could take, where that is known.
     pub free_bytes: Option<u64>,
+    /// Whether that memory is apart from the host's.
+    pub has_own_memory: bool,
 }
 
 /// A back end. Its calls take effect in order, but may return before they have.

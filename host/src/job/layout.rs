@@ -27,7 +27,7 @@ impl<'a> Layout<'a> {
     /// The fastest layout that takes at most `room` on the device, or else the smallest.
     pub fn new(recipe: &'a Recipe<'a>, text: &Text, room: u64) -> Result<Self> {
         let (model, machine, mut arena) = (recipe.model.as_ref(), &recipe.machine, Arena::default());
-        if machine.host_room.is_none() {
+        if machine.tier.is_some() {
             // These pages are never touched. They stand for what the process takes of the same memory elsewhere.
             arena.matrix(DType::U8, 1, bytes_outside_arena(recipe, text));
         }

@@ -86,7 +86,7 @@ pub use gather_columns::GatherColumns;
 pub use gather_rows::GatherRows;
 pub use gemm::{Epilogue, Gemm};
 pub use gemm_f32::GemmF32;
-pub use gemm_mma::GemmMma;
+pub use gemm_mma::{GemmMma, gemm_mma_stage_k};
 pub use gemm_split_k::SumSlices;
 pub use gemm_wgmma::{GemmWgmma, TensorMap, WgmmaPlan};
 pub use im2col::{Axis, Geometry, Im2col};

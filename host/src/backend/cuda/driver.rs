@@ -10,6 +10,7 @@ use cust::sys::{CUfunction, CUgraph, CUgraphExec, CUresult, CUstream};
 use libloading::Library;
 use tb_kernels::TensorMap;
 
+use super::errors::UNNAMED_CODE;
 use crate::types::{DType, Matrix};
 
 /// A function of the driver.
@@ -63,7 +64,10 @@ const STATUSES: [(CUresult, CudaResult<()>); 12] = [
 /// Newer drivers have codes that `CUresult` lacks, and making one of those would be undefined.
 fn status(code: Option<c_uint>) -> CUresult {
     let Some(code) = code else { return CUresult::CUDA_ERROR_NO_DEVICE };
-    STATUSES.iter().find(|known| known.0 as c_uint == code).map_or(CUresult::CUDA_ERROR_UNKNOWN, |known| known.0)
+    STATUSES.iter().map(|known| known.0).find(|&known| known as c_uint == code).unwrap_or_else(|| {
+        UNNAMED_CODE.set(code);
+        CUresult::CUDA_ERROR_UNKNOWN
+    })
 }
 
 pub fn check(status: CUresult) -> CudaResult<()> {

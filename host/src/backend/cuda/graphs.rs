@@ -6,8 +6,8 @@ use std::ptr::null_mut;
 use cust::stream::Stream;
 use cust::sys::{self, CUgraphExec, CUstreamCaptureMode};
 
-use super::Explain;
 use super::driver::{check, instantiate};
+use super::errors::Explain;
 use crate::types::Result;
 
 /// The graph of the last recording that was repeated.

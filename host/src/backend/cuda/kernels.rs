@@ -8,7 +8,8 @@ use cust::module::Module;
 use cust::sys::{self, CUfunction, CUfunction_attribute};
 use tb_kernels::Entry;
 
-use super::{Explain, driver};
+use super::driver;
+use super::errors::Explain;
 use crate::types::{Error, Result};
 
 /// One compilation of the kernels.

@@ -1,8 +1,10 @@
 //! An NVIDIA GPU, through the driver alone.
 
 mod driver;
+mod errors;
 mod graphs;
 mod kernels;
+mod memory;
 mod pinned;
 
 use std::cell::RefCell;
@@ -15,14 +17,17 @@ use cust::event::{Event, EventFlags};
 use cust::memory::{DeviceBuffer, mem_get_info};
 use cust::stream::{Stream, StreamFlags, StreamWaitEventFlags};
 use cust::{CudaFlags, sys};
+use errors::{Explain, describe};
 use graphs::Graphs;
 pub use kernels::Build;
 use kernels::Kernels;
+use memory::CardMemory;
 use pinned::PinnedStaging;
 use tb_kernels::ops::{AttentionPlan, AttentionWgmma, Gemm, GemmWgmma, LinearWgmma, WgmmaPlan};
 use tb_kernels::{Entry, Kernel};
 
 use super::gpu::{self, Launcher, by_layout};
+use super::host_memory::free_host_bytes;
 use crate::device::{Device, DeviceInfo, Op};
 use crate::types::{Error, Result, human_bytes};
 
@@ -30,13 +35,13 @@ use crate::types::{Error, Result, human_bytes};
 const OLDEST_DRIVER: i32 = 12_000;
 /// The oldest driver that has the sparse `wgmma` of the Hopper build, and lets the kernels of a graph overlap.
 const HOPPER_DRIVER: i32 = 12_030;
-/// Left to the driver, which loads kernels after the arena has been allocated.
-const DRIVER_BYTES: u64 = 256 << 20;
 
 /// One card. It stays on the thread that opened it.
 pub struct Cuda {
     info: DeviceInfo,
     multiprocessors: u32,
+    /// The shared memory of one multiprocessor.
+    shared_bytes: u32,
     /// Dropped before the kernels and the arena, which its graph refers to.
     graphs: Graphs,
     /// Whether a graph's kernels may start before their predecessors end.
@@ -53,42 +58,30 @@ pub struct Cuda {
     _context: Context,
 }
 
-/// Turns a driver's failure into an error that says what was being done, and what to try.
-trait Explain<T> {
-    fn doing(self, what: &str) -> Result<T>;
-}
-
-impl<T> Explain<T> for CudaResult<T> {
-    fn doing(self, what: &str) -> Result<T> {
-        self.map_err(|error| {
-            let remedy = match error {
-                CudaError::OutOfMemory => "free the card's memory, or lower --samples or --seq-len",
-                _ => "`tb-prune doctor` tests the card, and --device cpu avoids it",
-            };
-            Error::Device(format!("the GPU failed while {what}: {error:?}; {remedy}"))
-        })
-    }
-}
-
 /// The driver's CUDA version, such as 12040 for 12.4, if there is a driver.
 pub fn driver_version() -> Option<i32> {
+    ask_version().ok()
+}
+
+fn ask_version() -> CudaResult<i32> {
     let mut version = 0;
     // SAFETY: the pointer is to a live integer.
-    driver::check(unsafe { sys::cuDriverGetVersion(&mut version) }).ok().map(|()| version)
+    driver::check(unsafe { sys::cuDriverGetVersion(&mut version) }).map(|()| version)
 }
 
 impl Cuda {
     /// Opens a card, with the best build of the kernels for it unless one is named.
     pub fn open(ordinal: u32, build: Option<Build>) -> Result<Self> {
         let refuse = |reason: String| Err(Error::Device(reason));
-        match driver_version() {
-            None => return refuse("no NVIDIA driver was found".into()),
-            Some(..OLDEST_DRIVER) => return refuse("the NVIDIA driver is older than version 525".into()),
-            Some(_) => {}
+        match ask_version() {
+            Err(CudaError::NoDevice) => return refuse("no NVIDIA driver was found".into()),
+            Err(error) => return refuse(describe(error)),
+            Ok(..OLDEST_DRIVER) => return refuse("the NVIDIA driver is older than version 525".into()),
+            Ok(_) => {}
         }
         let count = cust::init(CudaFlags::empty()).and_then(|()| cust::device::Device::num_devices());
         match count {
-            Err(error) => return refuse(format!("the NVIDIA driver found no usable GPU ({error:?})")),
+            Err(error) => return refuse(format!("the NVIDIA driver found no usable GPU: {}", describe(error))),
             Ok(count) if count <= ordinal => return refuse(format!("there is no cuda:{ordinal} among {count} GPUs")),
             Ok(_) => {}
         }
@@ -111,7 +104,14 @@ impl Cuda {
         // SAFETY: any bytes are a valid `u8`, and the host never reads device memory directly.
         let workspace = unsafe { DeviceBuffer::uninitialized(workspace_bytes as usize) }.doing("opening it")?;
         let staging = PinnedStaging::new().doing("pinning memory")?.into();
-        let free_bytes = Some((mem_get_info().doing("describing itself")?.0 as u64).saturating_sub(DRIVER_BYTES));
+        let memory = CardMemory {
+            free: mem_get_info().doing("describing itself")?.0 as u64,
+            is_unified: attribute(DeviceAttribute::Integrated)? != 0,
+            // The driver limits a kernel's time exactly when a display waits for the card.
+            drives_display: attribute(DeviceAttribute::KernelExecTimeout)? != 0,
+        };
+        let shared_bytes = attribute(DeviceAttribute::MaxSharedMemoryPerMultiprocessor)? as u32;
+        let pretended = std::env::var("TB_SHARED_KIB").ok().and_then(|kib| kib.parse::<u32>().ok()?.checked_mul(1024));
         Ok(Self {
             info: DeviceInfo {
                 id: format!("cuda:{ordinal}"),
@@ -119,9 +119,11 @@ impl Cuda {
                 arithmetic: format!("{name}, {build}"),
                 is_gpu: true,
                 packs_from: if build == Build::Sm90a { 2048 } else { u64::MAX },
-                free_bytes,
+                free_bytes: Some(memory.usable(free_host_bytes())),
+                has_own_memory: !memory.is_unified,
             },
             multiprocessors: attribute(DeviceAttribute::MultiprocessorCount)? as u32,
+            shared_bytes: pretended.unwrap_or(shared_bytes),
             graphs: Graphs::default(),
             overlaps: build == Build::Sm90a,
             kernels: Kernels::new(build),
@@ -188,6 +190,10 @@ impl Drop for Cuda {
 impl Launcher for Cuda {
     fn multiprocessors(&self) -> u32 {
         self.multiprocessors
+    }
+
+    fn shared_bytes(&self) -> u32 {
+        self.shared_bytes
     }
 
     unsafe fn launch<K: Kernel>(&self, kernel: &K) -> Result<()> {

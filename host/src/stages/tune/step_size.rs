@@ -7,9 +7,10 @@ use crate::stages::parameter_group::peak_lr_for;
 const WINDOWS_IN_STEP: u64 = 2;
 /// The peak learning rate with enough text, as a share of a tensor's typical weight.
 const PEAK_LR: f64 = 0.07;
-/// From this many tokens on, the full learning rate was best. A narrow model needs fewer, in proportion to its width.
+/// From this many tokens on, the full learning rate was best at a hidden size of 576.
 const ENOUGH_TOKENS: u64 = 65_536;
-const ENOUGH_TOKENS_PER_CHANNEL: u64 = 128;
+/// A narrower model needs fewer: one token for so many weights of a square layer.
+const WEIGHTS_PER_TOKEN: u64 = 5;
 /// The steps that enough text gives in an epoch, with windows of the usual length.
 const STEPS_IN_ENOUGH: u64 = 16;
 
@@ -28,7 +29,7 @@ impl StepSize {
     }
 
     fn of_width(hidden_size: u64, full_lr: f64, TextSize { tokens, seq_len }: TextSize) -> Self {
-        let enough = ENOUGH_TOKENS.min(ENOUGH_TOKENS_PER_CHANNEL * hidden_size);
+        let enough = ENOUGH_TOKENS.min((hidden_size * hidden_size).div_ceil(WEIGHTS_PER_TOKEN));
         let joined = if tokens < enough { enough / STEPS_IN_ENOUGH / seq_len } else { 0 };
         Self {
             tokens: (WINDOWS_IN_STEP.max(joined) * seq_len).min(tokens),
@@ -46,7 +47,7 @@ mod tests {
         for (hidden_size, windows, seq_len, tokens, peak_lr) in [
             (4096, 128, 2048, 4096, 1.0),
             (768, 128, 1024, 2048, 1.0),
-            (64, 128, 256, 512, 1.0),
+            (64, 16, 64, 128, 1.0),
             (576, 8, 2048, 4096, 0.5),
             (576, 64, 256, 4096, 0.5),
             (576, 4, 256, 1024, 0.125),
