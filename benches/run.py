@@ -110,7 +110,7 @@ def main() -> None:
         bench = Bench(arguments.program, arguments.kernels, arguments.text, Path(folder))
         for part in arguments.parts:
             if part == "products":
-                print(bench.time_kernels("MatMul"))
+                print(bench.time_kernels("Gemm"))
             elif part == "attention":
                 bench.attention()
             elif part == "sparse":

@@ -42,6 +42,6 @@ mod tma;
 pub use activation::Activation;
 pub use launch::{Entry, Kernel, PerItem, PerRow};
 pub use matrix::{CHUNK, DType, Matrix};
-pub use reduce::{Alone, RowReducer, RowThreads, SLOTS, sum_of_slots};
+pub use reduce::{RowReducer, RowThreads, SLOTS, SingleThread, sum_of_slots};
 pub use select::{MAX_GROUP, Nm, highest_two, score_key};
 pub use tma::TensorMap;

@@ -128,9 +128,9 @@ impl RowReducer for Warp {
 }
 
 /// One thread that does the work of all lanes, for the CPU back end.
-pub struct Alone;
+pub struct SingleThread;
 
-impl RowThreads for Alone {
+impl RowThreads for SingleThread {
     #[inline(always)]
     fn is_leader() -> bool {
         true
@@ -144,7 +144,7 @@ impl RowThreads for Alone {
     }
 }
 
-impl RowReducer for Alone {
+impl RowReducer for SingleThread {
     #[inline(always)]
     unsafe fn fold<const K: usize>(
         cols: u64,

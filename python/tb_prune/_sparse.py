@@ -77,7 +77,7 @@ class SparseLinear(nn.Module):
     def _save_to_state_dict(self, destination: dict[str, Any], prefix: str, keep_vars: bool) -> None:
         # The state is that of a `Linear`, so that a saved model loads without this package.
         destination[prefix + "weight"] = self.dense_weight().to(self._saved_dtype)
-        super()._save_to_state_dict(destination, prefix, keep_vars)  # type: ignore[no-untyped-call]
+        super()._save_to_state_dict(destination, prefix, keep_vars)
 
     def _load_from_state_dict(self, state: dict[str, Any], prefix: str, *more: Any) -> None:
         _, _, missing, _, errors = more
@@ -93,7 +93,7 @@ class SparseLinear(nn.Module):
             self.indices.copy_(packed[1])
         else:
             missing.append(prefix + "weight")
-        super()._load_from_state_dict(state, prefix, *more)  # type: ignore[no-untyped-call]
+        super()._load_from_state_dict(state, prefix, *more)
 
     def forward(self, inputs: Tensor) -> Tensor:
         out = _SparseGemm.apply(inputs, self)

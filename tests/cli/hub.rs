@@ -405,3 +405,17 @@ fn a_dry_run_fetches_only_the_headers_of_the_weights() {
         expect(&mut hub.command(&sandbox, &format!("{JOB} org/name")), 0, &["KiB of org/name"]);
     }
 }
+
+#[test]
+fn the_code_that_a_config_names_is_downloaded_with_all_that_it_imports() {
+    let sandbox = Sandbox::new();
+    sandbox.set_config("auto_map", serde_json::json!({ "AutoModel": "modeling.Model" }));
+    let files = [("modeling.py", "from .layers import Block\nfrom .gone import X\n"), ("layers.py", "import torch\n")];
+    files.iter().for_each(|(name, code)| sandbox.write(&format!("tiny/{name}"), code));
+    let hub = Hub::new(&sandbox, |_, usual| usual);
+    expect(&mut hub.command(&sandbox, &format!("{JOB} org/name")), 0, &[]);
+    assert!(files.iter().all(|(name, code)| sandbox.read(&format!("out/{name}")) == code.as_bytes()));
+    hub.take_requests();
+    expect(&mut hub.command(&sandbox, &format!("{JOB} org/name")), 0, &[]);
+    assert!(hub.take_requests().is_empty());
+}

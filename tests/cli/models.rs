@@ -7,6 +7,8 @@ use crate::support::*;
 
 const MAGNITUDE: &str = "--model tiny --method magnitude --output out";
 
+type Edit<'a> = &'a dyn Fn(&Sandbox);
+
 fn matrix(shape: &[usize]) -> Tensor {
     let mut tensor = Tensor { dtype: Dtype::F32, shape: shape.into(), bytes: Vec::new() };
     tensor.store(Dtype::F32, (1..=shape.iter().product::<usize>()).map(|at| (at as f32).sin()).collect());
@@ -104,7 +106,7 @@ fn a_block_for_multi_token_prediction_stays_dense_and_whole() {
 
 #[test]
 fn saves_of_one_model_in_other_shapes_give_the_same_weights() {
-    let pruned = |edit: &dyn Fn(&Sandbox)| {
+    let pruned = |edit: Edit| {
         let sandbox = Sandbox::new();
         edit(&sandbox);
         sandbox.succeed(&format!("{QUICK} --output out"));
@@ -118,7 +120,7 @@ fn saves_of_one_model_in_other_shapes_give_the_same_weights() {
     };
     let index = "tiny/model.safetensors.index.json";
     let wanted = pruned(&|_| ());
-    let edits: [(&str, &dyn Fn(&Sandbox)); 4] = [
+    let edits: [(&str, Edit); 4] = [
         ("torch.compile", &|sandbox| {
             let prefixed = |(name, tensor)| (format!("_orig_mod.{name}"), tensor);
             sandbox.edit_tensors("tiny", |all| *all = std::mem::take(all).into_iter().map(prefixed).collect());

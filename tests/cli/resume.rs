@@ -183,6 +183,9 @@ fn resuming_a_finished_job_gives_its_report_and_changes_nothing() {
     for flags in ["--seed 1", "--format packed", "--dtype f32", "--keep-order", "--seed 1 --dry-run"] {
         sandbox.fail(&format!("{job} {flags}"), 1, &["out exists"]);
     }
+    let other = "--model tiny --calibration text.jsonl --effort balanced --samples 32 --output out --force";
+    Frozen::at(&sandbox, other, "block 0:").end("KILL");
+    assert!(sandbox.json(&job) == first && sandbox.path(&format!("{}/resume.json", workplace(&sandbox))).exists());
     sandbox.succeed("convert out copy --format hf --dtype f32");
     sandbox.fail(&format!("{QUICK} --output copy --resume"), 1, &["copy exists"]);
 }

@@ -150,7 +150,7 @@ unsafe fn attention(gpu: &impl Launcher, op: &Attention) -> Result<()> {
 unsafe fn attention_decode(gpu: &impl Launcher, op: &AttentionDecode) -> Result<()> {
     // SAFETY: the caller guarantees the contract, and each kernel gets a `head_dim` and options that it supports.
     unsafe {
-        match (op.goes_by_warps(), op.head_dim) {
+        match (op.has_warp_per_group(), op.head_dim) {
             (true, ..=64) => gpu.launch(&FlashDecode::<1>(*op)),
             (true, _) => gpu.launch(&FlashDecode::<2>(*op)),
             (false, ..=128) => gpu.launch(&DecodeByBlock::<2>(*op)),

@@ -58,9 +58,14 @@ pub struct TextBudget {
 }
 
 impl Windows {
-    /// The length that was asked for, or the usual one as far as the model's context allows.
+    /// The papers' length, as far as the model's context allows.
+    pub fn usual_length(spec: &Spec) -> u64 {
+        USUAL_LENGTH.min(spec.context_length)
+    }
+
+    /// The length that was asked for, or else the usual one.
     pub fn choose_length(spec: &Spec, asked: Option<u64>) -> Result<u64> {
-        match asked.unwrap_or(USUAL_LENGTH.min(spec.context_length)) {
+        match asked.unwrap_or(Self::usual_length(spec)) {
             length if (2..=spec.context_length).contains(&length) => Ok(length),
             length => Err(Error::Usage(format!(
                 "--seq-len is {length}, but this model takes windows of 2 to {} tokens",

@@ -16,11 +16,11 @@ const LONGEST_PROMPT: u64 = 40;
 pub struct Completions(Generator);
 
 impl Completions {
-    /// Gives none unless the whole model fits in the memory that the job takes anyway.
-    pub fn new(arena: &Arena, spec: &Spec) -> Option<Self> {
-        let (mut own, seq_len) = (Arena::default(), LONGEST_PROMPT + TOKENS);
+    /// Gives none unless the whole model fits in `own` within `peak`, the memory that the job takes anyway.
+    pub fn new(mut own: Arena, peak: u64, spec: &Spec) -> Option<Self> {
+        let seq_len = LONGEST_PROMPT + TOKENS;
         let generator = Generator::new(&mut own, spec, BlockLayout::DENSE, LONGEST_PROMPT, seq_len);
-        (own.peak() <= arena.peak() && seq_len <= spec.context_length).then_some(Self(generator))
+        (own.peak() <= peak && seq_len <= spec.context_length).then_some(Self(generator))
     }
 
     /// Records both models' completions. It overwrites the whole arena.

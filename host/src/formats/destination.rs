@@ -4,7 +4,7 @@ use std::fs::{self, File};
 use std::io::{self, Read};
 use std::path::{Component, Path, PathBuf};
 
-use super::{BUNDLE, CONFIG, INDEX, cannot_write, has_extension, packed, tb};
+use super::{BUNDLE, CONFIG, INDEX, PICKLES, cannot_write, has_extension, packed, tb};
 use crate::types::{Error, Result};
 
 const WORKPLACE_PREFIX: &str = ".tb-prune-partial-";
@@ -109,14 +109,14 @@ impl Destination {
         all.map(|entry| Ok(entry?.path())).filter(|entry| entry.as_ref().ok() != Some(&workplace)).collect()
     }
 
-    /// A folder counts if it has weights under a usual name, or has a config beside any weights. One stray file of
-    /// weights does not make a folder of other work a model.
+    /// A folder counts if it has an index or a `.tbm`, or weights beside a config or a report, or weights alone. One
+    /// stray file of weights does not make a folder of other work a model.
     fn holds_model(&self) -> bool {
         let Ok(entries) = self.entries() else {
             return is_tb_file(&self.path) || has_extension(&self.path, "safetensors");
         };
         let has = |name: &str| self.path.join(name).is_file();
-        let has_weights = entries.iter().any(|file| ["safetensors", "bin"].iter().any(|end| has_extension(file, end)));
+        let has_weights = entries.iter().any(|file| has_extension(file, "safetensors")) || PICKLES.into_iter().any(has);
         [INDEX, packed::INDEX, BUNDLE].into_iter().any(has)
             || (has_weights && (has(CONFIG) || has("report.json")))
             || entries.iter().all(|file| has_extension(file, "safetensors"))
@@ -128,16 +128,14 @@ impl Destination {
             let rest = self.path.strip_prefix(folder).unwrap_or(&self.path).as_os_str().as_encoded_bytes();
             folder.join(format!("{WORKPLACE_PREFIX}{:016x}", xxhash_rust::xxh3::xxh3_64(rest)))
         };
-        // A job that began before the output's parent existed has its folder further up.
-        if let Some(begun) = self.path.ancestors().map(in_folder).find(|workplace| workplace.exists()) {
-            return begun;
-        }
-        let nearest = self.path.ancestors().skip(1).find(|folder| folder.exists()).unwrap_or(&self.path);
-        // A mount point cannot be replaced by a rename, and neither can a folder whose parent is read-only.
-        if self.path.is_dir() && (is_mount_point(&self.path) || can_write_in(nearest).is_err()) {
+        // A rename can replace neither a mount point nor a folder whose parent is read-only.
+        let has_fixed_parent = || self.path.parent().is_some_and(|parent| can_write_in(parent).is_err());
+        if self.path.is_dir() && (is_mount_point(&self.path) || has_fixed_parent()) {
             return self.workplace_inside();
         }
-        in_folder(nearest)
+        // A job that began before the output's parent existed has its folder further up.
+        let begun = self.path.ancestors().map(in_folder).find(|workplace| workplace.exists());
+        begun.unwrap_or_else(|| in_folder(self.path.ancestors().skip(1).find(|own| own.exists()).unwrap_or(&self.path)))
     }
 
     /// The hidden folder of a job that has to fill the output folder in place.

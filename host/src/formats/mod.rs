@@ -49,6 +49,8 @@ const WEIGHTS: &str = "model.safetensors";
 /// All tensors of a tensorbit folder.
 pub const BUNDLE: &str = "model.tbm";
 const INDEX: &str = "model.safetensors.index.json";
+/// The weights, or their index, of a checkpoint in PyTorch's own format.
+const PICKLES: [&str; 2] = ["pytorch_model.bin", "pytorch_model.bin.index.json"];
 
 /// The files beside the weights that travel with a model under fixed names. They may name further ones.
 pub const SIDE_FILES: [&str; 29] = [

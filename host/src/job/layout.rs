@@ -31,6 +31,7 @@ impl<'a> Layout<'a> {
             // These pages are never touched. They stand for what the process takes of the same memory elsewhere.
             arena.matrix(DType::U8, 1, bytes_outside_arena(recipe, text));
         }
+        let empty = arena.clone();
         let own_text = match (text, model) {
             (&Text::Own { budget, .. }, Some(model)) => {
                 Some(arena.phase(|arena| OwnTextPlan::new(arena, room, &model.spec, budget)))
@@ -55,7 +56,7 @@ impl<'a> Layout<'a> {
         let (held_out, has_repairs) = (inputs.text.held_out, stages.iter().any(|stage| stage.info.is_repair));
         let scored_model = model.filter(|_| held_out.tokens > 0);
         let guard = scored_model.map(|model| Guard::new(&mut arena, &machine.device, model, held_out, has_repairs));
-        let completions = scored_model.and_then(|model| Completions::new(&arena, &model.spec));
+        let completions = scored_model.and_then(|model| Completions::new(empty, arena.peak(), &model.spec));
         Ok(Self { arena, own_text, own_text_bytes, stages, guard, completions })
     }
 

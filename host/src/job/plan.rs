@@ -58,7 +58,11 @@ impl<'a> PlannedJob<'a> {
         let mut staged = if job.resume { destination.clone().stage_as_it_is() } else { destination.clone().stage() }?;
         if let Some(report) = self.finished_result(&identity) {
             observer.say(Level::Info, format!("{} is this job's finished result", self.plan.output));
-            return staged.empty().map(|()| report);
+            // A kill just after the result got its name has left this job's state behind.
+            if !ResumeState::is_of_another_job(&staged, &identity) {
+                staged.empty()?;
+            }
+            return Ok(report);
         }
         destination.check_free()?;
         let (job_hash, resume) = (self.job_hash(&identity), ResumeState::open(&staged, identity, &mut journal)?);

@@ -93,6 +93,12 @@ impl ResumeState {
         Ok(Self { format_version: VERSION, job, folder, ..saved })
     }
 
+    /// Whether a hidden folder holds the unfinished work of a job other than this one.
+    pub fn is_of_another_job(staged: &Staged, identity: &Identity) -> bool {
+        let saved = read_json::<Value>(&staged.workplace().join(Staged::RESUME_STATE));
+        saved.is_ok_and(|saved| saved["job"].is_object() && !differences(&saved["job"], &json!(identity)).is_empty())
+    }
+
     /// Records that a step is finished and judged. Its draft must be on disk.
     pub fn finish_step(&mut self, is_best: bool, journal: &Journal) -> Result<()> {
         if is_best {

@@ -59,7 +59,7 @@ impl AttentionBackward {
 
     /// The GQA ratio: query heads for each KV head.
     #[inline(always)]
-    pub fn sharing(&self) -> u32 {
+    pub fn gqa_ratio(&self) -> u32 {
         ((self.queries.cols / self.keys.cols.max(1)) as u32).max(1)
     }
 }
@@ -100,7 +100,7 @@ where
     unsafe fn run(&self) {
         let (block, heads, tiles) = (block_index(), self.owners(), self.0.window.div_ceil(SIDE));
         let CausalTile { head: owner, rank } = CausalTiles { heads, tiles }.tile(block);
-        if FOR_KEYS { self.for_keys(owner * self.0.sharing(), rank) } else { self.for_queries(owner, rank) }
+        if FOR_KEYS { self.for_keys(owner * self.0.gqa_ratio(), rank) } else { self.for_queries(owner, rank) }
     }
 }
 
@@ -108,7 +108,7 @@ impl<const PANELS: usize, const FOR_KEYS: bool> FlashBackward<PANELS, FOR_KEYS> 
     /// Heads whose gradients this half computes.
     #[inline(always)]
     fn owners(&self) -> u32 {
-        self.0.forward().heads_in_all_windows() as u32 / if FOR_KEYS { self.0.sharing() } else { 1 }
+        self.0.forward().heads_in_all_windows() as u32 / if FOR_KEYS { self.0.gqa_ratio() } else { 1 }
     }
 
     /// This warp's head and first token, found again after the loop, which has no registers to keep them in.
@@ -178,7 +178,7 @@ impl<const PANELS: usize, const FOR_KEYS: bool> FlashBackward<PANELS, FOR_KEYS> 
         let statistics = |step: u32| SharedFloats(buffer::<PANELS>(6).0).skip(step % 2 * THREADS);
 
         let [mut key_sums, mut value_sums] = [[[[[0.0; 4]; 8]; PANELS]]; 2];
-        let steps = (tiles - tile) * self.0.sharing();
+        let steps = (tiles - tile) * self.0.gqa_ratio();
         let (mut member, mut next_tile, mut on_diagonal) = (0, tile, false);
         for ahead in 0..steps + 1 {
             TensorCores::wait_for_loads();
@@ -216,7 +216,7 @@ impl<const PANELS: usize, const FOR_KEYS: bool> FlashBackward<PANELS, FOR_KEYS> 
             (member, next_tile) = if next_tile + 1 == tiles { (member + 1, tile) } else { (member, next_tile + 1) };
         }
         let (owner, first) = self.find_own_strip();
-        let [_, d_keys, d_values, _] = self.0.gradients_of_head((owner * self.0.sharing()).into());
+        let [_, d_keys, d_values, _] = self.0.gradients_of_head((owner * self.0.gqa_ratio()).into());
         store_strip(&d_keys, first, &key_sums[0], [self.0.scale; 2]);
         store_strip(&d_values, first, &value_sums[0], [1.0; 2]);
     }

@@ -45,7 +45,7 @@ impl AttentionDecode {
 
     /// Whether [`FlashDecode`], which has one warp for each group, suits this operation.
     #[inline(always)]
-    pub fn goes_by_warps(&self) -> bool {
+    pub fn has_warp_per_group(&self) -> bool {
         !self.small_batch && self.head_dim <= 128 && self.cap == 0.0
     }
 

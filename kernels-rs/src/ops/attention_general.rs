@@ -179,7 +179,7 @@ impl<const GRADIENT: usize> GeneralBackward<GRADIENT> {
     /// Query heads that add to one head of this gradient.
     #[inline(always)]
     fn members(&self) -> u32 {
-        if GRADIENT == 0 { 1 } else { self.0.sharing() }
+        if GRADIENT == 0 { 1 } else { self.0.gqa_ratio() }
     }
 
     /// `p` for the values' gradient, and else `ds` but for its factor `scale`, with a row for each own token.

@@ -5,7 +5,7 @@ use crate::matrix::{CHUNK, DType, Matrix, chunk_of};
 /// The reduction of a split-K [`Gemm`], which adds the results of the splits in order.
 #[repr(C)]
 #[derive(Clone, Copy, Debug)]
-pub struct SumSlices {
+pub struct SplitKReduce {
     /// The whole GEMM, whose output is f32.
     pub gemm: Gemm,
     /// The results of each split, f32, with the output's columns.
@@ -14,9 +14,9 @@ pub struct SumSlices {
     pub split_rows: u64,
 }
 
-per_item_entry!(gemm_split_k_reduce: SumSlices);
+per_item_entry!(gemm_split_k_reduce: SplitKReduce);
 
-impl PerItem for SumSlices {
+impl PerItem for SplitKReduce {
     #[inline(always)]
     fn extent(&self) -> (u64, u64) {
         self.gemm.out.chunks()

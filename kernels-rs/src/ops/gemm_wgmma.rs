@@ -14,21 +14,21 @@
 //! ```
 //!
 //! A long K with few tiles, as a small model's weight gradients have, would leave most of the card idle. Such a GEMM
-//! runs as split-K: each part of K has a cluster for each tile, and [`SumSlices`] adds their results in order.
+//! runs as split-K: each part of K has a cluster for each tile, and [`SplitKReduce`] adds their results in order.
 
-use super::{Gemm, SumSlices};
+use super::{Gemm, SplitKReduce};
 use crate::intrinsics::WARPGROUP_WARPS;
 use crate::matrix::{DType, Matrix};
 use crate::panel;
 use crate::pipeline::{self, Pipeline};
 use crate::scheduler::{SplitKTiles, TileOrder, TileScheduler};
-pub use crate::tma::TensorMap;
+use crate::tma::TensorMap;
 use crate::tma::{self, MAX_BOX_ROWS};
 
 /// What the kernel needs of a [`Gemm`].
 #[repr(C)]
 #[derive(Clone, Copy, Debug)]
-pub struct WgmmaPlan {
+pub struct GemmPlan {
     a: TensorMap,
     b: TensorMap,
     /// The output, or for split-K the workspace.
@@ -45,7 +45,7 @@ pub struct WgmmaPlan {
 /// The kernel for one pair of layouts.
 #[repr(transparent)]
 #[derive(Clone, Copy, Debug)]
-pub struct GemmWgmma<const A_MN_MAJOR: bool, const B_MN_MAJOR: bool>(pub WgmmaPlan);
+pub struct GemmWgmma<const A_MN_MAJOR: bool, const B_MN_MAJOR: bool>(pub GemmPlan);
 
 /// Rows, and columns, of a cluster's tile.
 const TILE: u32 = 256;
@@ -81,7 +81,7 @@ impl Pipeline for Operands {
     const CLUSTER: u32 = CLUSTER;
 }
 
-impl WgmmaPlan {
+impl GemmPlan {
     /// Bytes of workspace that split-K may use.
     pub const WORKSPACE_BYTES: u64 = 32 << 20;
 
@@ -98,7 +98,7 @@ impl WgmmaPlan {
         multiprocessors: u32,
         workspace: u64,
         encode: impl Fn(&Matrix, u32) -> Result<TensorMap, E>,
-    ) -> Result<(Self, Option<SumSlices>), E> {
+    ) -> Result<(Self, Option<SplitKReduce>), E> {
         let (tiles, out) = (gemm.tiles::<{ TILE as u64 }>(), gemm.out);
         let k_steps = gemm.depth().div_ceil(panel::SIDE.into()) as u32;
         let split_rows = out.rows.next_multiple_of(TILE.into());
@@ -107,7 +107,7 @@ impl WgmmaPlan {
         let room = if may_split { Self::WORKSPACE_BYTES / (4 * split_rows * out.cols) } else { 1 };
         let splits = (multiprocessors / CLUSTER / tiles.count()).min(k_steps / MIN_SPLIT_STEPS).min(room as u32).max(1);
         let partials = Matrix { address: workspace, rows: split_rows * u64::from(splits), stride: out.cols, ..out };
-        let reduction = (splits > 1).then_some(SumSlices { gemm: *gemm, partials, split_rows });
+        let reduction = (splits > 1).then_some(SplitKReduce { gemm: *gemm, partials, split_rows });
         let plan = Self {
             a: encode(&gemm.a, panel::SIDE)?,
             b: encode(&gemm.b, panel::SIDE)?,
@@ -157,9 +157,9 @@ mod device {
         GemmWgmma(plan): &GemmWgmma<A_MN_MAJOR, B_MN_MAJOR>,
         params: Params,
     ) {
-        let a = params.tensor_map::<{ offset_of!(WgmmaPlan, a) }>();
-        let b = params.tensor_map::<{ offset_of!(WgmmaPlan, b) }>();
-        let out = params.tensor_map::<{ offset_of!(WgmmaPlan, out) }>();
+        let a = params.tensor_map::<{ offset_of!(GemmPlan, a) }>();
+        let b = params.tensor_map::<{ offset_of!(GemmPlan, b) }>();
+        let out = params.tensor_map::<{ offset_of!(GemmPlan, out) }>();
         warp_specialize(
             |producer| produce::<A_MN_MAJOR, B_MN_MAJOR>(plan, producer, a, b),
             |consumer, warp| consume::<A_MN_MAJOR, B_MN_MAJOR>(plan, consumer, warp, out),
@@ -177,7 +177,7 @@ mod device {
     /// Only the producer thread calls it, within [`run`], with the tensor maps of A and B.
     #[inline(always)]
     unsafe fn produce<const A_MN_MAJOR: bool, const B_MN_MAJOR: bool>(
-        plan: &WgmmaPlan,
+        plan: &GemmPlan,
         mut producer: Producer<Operands>,
         a: Tma,
         b: Tma,
@@ -204,7 +204,7 @@ mod device {
     /// Every consumer warp calls it, within [`run`], with its own number and the output's tensor map.
     #[inline(always)]
     unsafe fn consume<const A_MN_MAJOR: bool, const B_MN_MAJOR: bool>(
-        plan: &WgmmaPlan,
+        plan: &GemmPlan,
         mut consumer: Consumer<Operands>,
         warp: u32,
         out: Tma,
@@ -235,7 +235,7 @@ mod device {
     ///
     /// The whole warp calls it with its own number, and waits for its TMA stores before it exits.
     #[inline(always)]
-    unsafe fn epilogue(plan: &WgmmaPlan, sums: &[f32; 128], warp: u32, out: Tma, corner: Corner) {
+    unsafe fn epilogue(plan: &GemmPlan, sums: &[f32; 128], warp: u32, out: Tma, corner: Corner) {
         let acquire_box = |index: usize| {
             tma_store_wait_read::<1>();
             sync_warp();

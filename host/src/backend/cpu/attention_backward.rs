@@ -19,7 +19,7 @@ use crate::device::rows::{row, row_mut};
 /// `op` meets its contract, its matrices are allocated in host memory, and no output overlaps another argument.
 pub unsafe fn run(tier: Tier, op: &AttentionBackward) {
     let (tiles, heads) = (u64::from(op.window).div_ceil(SIDE as u64), op.forward().heads_in_all_windows());
-    for (for_keys, sharing) in [(false, 1), (true, u64::from(op.sharing()))] {
+    for (for_keys, sharing) in [(false, 1), (true, u64::from(op.gqa_ratio()))] {
         tier.for_each(
             heads / sharing * tiles,
             u64::MAX,

@@ -68,6 +68,10 @@ pub fn multiply(sums: &mut Tile, operands: Bf16Operands, dot: impl Fn(Sums, [u16
 }
 
 /// Runs [`multiply`] with the real instruction.
+///
+/// # Safety
+///
+/// The CPU has the target features that are enabled here.
 #[cfg(target_arch = "x86_64")]
 #[target_feature(enable = "avx512f,avx512bf16")]
 pub fn multiply_natively(sums: &mut Tile, operands: Bf16Operands) {

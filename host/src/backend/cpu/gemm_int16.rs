@@ -111,6 +111,9 @@ struct Step<'a> {
     lower_only: bool,
 }
 
+/// # Safety
+///
+/// The CPU has the target features that are enabled here.
 #[cfg(target_arch = "x86_64")]
 #[target_feature(enable = "avx512f,avx512vnni,fma")]
 fn with_vnni(sums: &mut Tile, step: Step) {
@@ -118,6 +121,9 @@ fn with_vnni(sums: &mut Tile, step: Step) {
     unsafe { microkernel::<std::arch::x86_64::__m512i, 4>(sums, step) }
 }
 
+/// # Safety
+///
+/// The CPU has the target features that are enabled here.
 #[cfg(target_arch = "x86_64")]
 #[target_feature(enable = "avx2,fma")]
 fn with_avx2(sums: &mut Tile, step: Step) {

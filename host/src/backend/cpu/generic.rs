@@ -1,6 +1,6 @@
 //! The default way to run a [`PerItem`] or [`PerRow`] kernel: the GPU's own code, in a parallel loop.
 
-use tb_kernels::{Alone, CHUNK, PerItem, PerRow};
+use tb_kernels::{CHUNK, PerItem, PerRow, SingleThread};
 
 use super::tier::Tier;
 
@@ -44,6 +44,6 @@ pub unsafe fn per_row<K: PerRow + Sync>(tier: Tier, kernel: &K) {
         cols,
         #[inline(always)]
         // SAFETY: the caller guarantees the contract, and a task has its own row.
-        |row| unsafe { { *kernel }.row::<Alone>(row) },
+        |row| unsafe { { *kernel }.row::<SingleThread>(row) },
     );
 }

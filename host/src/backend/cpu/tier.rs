@@ -158,12 +158,18 @@ fn is_intel() -> bool {
     false
 }
 
+/// # Safety
+///
+/// The CPU has the target features that are enabled here.
 #[cfg(target_arch = "x86_64")]
 #[target_feature(enable = "avx512f,avx512bw,avx512vl,avx512dq,avx2,fma,f16c")]
 fn with_avx512(work: impl FnOnce()) {
     work();
 }
 
+/// # Safety
+///
+/// The CPU has the target features that are enabled here.
 #[cfg(target_arch = "x86_64")]
 #[target_feature(enable = "avx2,fma,f16c")]
 fn with_avx2(work: impl FnOnce()) {

@@ -23,7 +23,7 @@ pub use kernels::Build;
 use kernels::Kernels;
 use memory::CardMemory;
 use pinned::PinnedStaging;
-use tb_kernels::ops::{AttentionPlan, AttentionWgmma, Gemm, GemmWgmma, LinearWgmma, WgmmaPlan};
+use tb_kernels::ops::{AttentionPlan, AttentionWgmma, Gemm, GemmPlan, GemmWgmma, LinearWgmma};
 use tb_kernels::{Entry, Kernel};
 
 use super::gpu::{self, Launcher, by_layout};
@@ -100,7 +100,7 @@ impl Cuda {
             return refuse(format!("{name} (sm_{major}{minor}) cannot run these kernels; they need Ampere or later"));
         };
         let context = Context::new(card).doing("opening it")?;
-        let workspace_bytes = if build == Build::Sm90a { WgmmaPlan::WORKSPACE_BYTES } else { 0 };
+        let workspace_bytes = if build == Build::Sm90a { GemmPlan::WORKSPACE_BYTES } else { 0 };
         // SAFETY: any bytes are a valid `u8`, and the host never reads device memory directly.
         let workspace = unsafe { DeviceBuffer::uninitialized(workspace_bytes as usize) }.doing("opening it")?;
         let staging = PinnedStaging::new().doing("pinning memory")?.into();
@@ -167,11 +167,11 @@ impl Cuda {
     ///
     /// # Safety
     ///
-    /// The GEMM meets the contract of [`Kernel::run`], and [`WgmmaPlan`] supports it.
+    /// The GEMM meets the contract of [`Kernel::run`], and [`GemmPlan`] supports it.
     unsafe fn launch_gemm(&self, gemm: &Gemm) -> Result<()> {
         let workspace = self.workspace.as_device_ptr().as_raw();
         let (plan, reduction) =
-            WgmmaPlan::new(gemm, self.multiprocessors, workspace, driver::tensor_map).doing("planning a GEMM")?;
+            GemmPlan::new(gemm, self.multiprocessors, workspace, driver::tensor_map).doing("planning a GEMM")?;
         // SAFETY: the caller's contract, and both were planned from this GEMM and this workspace.
         unsafe {
             by_layout!(gemm, GemmWgmma(plan), self.launch_entry)?;
@@ -207,7 +207,7 @@ impl Launcher for Cuda {
         Some(unsafe {
             match op {
                 _ if self.kernels.build() != Build::Sm90a => return None,
-                Op::Gemm(op) if WgmmaPlan::supports(op) => self.launch_gemm(op),
+                Op::Gemm(op) if GemmPlan::supports(op) => self.launch_gemm(op),
                 Op::Linear(op) if LinearWgmma::supports(op) => LinearWgmma::new(op, count, encode)
                     .doing("planning a GEMM")
                     .and_then(|plan| self.launch_entry(&plan)),

@@ -63,7 +63,7 @@ impl Operation for AttentionBackward {
     }
 
     unsafe fn reference(self) {
-        let (window, width, sharing) = (u64::from(self.window), u64::from(self.head_dim), u64::from(self.sharing()));
+        let (window, width, sharing) = (u64::from(self.window), u64::from(self.head_dim), u64::from(self.gqa_ratio()));
         for first_head in (0..self.forward().heads_in_all_windows()).step_by(sharing as usize) {
             let mut sums = [(); 3].map(|()| vec![0.0; (window * width) as usize]);
             for head in first_head..first_head + sharing {

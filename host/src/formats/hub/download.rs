@@ -14,10 +14,8 @@ use super::retry::{self, Background};
 use super::{Cache, DatasetFile, Repository, checksum};
 use crate::formats::checkpoint::shard_names;
 use crate::formats::shard::MOST_JSON_BYTES;
-use crate::formats::{CONFIG, INDEX, SIDE_FILES, WEIGHTS};
+use crate::formats::{CONFIG, INDEX, PICKLES, SIDE_FILES, WEIGHTS};
 use crate::types::{Error, Level, Observer, Progress, Result, human_bytes};
-
-const PICKLES: [&str; 2] = ["pytorch_model.bin", "pytorch_model.bin.index.json"];
 
 /// Downloads a model, and returns its folder.
 pub fn model(repository: &Repository, cache: &Cache, observer: &dyn Observer) -> Result<PathBuf> {

@@ -1,6 +1,6 @@
 //! The batch size and the learning rate of block tuning, by the amount of calibration text.
 
-use crate::calibration::TextSize;
+use crate::calibration::{TextSize, Windows};
 use crate::model::Spec;
 use crate::stages::parameter_group::peak_lr_for;
 
@@ -22,15 +22,16 @@ pub struct StepSize {
 }
 
 impl StepSize {
-    /// Many large steps on little text overfit it, and wreck the model. So with too little text the learning rate falls
-    /// with the square root of the text's size, and short windows are joined into steps of the usual size.
+    /// The full learning rate wrecks the model if the text is small, or if a step has few tokens. So with too little
+    /// text the rate falls with the square root of the text's size, and short windows are joined into larger steps.
     pub fn new(spec: &Spec, text: TextSize) -> Self {
-        Self::of_width(spec.hidden_size, peak_lr_for(spec, PEAK_LR), text)
+        let is_shortened = text.seq_len < Windows::usual_length(spec);
+        Self::of_width(spec.hidden_size, is_shortened, peak_lr_for(spec, PEAK_LR), text)
     }
 
-    fn of_width(hidden_size: u64, full_lr: f64, TextSize { tokens, seq_len }: TextSize) -> Self {
+    fn of_width(hidden_size: u64, is_shortened: bool, full_lr: f64, TextSize { tokens, seq_len }: TextSize) -> Self {
         let enough = ENOUGH_TOKENS.min((hidden_size * hidden_size).div_ceil(WEIGHTS_PER_TOKEN));
-        let joined = if tokens < enough { enough / STEPS_IN_ENOUGH / seq_len } else { 0 };
+        let joined = if tokens < enough || is_shortened { enough / STEPS_IN_ENOUGH / seq_len } else { 0 };
         Self {
             tokens: (WINDOWS_IN_STEP.max(joined) * seq_len).min(tokens),
             peak_lr: full_lr * (tokens as f64 / enough as f64).sqrt().min(1.0),
@@ -43,16 +44,18 @@ mod tests {
     use super::*;
 
     #[test]
-    fn only_a_small_calibration_changes_the_steps() {
-        for (hidden_size, windows, seq_len, tokens, peak_lr) in [
-            (4096, 128, 2048, 4096, 1.0),
-            (768, 128, 1024, 2048, 1.0),
-            (64, 16, 64, 128, 1.0),
-            (576, 8, 2048, 4096, 0.5),
-            (576, 64, 256, 4096, 0.5),
-            (576, 4, 256, 1024, 0.125),
+    fn only_little_text_or_short_windows_change_the_steps() {
+        for (hidden_size, is_shortened, windows, seq_len, tokens, peak_lr) in [
+            (4096, false, 128, 2048, 4096, 1.0),
+            (768, false, 128, 1024, 2048, 1.0),
+            (64, true, 16, 64, 128, 1.0),
+            (576, false, 8, 2048, 4096, 0.5),
+            (576, true, 64, 256, 4096, 0.5),
+            (576, true, 128, 1024, 4096, 1.0),
+            (576, true, 4, 256, 1024, 0.125),
         ] {
-            let found = StepSize::of_width(hidden_size, 1.0, TextSize { tokens: windows * seq_len, seq_len });
+            let found =
+                StepSize::of_width(hidden_size, is_shortened, 1.0, TextSize { tokens: windows * seq_len, seq_len });
             assert_eq!(found, StepSize { tokens, peak_lr }, "{windows} x {seq_len} at {hidden_size}");
         }
     }
