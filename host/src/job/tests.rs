@@ -11,6 +11,8 @@ use crate::report::Report;
 use crate::types::{Effort, Error, Result, Silent};
 
 const MIB: u64 = 1 << 20;
+/// Just enough for the guard, whose logits are the most that these jobs cannot move to the host.
+const SMALL_CARD: u64 = 36 * MIB;
 
 /// A device that refuses any allocation over a size, whatever it has said is free.
 struct Card(Host<Cpu>, u64);
@@ -80,13 +82,16 @@ fn activations_move_to_the_host_to_fit_and_no_byte_changes() {
     for (effort, samples) in [(Effort::Balanced, 200), (Effort::Fast, 400)] {
         let job = job_in(folder.path(), effort, samples);
         let (roomy, wanted) = run(&job, PLENTY).unwrap();
-        let (tight, found) = run(&job, Memory { free: 24 * MIB, ..PLENTY }).unwrap();
+        let (tight, found) = run(&job, Memory { free: SMALL_CARD, ..PLENTY }).unwrap();
         assert!(tight.plan.peak_device_bytes < roomy.plan.peak_device_bytes && found == wanted, "{effort}");
 
         let refusal = |memory| run(&job, memory).unwrap_err().to_string();
         let least = format!("needs {:.1} MiB", tight.plan.peak_device_bytes as f64 / MIB as f64);
         assert!(refusal(Memory { free: MIB, ..PLENTY }).contains(&least), "{effort}");
-        assert!(refusal(Memory { free: 24 * MIB, host: 8 * MIB, ..PLENTY }).contains("the host's memory"), "{effort}");
+        assert!(
+            refusal(Memory { free: SMALL_CARD, host: 8 * MIB, ..PLENTY }).contains("the host's memory"),
+            "{effort}"
+        );
     }
 }
 
@@ -94,8 +99,8 @@ fn activations_move_to_the_host_to_fit_and_no_byte_changes() {
 fn a_card_that_gives_less_than_it_called_free_gets_a_smaller_layout() {
     let folder = tempfile::tempdir().unwrap();
     let job = job_in(folder.path(), Effort::Fast, 400);
-    let (report, found) = run(&job, Memory { given: 24 * MIB, ..PLENTY }).unwrap();
-    assert!(report.plan.peak_device_bytes <= 24 * MIB && report.fallbacks.iter().any(|own| own.subject == "memory"));
+    let (report, found) = run(&job, Memory { given: SMALL_CARD, ..PLENTY }).unwrap();
+    assert!(report.plan.peak_device_bytes <= SMALL_CARD && report.fallbacks.iter().any(|own| own.subject == "memory"));
     assert!(found == run(&job, PLENTY).unwrap().1);
     assert!(run(&job, Memory { given: MIB, ..PLENTY }).unwrap_err().to_string().contains("out of memory"));
 }
