@@ -1,7 +1,7 @@
 //! What is timed, and how much work each case is.
 
 use tb_kernels::ops::*;
-use tb_kernels::{Activation, Nm};
+use tb_kernels::{Activation, Levels, Nm};
 use tb_prune_host::internals::DType::{Bf16, F32, U8, U16, U32};
 use tb_prune_host::internals::{Arena, DType, Matrix, Op, View, gemm};
 
@@ -443,6 +443,63 @@ impl Cases {
             drop: cols as u32 / 4,
         });
     }
+
+    /// The kernels of quantization, for a layer in groups of 64.
+    fn rounding(&mut self, levels: Levels, rows: u64, cols: u64) {
+        let (count, label, betas) = (rows * cols, || format!("{rows} x {cols}, {levels:?}"), [0.9, 0.95]);
+        let layer = |a: &mut Arena, dtype| a.matrix(dtype, rows, cols);
+        let groups = |a: &mut Arena, dtype| a.matrix(dtype, rows, cols / 64);
+        // Each try of each sign costs two products and two `fma`s for a weight.
+        self.add(label(), Work::Flops(count * 2 * 16 * 6), |a| ScaleSearch {
+            weights: layer(a, F32),
+            importance: a.matrix(F32, 1, cols),
+            scales: groups(a, F32),
+            codes: Matrix::ABSENT,
+            levels,
+            ratios: [0.8, 0.02],
+            tries: 16,
+            is_signed: true,
+        });
+        self.add(format!("{rows} x 128, {levels:?}"), Work::Flops(rows * 128 * 128), |a| GptqSweep {
+            weights: a.matrix(F32, rows, 128),
+            factor: a.matrix(F32, 128, 128),
+            order: a.matrix(U32, 1, 128),
+            scales: groups(a, F32),
+            layer: layer(a, F32),
+            errors: a.matrix(F32, rows, 128),
+            levels,
+        });
+        self.add(label(), Work::Bytes(7 * count), |a| Dequantize {
+            codes: layer(a, F32),
+            scales: groups(a, F32),
+            weights: layer(a, Bf16),
+            bytes: layer(a, U8),
+            levels,
+        });
+        self.add(label(), Work::Bytes(22 * count), |a| CodeStep {
+            gradient: layer(a, F32),
+            scales: groups(a, F32),
+            codes: layer(a, F32),
+            momentum: layer(a, Bf16),
+            variance: layer(a, Bf16),
+            weights: layer(a, Bf16),
+            levels,
+            learning_rate: 1e-2,
+            betas,
+            pull: 1e-2,
+        });
+        self.add(label(), Work::Bytes(8 * count), |a| ScaleStep {
+            gradient: layer(a, F32),
+            codes: layer(a, F32),
+            master: groups(a, F32),
+            momentum: groups(a, Bf16),
+            variance: groups(a, Bf16),
+            scales: groups(a, F32),
+            levels,
+            learning_rate: 1e-3,
+            betas,
+        });
+    }
 }
 
 pub fn all(is_gpu: bool) -> Vec<Case> {
@@ -489,5 +546,6 @@ pub fn all(is_gpu: bool) -> Vec<Case> {
     cases.transformer(tokens, width, inner);
     cases.training(tokens, width, inner);
     cases.solver(width, inner);
+    [Levels::Int4, Levels::Iq4].into_iter().for_each(|levels| cases.rounding(levels, inner, width));
     cases.0
 }

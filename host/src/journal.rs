@@ -8,7 +8,7 @@ use serde::{Deserialize, Serialize};
 use crate::formats::Tensor;
 use crate::types::{Effort, Level, Method, Observer};
 
-/// One pruned layer.
+/// One pruned or quantized layer.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 #[non_exhaustive]
 pub struct LayerReport {
@@ -16,7 +16,7 @@ pub struct LayerReport {
     pub name: String,
     /// The shape of its weight.
     pub shape: Vec<u64>,
-    /// What pruned it.
+    /// What pruned it, or if it was quantized, what rounded it.
     pub method: Method,
     /// The squared change of its output over its squared output, on the calibration text, as the solver left it.
     pub relative_error: Option<f64>,
@@ -36,6 +36,9 @@ pub struct Fallback {
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 #[non_exhaustive]
 pub struct StageReport {
+    /// `prune`, `tune`, `quantize`, `tune-quantized` or `distil`. It is empty in a report of version 0.3.
+    #[serde(default)]
+    pub name: String,
     /// The effort that ends with this stage.
     pub effort: Effort,
     /// The perplexity on the held-out windows.
@@ -159,8 +162,8 @@ impl<'a> Journal<'a> {
         self.results.fallbacks.push(fallback);
     }
 
-    /// Records a pruned layer, in place of any earlier record of it.
-    pub fn pruned(&mut self, tensor: &Tensor, method: Method, relative_error: Option<f64>) {
+    /// Records a pruned or quantized layer, in place of any earlier record of it.
+    pub fn solved(&mut self, tensor: &Tensor, method: Method, relative_error: Option<f64>) {
         let error = relative_error.map_or(String::new(), |error| format!(", relative error {error:.4}"));
         self.observer.say(Level::Debug, format!("{}: {method}{error}", tensor.name));
         // An iterative strategy prunes a layer once in each round.

@@ -1,4 +1,4 @@
-//! Prunes language models to N:M sparsity, on a GPU or the CPU. This is the library behind `tb-prune`.
+//! Prunes language models to N:M sparsity and quantizes them, on a GPU or the CPU. This is the library behind `tb-prune`.
 //!
 //! ```
 //! use tb_prune_host::{GenerateJob, Job, Silent, generate, prune};
@@ -54,7 +54,7 @@ mod commands;
 
 pub use commands::{
     BenchJob, Benchmark, Conversion, ConvertJob, DeviceCheck, Diagnosis, EvalJob, GenerateJob, Generation, bench,
-    convert, diagnose, evaluate, generate, inspect, plan, prune, verify,
+    convert, diagnose, evaluate, generate, inspect, plan, prune, quantize, verify,
 };
 pub use evaluation::{Evaluation, Inspection, Problem, TensorSummary, Verification};
 pub use formats::TbFile;
@@ -65,9 +65,9 @@ pub use report::{Report, Sizes};
 pub use stages::Storage;
 pub use tensors::{Accelerator, Coring, Ehap, Mask, Tensor};
 pub use types::{
-    Compensation, CoringSettings, CpuTier, DeviceChoice, Effort, EhapSettings, Error, Event, Format, IndexOverrides,
-    Level, MaskSearch, Method, Observer, Optimizer, Pattern, Plan, Precision, Real, Redistribution, Result, Score,
-    Silent, Sparsity, Strategy, TuningSettings,
+    Compensation, CoringSettings, CpuTier, DeviceChoice, Effort, EhapSettings, Embeddings, Error, Event, Format,
+    IndexOverrides, Level, MaskSearch, Method, Observer, Optimizer, Pattern, Plan, Precision, Quantization, Real,
+    Redistribution, Result, Score, Silent, Sparsity, Strategy, TuningSettings, WeightType,
 };
 
 /// The inner layers, for this workspace's tests, benchmarks and bindings. They change without notice.
@@ -83,5 +83,5 @@ pub mod internals {
     pub use crate::model::*;
     pub use crate::parity::*;
     pub use crate::solvers::*;
-    pub use crate::types::{DType, Matrix, human_bytes};
+    pub use crate::types::{DType, Grid, Matrix, human_bytes};
 }

@@ -26,6 +26,7 @@ mod launch;
 mod activation;
 mod flash;
 mod intrinsics;
+mod levels;
 pub mod math;
 mod matrix;
 pub mod ops;
@@ -41,6 +42,7 @@ mod tma;
 
 pub use activation::Activation;
 pub use launch::{Entry, Kernel, PerItem, PerRow};
+pub use levels::Levels;
 pub use matrix::{CHUNK, DType, Matrix};
 pub use reduce::{RowReducer, RowThreads, SLOTS, SingleThread, sum_of_slots};
 pub use select::{MAX_GROUP, Nm, highest_two, score_key};

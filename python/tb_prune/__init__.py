@@ -1,9 +1,9 @@
-"""Prunes language models, and any PyTorch module, to N:M sparsity. PyTorch is needed only for what takes a module."""
+"""Prunes and quantizes language models, and prunes any PyTorch module. Only what takes a module needs PyTorch."""
 
 from typing import TYPE_CHECKING, Any
 
 from ._arrays import PrunedLayer, TbFile, fisher_diagonal, fisher_scores, nm_mask, prune_layer, read_tb, write_tb
-from ._commands import convert, evaluate, generate, prune, verify
+from ._commands import convert, evaluate, generate, prune, quantize, verify
 from ._native import VERSION
 from .errors import DeviceError, Error, ModelError, NumericalError, OutputError, TextError, UsageError
 
@@ -33,6 +33,7 @@ __all__ = [
     "nm_mask",
     "prune",
     "prune_layer",
+    "quantize",
     "read_tb",
     "verify",
     "write_tb",

@@ -53,6 +53,31 @@ def prune(
     return _run([], [], named | options, progress)
 
 
+def quantize(
+    model: Path | None = None,
+    *,
+    output: Path | None = None,
+    weights: str | None = None,
+    group_size: int | None = None,
+    effort: str | None = None,
+    calibration: Path | Sequence[Path] | None = None,
+    device: str = "auto",
+    progress: bool | None = None,
+    **options: Value,
+) -> dict[str, Any]:
+    """Quantizes a model and gives the report. An `output` that ends in `.gguf` is one file for llama.cpp."""
+    named: dict[str, Value] = {
+        "model": model,
+        "output": output,
+        "weights": weights,
+        "group_size": group_size,
+        "effort": effort,
+        "calibration": calibration,
+        "device": device,
+    }
+    return _run(["quantize"], [], named | options, progress)
+
+
 def evaluate(
     model: Path,
     text: Path | Sequence[Path],
@@ -74,7 +99,7 @@ def verify(model: Path, sparsity: str | float | None = None, *, progress: bool |
 def convert(
     model: Path, output: Path, *, format: str | None = None, progress: bool | None = None, **options: Value
 ) -> dict[str, Any]:
-    """Stores a model as `hf`, `packed` or `tb`."""
+    """Stores a model as `hf`, `packed`, `gguf` or `tb`."""
     return _run(["convert"], [model, output], {"format": format, **options}, progress)
 
 

@@ -15,7 +15,7 @@ use arguments::{Arguments, Command};
 use serde::Serialize;
 use serde_json::{Value, json};
 use stream::Stream;
-use tb_prune_host::{self as host, Error, Observer, Result};
+use tb_prune_host::{self as host, Error, Job, Observer, Result};
 use terminal::{Terminal, printable};
 
 /// Runs a command line, without the program's name, and gives its exit status.
@@ -78,12 +78,16 @@ fn execute(arguments: Arguments, observer: &dyn Observer) -> Result<Answer> {
     fn both<T: Serialize>(found: T, render: fn(&T) -> Vec<String>) -> Answer {
         Answer { json: json!(found), lines: render(&found) }
     }
+    let run_job = |is_dry_run, job: Job| match is_dry_run {
+        true => host::plan(&job, observer).map(|plan| both(plan, render::dry_run)),
+        false => host::prune(&job, observer).map(|report| both(report, render::report)),
+    };
     Ok(match arguments.command {
         None if arguments.version => {
             both(concat!("tb-prune v", env!("CARGO_PKG_VERSION")), |line| vec![line.to_string()])
         }
-        None if arguments.prune.dry_run => both(host::plan(&arguments.prune.into(), observer)?, render::dry_run),
-        None => both(host::prune(&arguments.prune.into(), observer)?, render::report),
+        None => run_job(arguments.prune.shared.dry_run, arguments.prune.into())?,
+        Some(Command::Quantize(flags)) => run_job(flags.shared.dry_run, (*flags).into())?,
         Some(Command::Eval(flags)) => both(host::evaluate(&flags.into(), observer)?, render::evaluation),
         Some(Command::Convert(flags)) => both(host::convert(&flags.into(), observer)?, render::conversion),
         Some(Command::Generate(flags)) => {

@@ -2,7 +2,8 @@
 
 use indicatif::{BinaryBytes, HumanCount};
 use tb_prune_host::{
-    Benchmark, Conversion, Diagnosis, Effort, Evaluation, Generation, Inspection, Plan, Rates, Report, Verification,
+    Benchmark, Conversion, Diagnosis, Effort, Embeddings, Evaluation, Generation, Inspection, Plan, Rates, Report,
+    Sparsity, Verification,
 };
 
 /// A dense model would otherwise fill the screen.
@@ -24,16 +25,21 @@ pub fn plan(plan: &Plan) -> Vec<String> {
             .map_or(format!(" for {} minutes", tuning.minutes), |tokens| format!(" on {} tokens", HumanCount(tokens)))
     });
     let order = if plan.reorders_channels { ", in a new order of MLP channels" } else { "" };
-    vec![
-        format!("model    {}, {} parameters", plan.model, HumanCount(plan.parameters)),
-        format!(
-            "prune    {} layers to {}, by {} with effort {}{distillation}{order}",
-            plan.layers_to_prune, plan.sparsity, plan.method, plan.effort
-        ),
+    let (layers, effort) = (plan.layers_to_prune, format!("with effort {}{distillation}", plan.effort));
+    let mut lines = vec![format!("model    {}, {} parameters", plan.model, HumanCount(plan.parameters))];
+    if plan.sparsity != Sparsity::Dense {
+        lines.push(format!("prune    {layers} layers to {}, by {} {effort}{order}", plan.sparsity, plan.method));
+    }
+    lines.extend(plan.quantization.map(|own| {
+        let tables = if own.embeddings == Embeddings::Int8 { ", and the embeddings to int8" } else { "" };
+        format!("quantize {layers} layers to {own}, by {} {effort}{tables}", own.method)
+    }));
+    lines.extend([
         format!("text     {text}"),
         format!("device   {} ({}), {} of memory", plan.device, plan.device_name, BinaryBytes(plan.peak_device_bytes)),
         format!("output   {} ({})", plan.output, plan.format),
-    ]
+    ]);
+    lines
 }
 
 pub fn dry_run(_: &Plan) -> Vec<String> {
@@ -42,17 +48,22 @@ pub fn dry_run(_: &Plan) -> Vec<String> {
 
 pub fn report(report: &Report) -> Vec<String> {
     let (plan, seconds) = (&report.plan, report.seconds.get("total").unwrap_or(&0.0));
-    let mut lines = vec![format!(
-        "Pruned {} layers to {} in {seconds:.1} s, and verified {}",
-        report.layers.len(),
-        plan.sparsity,
-        plan.output
-    )];
+    let (verb, target, result) = match (plan.sparsity, plan.quantization) {
+        (Sparsity::Dense, Some(own)) => ("Quantized", own.weights.to_string(), "quantized"),
+        (sparsity, Some(own)) => ("Pruned", format!("{sparsity} and {}", own.weights), "compressed"),
+        (sparsity, None) => ("Pruned", sparsity.to_string(), "pruned"),
+    };
+    let layers = report.layers.len();
+    let mut lines = vec![format!("{verb} {layers} layers to {target} in {seconds:.1} s, and verified {}", plan.output)];
+    if let Some((bits, sizes)) = report.bits_per_weight.zip(report.sizes).filter(|_| plan.quantization.is_some()) {
+        let [source, output] = [sizes.source_bytes, sizes.output_bytes].map(BinaryBytes);
+        lines.push(format!("Size: {output}, from {source}, with {bits:.2} bits for each weight of those layers"));
+    }
     if let Some(applied) = report.applied_effort.filter(|&applied| applied != plan.effort) {
         lines.push(format!("Effort applied: {applied}, not {}, because the rest did not help", plan.effort));
     }
     if let (Some(dense), Some(pruned)) = (report.dense_perplexity, report.pruned_perplexity) {
-        lines.push(format!("Perplexity on held-out text: dense {dense:.2}, pruned {pruned:.2}"));
+        lines.push(format!("Perplexity on held-out text: dense {dense:.2}, {result} {pruned:.2}"));
     }
     if !plan.layers_left_dense.is_empty() {
         lines.push(format!("Linear layers left dense: {}", plan.layers_left_dense.len()));
@@ -117,6 +128,9 @@ pub fn verification(found: &Verification) -> Vec<String> {
     let shown = found.problems.iter().take(MOST_PROBLEMS);
     let mut lines: Vec<_> = shown.map(|problem| format!("{} {}", problem.tensor, problem.message)).collect();
     lines.push(match found.ok {
+        true if found.sparsity == Sparsity::Dense => {
+            format!("OK: {} tensors are whole and finite, and {} are quantized", found.tensors, found.quantized_tensors)
+        }
         true => format!(
             "OK: {} tensors are whole and finite, and {} layers are {}",
             found.tensors, found.layers, found.sparsity
@@ -136,7 +150,7 @@ pub fn inspection(model: &Inspection) -> Vec<String> {
     rows.extend(model.tensors.iter().map(|tensor| {
         [
             tensor.name.clone(),
-            tensor.dtype.clone(),
+            tensor.weights.zip(tensor.group_size).map_or(tensor.dtype.clone(), |(own, size)| format!("{own}/{size}")),
             tensor.shape.iter().map(u64::to_string).collect::<Vec<_>>().join(" x "),
             tensor.zeros.map_or("-".into(), |zeros| format!("{:.1}%", 100.0 * zeros)),
             tensor.pattern.map_or("-".into(), |pattern| pattern.to_string()),

@@ -15,6 +15,8 @@ mod numbers;
 mod output;
 mod packed;
 mod prune;
+mod quantize;
+mod quantized_files;
 mod report;
 #[cfg(unix)]
 mod resume;

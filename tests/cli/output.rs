@@ -96,7 +96,7 @@ fn a_dry_run_refuses_an_output_that_cannot_be_written() {
 #[test]
 fn a_name_or_an_empty_value_never_gives_something_else() {
     let sandbox = Sandbox::new();
-    for name in ["tiny.gguf", "tiny.GGUF", "tiny.safetensors", "tiny.onnx"] {
+    for name in ["tiny.ggml", "tiny.GGML", "tiny.safetensors", "tiny.onnx"] {
         sandbox.fail(&format!("convert tiny {name}"), 2, &["name a folder"]);
         sandbox.fail(&format!("{QUICK} --output {name}"), 2, &["name a folder"]);
     }

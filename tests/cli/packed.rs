@@ -69,7 +69,7 @@ fn damage_and_later_versions_are_named() {
         [&whole[..at], new.as_bytes(), &whole[at + old.len()..]].concat()
     };
     for (bytes, word) in [
-        (replaced(r#"version\":1"#, r#"version\":2"#), "upgrade"),
+        (replaced(r#"version\":1"#, r#"version\":3"#), "upgrade"),
         (replaced("2:4", "1:4"), "do not fit"),
         (replaced(".values", ".valuez"), "lacks"),
         ([&whole[..whole.len() - 1], &[0xff]].concat(), "do not rise"),

@@ -1,3 +1,4 @@
+import json
 import os
 from pathlib import Path
 
@@ -5,6 +6,9 @@ import pytest
 import torch
 
 BUILT_IN = Path(__file__).parents[2] / "host/assets/tiny-llama"
+STORIES = " ".join(json.loads(row)["text"] for row in (BUILT_IN / "stories.jsonl").read_text().splitlines()[-40:])
+FOLDERS = sorted(Path(os.environ["TB_FAMILIES"]).iterdir()) if "TB_FAMILIES" in os.environ else []
+each_family = pytest.mark.parametrize("folder", FOLDERS, ids=lambda folder: folder.name)
 
 
 @pytest.fixture(params=["cpu", "cuda"])

@@ -1,21 +1,17 @@
 """Every family through every method and format, with transformers as the judge of what comes out."""
 
 import json
-import os
-from pathlib import Path
 
 import pytest
 import tb_prune
 import torch
-from conftest import BUILT_IN
+from conftest import BUILT_IN, FOLDERS, STORIES, each_family
 from safetensors.torch import load_file
 from tokenizers import Tokenizer
 from transformers import AutoModelForCausalLM
 
-FOLDERS = sorted(Path(os.environ["TB_FAMILIES"]).iterdir()) if "TB_FAMILIES" in os.environ else []
 TOKENIZER = Tokenizer.from_file(str(BUILT_IN / "tokenizer.json"))
 TEXT = json.loads((BUILT_IN / "stories.jsonl").read_text().splitlines()[0])["text"]
-each_family = pytest.mark.parametrize("folder", FOLDERS, ids=lambda folder: folder.name)
 
 
 def load(folder):
@@ -53,9 +49,8 @@ def test_every_method_and_effort_gives_a_model_that_transformers_runs_alike(fold
             assert torch.equal(weight, original), name
 
     # Many windows, so that one token with a router's near-tie does not decide the mean.
-    text = " ".join(json.loads(row)["text"] for row in quick["calibration"].read_text().splitlines()[-40:])
-    (tmp_path / "text.txt").write_text(text)
-    ids = torch.tensor(TOKENIZER.encode(text).ids[: 24 * 48]).view(24, 48)
+    (tmp_path / "text.txt").write_text(STORIES)
+    ids = torch.tensor(TOKENIZER.encode(STORIES).ids[: 24 * 48]).view(24, 48)
     if "gemma" in folder.name:
         ids[:, 0] = 0  # Its windows open with the start token.
     theirs = torch.nn.functional.cross_entropy(pruned(ids).logits[:, :-1].mT, ids[:, 1:]).exp().item()

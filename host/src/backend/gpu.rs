@@ -68,6 +68,7 @@ macro_rules! define_execute {
                     Op::BlockObs(op) => gpu.launch(op),
                     Op::CholeskyTile(op) => gpu.launch(op),
                     Op::Gemm(op) => gemm(gpu, op),
+                    Op::GptqSweep(op) => gpu.launch(op),
                     Op::Linear(op) => linear(gpu, op),
                     Op::Norm(op) if prefers_block_per_row(op) => gpu.launch(&NormByBlock(*op)),
                     Op::SparseGptSweep(op) => gpu.launch(op),

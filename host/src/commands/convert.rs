@@ -1,25 +1,26 @@
 //! From one format to another, with no change to the weights but their type.
 
+use std::collections::HashSet;
 use std::path::PathBuf;
 
 use serde::Serialize;
 
 use crate::evaluation::pattern_in;
-use crate::formats::{BUNDLE, Checkpoint, Destination, Replace, Source, Tensor, cannot_write, has_extension};
+use crate::formats::{BUNDLE, Checkpoint, Destination, Replace, Source, Tensor, has_extension};
 use crate::journal::{Fallback, Journal};
-use crate::report::{Report, Sizes};
-use crate::stages::{Storage, check_output_name, note_losses};
+use crate::report::Report;
+use crate::stages::{Storage, format_of_output, note_losses};
 use crate::types::{Format, Observer, Result};
 
 /// A model to store in another format.
 #[derive(Clone, Debug)]
 #[non_exhaustive]
 pub struct ConvertJob {
-    /// As for [`Job::model`](crate::Job::model), or a `.tb` or `.tbm` file.
+    /// As for [`Job::model`](crate::Job::model), or a `.tb`, `.tbm` or `.gguf` file.
     pub input: PathBuf,
-    /// A folder, or for the `tb` format a `.tbm` file.
+    /// A folder, a `.gguf` file, or for the `tb` format a `.tbm` file.
     pub output: PathBuf,
-    /// By default the one that the input is not in.
+    /// By default the one that the output is named for, or else `hf`, or for an `hf` model of floats `tb`.
     pub format: Option<Format>,
     /// How it is stored in that format.
     pub storage: Storage,
@@ -48,42 +49,35 @@ pub struct Conversion {
 
 /// Stores a model in another format. The output is read back and compared before it takes its name.
 pub fn convert(job: &ConvertJob, observer: &dyn Observer) -> Result<Conversion> {
-    check_output_name(&job.output)?;
-    let mut journal = Journal::new(observer);
+    let (named, mut journal) = (format_of_output(&job.output, job.format)?, Journal::new(observer));
     let source = Checkpoint::open(&Source::find(&job.input, observer)?.path)?;
-    let is_one_file = has_extension(&job.output, "tbm") && job.format.is_none_or(|format| format == Format::Tb);
-    let format = job.format.unwrap_or(if (source.is_tensorbit() || source.is_packed()) && !is_one_file {
-        Format::Hf
-    } else {
-        Format::Tb
-    });
+    let is_bundle = has_extension(&job.output, "tbm") && job.format.is_none_or(|format| format == Format::Tb);
+    let is_plain = !(source.is_tensorbit() || source.is_packed() || source.is_gguf() || source.is_quantized());
+    let format = named.unwrap_or(if is_plain || is_bundle { Format::Tb } else { Format::Hf });
+    job.storage.check(format, &source, Tensor::grid)?;
     let mut staged = Destination::check(&job.output, Replace::model_if(job.force), &source.files())?.stage()?;
-    let folder = staged.new_folder()?;
     note_losses(&source, format, &mut journal);
     let pattern_of =
         |tensor: &Tensor| tensor.pattern.or_else(|| tensor.is_weight_matrix().then(|| pattern_in(&source, tensor))?);
-    Storage { tbm_only: job.storage.tbm_only || is_one_file, ..job.storage.clone() }.export(
-        format,
-        &source,
-        pattern_of,
-        &folder,
-        &mut journal,
-    )?;
+    let storage = Storage { tbm_only: job.storage.tbm_only || is_bundle, ..job.storage.clone() };
+    let result = storage.export(format, &source, pattern_of, &staged.new_folder()?, &mut journal)?;
     // The report tells `verify` what was left dense.
-    if let Some(mut report) = Report::load(&source.folder)
-        .ok()
-        .filter(|report| report.layers.iter().all(|layer| source.get(&layer.name).is_some()))
-    {
-        let (edited_card, output) = (report.edited_card(&source.folder), Checkpoint::open(&folder)?);
-        // The copy is not what the job wrote, so `--resume` must not take it for that job's result.
-        (report.plan.format, report.job_hash) = (format, None);
-        report.sizes =
-            report.sizes.map(|old| Sizes::new(old.source_bytes, &output, report.plan.sparsity, &report.layers));
-        report.save(&folder)?;
-        if let Some(text) = edited_card {
-            std::fs::write(folder.join(Report::CARD), text).map_err(cannot_write(&folder))?;
+    let report = Report::load(source.location()).ok();
+    match report.filter(|report| report.layers.iter().all(|layer| source.get(&layer.name).is_some())) {
+        _ if is_bundle => staged.commit(&result.join(BUNDLE))?,
+        None => staged.commit(&result)?,
+        Some(mut report) => {
+            let edited_card = report.edited_card(&source.folder);
+            // The copy is not what the job wrote, so `--resume` must not take it for that job's result.
+            (report.plan.format, report.job_hash) = (format, None);
+            if let Some(old) = report.sizes {
+                let changed = HashSet::<_>::from_iter(report.layers.iter().map(|layer| layer.name.clone()));
+                let pattern = report.plan.sparsity.pattern();
+                let pattern_of = |own: &Tensor| pattern.filter(|_| changed.contains(&own.name)).or(own.pattern);
+                report.measure(old.source_bytes, &Checkpoint::open(&result)?, pattern_of);
+            }
+            report.commit(&mut staged, &result, edited_card, observer)?;
         }
     }
-    staged.commit(&if is_one_file { folder.join(BUNDLE) } else { folder })?;
     Ok(Conversion { output: job.output.display().to_string(), format, fallbacks: journal.results.fallbacks })
 }

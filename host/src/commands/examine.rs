@@ -13,7 +13,7 @@ use crate::types::{Error, Observer, Result, Sparsity};
 /// Where there is a report beside it, that gives the default pattern and the layers that were left dense on purpose.
 pub fn verify(model: &Path, sparsity: Option<Sparsity>, observer: &dyn Observer) -> Result<Verification> {
     let checkpoint = Checkpoint::open(&Source::find(model, observer)?.path)?;
-    let report = Report::load(&checkpoint.folder).ok().filter(|_| checkpoint.tensors().len() > 1);
+    let report = Report::load(checkpoint.location()).ok().filter(|_| checkpoint.tensors().len() > 1);
     // One file may be only a part of its model, and tensorbit-core's indexes misdescribe theirs.
     if !model.is_file() && !checkpoint.is_tensorbit() && Model::is_supported(&checkpoint) {
         Model::new(&checkpoint)?;
@@ -23,10 +23,11 @@ pub fn verify(model: &Path, sparsity: Option<Sparsity>, observer: &dyn Observer)
     }
     let claimed = || Some(checkpoint.tensors().iter().find_map(|tensor| tensor.pattern)?.into());
     let sparsity = sparsity
-        .map(Sparsity::checked)
+        .map(|own| if own == Sparsity::Dense { Ok(own) } else { own.checked() })
         .transpose()?
         .or(report.as_ref().map(|report| report.plan.sparsity))
         .or_else(claimed)
+        .or(checkpoint.is_quantized().then_some(Sparsity::Dense))
         .unwrap_or_default();
     let verification = evaluation::verify(&checkpoint, sparsity, |tensor| match &report {
         Some(report) if report.plan.layers_left_dense.contains(&tensor.name) => false,

@@ -18,4 +18,4 @@ pub use doctor::{DeviceCheck, Diagnosis, diagnose};
 pub use evaluate::{EvalJob, evaluate};
 pub use examine::{inspect, verify};
 pub use generate::{GenerateJob, Generation, generate};
-pub use prune::{plan, prune};
+pub use prune::{plan, prune, quantize};

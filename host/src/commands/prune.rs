@@ -6,9 +6,9 @@ use crate::device::Engine;
 use crate::job::{Inputs, Job, MockJob, PlannedJob, Recipe};
 use crate::journal::Journal;
 use crate::report::Report;
-use crate::types::{Event, Observer, Plan, Result};
+use crate::types::{Event, Observer, Plan, Result, Sparsity};
 
-/// Prunes a model. On any failure there is no output, and an earlier one is untouched.
+/// Prunes a model, and quantizes it if [`Job::weights`] is set. On any failure there is no output, and an earlier one is untouched.
 ///
 /// A job that is cancelled, or whose disk or device fails, leaves its work in a hidden folder for [`Job::resume`].
 pub fn prune(job: &Job, observer: &dyn Observer) -> Result<Report> {
@@ -16,6 +16,12 @@ pub fn prune(job: &Job, observer: &dyn Observer) -> Result<Report> {
         Some(count) => MockJob::plan(job, count, observer)?.execute(),
         None => with_plan(job, false, observer, |planned, engine, journal| planned.execute(engine, journal)),
     })
+}
+
+/// Quantizes a model as [`prune`] would prune it. It removes no weight, whatever [`Job::sparsity`] says, and keeps the
+/// zeros of an N:M model. To [`plan`] it, set that sparsity to [`Sparsity::Dense`].
+pub fn quantize(job: &Job, observer: &dyn Observer) -> Result<Report> {
+    prune(&Job { sparsity: Sparsity::Dense, ..job.clone() }, observer)
 }
 
 /// Checks a job's inputs and gives its plan, but computes and writes nothing.

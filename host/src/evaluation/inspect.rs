@@ -3,7 +3,7 @@
 use serde::Serialize;
 
 use crate::formats::{Checkpoint, Tensor, packed, values};
-use crate::types::Pattern;
+use crate::types::{Pattern, WeightType};
 
 /// One tensor of a checkpoint.
 #[derive(Clone, Debug, PartialEq, Serialize)]
@@ -13,6 +13,10 @@ pub struct TensorSummary {
     pub name: String,
     /// Its element type, as safetensors names it.
     pub dtype: String,
+    /// The type of its codes, if it is quantized. `dtype` is then the type that it is expanded to.
+    pub weights: Option<WeightType>,
+    /// The inputs that share a scale, if it is quantized.
+    pub group_size: Option<u64>,
     /// Its dimensions.
     pub shape: Vec<u64>,
     /// The share of zeros in a tensor of floats.
@@ -21,7 +25,7 @@ pub struct TensorSummary {
     pub pattern: Option<Pattern>,
     /// Its size in the file.
     pub stored_bytes: u64,
-    /// Its size as kept values with an index for each.
+    /// Its size in the packed format.
     pub packed_bytes: u64,
 }
 
@@ -53,17 +57,17 @@ pub fn inspect(checkpoint: &Checkpoint) -> Inspection {
 fn summarize(tensor: &Tensor, bytes: &[u8]) -> TensorSummary {
     let zeros = values::zeros(tensor.stored, bytes).map(|zeros| zeros as f64 / tensor.count().max(1) as f64);
     let pattern = tensor.pattern.or_else(|| find_pattern(tensor, bytes, zeros?));
-    let stored_bytes = tensor.stored_bytes();
-    let packed = |pattern| packed::Layout::of(tensor, pattern).bytes().unwrap_or(stored_bytes);
     let (name, dtype, shape) = (tensor.name.clone(), format!("{:?}", tensor.stored), tensor.shape.clone());
     TensorSummary {
         name,
         dtype,
+        weights: tensor.grid().map(|grid| grid.weights),
+        group_size: tensor.grid().map(|grid| grid.group_size),
         shape,
         zeros,
         pattern,
-        stored_bytes,
-        packed_bytes: pattern.map_or(stored_bytes, packed),
+        stored_bytes: tensor.stored_bytes(),
+        packed_bytes: packed::Packing::smallest(tensor, None, pattern).bytes(),
     }
 }
 
@@ -78,5 +82,7 @@ fn find_pattern(tensor: &Tensor, bytes: &[u8], zeros: f64) -> Option<Pattern> {
         .filter(|&group| zeros * f64::from(group) > 0.99 && tensor.width().is_multiple_of(group.into()));
     let mut patterns =
         groups.filter_map(|group| Pattern::new(values::fullest_group(tensor.stored, bytes, group)?, group).ok());
-    patterns.find(|pattern| 1.0 - f64::from(pattern.kept()) / f64::from(pattern.group()) > 0.9 * zeros)
+    // Rounding makes zeros of its own, so in a quantized tensor the pattern accounts for fewer of them.
+    let share = if tensor.grid().is_some() { 0.7 } else { 0.9 };
+    patterns.find(|pattern| 1.0 - f64::from(pattern.kept()) / f64::from(pattern.group()) > share * zeros)
 }

@@ -27,6 +27,8 @@ pub struct Verification {
     pub tensors: u64,
     /// Layers checked for the pattern.
     pub layers: u64,
+    /// Tensors that are quantized.
+    pub quantized_tensors: u64,
     /// Linear layers of the blocks that were not meant to be pruned.
     pub layers_left_dense: Vec<String>,
     /// What is wrong.
@@ -41,13 +43,16 @@ fn place(tensor: &Tensor, index: u64) -> String {
 
 fn non_finite(checkpoint: &Checkpoint, tensor: &Tensor) -> Option<String> {
     // GPT-NeoX stores the score of a hidden token under this name. It is no weight, and in f16 it is -∞.
-    values::first_non_finite(tensor.stored, checkpoint.as_stored(tensor))
+    values::first_non_finite(tensor.stored, &checkpoint.as_stored(tensor))
         .filter(|_| !tensor.name.ends_with(".masked_bias"))?;
     let index = values::first_non_finite(tensor.stored, &checkpoint.bytes(tensor))?;
     Some(format!("holds NaN or infinity at {}", place(tensor, index)))
 }
 
 fn off_pattern(checkpoint: &Checkpoint, tensor: &Tensor, sparsity: Sparsity) -> Option<String> {
+    if sparsity == Sparsity::Dense {
+        return None;
+    }
     let Some(pattern) = sparsity.pattern() else {
         let (zeros, wanted) =
             (values::zeros(tensor.stored, &checkpoint.bytes(tensor))?, tensor.count() - sparsity.kept(tensor.count()));
@@ -95,6 +100,7 @@ pub fn verify(checkpoint: &Checkpoint, sparsity: Sparsity, is_pruned: impl Fn(&T
         sparsity,
         tensors: tensors.len() as u64,
         layers: tensors.iter().filter(|tensor| is_pruned(tensor)).count() as u64,
+        quantized_tensors: tensors.iter().filter(|tensor| tensor.grid().is_some()).count() as u64,
         layers_left_dense: left_dense.map(|tensor| tensor.name.clone()).collect(),
         problems,
     }

@@ -41,18 +41,13 @@ impl ChatTemplate {
     /// Loads the template of the model in a folder, if it has one.
     pub fn of(folder: &Path) -> Option<Self> {
         let config = TokenizerConfig::of(folder);
-        let listed = config.get("chat_template");
-        let named = |name: &str| listed.as_array()?.iter().find(|entry| entry["name"] == name)?["template"].as_str();
-        let load = |file: &str, in_config: Option<&str>| {
-            let source = read_json_text(&folder.join(file)).ok();
-            Some(compile(source.as_deref().or(in_config)?).map_err(|error| error.to_string()))
-        };
+        let load = |name| Some(compile(&template_source(folder, &config, name)?).map_err(|error| error.to_string()));
         // Templates add these two to strings even where the model has none, which fails on an undefined value.
         let empty = ["bos_token", "eos_token"].map(|name| (name, Some("")));
         let tokens = empty.into_iter().chain(config.named_tokens().map(|(name, entry)| (name, token_text(entry))));
         Some(Self {
-            default: load("chat_template.jinja", listed.as_str().or(named("default")))?,
-            tool_use: load("additional_chat_templates/tool_use.jinja", named("tool_use")),
+            default: load("default")?,
+            tool_use: load("tool_use"),
             special_tokens: tokens.map(|(name, text)| (name.into(), text.into())).collect(),
         })
     }
@@ -83,6 +78,16 @@ impl ChatTemplate {
             .and_then(|template| template.render(minijinja::value::Serde(context)))
             .map_err(|error| error.to_string())
     }
+}
+
+/// The text of a model's `default` template, or of one with another name. A file comes before the config.
+pub(super) fn template_source(folder: &Path, config: &TokenizerConfig, name: &str) -> Option<String> {
+    let (listed, is_default) = (config.get("chat_template"), name == "default");
+    let file =
+        if is_default { "chat_template.jinja".into() } else { format!("additional_chat_templates/{name}.jinja") };
+    let named = || listed.as_array()?.iter().find(|entry| entry["name"] == name)?["template"].as_str();
+    let in_config = || listed.as_str().filter(|_| is_default).or_else(named).map(String::from);
+    read_json_text(&folder.join(file)).ok().or_else(in_config)
 }
 
 fn user_turn(text: &str) -> Chat {

@@ -1,4 +1,4 @@
-//! A model's tensors, mapped from one safetensors file, from shards, packed or not, or from a `.tb` or `.tbm`.
+//! A model's tensors, mapped from one safetensors file, from shards, packed or not, or from a `.tb`, `.tbm` or GGUF file.
 
 use std::borrow::Cow;
 use std::collections::HashMap;
@@ -6,14 +6,16 @@ use std::path::{Path, PathBuf};
 
 use rayon::prelude::*;
 use serde_json::{Map, Value};
+use tempfile::TempDir;
 use xxhash_rust::xxh3::xxh3_64;
 
+use super::quantized::{BitStream, Quantized, QuantizedParts};
 use super::shard::{Shard, map_file};
 use super::side_files::side_files;
 use super::tensor::{Encoding, SparseWeight, StoredWeight, mark_transposed};
 use super::weight_files::{ADAPTER_WEIGHTS, Index, find_weights};
-use super::{CONFIG, Tensor, WEIGHTS, config, has_extension, packed, tb, tbm, values};
-use crate::types::{Error, Pattern, Result};
+use super::{CONFIG, Tensor, WEIGHTS, compressed_tensors, config, gguf, has_extension, packed, tb, tbm, values};
+use crate::types::{Error, Pattern, Precision, Result};
 
 const MOST_TENSORS: usize = 500_000;
 const ADAPTER_CONFIG: &str = "adapter_config.json";
@@ -31,6 +33,8 @@ pub struct Checkpoint {
     pub(super) shards: Vec<Shard>,
     tensors: Vec<Tensor>,
     by_name: HashMap<String, usize>,
+    /// The folder into which a GGUF file's config and tokenizer were unpacked.
+    unpacked: Option<TempDir>,
 }
 
 /// The files that an index names.
@@ -39,10 +43,12 @@ pub(super) fn shard_names(index: &Path) -> Result<Vec<String>> {
 }
 
 impl Checkpoint {
-    /// Opens a folder, a shard index, or a `.safetensors`, `.tb` or `.tbm` file.
+    /// Opens a folder, a shard index, or a `.safetensors`, `.tb`, `.tbm` or `.gguf` file.
     pub fn open(path: &Path) -> Result<Self> {
         let entry = if path.is_dir() { find_weights(path)? } else { path.into() };
-        let folder = entry.parent().filter(|folder| *folder != Path::new("")).unwrap_or(Path::new("."));
+        let gguf = has_extension(&entry, "gguf").then(|| gguf::read(&entry)).transpose()?;
+        let beside = entry.parent().filter(|folder| *folder != Path::new("")).unwrap_or(Path::new("."));
+        let folder = &gguf.as_ref().map_or(beside, |file| file.side_files.path()).to_owned();
         let config = folder.join(CONFIG);
         let mut checkpoint = Self {
             folder: folder.into(),
@@ -52,8 +58,12 @@ impl Checkpoint {
             shards: Vec::new(),
             tensors: Vec::new(),
             by_name: HashMap::new(),
+            unpacked: None,
         };
-        if has_extension(&entry, "tbm") || has_extension(&entry, "tb") {
+        if let Some(gguf::Contents { map, tensors, side_files }) = gguf {
+            checkpoint.add_one_file(&entry, map, tensors)?;
+            checkpoint.unpacked = Some(side_files);
+        } else if has_extension(&entry, "tbm") || has_extension(&entry, "tb") {
             checkpoint.add_tensorbit_file(&entry)?;
         } else if has_extension(&entry, "json") {
             let index = Index::read(&entry)?;
@@ -65,8 +75,7 @@ impl Checkpoint {
                 }
                 checkpoint.add_shard(&folder.join(&name), name)?;
             }
-            if let Some((tensor, shard)) = index.weight_map.iter().find(|(tensor, _)| checkpoint.get(tensor).is_none())
-            {
+            if let Some((tensor, shard)) = index.weight_map.iter().find(|(name, _)| checkpoint.owner(name).is_none()) {
                 return Err(Error::Model(format!(
                     "{} puts {tensor} in {shard}, which lacks it; fetch the model again",
                     entry.display()
@@ -79,13 +88,19 @@ impl Checkpoint {
         if checkpoint.tensors.is_empty() {
             return Err(Error::Model(format!("{} holds no tensors", path.display())));
         }
+        if checkpoint.is_quantized() {
+            // Its tensors now tell how they are quantized, and a copy may store them in another way.
+            checkpoint.config.iter_mut().for_each(|config| drop(config.shift_remove(compressed_tensors::KEY)));
+        }
         mark_transposed(&mut checkpoint.tensors);
         Ok(checkpoint)
     }
 
     fn add_shard(&mut self, path: &Path, name: String) -> Result<()> {
         let (mut shard, tensors) = Shard::open(path, name, self.shards.len())?;
-        packed::read(&mut shard, tensors)?.into_iter().try_for_each(|tensor| self.add_tensor(path, tensor))?;
+        let tensors = packed::read(&mut shard, tensors)?;
+        let tensors = compressed_tensors::read(&shard, self.config.as_ref(), tensors)?;
+        tensors.into_iter().try_for_each(|tensor| self.add_tensor(path, tensor))?;
         self.shards.push(shard);
         Ok(())
     }
@@ -103,6 +118,11 @@ impl Checkpoint {
             self.config = self.config.take().or(config);
             tensors
         };
+        self.add_one_file(path, map, tensors)
+    }
+
+    /// Adds a file that is not safetensors, and that a copy turns into one shard.
+    fn add_one_file(&mut self, path: &Path, map: memmap2::Mmap, tensors: Vec<Tensor>) -> Result<()> {
         tensors.into_iter().try_for_each(|tensor| self.add_tensor(path, tensor))?;
         self.shards.push(Shard {
             name: WEIGHTS.into(),
@@ -137,8 +157,23 @@ impl Checkpoint {
         self.tensors.iter().any(|tensor| matches!(tensor.encoding, Encoding::Packed(_)))
     }
 
-    /// Fails unless its tensors are a model's own weights. The magnitudes of quantized weights, and those of an
-    /// adapter's factors, mean nothing.
+    /// Whether it was read from a GGUF file.
+    pub fn is_gguf(&self) -> bool {
+        self.unpacked.is_some()
+    }
+
+    /// Its folder, or its GGUF file, whose [`folder`](Self::folder) is a temporary one.
+    pub fn location(&self) -> &Path {
+        self.shards.first().filter(|_| self.is_gguf()).map_or(&self.folder, |file| &file.path)
+    }
+
+    /// Whether it has quantized tensors.
+    pub fn is_quantized(&self) -> bool {
+        self.tensors.iter().any(|tensor| tensor.grid().is_some())
+    }
+
+    /// Fails unless its tensors are a model's own weights. An adapter's factors are not, and neither are the codes of
+    /// a quantized format that is not read here.
     pub fn require_plain_weights(&self) -> Result<()> {
         let is_factor = |tensor: &Tensor| tensor.name.contains(".lora_");
         if self.shards.iter().all(|shard| shard.path.ends_with(ADAPTER_WEIGHTS)) || self.tensors.iter().all(is_factor) {
@@ -159,7 +194,7 @@ impl Checkpoint {
         };
         match key.or_else(|| self.tensors.iter().map(|tensor| tensor.name.as_str()).find(is_scale)) {
             Some(sign) => Err(Error::Model(format!(
-                "{sign} marks {} as quantized; prune its 16-bit original, then quantize",
+                "{sign} marks {} as quantized in a way that tb-prune does not read; give its 16-bit original",
                 self.folder.display()
             ))),
             None => Ok(()),
@@ -209,6 +244,11 @@ impl Checkpoint {
         self.by_name.get(name).map(|&index| &self.tensors[index])
     }
 
+    /// The tensor that a name in its index stands for, or is a part of.
+    pub(super) fn owner(&self, name: &str) -> Option<&Tensor> {
+        self.get(name).or_else(|| self.get(compressed_tensors::owner(name)?).filter(|own| own.grid().is_some()))
+    }
+
     /// A tensor that must be there.
     pub fn require(&self, name: &str) -> Result<&Tensor> {
         let folder = self.folder.display();
@@ -224,25 +264,56 @@ impl Checkpoint {
             }
             StoredWeight::Transposed(bytes) => tensor.turned(bytes, true).into(),
             StoredWeight::Dense(bytes) => bytes.into(),
+            StoredWeight::Encoded => {
+                let precision = tensor.precision().unwrap_or(Precision::F32);
+                match (self.quantized(tensor), &tensor.encoding) {
+                    (None, Encoding::Gguf(parts)) => parts.floats(&self.shards[tensor.shard].map, tensor, precision),
+                    (quantized, _) => quantized.map(|own| own.expand(precision)).unwrap_or_default(),
+                }
+                .into()
+            }
         }
+    }
+
+    /// The codes and scales of one of its tensors, if that is quantized.
+    pub fn quantized(&self, tensor: &Tensor) -> Option<Quantized> {
+        let map = &self.shards[tensor.shard].map;
+        let QuantizedParts { grid, scales, scale_type, indices } = match &tensor.encoding {
+            Encoding::Quantized(parts) => parts.clone(),
+            Encoding::Gguf(parts) => return parts.quantized(map, tensor),
+            _ => return None,
+        };
+        let sparse = indices.zip(tensor.pattern);
+        let width = sparse.as_ref().map_or(tensor.width(), |&(_, pattern)| pattern.kept_of(tensor.width())) as usize;
+        let stream = BitStream { weights: grid.weights, width, row_bytes: tensor.range.len() / tensor.rows() as usize };
+        let mut codes = stream.unpack(&map[tensor.range.clone()]);
+        if let Some((indices, pattern)) = sparse {
+            let layout = packed::Layout::of_codes(tensor, pattern);
+            codes = bytemuck::cast_vec(layout.unpack(bytemuck::cast_slice(&codes), &map[indices]));
+        }
+        Some(Quantized { grid, codes, scales: values::decode(scale_type, &map[scales]) })
     }
 
     /// One of its tensors in the form that its file holds it in.
     pub fn stored_weight(&self, tensor: &Tensor) -> StoredWeight<'_> {
-        let values = self.as_stored(tensor);
+        let values = &self.shards[tensor.shard].map[tensor.range.clone()];
         match (&tensor.encoding, tensor.pattern) {
             (Encoding::Packed(indices), Some(pattern)) => {
                 let indices = &self.shards[tensor.shard].map[indices.clone()];
                 StoredWeight::Sparse(SparseWeight { pattern, values, indices })
             }
+            (Encoding::Quantized(_) | Encoding::Gguf(_), _) => StoredWeight::Encoded,
             (Encoding::Plain, _) if tensor.is_transposed => StoredWeight::Transposed(values),
             _ => StoredWeight::Dense(values),
         }
     }
 
     /// The values of one of its tensors in the order of its file, which may leave out zeros.
-    pub fn as_stored(&self, tensor: &Tensor) -> &[u8] {
-        &self.shards[tensor.shard].map[tensor.range.clone()]
+    pub fn as_stored(&self, tensor: &Tensor) -> Cow<'_, [u8]> {
+        match self.stored_weight(tensor) {
+            StoredWeight::Encoded => self.bytes(tensor),
+            _ => self.shards[tensor.shard].map[tensor.range.clone()].into(),
+        }
     }
 
     /// Whether two of its tensors are copies of one another, as tied tables that are stored twice are.
@@ -255,7 +326,8 @@ impl Checkpoint {
         let fits = || {
             values::first_overfull_group(tensor.stored, &self.bytes(tensor), pattern.kept(), pattern.group()).is_none()
         };
-        let is_packed_so = matches!(tensor.encoding, Encoding::Packed(_)) && tensor.pattern == Some(pattern);
+        let is_packed_so =
+            matches!(tensor.encoding, Encoding::Packed(_) | Encoding::Quantized(_)) && tensor.pattern == Some(pattern);
         is_packed_so || (!self.is_outline && tensor.precision().is_some() && pattern.divides(tensor.width()) && fits())
     }
 

@@ -113,7 +113,7 @@ impl Destination {
     /// stray file of weights does not make a folder of other work a model.
     fn holds_model(&self) -> bool {
         let Ok(entries) = self.entries() else {
-            return is_tb_file(&self.path) || has_extension(&self.path, "safetensors");
+            return is_tb_file(&self.path) || ["safetensors", "gguf"].iter().any(|end| has_extension(&self.path, end));
         };
         let has = |name: &str| self.path.join(name).is_file();
         let has_weights = entries.iter().any(|file| has_extension(file, "safetensors")) || PICKLES.into_iter().any(has);

@@ -2,6 +2,7 @@
 
 use std::collections::BTreeMap;
 use std::fs::File;
+use std::io::{Seek, SeekFrom, Write};
 use std::ops::Range;
 use std::path::{Path, PathBuf};
 
@@ -9,7 +10,7 @@ use memmap2::Mmap;
 use safetensors::{Dtype, SafeTensorError, SafeTensors};
 use serde_json::{Map, Value, json};
 
-use super::Tensor;
+use super::{Tensor, cannot_write};
 use crate::types::{Error, Result};
 
 /// The size limit of a header, a config or an index. It allows some 200,000 tensors, far more than real models have.
@@ -60,11 +61,28 @@ impl Shard {
     }
 }
 
-/// Returns the header of a file with these tensors, and the byte range of each tensor in that file.
-pub fn lay_out(
+/// The name, the type and the shape of a tensor in a file.
+pub type Part = (String, Dtype, Vec<u64>);
+
+/// Writes a file, and gives the bytes of its tensors. `fill` passes each one's bytes in turn to its argument.
+pub fn write_shard(
+    path: &Path,
     metadata: &BTreeMap<String, String>,
-    tensors: &[(String, Dtype, Vec<u64>)],
-) -> (Vec<u8>, Vec<Range<u64>>) {
+    parts: &[Part],
+    fill: impl FnOnce(&mut dyn FnMut(&[u8]) -> Result<()>) -> Result<()>,
+) -> Result<u64> {
+    let ((header, places), mut file) = (lay_out(metadata, parts), File::create(path).map_err(cannot_write(path))?);
+    file.write_all(&header).map_err(cannot_write(path))?;
+    let mut starts = places.iter().map(|place| place.start);
+    fill(&mut |bytes| {
+        let start = starts.next().ok_or_else(|| Error::Internal("a file got more tensors than it lists".into()))?;
+        file.seek(SeekFrom::Start(start)).and_then(|_| file.write_all(bytes)).map_err(cannot_write(path))
+    })?;
+    Ok(places.iter().map(|place| place.end - place.start).sum())
+}
+
+/// Returns the header of a file with these tensors, and the byte range of each tensor in that file.
+pub fn lay_out(metadata: &BTreeMap<String, String>, tensors: &[Part]) -> (Vec<u8>, Vec<Range<u64>>) {
     let (mut header, mut places, mut end) = (Map::new(), vec![0..0; tensors.len()], 0);
     header.extend((!metadata.is_empty()).then(|| ("__metadata__".into(), json!(metadata))));
     let mut order: Vec<_> = tensors.iter().zip(&mut places).collect();
@@ -102,7 +120,9 @@ fn explain(path: &Path, bytes: &[u8], error: &SafeTensorError) -> Error {
     let why = match error {
         _ if bytes.starts_with(b"version https://git-lfs") => "is a Git LFS pointer; run `git lfs pull`".into(),
         _ if bytes.starts_with(b"PK\x03\x04") => format!("is a pickle checkpoint; {PICKLE_REMEDY}"),
-        _ if bytes.starts_with(b"GGUF") => "is a GGUF file; use the model's safetensors release".into(),
+        _ if bytes.starts_with(b"GGUF") => {
+            "is a GGUF file under another name; use the model's safetensors release".into()
+        }
         HeaderTooSmall | InvalidHeaderLength | MetadataIncompleteBuffer => {
             format!("is truncated or damaged: its {} bytes are not what its header says; fetch it again", bytes.len())
         }

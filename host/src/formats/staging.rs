@@ -75,6 +75,11 @@ impl Staged {
         &self.workplace
     }
 
+    /// Where the result goes.
+    pub fn destination(&self) -> &Path {
+        &self.destination.path
+    }
+
     pub fn is_resumable(&self) -> bool {
         self.workplace.join(Self::RESUME_STATE).exists()
     }

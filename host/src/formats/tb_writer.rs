@@ -7,7 +7,7 @@ use std::io::{Read, Write};
 use std::path::Path;
 
 use super::tbm::{self, Listing};
-use super::{BUNDLE, Checkpoint, Tensor, cannot_write, hf_writer, tb, values};
+use super::{BUNDLE, Checkpoint, Tensor, cannot_write, copy, tb, values};
 use crate::types::{Error, IndexOverrides, Pattern, Precision, Result};
 
 // tensorbit-run refuses a file that passes either of these two limits.
@@ -113,7 +113,7 @@ impl TbWriter<'_> {
             own_mask.or_else(|| Some(values::mask_of(tensor.stored, &bytes, pattern?)?.into())).unwrap_or_default();
         let label = pattern.map_or([0, 0], |pattern| [pattern.kept(), pattern.group()]);
         let converted = (tensor.precision() != Some(self.precision))
-            .then(|| hf_writer::convert(tensor, &bytes, Some(self.precision)).map(Cow::into_owned));
+            .then(|| copy::convert(tensor, &bytes, Some(self.precision)).map(Cow::into_owned));
         Ok(Some(Stored { weights: converted.transpose()?.map_or(bytes, Cow::from), label, mask }))
     }
 }

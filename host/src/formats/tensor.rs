@@ -5,14 +5,16 @@ use std::ops::Range;
 use rayon::prelude::*;
 use safetensors::Dtype;
 
-use crate::types::{DType, Pattern, Precision};
+use super::gguf::GgufParts;
+use super::quantized::QuantizedParts;
+use crate::types::{DType, Grid, Pattern, Precision};
 
 /// One stored tensor.
 #[derive(Clone, Debug)]
 pub struct Tensor {
     /// Its name.
     pub name: String,
-    /// Its element type as stored.
+    /// Its element type as stored, or for a quantized tensor the type that it is expanded to.
     pub stored: Dtype,
     /// Its dimensions.
     pub shape: Vec<u64>,
@@ -36,6 +38,10 @@ pub(super) enum Encoding {
     Rows,
     /// Only the kept values of each row. Their indices are in this range of the file.
     Packed(Range<usize>),
+    /// As a bit stream of codes, in rows along its inputs.
+    Quantized(QuantizedParts),
+    /// As rows of one or more of a GGUF file's tensors.
+    Gguf(GgufParts),
 }
 
 /// A tensor's bytes in the form that its file holds them in. Values have the tensor's [stored](Tensor::stored) type.
@@ -46,6 +52,8 @@ pub enum StoredWeight<'a> {
     Transposed(&'a [u8]),
     /// The kept values of an N:M layer.
     Sparse(SparseWeight<'a>),
+    /// A form that no kernel reads, so that it must be expanded.
+    Encoded,
 }
 
 /// An N:M layer in the packed format.
@@ -145,9 +153,31 @@ impl Tensor {
         self.shape.len() == 3 && names_experts && self.precision().is_some() && !self.is_stack_of_experts()
     }
 
-    /// Its bytes in its file, with any indices.
+    /// Its grid, if it is quantized.
+    pub fn grid(&self) -> Option<Grid> {
+        match &self.encoding {
+            Encoding::Quantized(parts) => Some(parts.grid),
+            Encoding::Gguf(parts) => parts.grid,
+            _ => None,
+        }
+    }
+
+    /// The number of its rows along the inputs.
+    pub fn rows(&self) -> u64 {
+        self.count() / self.width().max(1)
+    }
+
+    /// Its bytes in its file, with any indices and scales.
     pub fn stored_bytes(&self) -> u64 {
-        (self.range.len() + if let Encoding::Packed(indices) = &self.encoding { indices.len() } else { 0 }) as u64
+        let bytes = match &self.encoding {
+            Encoding::Plain | Encoding::Rows => self.range.len(),
+            Encoding::Packed(indices) => self.range.len() + indices.len(),
+            Encoding::Quantized(parts) => {
+                self.range.len() + parts.scales.len() + parts.indices.as_ref().map_or(0, Range::len)
+            }
+            Encoding::Gguf(parts) => parts.pieces.iter().map(Range::len).sum(),
+        };
+        bytes as u64
     }
 
     /// The values of a transposed tensor, from the order of its shape into rows or back.

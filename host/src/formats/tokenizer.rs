@@ -86,6 +86,11 @@ impl Tokenizer {
         self.end_token
     }
 
+    /// Its tokenizer.json as the current `tokenizers` writes it, with every added token.
+    pub(super) fn to_json(&self) -> Result<Value> {
+        serde_json::to_value(&self.inner).map_err(|error| fault(&self.path, &format!("is damaged ({error})")))
+    }
+
     /// The ids of a text. With `opens_document`, the tokenizer adds what it puts around one, such as a start token.
     pub fn encode(&self, text: &str, opens_document: bool) -> Result<Vec<u32>> {
         let fail = |why: String| Error::Model(format!("{} {why}; is it this model's tokenizer?", self.path.display()));

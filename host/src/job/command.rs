@@ -16,6 +16,10 @@ impl Job {
             model,
             mock_size,
             sparsity,
+            weights,
+            group_size,
+            embeddings,
+            positive_scales,
             output,
             format,
             storage,
@@ -39,8 +43,11 @@ impl Job {
             force: _,
             resume: _,
         } = self;
-        let mut line = Line("tb-prune".into());
-        line.names("model", model).values("mock-size", mock_size).values("sparsity", [sparsity]);
+        let mut line = Line(if self.only_quantizes() { "tb-prune quantize" } else { "tb-prune" }.into());
+        line.names("model", model).values("mock-size", mock_size);
+        line.values("sparsity", (!self.only_quantizes()).then_some(sparsity)).values("weights", weights);
+        line.values("group-size", group_size).values("embeddings", embeddings);
+        line.switch("positive-scales", *positive_scales);
         line.values("method", method).values("effort", effort).switch("keep-order", *keep_order);
         line.names("calibration", calibration).names("text-field", text_field);
         line.names("save-calibration", save_calibration).values("samples", samples).values("seq-len", seq_len);

@@ -68,7 +68,7 @@ impl<'a> Guard<'a> {
     pub fn approves(
         &self,
         engine: &Engine,
-        StageInfo { effort, is_repair, .. }: StageInfo,
+        StageInfo { name, effort, is_repair, .. }: StageInfo,
         draft: &Checkpoint,
         held_out: &Windows,
         journal: &mut Journal,
@@ -88,11 +88,18 @@ impl<'a> Guard<'a> {
         let [kl_divergence, opening_kl_divergence] = [0, 1].map(|text| finite(scores.get(text)?.kl_divergence));
         let broken_share = broken_share(scores.iter().map(|score| &score.window_divergences[..]));
         let perplexity = finite(Some(scores[0].perplexity));
-        let mut stage =
-            StageReport { effort, perplexity, kl_divergence, opening_kl_divergence, broken_share, kept: true };
+        let mut stage = StageReport {
+            name: name.into(),
+            effort,
+            perplexity,
+            kl_divergence,
+            opening_kl_divergence,
+            broken_share,
+            kept: true,
+        };
         stage.kept = !is_repair || journal.results.best_stage().is_none_or(|best| stage.improves_on(best));
         let figures = format!(
-            "held-out perplexity {:.2}, KL divergence {:.3}, {:.1}% of windows broken",
+            "held-out perplexity {:.2}, KL divergence {:.4}, {:.1}% of windows broken",
             scores[0].perplexity,
             kl_divergence.unwrap_or(f64::NAN),
             100.0 * broken_share
@@ -117,9 +124,9 @@ impl<'a> Guard<'a> {
         let (ratio, broken) = (best.perplexity.unwrap_or(f64::INFINITY) / dense, 100.0 * best.broken_share);
         if ratio > COLLAPSE || broken > 2.0 {
             let found = format!(
-                "the pruned model has {ratio:.1} times the dense perplexity, and is broken on {broken:.0}% of the held-out windows"
+                "the result has {ratio:.1} times the dense perplexity, and is broken on {broken:.0}% of the held-out windows"
             );
-            let remedy = "try the default --method, a higher --effort or a milder --sparsity";
+            let remedy = "try the default --method, a higher --effort, a milder --sparsity or wider --weights";
             journal.record(Level::Error, "COLLAPSE", format!("{found}; {remedy}"));
         }
     }
@@ -156,6 +163,7 @@ mod tests {
     #[test]
     fn a_better_mean_does_not_excuse_broken_windows() {
         let stage = |kl_divergence, opening, windows: &[f64]| StageReport {
+            name: "tune".into(),
             effort: Effort::Balanced,
             perplexity: None,
             kl_divergence,

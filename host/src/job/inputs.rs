@@ -1,10 +1,12 @@
 //! Opens the files that a job names, and checks where its result will go.
 
+use std::path::Path;
+
 use super::output::Output;
 use super::settings::Job;
 use super::validate::validate;
 use crate::formats::{Checkpoint, Source, has_extension, local_text_files};
-use crate::stages::check_output_name;
+use crate::stages::format_of_output;
 use crate::types::{Format, Observer, Result, require};
 
 /// A job's model and Fisher diagonals, and its output.
@@ -21,7 +23,12 @@ impl Inputs {
         // What is quick to refuse comes before any download.
         validate(job)?;
         require(&[(job.text_field.is_none() || !job.calibration.is_empty(), "--text-field needs --calibration")])?;
-        job.output.as_deref().filter(|path| !path.exists()).map_or(Ok(()), check_output_name)?;
+        let named = job.output.as_deref().map_or(Ok(job.format), |path| format_of_output(path, job.format));
+        // What is wrong with a path that exists, such as being an input, says more than its name does.
+        let named = match named {
+            Err(error) if !job.output.as_deref().is_some_and(Path::exists) => return Err(error),
+            named => named.unwrap_or(job.format),
+        };
         local_text_files(&job.calibration)?;
         let fishers = job.fisher.as_deref().map(Checkpoint::open).transpose()?;
 
@@ -29,7 +36,8 @@ impl Inputs {
         let source = job.model.as_ref().map_or_else(Source::built_in, |name| find(name, observer))?;
         let mut checkpoint = Checkpoint::open(&source.path)?;
         checkpoint.is_outline = !source.has_values();
-        let format = job.format.unwrap_or(if is_lone_file(&source) { Format::Tb } else { Format::Hf });
+        let for_one_file = if job.quantizes() { Format::Packed } else { Format::Tb };
+        let format = named.unwrap_or(if is_lone_file(&source) { for_one_file } else { Format::Hf });
         let output = Output::choose(job, format, &source, &checkpoint)?;
         Ok(Self { source, checkpoint, fishers, output })
     }

@@ -50,6 +50,7 @@ impl<'a> MockJob<'a> {
             device: "cpu".into(),
             device_name: "host".into(),
             sparsity: job.sparsity,
+            quantization: None,
             method,
             ehap: Some(target.ehap),
             coring: Some(target.coring),

@@ -15,6 +15,8 @@ mod validate;
 mod inputs;
 mod mock;
 
+mod grids;
+
 mod recipe;
 
 mod text;

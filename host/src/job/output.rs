@@ -7,7 +7,7 @@ use crate::formats::{
     BUILT_IN, BUNDLE, Checkpoint, Destination, Replace, SIDE_FILES, Source, has_extension, is_tb_file, local_text_files,
 };
 use crate::report::Report;
-use crate::stages::check_output_name;
+use crate::stages::format_of_output;
 use crate::types::{Format, Result};
 
 /// The output's name in the `tb` format, which is tensorbit-core's default.
@@ -26,8 +26,11 @@ impl Output {
     pub fn choose(job: &Job, format: Format, source: &Source, checkpoint: &Checkpoint) -> Result<Self> {
         let usual = || match format {
             Format::Tb => TB_OUTPUT.into(),
-            Format::Hf | Format::Packed => {
-                format!("{}-{}", source.stem, job.sparsity.to_string().replace(':', "of")).into()
+            Format::Hf | Format::Packed | Format::Gguf => {
+                let sparsity = (!job.only_quantizes()).then(|| job.sparsity.to_string().replace(':', "of"));
+                let words = [Some(source.stem.clone()), sparsity, job.weight_type(format).map(|own| own.to_string())];
+                let name = Vec::from_iter(words.into_iter().flatten()).join("-");
+                (name + if format == Format::Gguf { ".gguf" } else { "" }).into()
             }
         };
         let path = job.output.clone().unwrap_or_else(usual);
@@ -44,9 +47,10 @@ impl Output {
             Format::Hf | Format::Packed => {
                 source.is_built_in() && earlier_report(&path).is_some_and(|report| report.plan.model == BUILT_IN)
             }
+            Format::Gguf => false,
         };
         let destination = Destination::check_path(&path, Replace::model_if(job.force || is_ours), &inputs)?;
-        job.output.as_deref().map_or(Ok(()), check_output_name)?;
+        job.output.as_deref().map(|path| format_of_output(path, job.format)).transpose()?;
         // Whether a finished result is this job's own is known only once this job is planned.
         if !job.resume || Report::load(&path).ok().is_none_or(|report| report.job_hash.is_none()) {
             destination.check_free()?;

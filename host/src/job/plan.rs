@@ -136,12 +136,11 @@ impl<'a> PlannedJob<'a> {
             completions.run(engine, model, &best, &mut journal)?;
         }
 
-        // A draft is a Hugging Face folder in the source's types, so it often is the result as it stands.
-        let mut folder = best.folder.clone();
-        if inputs.output.format != Format::Hf || job.storage.dtype.is_some() {
-            folder = staged.new_folder()?;
-            let pattern_of = |tensor: &Tensor| job.sparsity.pattern().filter(|_| selection.contains(&tensor.name));
-            job.storage.export(inputs.output.format, &best, pattern_of, &folder, &mut journal)?;
+        // A draft of floats is a Hugging Face folder in the source's types, so it often is the result as it stands.
+        let (mut result, pattern_of) = (best.folder.clone(), |tensor: &Tensor| selection.pattern_of(&tensor.name));
+        if inputs.output.format != Format::Hf || job.storage.dtype.is_some() || best.is_quantized() {
+            result =
+                job.storage.export(inputs.output.format, &best, pattern_of, &staged.new_folder()?, &mut journal)?;
         }
         let observer = journal.observer;
         Guard::report_collapse(&mut journal);
@@ -150,11 +149,9 @@ impl<'a> PlannedJob<'a> {
         report.text_hash = (!text.held_out.tokens.is_empty()).then(|| text.hash());
         report.job_hash = Some(job_hash);
         report.command = Some(job.command(&report.plan, machine.tier, report.distilled_tokens));
-        let source_bytes = Sizes::stored(&inputs.checkpoint);
-        report.sizes = Some(Sizes::new(source_bytes, &Checkpoint::open(&folder)?, job.sparsity, &report.layers));
-        report.save(&folder)?;
+        report.measure(Sizes::stored(&inputs.checkpoint), &Checkpoint::open(&result)?, pattern_of);
         observer.stop_if_cancelled()?;
-        staged.commit(&folder).map(|()| report)
+        report.commit(staged, &result, None, observer).map(|()| report)
     }
 
     /// A card that also drives a display, or that another program shares, may give less than it called free. The job is
@@ -204,10 +201,11 @@ fn describe(recipe: &Recipe, text: &Text, peak_device_bytes: u64) -> Plan {
         device: machine.device.id.clone(),
         device_name: machine.device.name.clone(),
         sparsity: job.sparsity,
-        method: prune.method,
-        ehap: prune.ehap,
-        coring: prune.coring,
-        reorders_channels: prune.reorders_channels,
+        quantization: recipe.quantization,
+        method: recipe.method,
+        ehap: prune.and_then(|own| own.ehap),
+        coring: prune.and_then(|own| own.coring),
+        reorders_channels: prune.is_some_and(|own| own.reorders_channels),
         effort: recipe.effort,
         tuning: recipe.tuning,
         seed: job.seed,

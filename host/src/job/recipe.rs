@@ -1,13 +1,14 @@
-//! From what a job asks for to what will be done: its defaults, the tensors to prune and the list of stages.
+//! From what a job asks for to what will be done: its defaults, the tensors to change and the list of stages.
 
+use super::grids::choose_grids;
 use super::inputs::{Inputs, is_lone_file};
 use super::machine::Machine;
 use super::settings::Job;
 use super::validate::validate;
 use crate::journal::Journal;
 use crate::model::{Model, OperatorSpec};
-use crate::stages::{Distil, Prune, Selection, Stage, TextNeed, Tune, note_losses};
-use crate::types::{Effort, Method, Result, TuningSettings, require};
+use crate::stages::{Distil, Prune, Quantize, Selection, Stage, TextNeed, Tune, note_losses};
+use crate::types::{Effort, Method, Quantization, Result, TuningSettings, require};
 
 /// What a job will do, with every default resolved.
 pub struct Recipe<'a> {
@@ -17,7 +18,11 @@ pub struct Recipe<'a> {
     /// The source, unless it cannot be run and need not be.
     pub model: Option<Model<'a>>,
     pub selection: Selection<'a>,
-    pub prune: Prune,
+    /// The pruning stage, unless the job only quantizes.
+    pub prune: Option<Prune>,
+    pub quantization: Option<Quantization>,
+    /// The method of the first stage.
+    pub method: Method,
     pub effort: Effort,
     /// The settings of the repairs, if there are any.
     pub tuning: Option<TuningSettings>,
@@ -30,38 +35,34 @@ impl<'a> Recipe<'a> {
         let (method, target) = validate(job)?;
         let (model, method) = runnable_model(job, inputs, method, journal)?;
         // A method that is named is the published one, with nothing added.
-        let is_default = method == Method::Admm && job.method.is_none();
+        let is_default = matches!(method, Method::Admm | Method::Gptq) && job.method.is_none();
         let sets_tuning = job.tuning != TuningSettings::default();
         let usual = if is_default && (machine.device.is_gpu || sets_tuning) { Effort::Balanced } else { Effort::Fast };
         let effort = job.effort.unwrap_or(usual);
         require(&[(effort > Effort::Fast || !sets_tuning, "--optimizer and --epochs need --effort balanced or max")])?;
 
         let is_scored = matches!(method, Method::Ehap | Method::Magnitude);
-        let prune = Prune {
+        let prune = (!job.only_quantizes()).then(|| Prune {
             method,
             ehap: is_scored.then_some(target.ehap),
             coring: (is_scored || method == Method::Wanda).then_some(target.coring),
             reorders_channels: is_default && !job.keep_order && model.as_ref().is_some_and(|own| can_reorder(job, own)),
             calibrates: calibrates(job, method),
-        };
+        });
         let tuning = model.as_ref().filter(|_| effort > Effort::Fast).map(|model| TuningSettings {
             epochs: job.tuning.epochs.or(Some(Tune::usual_epochs(&model.spec))),
             ..job.tuning
         });
 
-        let mut stages: Vec<Box<dyn Stage>> = vec![Box::new(prune)];
-        if let Some(tuning) = tuning {
-            stages.push(Box::new(Tune { tuning }));
-            if effort == Effort::Max {
-                stages.push(Box::new(Distil { tuning }));
-            }
-        }
-
-        let selection = Selection::new(&inputs.checkpoint, job.sparsity, &job.include, &job.exclude, journal)?;
+        let mut selection = Selection::new(&inputs.checkpoint, job.sparsity, &job.include, &job.exclude, journal)?;
+        let rounder = if model.is_some() && method != Method::Rtn { Method::Gptq } else { Method::Rtn };
+        let quantization = choose_grids(job, inputs, model.as_ref(), rounder, &mut selection, journal)?;
+        job.storage.check(inputs.output.format, &inputs.checkpoint, |tensor| selection.grid(&tensor.name))?;
+        let stages = stages(prune, quantization, tuning, effort);
         note_losses(&inputs.checkpoint, inputs.output.format, journal);
         journal.count_repeats();
         journal.lap("open");
-        Ok(Self { job, inputs, machine, model, selection, prune, effort, tuning, stages })
+        Ok(Self { job, inputs, machine, model, selection, prune, quantization, method, effort, tuning, stages })
     }
 
     /// The most that any stage needs.
@@ -70,9 +71,31 @@ impl<'a> Recipe<'a> {
     }
 }
 
+/// A job that prunes and quantizes tunes twice: first with the masks free to move, and then through the rounding.
+fn stages(
+    prune: Option<Prune>,
+    quantization: Option<Quantization>,
+    tuning: Option<TuningSettings>,
+    effort: Effort,
+) -> Vec<Box<dyn Stage>> {
+    fn boxed(stage: impl Stage + 'static) -> Box<dyn Stage> {
+        Box::new(stage)
+    }
+    let tune = |is_quantized| tuning.map(|tuning| boxed(Tune { tuning, is_quantized }));
+    let distil = |tuning| boxed(Distil { tuning, is_quantized: quantization.is_some() });
+    let stages = [
+        prune.map(boxed),
+        prune.and_then(|_| tune(false)),
+        quantization.map(|quantization| boxed(Quantize { quantization })),
+        quantization.and_then(|_| tune(true)),
+        tuning.filter(|_| effort == Effort::Max).map(distil),
+    ];
+    stages.into_iter().flatten().collect()
+}
+
 /// Whether a method runs the model on text.
 fn calibrates(job: &Job, method: Method) -> bool {
-    method != Method::Magnitude && job.fisher.is_none()
+    !matches!(method, Method::Magnitude | Method::Rtn) && job.fisher.is_none()
 }
 
 /// Whether every block has a dense MLP whose inner channels are whole groups.
@@ -84,7 +107,7 @@ fn can_reorder(job: &Job, model: &Model) -> bool {
 }
 
 /// The source as a model that can be run, and the method that will prune it. Where the job allows it, a source that
-/// cannot be run is pruned by magnitude.
+/// cannot be run is pruned by magnitude, or rounded to nearest.
 fn runnable_model<'a>(
     job: &Job,
     Inputs { source, checkpoint, .. }: &'a Inputs,
@@ -96,9 +119,9 @@ fn runnable_model<'a>(
         Err(error) => error,
     };
     let asks_for_a_run = job.effort > Some(Effort::Fast)
-        || job.method.is_some_and(|method| !matches!(method, Method::Ehap | Method::Magnitude));
+        || job.method.is_some_and(|method| !matches!(method, Method::Ehap | Method::Magnitude | Method::Rtn));
     // A folder that has a config is expected to run, so a fault in it is an error and not a reason to do less.
-    let is_unknown = method == Method::Magnitude && Model::spec_of(checkpoint).is_err();
+    let is_unknown = matches!(method, Method::Magnitude | Method::Rtn) && Model::spec_of(checkpoint).is_err();
     let may_do_without = is_lone_file(source)
         || is_unknown
         || (method == Method::Ehap || !calibrates(job, method)) && !Model::is_described(checkpoint);
@@ -106,8 +129,13 @@ fn runnable_model<'a>(
         return Err(error);
     }
     if calibrates(job, method) {
-        journal.fall_back("method", format!("pruning by magnitude, because the model cannot be run: {error}"));
-        return Ok((None, Method::Magnitude));
+        let (doing, method) = if job.only_quantizes() {
+            ("rounding to nearest", Method::Rtn)
+        } else {
+            ("pruning by magnitude", Method::Magnitude)
+        };
+        journal.fall_back("method", format!("{doing}, because the model cannot be run: {error}"));
+        return Ok((None, method));
     }
     if !job.calibration.is_empty() {
         journal.fall_back("calibration", format!("the result is not scored, because the model cannot be run: {error}"));

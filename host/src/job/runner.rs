@@ -8,7 +8,7 @@ use super::resume::ResumeState;
 use crate::calibration::{Split, TextSampler, Windows};
 use crate::device::Engine;
 use crate::evaluation::verify;
-use crate::formats::{Checkpoint, HfWriter, WriteBehind, cannot_write, flush};
+use crate::formats::{Checkpoint, HfWriter, Tensor, WriteBehind, cannot_write, flush};
 use crate::journal::Journal;
 use crate::stages::{ResumePoints, Selection, StageContext, StageInfo, StagePlan};
 use crate::types::{Error, Result};
@@ -68,6 +68,7 @@ impl Runner<'_, '_> {
         let folder = self.draft_folder(self.resume.steps);
         let partial_output = (self.resume.finished_blocks() > 0).then(|| Checkpoint::open(&folder)).transpose()?;
         std::fs::create_dir_all(&folder).map_err(cannot_write(&folder))?;
+        let grid_of = |tensor: &Tensor| self.selection.grid(&tensor.name).filter(|_| stage.info.is_quantized);
         let mut context = StageContext {
             engine: self.engine,
             selection: self.selection,
@@ -75,7 +76,7 @@ impl Runner<'_, '_> {
             text_sampler: self.text_sampler,
             journal: self.journal,
             resume: &mut self.resume,
-            writer: HfWriter::create(input, &folder, None)?,
+            writer: HfWriter::with_grids(input, &folder, None, grid_of)?,
             partial_output: partial_output.as_ref(),
         };
         stage.plan.run(&mut context, input, round)?;
@@ -93,6 +94,9 @@ impl Runner<'_, '_> {
             return self.guard.map_or(Ok(true), approves);
         };
         let fault = format!("{} {}", problem.tensor, problem.message);
+        if !stage.is_repair && stage.is_quantized {
+            return Err(Error::Numerical(format!("the quantized {fault}; try --method rtn, or wider --weights")));
+        }
         if !stage.is_repair {
             return Err(Error::Numerical(format!(
                 "the pruned {fault}; try --method wanda, which changes no kept weight"

@@ -1,11 +1,14 @@
-//! What a pruning job can be asked for.
+//! What a job can be asked for.
 
 use std::path::PathBuf;
 
 use crate::stages::Storage;
-use crate::types::{CoringSettings, DeviceChoice, Effort, EhapSettings, Format, Method, Sparsity, TuningSettings};
+use crate::types::{
+    CoringSettings, DeviceChoice, Effort, EhapSettings, Embeddings, Format, Method, Sparsity, TuningSettings,
+    WeightType,
+};
 
-/// A model to prune, and how. Start from the default, which prunes the built-in model, and set fields.
+/// A model to prune or quantize, and how. Start from the default, which prunes the built-in model, and set fields.
 #[derive(Clone, Debug, Default)]
 #[non_exhaustive]
 pub struct Job {
@@ -15,13 +18,22 @@ pub struct Job {
     pub mock_size: Option<u64>,
     /// The pattern, or the share to remove.
     pub sparsity: Sparsity,
-    /// Where the result goes; by default `<model>-2of4`, or `output.tb` for the `tb` format.
+    /// The type to quantize to. If nothing is pruned, it is int4 by default, or iq4 for a GGUF output.
+    pub weights: Option<WeightType>,
+    /// The inputs that share a scale: 32, 64 or 128. By default 64, or 32 for iq4, for GGUF, or if a layer needs it.
+    pub group_size: Option<u64>,
+    /// What quantization does with the token table and the LM head: by default int8 in `packed` and `gguf`.
+    pub embeddings: Option<Embeddings>,
+    /// Keeps all scales positive, for the one mode of vLLM that misreads signed ones.
+    pub positive_scales: bool,
+    /// Where the result goes; by default `<model>-2of4` or `<model>-int4`, or `output.tb` for the `tb` format.
     pub output: Option<PathBuf>,
-    /// By default `tb` if the model is a `.safetensors` file, else `hf`.
+    /// By default `gguf` if the output is named so, `tb` if a `.safetensors` file is pruned, `packed` if one is
+    /// quantized, and else `hf`.
     pub format: Option<Format>,
     /// How the result is stored in that format.
     pub storage: Storage,
-    /// By default ADMM, or EHAP if the sparsity, `ehap` or `fisher` calls for it.
+    /// By default ADMM, or EHAP if the sparsity, `ehap` or `fisher` calls for it. If nothing is pruned, GPTQ.
     pub method: Option<Method>,
     /// Leaves the MLPs' inner channels in their order, as adapters of the dense model need. So does naming a method.
     pub keep_order: bool,
@@ -62,4 +74,20 @@ pub struct Job {
     /// Goes on with an unfinished job for the same output, if there is one. Its model, text, settings and kind of device
     /// must be the same.
     pub resume: bool,
+}
+
+impl Job {
+    pub(super) fn only_quantizes(&self) -> bool {
+        self.sparsity == Sparsity::Dense
+    }
+
+    /// The type that it quantizes to, if it does, given its output's format.
+    pub(super) fn weight_type(&self, format: Format) -> Option<WeightType> {
+        let usual = if format == Format::Gguf { WeightType::Iq4 } else { WeightType::Int4 };
+        self.weights.or(self.only_quantizes().then_some(usual))
+    }
+
+    pub(super) fn quantizes(&self) -> bool {
+        self.only_quantizes() || self.weights.is_some()
+    }
 }

@@ -3,22 +3,24 @@
 use super::settings::Job;
 use crate::formats::has_extension;
 use crate::solvers::PruneTarget;
-use crate::types::{Effort, Method, Result, TuningSettings, require};
+use crate::types::{Effort, Format, Grid, Method, Optimizer, Result, TuningSettings, WeightType, require};
 
 /// Gives the method that a valid job names or implies, and the target of its first round.
 pub fn validate(job: &Job) -> Result<(Method, PruneTarget)> {
     let target = PruneTarget {
-        sparsity: job.sparsity.checked()?,
+        sparsity: if job.only_quantizes() { job.sparsity } else { job.sparsity.checked()? },
         round: 1,
         ehap: job.ehap.unwrap_or_default(),
         coring: job.coring.unwrap_or_default(),
     };
     target.ehap.check()?;
     job.tuning.check()?;
-    let is_structured = job.sparsity.pattern().is_some();
+    validate_quantization(job)?;
+    let is_structured = job.sparsity.pattern().is_some() || job.only_quantizes();
     let implies_ehap =
         job.ehap.is_some() || job.coring.is_some() || job.fisher.is_some() || job.mock_size.is_some() || !is_structured;
-    let method = job.method.unwrap_or(if implies_ehap { Method::Ehap } else { Method::Admm });
+    let pruner = if implies_ehap { Method::Ehap } else { Method::Admm };
+    let method = job.method.unwrap_or(if job.only_quantizes() { Method::Gptq } else { pruner });
     let is_scored = matches!(method, Method::Ehap | Method::Magnitude);
     let usual = TuningSettings::default();
     let sets_distillation = (job.tuning.minutes, job.tuning.distill_tokens) != (usual.minutes, None);
@@ -60,4 +62,35 @@ pub fn validate(job: &Job) -> Result<(Method, PruneTarget)> {
         ),
     ])?;
     Ok((method, target))
+}
+
+fn validate_quantization(job: &Job) -> Result<()> {
+    let rounds = |method| matches!(method, Method::Gptq | Method::Rtn);
+    let sets_grid = job.group_size.is_some() || job.embeddings.is_some() || job.positive_scales;
+    require(&[
+        (job.quantizes() || !sets_grid, "--group-size, --embeddings and --positive-scales need --weights"),
+        (!job.only_quantizes() || job.method.is_none_or(rounds), "the --method of `quantize` is gptq or rtn"),
+        (
+            job.only_quantizes() || !job.method.is_some_and(rounds),
+            "gptq and rtn prune nothing; use `tb-prune quantize`",
+        ),
+        (job.group_size.is_none_or(|size| Grid::GROUP_SIZES.contains(&size)), "--group-size must be 32, 64 or 128"),
+        (
+            job.group_size.is_none() || job.weights != Some(WeightType::Fp8),
+            "fp8 has one scale for each row; leave out --group-size",
+        ),
+        (
+            job.only_quantizes() || job.weights != Some(WeightType::Iq4),
+            "iq4 has no zero, so a pruned model would not stay so; choose --weights int4",
+        ),
+        (!job.quantizes() || job.mock_size.is_none(), "the mock tensor cannot be quantized; leave out --weights"),
+        (
+            !job.quantizes() || job.format != Some(Format::Tb),
+            "the format tb holds only floats; choose --format packed, hf or gguf",
+        ),
+        (
+            !job.quantizes() || job.tuning.optimizer == Optimizer::Adam,
+            "only --optimizer adam trains through the rounding",
+        ),
+    ])
 }

@@ -39,6 +39,8 @@ mod loss;
 mod memory;
 
 mod checked;
+
+mod gguf;
 mod network;
 mod tape;
 

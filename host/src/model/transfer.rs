@@ -96,6 +96,11 @@ impl Transfer {
         Ok(())
     }
 
+    /// Room for some rows of bytes, of this width.
+    pub fn byte_rows(&self, width: u64) -> Matrix {
+        self.buffer.reused(DType::U8, self.buffer.bytes() as u64 / width, width)
+    }
+
     fn piece_bytes(&self, dtype: DType) -> usize {
         (self.buffer.cols * dtype.bytes()) as usize
     }

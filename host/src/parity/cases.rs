@@ -6,6 +6,7 @@ use tb_kernels::{Activation, Nm, score_key};
 use super::builder::{Builder, Values};
 use super::case::{Case, Draw};
 use super::image::encode;
+use super::rounding;
 use super::shapes::{attention, attention_backward, convolution, gemm, linear};
 use crate::device::Op;
 use crate::types::DType::{Bf16, F32, U8, U16, U32};
@@ -328,7 +329,7 @@ pub fn build(name: &str, Draw { seed, sizes: [rows, cols, depth] }: Draw) -> Opt
             let (dense, state) = (b.input(F32, few, width), b.input(F32, few, width));
             AdmmProject { dense, state, step: b.output(Bf16, few, width), mask, pattern, drop }.into()
         }
-        _ => return None,
+        _ => rounding::build(b, name, [few, cols, depth])?,
     };
     Some(Case { image: builder.image, op, has_small_integers: builder.values == Values::SmallIntegers })
 }

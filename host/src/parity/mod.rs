@@ -8,6 +8,7 @@ mod case;
 mod cases;
 mod image;
 mod oracle;
+mod rounding;
 mod shapes;
 
 pub use case::Draw;

@@ -22,7 +22,7 @@ fn fenced(command: &str) -> String {
 
 pub fn card(report: &Report) -> String {
     let base = report.hub_model.as_ref().map(|name| format!("base_model: {}\n", serde_json::json!(name)));
-    let mut table = vec!["| | Dense | Pruned |\n|---|---|---|".to_owned()];
+    let mut table = vec![format!("| | Dense | {} |\n|---|---|---|", report.label())];
     if report.plan.held_out_tokens > 0 {
         table.push(format!(
             "| Perplexity | {} | {} |",
@@ -35,9 +35,11 @@ pub fn card(report: &Report) -> String {
         format!("| Weights | {source} | {output} stored, {packed} if packed |")
     }));
     let recipe = report.recipe().into_iter().map(|[label, value]| format!("- **{label}:** {}", escaped(&value)));
+    let pruned = if report.is_pruned() { "- pruned\n- sparse\n" } else { "" };
+    let quantized = if report.plan.quantization.is_some() { "- quantized\n" } else { "" };
     let fallbacks = report.fallbacks.len();
     let paragraphs = [
-        Some(format!("---\n{}tags:\n- pruned\n- sparse\n- tb-prune\n---", base.unwrap_or_default())),
+        Some(format!("---\n{}tags:\n{pruned}{quantized}- tb-prune\n---", base.unwrap_or_default())),
         Some(format!("# {}", escaped(&report.title()))),
         Some(format!(
             "Made by {}. The source model's licence and limits apply. [report.html](report.html) and \

@@ -9,14 +9,14 @@ mod sizes;
 mod summary;
 
 use std::collections::BTreeMap;
-use std::path::Path;
+use std::path::{Path, PathBuf};
 
 use serde::{Deserialize, Serialize};
 pub use sizes::Sizes;
 
-use crate::formats::{cannot_write, read_json};
+use crate::formats::{Checkpoint, Staged, Tensor, cannot_write, has_extension, read_json};
 use crate::journal::{Completion, Curve, Fallback, LayerReport, Results, StageReport};
-use crate::types::{Effort, Error, Plan, Result};
+use crate::types::{Effort, Error, Level, Observer, Pattern, Plan, Result};
 
 /// What a job did, and how well.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
@@ -33,6 +33,12 @@ pub struct Report {
     pub dense_perplexity: Option<f64>,
     /// The perplexity of the written result on the same windows.
     pub pruned_perplexity: Option<f64>,
+    /// The KL divergence of the written result from the source on the same windows, in nats a token.
+    #[serde(default)]
+    pub kl: Option<f64>,
+    /// The bits that a weight of the pruned or quantized layers takes as it is stored, with its scales and indices.
+    #[serde(default)]
+    pub bits_per_weight: Option<f64>,
     /// The score after each stage.
     #[serde(default)]
     pub stages: Vec<StageReport>,
@@ -67,7 +73,7 @@ pub struct Report {
     /// What the source and the result write after the same prompts.
     #[serde(default)]
     pub completions: Vec<Completion>,
-    /// Each pruned layer.
+    /// Each pruned or quantized layer.
     pub layers: Vec<LayerReport>,
 }
 
@@ -85,6 +91,8 @@ impl Report {
             plan,
             dense_perplexity: scored.map(|(_, dense)| dense),
             pruned_perplexity: scored.and_then(|(best, _)| best.perplexity),
+            kl: scored.and_then(|(best, _)| best.kl_divergence),
+            bits_per_weight: None,
             applied_effort: Some(results.best_stage().map_or(Effort::Fast, |best| best.effort)),
             stages: results.stages,
             text_hash: None,
@@ -101,9 +109,9 @@ impl Report {
         }
     }
 
-    /// Reads the report.json in the folder of a result.
+    /// Reads the report.json in the folder of a result, or the one beside a GGUF file.
     pub fn load(folder: &Path) -> Result<Self> {
-        let path = folder.join(Self::FILE);
+        let path = Self::path_of(folder, Self::FILE);
         let json: serde_json::Value = read_json(&path)?;
         let fail = |why: String| Error::Model(format!("{} {why}", path.display()));
         match json["format_version"].as_u64() {
@@ -114,18 +122,66 @@ impl Report {
         }
     }
 
-    /// Writes it as JSON, as a page and as a model card.
-    pub(crate) fn save(&self, folder: &Path) -> Result<()> {
+    /// Where a result has one of the report's files: in its folder, or for `NAME.gguf` beside it as `NAME.gguf.FILE`.
+    fn path_of(result: &Path, name: &str) -> PathBuf {
+        if is_one_file(result) { result.with_added_extension(name) } else { result.join(name) }
+    }
+
+    /// Writes it as JSON and as a page, and into a folder also as a model card.
+    fn save(&self, result: &Path) -> Result<()> {
         let json = serde_json::to_string_pretty(self).map_err(|error| Error::Internal(error.to_string()))?;
-        for (name, text) in [(Self::FILE, json + "\n"), (Self::PAGE, page::page(self)?), (Self::CARD, card::card(self))]
-        {
-            std::fs::write(folder.join(name), text).map_err(cannot_write(&folder.join(name)))?;
+        let card = (!is_one_file(result)).then(|| (Self::CARD, card::card(self)));
+        for (name, text) in [(Self::FILE, json + "\n"), (Self::PAGE, page::page(self)?)].into_iter().chain(card) {
+            let path = Self::path_of(result, name);
+            std::fs::write(&path, text).map_err(cannot_write(&path))?;
         }
         Ok(())
+    }
+
+    /// Saves it with a finished result, and gives that its name. A folder gets `card` in place of a new model card.
+    /// Beside a GGUF file, only an earlier report is replaced.
+    pub(crate) fn commit(
+        &self,
+        staged: &mut Staged,
+        result: &Path,
+        card: Option<Vec<u8>>,
+        observer: &dyn Observer,
+    ) -> Result<()> {
+        if !is_one_file(result) {
+            self.save(result)?;
+            card.map_or(Ok(()), |text| std::fs::write(result.join(Self::CARD), text)).map_err(cannot_write(result))?;
+            return staged.commit(result);
+        }
+        staged.commit(result)?;
+        let (file, is_ours) = (staged.destination(), Self::load(staged.destination()).is_ok());
+        let is_taken = |path: &PathBuf| path.symlink_metadata().is_ok_and(|about| !is_ours || !about.is_file());
+        let outcome = match [Self::FILE, Self::PAGE].map(|name| Self::path_of(file, name)).into_iter().find(is_taken) {
+            Some(path) => Err(Error::Output(format!("{} is not a report of tb-prune", path.display()))),
+            None => self.save(file),
+        };
+        outcome.unwrap_or_else(|error| observer.say(Level::Warn, format!("the report is not saved: {error}")));
+        Ok(())
+    }
+
+    /// Fills in the sizes of a written result, whose N:M layers `pattern_of` tells.
+    pub(crate) fn measure(
+        &mut self,
+        source_bytes: u64,
+        output: &Checkpoint,
+        pattern_of: impl Fn(&Tensor) -> Option<Pattern>,
+    ) {
+        let layers = || self.layers.iter().filter_map(|layer| output.get(&layer.name));
+        let [bytes, count] = [Tensor::stored_bytes, Tensor::count].map(|figure| layers().map(figure).sum::<u64>());
+        self.bits_per_weight = (count > 0).then(|| 8.0 * bytes as f64 / count as f64);
+        self.sizes = Some(Sizes::new(source_bytes, output, pattern_of));
     }
 
     /// The model card in its folder, if someone has changed it.
     pub(crate) fn edited_card(&self, folder: &Path) -> Option<Vec<u8>> {
         std::fs::read(folder.join(Self::CARD)).ok().filter(|text| text != card::card(self).as_bytes())
     }
+}
+
+fn is_one_file(result: &Path) -> bool {
+    has_extension(result, "gguf") && !result.is_dir()
 }

@@ -14,7 +14,9 @@ pub fn page(report: &Report) -> Result<String> {
     let is_distillation = |curve: &&Curve| curve.name == "distillation";
     let stages = report.stages.iter().map(|stage| {
         let figures = [stage.perplexity, stage.kl_divergence].map(figure);
-        json!({ "effort": stage.effort, "figures": figures, "kept": stage.kept })
+        // In a job that prunes and quantizes, two stages have each of the lower efforts.
+        let name = if report.plan.quantization.is_some() { format!(" ({})", stage.name) } else { String::new() };
+        json!({ "effort": format!("{}{name}", stage.effort), "figures": figures, "kept": stage.kept })
     });
     let ratio = report.pruned_perplexity.zip(report.dense_perplexity).map(|(pruned, dense)| figure(pruned / dense));
     let sizes = report.sizes.map(|sizes| {
@@ -26,6 +28,7 @@ pub fn page(report: &Report) -> Result<String> {
     times.sort_by(|a, b| b.1.total_cmp(&a.1));
     let context = json!({
         "title": report.title(),
+        "label": report.label(),
         "generator": report.generator,
         "collapse": report.collapse(),
         "dense": figure(report.dense_perplexity),

@@ -1,13 +1,10 @@
 //! What a job's weights take on disk.
 
-use std::collections::HashSet;
-
 use serde::{Deserialize, Serialize};
 
-use crate::formats::packed::Layout;
+use crate::formats::packed::Packing;
 use crate::formats::{Checkpoint, Tensor};
-use crate::journal::LayerReport;
-use crate::types::Sparsity;
+use crate::types::Pattern;
 
 /// The bytes of all tensors.
 #[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
@@ -17,7 +14,7 @@ pub struct Sizes {
     pub source_bytes: u64,
     /// In the result, as it is stored.
     pub output_bytes: u64,
-    /// In the result, with each N:M layer as its kept values and an index for each.
+    /// In the result, as the packed format would store it.
     pub packed_bytes: u64,
 }
 
@@ -27,12 +24,8 @@ impl Sizes {
     }
 
     /// What `inspect` would find, but from the shapes alone, which spares a pass over the weights.
-    pub(crate) fn new(source_bytes: u64, output: &Checkpoint, sparsity: Sparsity, layers: &[LayerReport]) -> Self {
-        let pruned: HashSet<_> = layers.iter().map(|layer| &layer.name).collect();
-        let packed = |tensor: &Tensor| {
-            let pattern = sparsity.pattern().filter(|_| pruned.contains(&tensor.name));
-            pattern.and_then(|pattern| Layout::of(tensor, pattern).bytes()).unwrap_or(tensor.stored_bytes())
-        };
+    pub(crate) fn new(source_bytes: u64, output: &Checkpoint, pattern_of: impl Fn(&Tensor) -> Option<Pattern>) -> Self {
+        let packed = |tensor| Packing::smallest(tensor, None, pattern_of(tensor)).bytes();
         Self {
             source_bytes,
             output_bytes: Self::stored(output),

@@ -2,14 +2,29 @@
 
 use super::Report;
 use super::figures::{duration, short};
-use crate::types::Effort;
+use crate::types::{Effort, Embeddings, Sparsity};
 
 impl Report {
     /// Such as `SmolLM2-135M pruned to 2:4`.
     pub(super) fn title(&self) -> String {
         let model = self.hub_model.as_ref().unwrap_or(&self.plan.model);
         let name = model.rsplit(['/', '\\']).find(|word| !word.is_empty()).unwrap_or(model);
-        format!("{name} pruned to {}", self.plan.sparsity)
+        let pruned = self.is_pruned().then(|| format!("pruned to {}", self.plan.sparsity));
+        let quantized = self.plan.quantization.map(|own| format!("quantized to {}", own.weights));
+        format!("{name} {}", Vec::from_iter(pruned.into_iter().chain(quantized)).join(" and "))
+    }
+
+    pub(super) fn is_pruned(&self) -> bool {
+        self.plan.sparsity != Sparsity::Dense
+    }
+
+    /// What the result is called beside the dense model.
+    pub(super) fn label(&self) -> &'static str {
+        match (self.is_pruned(), self.plan.quantization) {
+            (true, None) => "Pruned",
+            (true, Some(_)) => "Compressed",
+            (false, _) => "Quantized",
+        }
     }
 
     /// How the model was made, as labels and their values.
@@ -27,8 +42,10 @@ impl Report {
         let effort = self.applied_effort.unwrap_or(plan.effort);
         let rows = [
             ("Source", Some(plan.model.clone())),
-            ("Sparsity", Some(sparsity)),
-            ("Pruned", Some(format!("{} layers, with {pruned} of {all} parameters", self.layers.len()))),
+            ("Sparsity", self.is_pruned().then_some(sparsity)),
+            ("Weights", plan.quantization.map(|own| format!("{own}, rounded by {}", own.method))),
+            ("Embeddings", plan.quantization.filter(|own| own.embeddings == Embeddings::Int8).map(|_| "int8".into())),
+            (self.label(), Some(format!("{} layers, with {pruned} of {all} parameters", self.layers.len()))),
             ("Left dense", Some(plan.layers_left_dense.len()).filter(|&n| n > 0).map(|n| format!("{n} linear layers"))),
             ("Method", Some(format!("{}, effort {effort}, seed {}", plan.method, plan.seed))),
             ("Dropped", self.dropped_stages()),

@@ -1,9 +1,13 @@
 //! Factoring a Hessian with as much damping as it needs.
 
+use std::fmt;
+
 use crate::device::Engine;
 use crate::linalg::Cholesky;
 use crate::types::{Error, Result};
 
+/// The share of the Hessian's diagonal that is added to it, as published for SparseGPT and GPTQ.
+const DAMPING: f32 = 0.01;
 /// Each retry has ten times the damping of the attempt before it.
 const MAX_RETRIES: i32 = 6;
 
@@ -14,6 +18,21 @@ pub struct Retry {
     pub column: u32,
     /// The damping that succeeded.
     pub damping: f32,
+}
+
+impl fmt::Display for Retry {
+    fn fmt(&self, formatter: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(
+            formatter,
+            "its Hessian would not factor at column {}; damping was raised to {}",
+            self.column, self.damping
+        )
+    }
+}
+
+/// With fewer tokens than inputs, many weights fit them equally well. More damping prefers those near the dense ones.
+pub fn damping_for(tokens: u64, inputs: u64) -> f32 {
+    if tokens < inputs { (0.1 * inputs as f32 / tokens as f32).min(1.0) } else { DAMPING }
 }
 
 /// Factors a damped Hessian, raising the damping until it is positive definite. `write_hessian(damping)` must put the

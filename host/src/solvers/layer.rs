@@ -2,30 +2,49 @@
 
 use tb_kernels::ops::{Convert, Correlation, Epilogue, GatherColumns, GatherRows, RowDot};
 
-use super::damping::Retry;
+use super::damping::damping_for;
 use super::workspace::Workspace;
 use super::{admm, sparsegpt, wanda};
 use crate::device::{Arena, DeviceInfo, Engine, View, gemm};
 use crate::types::{CoringSettings, DType, Error, Matrix, Method, Pattern, Result};
 
-/// The share of the Hessian's diagonal that is added to it, as published for SparseGPT.
-const DAMPING: f32 = 0.01;
-
 /// What a solve found.
 pub struct Solution {
-    /// The sparse weights, f32, in the solver's memory.
+    /// The sparse weights or the codes, f32, in the solver's memory.
     pub weights: Matrix,
     /// For each row, the squared change of its output on the calibration tokens.
     pub errors: Vec<f32>,
     /// For each row, its squared dense output.
     pub outputs: Vec<f32>,
-    /// The method that was used, which is magnitude after a fallback.
+    /// The method that was used, which is one that needs no text after a fallback.
     pub method: Method,
     /// A warning for each thing that did not go as usual.
     pub remarks: Vec<String>,
 }
 
 impl Solution {
+    /// One whose errors are not known, and so are NaN.
+    pub(super) fn unmeasured(weights: Matrix, method: Method) -> Self {
+        let unknown = vec![f32::NAN; weights.rows as usize];
+        Self { weights, errors: unknown.clone(), outputs: unknown, method, remarks: Vec::new() }
+    }
+
+    /// What `solve` finds from so many tokens, or if their statistics are of no use, what `fall_back` does, given why.
+    pub(super) fn or_else(
+        tokens: u64,
+        solve: impl FnOnce() -> Result<Self>,
+        fall_back: impl FnOnce(&str) -> Result<Self>,
+    ) -> Result<Self> {
+        match (tokens > 0).then(solve) {
+            None => fall_back("it saw no token"),
+            Some(Err(Error::Numerical(why))) => fall_back(&why),
+            Some(Ok(solution)) if !solution.errors.iter().all(|error| error.is_finite()) => {
+                fall_back("its outputs overflow")
+            }
+            Some(outcome) => outcome,
+        }
+    }
+
     /// The squared change of the output over the squared dense output, for all rows together, if it is known.
     pub fn relative_error(&self) -> Option<f64> {
         let [errors, outputs] =
@@ -83,29 +102,23 @@ impl LayerSolver {
         gram: Matrix,
         tokens: u64,
     ) -> Result<Solution> {
-        let why = match (tokens > 0).then(|| self.solve_by(engine, method, coring, gram, tokens)) {
-            None => "it saw no token".into(),
-            Some(Err(Error::Numerical(why))) => why,
-            Some(Ok(solution)) if !solution.errors.iter().all(|error| error.is_finite()) => {
-                "its outputs overflow".into()
-            }
-            Some(outcome) => return outcome,
-        };
-        Ok(Solution { remarks: vec![format!("pruned by magnitude, because {why}")], ..self.by_magnitude(engine)? })
+        Solution::or_else(
+            tokens,
+            || self.solve_by(engine, method, coring, gram, tokens),
+            |why| {
+                Ok(Solution {
+                    remarks: vec![format!("pruned by magnitude, because {why}")],
+                    ..self.by_magnitude(engine)?
+                })
+            },
+        )
     }
 
     /// Keeps the largest of the weights in [`Self::dense`]. Its errors are NaN.
     pub fn by_magnitude(&self, engine: &Engine) -> Result<Solution> {
         engine.run(Convert { source: self.dense, out: self.workspace.result, reverse: false })?;
         self.workspace.selector.keep_largest(engine, self.workspace.result, self.dense)?;
-        let (unknown, remarks) = (vec![f32::NAN; self.dense.rows as usize], Vec::new());
-        Ok(Solution {
-            weights: self.workspace.result,
-            errors: unknown.clone(),
-            outputs: unknown,
-            method: Method::Magnitude,
-            remarks,
-        })
+        Ok(Solution::unmeasured(self.workspace.result, Method::Magnitude))
     }
 
     fn solve_by(
@@ -116,8 +129,7 @@ impl LayerSolver {
         gram: Matrix,
         tokens: u64,
     ) -> Result<Solution> {
-        // With fewer tokens than inputs, many weights fit them equally well. Damping prefers those near the dense ones.
-        let damping = if tokens < gram.rows { (0.1 * gram.rows as f32 / tokens as f32).min(1.0) } else { DAMPING };
+        let damping = damping_for(tokens, gram.rows);
         let retry = match method {
             Method::Admm => admm::solve(&self.workspace, engine, gram, damping)?,
             Method::SparseGpt => sparsegpt::solve(&self.workspace, engine, gram, damping)?,
@@ -125,7 +137,7 @@ impl LayerSolver {
                 wanda::solve(&self.workspace, engine, gram, coring)?;
                 None
             }
-            Method::Magnitude | Method::Ehap => return Err(Error::Internal(format!("{method} takes no Gram matrix"))),
+            _ => return Err(Error::Internal(format!("{method} does not prune from a Gram matrix"))),
         };
         let dead = self.workspace.norms.measure(engine, gram, 0.0)?;
         engine.run(Correlation {
@@ -145,9 +157,7 @@ impl LayerSolver {
             (tokens < gram.rows)
                 .then(|| format!("it saw only {tokens} tokens for its {} inputs, so {remedy}", gram.rows)),
             (dead > 0).then(|| format!("{dead} of its inputs are always 0 on this text, so their weights went first")),
-            retry.map(|Retry { column, damping }| {
-                format!("its Hessian would not factor at column {column}; damping was raised to {damping}")
-            }),
+            retry.map(|retry| retry.to_string()),
         ];
         Ok(Solution {
             weights: self.workspace.result,

@@ -1,10 +1,12 @@
 //! Adam and SGD for weights that stay N:M sparse. With Adam the masks can be learned at first, and are then frozen.
+//! Quantized weights stay on their grid.
 
 use tb_kernels::ops::{MaskStep, OptimizerStep, RowDot};
 
 use super::selector::Selector;
+use super::trained_codes::{RoundingRates, TrainedCodes};
 use crate::device::{Arena, Engine, View};
-use crate::types::{DType, Matrix, Optimizer, Pattern, Result};
+use crate::types::{DType, Grid, Matrix, Optimizer, Pattern, Result};
 
 /// The decay rates of the first and the second moment.
 const BETAS: [f32; 2] = [0.9, 0.95];
@@ -50,13 +52,23 @@ pub struct TrainedTensor {
     /// Steps since the optimizer state was reset, for bias correction.
     pub steps: i32,
     learns_mask: bool,
+    /// The state of a quantized tensor, which has no other.
+    pub codes: Option<TrainedCodes>,
 }
 
 impl TrainedTensor {
     /// The weights and the optimizer state. With `scale` and `steps`, they suffice to resume training with a fixed
     /// mask.
     pub fn matrices(&self) -> impl Iterator<Item = Matrix> + use<> {
-        [self.weights, self.master, self.momentum, self.variance].into_iter().filter(Matrix::is_present)
+        let floats = [self.weights, self.master, self.momentum, self.variance].into_iter().filter(Matrix::is_present);
+        floats.chain(self.codes.into_iter().flat_map(|codes| codes.matrices()))
+    }
+
+    /// Plans Adam's state of a quantized tensor.
+    pub fn quantized(arena: &mut Arena, weights: Matrix, gradient: Matrix, grid: Grid, rates: RoundingRates) -> Self {
+        let ([mask, master, momentum, variance], codes) =
+            ([Matrix::ABSENT; 4], Some(TrainedCodes::new(arena, grid, weights, rates)));
+        Self { weights, gradient, mask, master, momentum, variance, scale: 0.0, steps: 0, learns_mask: false, codes }
     }
 }
 
@@ -98,7 +110,18 @@ impl MaskedOptimizer {
         let slots = if is_sparse && !learns_mask { mask.cols * u64::from(pattern.n) } else { count };
         let variance = arena.optional(self.optimizer == Optimizer::Adam, DType::Bf16, 1, slots);
         let (master, momentum) = (arena.matrix(DType::F32, 1, slots), arena.matrix(DType::Bf16, 1, slots));
-        TrainedTensor { weights, gradient, mask, master, momentum, variance, scale: 0.0, steps: 0, learns_mask }
+        TrainedTensor {
+            weights,
+            gradient,
+            mask,
+            master,
+            momentum,
+            variance,
+            scale: 0.0,
+            steps: 0,
+            learns_mask,
+            codes: None,
+        }
     }
 
     /// Starts on the weights as they now are, whose mean magnitude is `typical`.
@@ -123,6 +146,9 @@ impl MaskedOptimizer {
         parameter.steps = parameter.steps.saturating_add(1);
         let TrainedTensor { weights, gradient, mask, master, momentum, variance, steps, .. } = *parameter;
         let (is_first, [first, second]) = (steps == 1, BETAS.map(|decay| 1.0 - f64::from(decay).powi(steps)));
+        if let Some(codes) = parameter.codes {
+            return codes.step(engine, [weights, gradient], [schedule.learning_rate(), second.sqrt() / first], BETAS);
+        }
         if is_first && self.optimizer == Optimizer::Sgd {
             parameter.scale *= self.sgd_scale(engine, gradient)?;
         }

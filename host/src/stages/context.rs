@@ -6,11 +6,12 @@ use tb_kernels::ops::Convert;
 
 use super::selection::Selection;
 use crate::calibration::{Split, TextSampler, Windows};
-use crate::device::Engine;
-use crate::formats::{Checkpoint, HfWriter, Tensor, values};
+use crate::device::{Engine, View};
+use crate::formats::{Checkpoint, HfWriter, Quantized, Tensor, values};
 use crate::journal::Journal;
 use crate::model::{Block, Transfer};
-use crate::types::{DType, Matrix, Result};
+use crate::solvers::Codes;
+use crate::types::{DType, Matrix, Precision, Result};
 
 /// How a stage records its progress, so that a killed job goes on from the middle of it.
 pub trait ResumePoints {
@@ -75,6 +76,23 @@ impl StageContext<'_, '_> {
         }
         let reload = |bytes: &[u8]| other_type.map_or(Ok(()), |stored| transfer.upload(engine, bytes, stored, place));
         self.write_and_show(tensor, |bytes| transfer.download(engine, source, tensor, bytes), reload)
+    }
+
+    /// Writes a quantized tensor's next rows, and leaves in `place` what loading them back would.
+    pub fn store_quantized(&mut self, transfer: Transfer, tensor: &Tensor, source: Codes, place: Matrix) -> Result<()> {
+        let (engine, room, mut codes) =
+            (self.engine, transfer.byte_rows(place.cols), vec![0; (place.rows * place.cols) as usize]);
+        for (top, piece) in (0..).step_by(room.rows as usize).zip(codes.chunks_mut(room.bytes())) {
+            let (rows, bytes) = (top..place.rows.min(top + room.rows), room.top(piece.len() as u64 / place.cols));
+            source.rows_in(rows.clone()).expand(engine, place.rows_in(rows), bytes)?;
+            engine.download(bytes, piece)?;
+        }
+        let rows = Quantized { grid: source.grid, codes, scales: engine.fetch(source.scales)? };
+        // Only an f16 tensor is rounded twice on its way to the device.
+        if tensor.dtype() == Some(DType::F16) {
+            transfer.upload(engine, &rows.expand(Precision::F16), DType::F16, place)?;
+        }
+        self.writer.write_quantized(tensor, &rows)
     }
 
     /// If an earlier job finished the block with this index, loads its result and gives true.

@@ -1,16 +1,18 @@
 //! The end of a job and all of `convert`: writes a checkpoint in the format that was asked for.
 
-use std::path::Path;
+use std::path::{Path, PathBuf};
 
-use crate::formats::{Checkpoint, HfWriter, TbWriter, Tensor, has_extension, packed, values};
+use crate::formats::{Checkpoint, HfWriter, TbWriter, Tensor, compressed_tensors, gguf, has_extension, packed, values};
 use crate::journal::Journal;
-use crate::types::{Error, Format, IndexOverrides, Pattern, Precision, Result};
+use crate::model::Model;
+use crate::types::{Error, Format, Grid, IndexOverrides, Pattern, Precision, Result, WeightType};
 
 /// How a result is stored, beside its format.
 #[derive(Clone, Debug, Default, PartialEq)]
 #[non_exhaustive]
 pub struct Storage {
-    /// The type of all floats. By default each keeps its own in `hf`, and becomes f32 in `tb`.
+    /// The type of all floats. By default each keeps its own, but becomes f32 in `tb`. In `hf` it also expands
+    /// quantized layers to plain weights.
     pub dtype: Option<Precision>,
     /// For `tb`: leaves out the tensors' own files, which hold the same again.
     pub tbm_only: bool,
@@ -23,27 +25,87 @@ pub fn note_losses(source: &Checkpoint, format: Format, journal: &mut Journal) {
     if let Some(message) = source.ignored_adapter() {
         journal.fall_back("adapter", message);
     }
-    if format != Format::Tb && source.config.as_ref().is_some_and(|config| config.contains_key("sparsity_config")) {
+    let has_config = matches!(format, Format::Hf | Format::Packed);
+    if has_config && source.config.as_ref().is_some_and(|config| config.contains_key("sparsity_config")) {
         journal.fall_back("config.json", "its sparsity_config is left out, because serving stacks refuse that key");
     }
 }
 
-/// Refuses an output whose name promises one file of a format that is not written, and would get a folder.
-pub fn check_output_name(path: &Path) -> Result<()> {
+/// The format that was asked for, or else the one that an output's name implies. It refuses a name that promises one
+/// file of another format, and a GGUF file whose name would not tell what it is.
+pub fn format_of_output(path: &Path, format: Option<Format>) -> Result<Option<Format>> {
     let is_named_as_folder = path.as_os_str().as_encoded_bytes().ends_with(b"/");
-    match ["gguf", "ggml", "safetensors", "onnx", "bin", "pt", "pth"].into_iter().find(|end| has_extension(path, end)) {
-        Some(end) if !is_named_as_folder => Err(Error::Usage(format!(
-            "the output {} is named as a .{end} file, but the result is a folder in the format hf, packed or tb; \
-             name a folder{}",
-            path.display(),
-            if end == "gguf" { ", and give an hf one to llama.cpp's convert_hf_to_gguf.py" } else { "" }
-        ))),
-        _ => Ok(()),
-    }
+    let endings = ["gguf", "ggml", "safetensors", "onnx", "bin", "pt", "pth"];
+    let why = match (endings.into_iter().find(|end| has_extension(path, end) && !is_named_as_folder), format) {
+        (Some("gguf"), None | Some(Format::Gguf)) => return Ok(Some(Format::Gguf)),
+        (_, Some(Format::Gguf)) => "will be one GGUF file; end its name in .gguf".into(),
+        (Some(end), _) => {
+            format!(
+                "is named as a .{end} file, but the result is a folder in the format hf, packed or tb; name a folder"
+            )
+        }
+        (None, _) => return Ok(format),
+    };
+    Err(Error::Usage(format!("the output {} {why}", path.display())))
 }
 
 impl Storage {
-    /// Fills a folder from a checkpoint, opens the result, and compares the two.
+    /// Whether the format stores the codes of quantized tensors, and does not expand them.
+    fn keeps_codes(&self, format: Format) -> bool {
+        format != Format::Tb && (format != Format::Hf || self.dtype.is_none())
+    }
+
+    /// Refuses a model that the format cannot hold with its tensors on these grids, and names the nearest that can.
+    pub(crate) fn check(
+        &self,
+        format: Format,
+        source: &Checkpoint,
+        grid_of: impl Fn(&Tensor) -> Option<Grid>,
+    ) -> Result<()> {
+        let quantized = || source.tensors().iter().filter_map(|tensor| Some((tensor, grid_of(tensor)?)));
+        let is_stacked = |projection_experts| format == Format::Hf || projection_experts > 1;
+        match format {
+            Format::Hf if self.keeps_codes(format) && quantized().next().is_some() => {
+                let mut layers = quantized().filter(|(tensor, _)| tensor.is_block_linear());
+                if let Some(why) = layers.find_map(|(tensor, grid)| compressed_tensors::objection(tensor, grid)) {
+                    return Err(Error::Usage(format!(
+                        "the format hf, which is compressed-tensors, {why}; choose --format gguf or packed, or expand \
+                         the weights with --dtype bf16"
+                    )));
+                }
+                if source.config.is_none() {
+                    return Err(Error::Usage(
+                        "a quantized model in the format hf needs a config.json; choose --format packed".into(),
+                    ));
+                }
+            }
+            Format::Gguf => {
+                if quantized().any(|(_, grid)| grid.weights == WeightType::Fp8) {
+                    return Err(Error::Usage("GGUF has no fp8; choose --weights int8, or --format hf".into()));
+                }
+                if self.dtype == Some(Precision::F64) {
+                    return Err(Error::Usage("llama.cpp does not compute in f64; choose --dtype f32".into()));
+                }
+                Model::new(source)?.describe_as_gguf()?;
+            }
+            _ => return Ok(()),
+        }
+        // vLLM joins the layers that share an input, and llama.cpp the experts of a layer.
+        let spec = Model::spec_of(source).ok();
+        for projection in spec.iter().flat_map(|spec| spec.projections()).filter(|own| is_stacked(own.experts)) {
+            let (layers, grid) = (projection.layers(), |name: &str| source.get(name).and_then(&grid_of));
+            if let Some(other) = layers.iter().find(|other| grid(&other.name) != grid(&layers[0].name)) {
+                return Err(Error::Usage(format!(
+                    "only one of {} and {} is quantized, but loaders of the format {format} join them; --exclude both \
+                     or neither, or choose --format packed",
+                    layers[0].name, other.name
+                )));
+            }
+        }
+        Ok(())
+    }
+
+    /// Writes a checkpoint into a folder, opens the result, and compares the two. Gives the folder, or the file in it.
     pub(crate) fn export(
         &self,
         format: Format,
@@ -51,8 +113,15 @@ impl Storage {
         pattern_of: impl Fn(&Tensor) -> Option<Pattern>,
         folder: &Path,
         journal: &mut Journal,
-    ) -> Result<()> {
+    ) -> Result<PathBuf> {
+        let path = if format == Format::Gguf { folder.join("model.gguf") } else { folder.into() };
         match format {
+            Format::Hf if source.is_quantized() && self.keeps_codes(format) => {
+                for table in source.tensors().iter().filter(|own| own.grid().is_some() && !own.is_block_linear()) {
+                    journal.fall_back(&table.name, "is expanded, because only the blocks' layers stay quantized in hf");
+                }
+                compressed_tensors::write(source, folder)?;
+            }
             Format::Hf => HfWriter::create(source, folder, self.dtype)?.finish()?.flushed()?,
             Format::Packed if packed::write(source, folder, self.dtype, &pattern_of)? == 0 => {
                 journal.fall_back(
@@ -66,17 +135,21 @@ impl Storage {
                 let writer = TbWriter { source, precision, overrides: &self.index, tensor_files: !self.tbm_only };
                 writer.write(folder, pattern_of, |subject, message| journal.fall_back(subject, message))?;
             }
+            Format::Gguf => {
+                let (description, warnings) = Model::new(source)?.describe_as_gguf()?;
+                warnings.into_iter().for_each(|message| journal.fall_back("format", message));
+                gguf::write(source, &description, self.dtype, &path)?;
+            }
         }
         journal.count_repeats();
-        let written = Checkpoint::open(folder)?;
-        for tensor in source.tensors().iter().filter(|tensor| format != Format::Tb || tensor.precision().is_some()) {
-            let (copy, bytes) = (written.require(&tensor.name)?, source.bytes(tensor));
-            let (wanted, found) = (tensor.precision().zip(copy.precision()), written.bytes(copy));
-            let is_same = wanted.map_or_else(
-                || bytes == found,
-                |(from, to)| values::are_equal(to, &values::convert(from, &bytes, to), &found),
-            );
-            if copy.shape != tensor.shape || !is_same {
+        let written = Checkpoint::open(&path)?;
+        let is_written = |tensor: &&Tensor| match format {
+            Format::Tb => tensor.precision().is_some(),
+            Format::Gguf => written.get(&tensor.name).is_some(),
+            _ => true,
+        };
+        for tensor in source.tensors().iter().filter(is_written) {
+            if !reads_back(source, tensor, &written, written.require(&tensor.name)?) {
                 return Err(Error::Output(format!(
                     "{} does not read back as it was written; check the disk",
                     tensor.name
@@ -85,6 +158,20 @@ impl Storage {
             journal.observer.stop_if_cancelled()?;
         }
         journal.lap("write");
-        Ok(())
+        Ok(path)
     }
+}
+
+fn reads_back(source: &Checkpoint, tensor: &Tensor, written: &Checkpoint, copy: &Tensor) -> bool {
+    if copy.shape != tensor.shape || copy.grid().is_some() {
+        return copy.shape == tensor.shape && written.quantized(copy) == source.quantized(tensor);
+    }
+    let (bytes, found) = (source.bytes(tensor), written.bytes(copy));
+    let Some((from, to)) = tensor.precision().zip(copy.precision()) else { return bytes == found };
+    let wanted = values::convert(from, &bytes, to);
+    // GGUF stores some gains with 1 added, and an f32 then has no room for the last bits of a small one.
+    let is_near = |(a, b): (f64, f64)| (a - b).abs() <= f64::from(f32::EPSILON) * (1.0 + a.abs());
+    let is_gain = written.is_gguf() && tensor.shape.len() == 1;
+    values::are_equal(to, &wanted, &found)
+        || (is_gain && values::decode(to, &wanted).into_iter().zip(values::decode(to, &found)).all(is_near))
 }

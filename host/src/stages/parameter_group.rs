@@ -1,15 +1,21 @@
-//! The tensors that tuning or distillation trains: the pruned layers of a block, and its norms and biases.
+//! The tensors that tuning or distillation trains: the pruned or quantized layers of a block, and its norms and biases.
+
+use rayon::prelude::*;
 
 use super::context::StageContext;
 use super::selection::Selection;
 use crate::device::{Arena, Engine};
-use crate::formats::{Checkpoint, values};
+use crate::formats::{Checkpoint, Quantized, values};
 use crate::model::{Block, Parameter, Spec, Transfer};
-use crate::solvers::{LrSchedule, MaskedOptimizer, TrainedTensor};
+use crate::solvers::{LrSchedule, MaskedOptimizer, RoundingRates, TrainedTensor};
 use crate::types::{Optimizer, Pattern, Result};
 
 /// Tensors that take their optimizer steps together, with their names.
-pub struct ParameterGroup(Vec<(String, TrainedTensor)>);
+pub struct ParameterGroup {
+    tensors: Vec<(String, TrainedTensor)>,
+    /// The factor to the learning rate of those that are not quantized.
+    float_rate: f64,
+}
 
 /// Plans an optimizer for any of a model's layers and gains.
 pub fn plan_optimizer(
@@ -31,38 +37,71 @@ pub fn peak_lr_for(spec: &Spec, measured: f64) -> f64 {
 }
 
 impl ParameterGroup {
-    /// Plans the optimizer state of a block. A block with no pruned layer is left alone.
-    pub fn of_block(arena: &mut Arena, optimizer: &MaskedOptimizer, block: &Block, selection: &Selection) -> Self {
+    /// Plans the optimizer state of a block, which is left alone if it has no chosen layer. With `rounding`, its layers
+    /// are quantized already.
+    pub fn of_block(
+        arena: &mut Arena,
+        optimizer: &MaskedOptimizer,
+        block: &Block,
+        selection: &Selection,
+        rounding: Option<RoundingRates>,
+    ) -> Self {
         let tensors = block.tensors();
-        let has_pruned_layer = tensors.iter().any(|(name, _)| selection.contains(name));
+        let has_chosen_layer = tensors.iter().any(|(name, _)| selection.contains(name));
         let trained = tensors.into_iter().filter_map(|(name, Parameter { value, gradient })| {
-            let is_sparse = selection.contains(&name);
-            (is_sparse || (has_pruned_layer && value.rows == 1))
-                .then(|| (name, optimizer.parameter(arena, value, gradient, is_sparse)))
+            let is_chosen = selection.contains(&name);
+            let tensor = match selection.grid(&name).zip(rounding) {
+                Some((grid, rates)) => TrainedTensor::quantized(arena, value, gradient, grid, rates),
+                None if is_chosen || (has_chosen_layer && value.rows == 1) => {
+                    optimizer.parameter(arena, value, gradient, is_chosen)
+                }
+                None => return None,
+            };
+            Some((name, tensor))
         });
-        Self(trained.collect())
+        Self { tensors: trained.collect(), float_rate: rounding.map_or(1.0, |rates| rates.floats) }
     }
 
-    /// Plans the optimizer state of one tensor that is not pruned.
-    pub fn of_dense(arena: &mut Arena, optimizer: &MaskedOptimizer, name: &str, tensor: Parameter) -> Self {
-        Self(vec![(name.into(), optimizer.parameter(arena, tensor.value, tensor.gradient, false))])
+    /// Plans the optimizer state of one tensor that is neither pruned nor quantized.
+    pub fn of_dense(
+        arena: &mut Arena,
+        optimizer: &MaskedOptimizer,
+        name: &str,
+        tensor: Parameter,
+        rounding: Option<RoundingRates>,
+    ) -> Self {
+        let tensors = vec![(name.into(), optimizer.parameter(arena, tensor.value, tensor.gradient, false))];
+        Self { tensors, float_rate: rounding.map_or(1.0, |rates| rates.floats) }
     }
 
     pub fn parameters(&mut self) -> impl Iterator<Item = &mut TrainedTensor> {
-        self.0.iter_mut().map(|(_, parameter)| parameter)
+        self.tensors.iter_mut().map(|(_, parameter)| parameter)
     }
 
     pub fn is_empty(&self) -> bool {
-        self.0.is_empty()
+        self.tensors.is_empty()
     }
 
     /// Starts on weights that were loaded from `checkpoint`.
-    pub fn start(&mut self, engine: &Engine, optimizer: &MaskedOptimizer, checkpoint: &Checkpoint) -> Result<()> {
-        self.0.iter_mut().try_for_each(|(name, parameter)| {
+    pub fn start(
+        &mut self,
+        context: &StageContext,
+        optimizer: &MaskedOptimizer,
+        checkpoint: &Checkpoint,
+    ) -> Result<()> {
+        self.tensors.iter_mut().try_for_each(|(name, parameter)| {
             let tensor = checkpoint.require(name)?;
+            if let Some((state, rows)) = parameter.codes.and_then(|state| Some((state, checkpoint.quantized(tensor)?)))
+            {
+                return state.start(
+                    context.engine,
+                    &loose_codes(&rows, context.selection.pattern_of(name)),
+                    &rows.scales,
+                );
+            }
             let typical =
                 tensor.precision().map_or(0.0, |precision| values::typical_size(precision, &checkpoint.bytes(tensor)));
-            optimizer.start(engine, parameter, typical)
+            optimizer.start(context.engine, parameter, typical * self.float_rate)
         })
     }
 
@@ -72,8 +111,21 @@ impl ParameterGroup {
 
     /// Writes its weights as they now are, in the types that they have in `checkpoint`.
     pub fn write(&self, context: &mut StageContext, transfer: Transfer, checkpoint: &Checkpoint) -> Result<()> {
-        self.0.iter().try_for_each(|(name, parameter)| {
-            context.store(transfer, checkpoint.require(name)?, parameter.weights, parameter.weights)
+        self.tensors.iter().try_for_each(|(name, TrainedTensor { weights, codes, .. })| match codes {
+            Some(state) => context.store_quantized(transfer, checkpoint.require(name)?, state.current, *weights),
+            None => context.store(transfer, checkpoint.require(name)?, *weights, *weights),
         })
     }
+}
+
+/// The codes that training starts from. In each group of a pattern, the last M - N zeros become NaN, and so stay 0.
+fn loose_codes(rows: &Quantized, pattern: Option<Pattern>) -> Vec<f32> {
+    let mut codes: Vec<f32> = rows.codes.par_iter().map(|&code| code.into()).collect();
+    if let Some(pattern) = pattern {
+        codes.par_chunks_mut(pattern.group() as usize).with_min_len(1 << 12).for_each(|group| {
+            let zeros = group.iter_mut().rev().filter(|code| **code == 0.0);
+            zeros.take((pattern.group() - pattern.kept()) as usize).for_each(|code| *code = f32::NAN);
+        });
+    }
+    codes
 }

@@ -1,20 +1,26 @@
-//! Which tensors are pruned.
+//! Which tensors are pruned or quantized.
 
-use std::collections::HashSet;
+use std::collections::{HashMap, HashSet};
 
 use globset::{Glob, GlobMatcher};
 
+use crate::evaluation::pattern_in;
 use crate::formats::{Checkpoint, Tensor};
 use crate::journal::Journal;
-use crate::types::{Error, Result, Sparsity};
+use crate::types::{Error, Grid, Pattern, Result, Sparsity};
 
-/// The tensors to prune, and the blocks' linear layers that stay dense.
+/// The tensors to prune or quantize, and the blocks' linear layers that stay as they are.
 pub struct Selection<'a> {
     /// What the chosen tensors are pruned to.
     pub sparsity: Sparsity,
     pub chosen: Vec<&'a Tensor>,
     pub left_dense: Vec<String>,
+    checkpoint: &'a Checkpoint,
     names: HashSet<&'a str>,
+    /// The tensors to quantize, which may include the embeddings.
+    grids: HashMap<&'a str, Grid>,
+    /// In a job that prunes nothing, the chosen tensors that are N:M already.
+    found_patterns: HashMap<&'a str, Pattern>,
 }
 
 impl<'a> Selection<'a> {
@@ -27,9 +33,21 @@ impl<'a> Selection<'a> {
         journal: &mut Journal,
     ) -> Result<Self> {
         checkpoint.require_plain_weights()?;
+        if checkpoint.is_quantized() {
+            let remedy = "give its 16-bit original, or store it in another format with `tb-prune convert`";
+            return Err(Error::Model(format!("the model is quantized already, and would be rounded twice; {remedy}")));
+        }
         let (include, exclude) =
             (Globs::new("--include", include, checkpoint)?, Globs::new("--exclude", exclude, checkpoint)?);
-        let mut selection = Self { sparsity, chosen: Vec::new(), left_dense: Vec::new(), names: HashSet::new() };
+        let mut selection = Self {
+            sparsity,
+            chosen: Vec::new(),
+            left_dense: Vec::new(),
+            checkpoint,
+            names: HashSet::new(),
+            grids: HashMap::new(),
+            found_patterns: HashMap::new(),
+        };
         for tensor in checkpoint.tensors().iter().filter(|tensor| tensor.is_weight_matrix()) {
             // A tied table that is stored twice must stay the same in both places.
             let is_table = |other: &&Tensor| !other.is_block_linear() && checkpoint.are_copies(other, tensor);
@@ -50,6 +68,9 @@ impl<'a> Selection<'a> {
             if wanted && sparsity.fits(tensor.width()) {
                 selection.chosen.push(tensor);
                 selection.names.insert(&tensor.name);
+                let may_be_sparse = sparsity == Sparsity::Dense && !checkpoint.is_outline;
+                let pattern = may_be_sparse.then(|| pattern_in(checkpoint, tensor)).flatten();
+                selection.found_patterns.extend(pattern.map(|pattern| (tensor.name.as_str(), pattern)));
                 continue;
             }
             if wanted {
@@ -71,7 +92,7 @@ impl<'a> Selection<'a> {
                 format!("{count} of its layers are {sparsity} already, and the method leaves them as they are"),
             );
         }
-        if selection.chosen.is_empty() {
+        if selection.chosen.is_empty() && sparsity != Sparsity::Dense {
             return Err(Error::Model(format!(
                 "no layer can be pruned to {sparsity}; check --sparsity, --include and --exclude"
             )));
@@ -81,6 +102,39 @@ impl<'a> Selection<'a> {
 
     pub fn contains(&self, name: &str) -> bool {
         self.names.contains(name)
+    }
+
+    /// The pattern that a tensor has in the result, if that is known to have one.
+    pub fn pattern_of(&self, name: &str) -> Option<Pattern> {
+        self.sparsity.pattern().filter(|_| self.contains(name)).or(self.found_patterns.get(name).copied())
+    }
+
+    /// The grid of a tensor that is quantized.
+    pub fn grid(&self, name: &str) -> Option<Grid> {
+        self.grids.get(name).copied()
+    }
+
+    /// The tensors that are quantized, in the checkpoint's order.
+    pub fn quantized(&self) -> impl Iterator<Item = (&'a Tensor, Grid)> {
+        self.checkpoint.tensors().iter().filter_map(|tensor| Some((tensor, self.grid(&tensor.name)?)))
+    }
+
+    pub fn set_grid(&mut self, tensor: &'a Tensor, grid: Grid) {
+        self.grids.insert(&tensor.name, grid);
+    }
+
+    /// Fails if no tensor has a grid. In a job that prunes nothing, a chosen tensor without one is then left as it is.
+    pub fn require_quantized(&mut self) -> Result<()> {
+        if self.grids.is_empty() {
+            return Err(Error::Model("no layer can be quantized; check --group-size, --include and --exclude".into()));
+        }
+        let is_idle =
+            |tensor: &mut &Tensor| self.sparsity == Sparsity::Dense && !self.grids.contains_key(tensor.name.as_str());
+        for tensor in self.chosen.extract_if(.., is_idle) {
+            self.names.remove(tensor.name.as_str());
+            self.left_dense.extend(tensor.is_block_linear().then(|| tensor.name.clone()));
+        }
+        Ok(())
     }
 }
 

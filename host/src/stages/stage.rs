@@ -54,6 +54,8 @@ pub struct StageInfo {
     pub effort: Effort,
     /// Whether it only recovers quality, so that the guard drops it if it does not help.
     pub is_repair: bool,
+    /// Whether the tensors that the selection has grids for are quantized in its output.
+    pub is_quantized: bool,
     /// The times that it runs, each on its own last output. The guard judges only the last.
     pub rounds: u32,
     pub text: TextNeed,

@@ -60,6 +60,36 @@ choice! {
         Ehap = "ehap",
         /// Keeps the largest weights. Needs no text.
         Magnitude = "magnitude",
+        /// Quantizes a column at a time, pushing each one's error onto the later ones (Frantar et al. 2023).
+        Gptq = "gptq",
+        /// Quantizes each weight to its nearest level. Needs no text.
+        Rtn = "rtn",
+    }
+}
+
+choice! {
+    /// The type of quantized weights.
+    WeightType, "type of weights" {
+        /// The integers from -8 to 7.
+        Int4 = "int4",
+        /// The 16 uneven levels of GGUF's IQ4_NL. They lose less than `Int4`, but have no zero.
+        Iq4 = "iq4" | "iq4-nl",
+        /// The integers from -4 to 3.
+        Int3 = "int3",
+        /// The integers from -128 to 127.
+        Int8 = "int8",
+        /// The floats of e4m3, with one scale for each row.
+        Fp8 = "fp8",
+    }
+}
+
+choice! {
+    /// What quantization does with the token table and the LM head.
+    Embeddings, "choice for the embeddings" {
+        /// They become int8, in groups of 32.
+        Int8 = "int8",
+        /// They stay as they are.
+        Keep = "keep",
     }
 }
 
@@ -89,12 +119,14 @@ choice! {
 choice! {
     /// How a model is stored.
     Format, "format" {
-        /// An ordinary Hugging Face folder.
+        /// A Hugging Face folder, which for a quantized model is in the format of compressed-tensors.
         Hf = "hf",
-        /// The same without the zeros, for this program to run.
+        /// The same without the zeros and in any type of weights, for this program to run.
         Packed = "packed",
         /// tensorbit's folder: a `.tb` file for each tensor, and all of them in `model.tbm`.
         Tb = "tb" | "tbm",
+        /// One GGUF file, for llama.cpp and Ollama.
+        Gguf = "gguf",
     }
 }
 

@@ -44,6 +44,11 @@ impl Pattern {
     }
 
     /// Whether a row of this width is made of whole groups.
+    /// How many of a row's weights are kept.
+    pub(crate) fn kept_of(self, width: u64) -> u64 {
+        width / u64::from(self.group()) * u64::from(self.kept())
+    }
+
     pub(crate) fn divides(self, width: u64) -> bool {
         width.is_multiple_of(self.group().into())
     }

@@ -1,6 +1,6 @@
 use serde::{Deserialize, Serialize};
 
-use super::{CoringSettings, Effort, EhapSettings, Format, Method, Sparsity, TuningSettings};
+use super::{CoringSettings, Effort, EhapSettings, Format, Method, Quantization, Sparsity, TuningSettings};
 
 /// What a job will do, with every default resolved.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
@@ -19,6 +19,9 @@ pub struct Plan {
     pub device_name: String,
     /// The pattern, or the share removed.
     pub sparsity: Sparsity,
+    /// How the weights are quantized, if they are.
+    #[serde(default)]
+    pub quantization: Option<Quantization>,
     /// The layer solver.
     pub method: Method,
     /// Its settings, if it prunes by EHAP's scores.
@@ -36,7 +39,7 @@ pub struct Plan {
     pub seed: u64,
     /// Values in the checkpoint.
     pub parameters: u64,
-    /// Values in the layers to prune.
+    /// Values in the layers to prune or quantize.
     pub parameters_to_prune: u64,
     /// The number of those layers.
     pub layers_to_prune: u64,

@@ -5,7 +5,7 @@ use serde::{Deserialize, Serialize};
 
 use super::{Error, Pattern, Result};
 
-/// What to remove: `2:4`, or a share such as `0.5`.
+/// What to remove: `2:4`, a share such as `0.5`, or `none`.
 #[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
 #[serde(into = "String", try_from = "String")]
 #[non_exhaustive]
@@ -14,6 +14,8 @@ pub enum Sparsity {
     Structured(Pattern),
     /// This share of each tensor, wherever it is worth least; above 0 and below 1.
     Unstructured(f64),
+    /// Nothing, in a job that only quantizes.
+    Dense,
 }
 
 impl Sparsity {
@@ -21,15 +23,17 @@ impl Sparsity {
     pub fn pattern(self) -> Option<Pattern> {
         match self {
             Self::Structured(pattern) => Some(pattern),
-            Self::Unstructured(_) => None,
+            Self::Unstructured(_) | Self::Dense => None,
         }
     }
 
+    /// Refuses one that cannot be pruned to.
     pub(crate) fn checked(self) -> Result<Self> {
         match self {
             Self::Unstructured(share) if !(share > 0.0 && share < 1.0) => {
                 Err(Error::Usage(format!("{share} is no sparsity: write N:M, or the share to remove, between 0 and 1")))
             }
+            Self::Dense => Err(Error::Usage("none is no sparsity to prune to: write N:M, or a share".into())),
             _ => Ok(self),
         }
     }
@@ -42,6 +46,7 @@ impl Sparsity {
     pub(crate) fn kept(self, count: u64) -> u64 {
         match self {
             Self::Structured(pattern) => count / u64::from(pattern.group()) * u64::from(pattern.kept()),
+            Self::Dense => count,
             // The margin keeps 0.3 of 10 at 3, which binary fractions would miss.
             Self::Unstructured(share) => {
                 count - ((share * count as f64 - 1e-6).ceil() as u64).min(count.saturating_sub(1))
@@ -72,6 +77,9 @@ impl FromStr for Sparsity {
     type Err = Error;
 
     fn from_str(text: &str) -> Result<Self> {
+        if text.eq_ignore_ascii_case("none") {
+            return Ok(Self::Dense);
+        }
         text.parse().map_or_else(|_| text.parse().map(Self::Structured), |share| Self::Unstructured(share).checked())
     }
 }
@@ -81,6 +89,7 @@ impl fmt::Display for Sparsity {
         match self {
             Self::Structured(pattern) => pattern.fmt(formatter),
             Self::Unstructured(share) => share.fmt(formatter),
+            Self::Dense => "none".fmt(formatter),
         }
     }
 }

@@ -1,6 +1,7 @@
 //! The flags, and their help.
 
 mod inference;
+mod job;
 mod prune;
 mod storage;
 
@@ -10,16 +11,18 @@ use std::path::PathBuf;
 use clap::error::{ContextKind, ContextValue, ErrorKind};
 use clap::parser::ValueSource;
 use clap::{ArgAction, Args, CommandFactory, FromArgMatches, Parser, Subcommand};
-use prune::Prune;
+use prune::{Prune, Quantize};
 use storage::StorageFlags;
 use tb_prune_host::{ConvertJob, DeviceChoice, EvalJob, Level, Sparsity};
 
-const ABOUT: &str = "Prunes a language model to N:M sparsity.
+const ABOUT: &str = "Prunes a language model to N:M sparsity, quantizes it, or both.
 
 Examples:
   tb-prune --sparsity 2:4                      the built-in model, offline
   tb-prune --model org/name                    a real one, with no data set, to name-2of4/
   tb-prune --model org/name --effort max       five more minutes for a better result
+  tb-prune quantize --model org/name           int4 for transformers and vLLM, to name-int4/
+  tb-prune quantize --model org/name --output name.gguf    for llama.cpp
   tb-prune eval name-2of4 --text text.jsonl    its perplexity
   tb-prune convert name-2of4 small --format packed
   tb-prune generate small --prompt Hello       text, from sparse kernels";
@@ -90,13 +93,15 @@ fn with_tip(mut error: clap::Error) -> clap::Error {
 
 #[derive(Subcommand)]
 pub enum Command {
+    /// Round a model's weights to fewer bits, and prune nothing
+    Quantize(Box<Quantize>),
     /// Measure a model's perplexity on a text
     Eval(Eval),
     /// Check that a model is whole, finite and N:M, and say where it is not
     Verify {
         /// A folder, a .safetensors file, a shard index or a hub name
         model: PathBuf,
-        /// The pattern [default: the one in its report, else 2:4]
+        /// The pattern [default: the one in its report, else none for a quantized model and 2:4 for others]
         #[arg(long, value_name = "N:M")]
         sparsity: Option<Sparsity>,
     },
@@ -162,9 +167,9 @@ impl From<Eval> for EvalJob {
 
 #[derive(Args)]
 pub struct Convert {
-    /// A folder, a .safetensors, .tb or .tbm file, a shard index or a hub name
+    /// A folder, a .safetensors, .tb, .tbm or .gguf file, a shard index or a hub name
     input: PathBuf,
-    /// A folder, or a .tbm file
+    /// A folder, or a .gguf or .tbm file
     output: PathBuf,
     /// Replace an existing output
     #[arg(long)]

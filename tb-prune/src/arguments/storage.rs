@@ -6,10 +6,10 @@ use tb_prune_host::{Format, Precision, Storage};
 #[derive(Args)]
 #[command(next_help_heading = "Storage")]
 pub struct StorageFlags {
-    /// hf, packed or tb [default: tb for a .safetensors file, else hf; for convert, tb from hf and else hf]
+    /// hf, packed, gguf or tb [default: gguf for a .gguf output, tb for a .safetensors file, else hf; for convert, tb from hf floats and else hf]
     #[arg(long)]
     pub format: Option<Format>,
-    /// f32, f16, bf16 or f64 [default: as it is for hf, f32 for tb]
+    /// f32, f16, bf16 or f64; in hf it also expands quantized layers [default: as it is, but f32 for tb]
     #[arg(long)]
     dtype: Option<Precision>,
     /// For tb: write model.tbm, and no file for each tensor

@@ -1,6 +1,6 @@
-//! The steps of SparseGPT, ADMM, the channel permutation and BlockOBS.
+//! The steps of SparseGPT, GPTQ, ADMM, the channel permutation and BlockOBS.
 
-use tb_kernels::ops::{AdmmProject, BlockObs, Overlap, SparseGptSweep};
+use tb_kernels::ops::{AdmmProject, BlockObs, GptqSweep, Overlap, SparseGptSweep};
 use tb_kernels::{Nm, score_key};
 
 use super::convert::{narrow, store_row, widen_row};
@@ -37,6 +37,32 @@ pub unsafe fn sparsegpt_sweep(tier: Tier, op: &SparseGptSweep) {
                     for (weight, &factor) in weights[col + 1..].iter_mut().zip(&factor(col)[col + 1..]) {
                         *weight = (-error).mul_add(factor, *weight);
                     }
+                }
+            }
+        },
+    );
+}
+
+/// Rounds one panel of columns, with a task for each row.
+///
+/// # Safety
+///
+/// `op` meets its contract, its matrices are allocated in host memory, and no output overlaps another argument.
+pub unsafe fn gptq_sweep(tier: Tier, op: &GptqSweep) {
+    tier.for_each(
+        op.weights.rows,
+        op.weights.cols * 16,
+        #[inline(always)]
+        // SAFETY: the caller guarantees the contract, and a task has its own row.
+        |index| unsafe {
+            let (weights, errors) = (row_mut::<f32>(&op.weights, index), row_mut::<f32>(&op.errors, index));
+            for col in 0..weights.len() {
+                let ([scale, inverse], factor) = (op.scale_of(index, col as u64), row::<f32>(&op.factor, col as u64));
+                let code = op.levels.nearest(weights[col] * inverse);
+                let error = (-op.levels.level(code)).mul_add(scale, weights[col]) * factor[col].recip();
+                (weights[col], errors[col]) = (code, error);
+                for (weight, &factor) in weights[col + 1..].iter_mut().zip(&factor[col + 1..]) {
+                    *weight = (-error).mul_add(factor, *weight);
                 }
             }
         },

@@ -19,6 +19,7 @@ mod operation;
 mod optimizer;
 mod positions;
 mod products;
+mod rounding;
 mod solvers;
 
 pub use block_obs::{Removals, obs_prune, prune_one_block};

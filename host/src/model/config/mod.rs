@@ -77,6 +77,7 @@ pub fn parse(config: &Map<String, Value>, checkpoint: &Checkpoint) -> Parsed<Spe
         ids.into_iter().flatten().filter_map(Value::as_u64).filter(|&id| id < vocab_size).map(|id| id as u32).collect()
     };
     Ok(Spec {
+        family: family.model_type,
         hidden_size,
         vocab_size,
         context_length,

@@ -3,7 +3,7 @@
 use std::f64::consts::TAU;
 
 use super::fields::{Fields, Parsed, unsupported};
-use crate::model::spec::RopeSpec;
+use crate::model::spec::{RopeScaling, RopeSpec};
 
 impl RopeSpec {
     /// The variant of full attention, and then that of sliding windows if they have their own.
@@ -40,21 +40,24 @@ impl RopeSpec {
             let blend = |pair, share: f64| plain(pair) * (1.0 - share + share / factor);
             (0..pairs).map(|pair| blend(pair, slowed_share(pair).clamp(0.0, 1.0))).collect()
         };
-        let simple = |frequencies| Ok(Self { frequencies, long: None, magnitude: 1.0 });
+        let simple = |scaling, frequencies| Ok(Self { frequencies, long: None, magnitude: 1.0, base, scaling });
         let kind = own.get("rope_type").or(own.get("type")).cloned().unwrap_or("default".into());
         match kind.as_str() {
             // Dynamic scaling starts only beyond the context, which no sequence reaches.
-            Some("default" | "dynamic") => simple((0..pairs).map(plain).collect()),
+            Some("default" | "dynamic") => simple(RopeScaling::None, (0..pairs).map(plain).collect()),
             Some("linear") => {
                 let factor = own.number("factor", None)?;
-                simple((0..pairs).map(|pair| plain(pair) / factor).collect())
+                simple(RopeScaling::Linear(factor), (0..pairs).map(|pair| plain(pair) / factor).collect())
             }
             Some("llama3") => {
                 let (low, high, original) =
                     (own.number("low_freq_factor", None)?, own.number("high_freq_factor", None)?, original()?);
-                simple(blended(own.number("factor", None)?, &|pair| {
-                    (high - plain(pair) * original / TAU) / (high - low).max(1e-9)
-                }))
+                simple(
+                    RopeScaling::Llama3,
+                    blended(own.number("factor", None)?, &|pair| {
+                        (high - plain(pair) * original / TAU) / (high - low).max(1e-9)
+                    }),
+                )
             }
             Some("longrope" | "su" | "yarn") if own.get("long_factor").is_some() => {
                 let of = |key| {
@@ -73,6 +76,8 @@ impl RopeSpec {
                     frequencies: of("short_factor")?,
                     long: Some((original()? as u64, of("long_factor")?)),
                     magnitude,
+                    base,
+                    scaling: RopeScaling::LongRope,
                 })
             }
             Some("yarn") => {
@@ -80,17 +85,17 @@ impl RopeSpec {
                 let (original, truncates) = (original()?, own.flag("truncate", true)?);
                 let factor = own.number("factor", Some(context as f64 / original))?;
                 let pair_with = |turns: f64| pairs as f64 * (original / (turns * TAU)).ln() / base.ln();
-                let (low, high) =
-                    (pair_with(own.number("beta_fast", Some(32.0))?), pair_with(own.number("beta_slow", Some(1.0))?));
+                let betas = [own.number("beta_fast", Some(32.0))?, own.number("beta_slow", Some(1.0))?];
+                let [low, high] = betas.map(pair_with);
                 let (low, high) = if truncates { (low.floor(), high.ceil()) } else { (low, high) };
                 let (low, high) = (low.max(0.0), high.min(turning as f64 - 1.0));
                 let frequencies =
                     blended(factor, &|pair| (pair as f64 - low) / if high == low { 1e-3 } else { high - low });
-                Ok(Self {
-                    frequencies,
-                    long: None,
-                    magnitude: own.number("attention_factor", Some(1.0 + 0.1 * factor.max(1.0).ln()))?,
-                })
+                let usual_magnitude = 1.0 + 0.1 * factor.max(1.0).ln();
+                let magnitude = own.number("attention_factor", Some(usual_magnitude))?;
+                let is_usual = truncates && betas == [32.0, 1.0] && magnitude == usual_magnitude;
+                let scaling = RopeScaling::Yarn { factor, original: original as u64, is_usual };
+                Ok(Self { frequencies, long: None, magnitude, base, scaling })
             }
             _ => Err(unsupported(
                 &format!("the type of {key}"),

@@ -11,6 +11,8 @@ pub use projection::{Layer, LayerNames, ProjectionKind, ProjectionSpec, bias_nam
 /// A decoder-only language model.
 #[derive(Clone, Debug)]
 pub struct Spec {
+    /// The `model_type` of its language model.
+    pub family: &'static str,
     /// The width of the residual stream.
     pub hidden_size: u64,
     /// The number of token ids.
@@ -74,6 +76,25 @@ pub(super) struct RopeSpec {
     pub long: Option<(u64, Vec<f64>)>,
     /// Multiplies the cosines and sines.
     pub magnitude: f64,
+    /// The base of the frequencies before they were scaled.
+    pub base: f64,
+    pub scaling: RopeScaling,
+}
+
+/// How a config derived RoPE's frequencies, for a format that stores the rule and not its result.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub(super) enum RopeScaling {
+    None,
+    Linear(f64),
+    Llama3,
+    Yarn {
+        factor: f64,
+        /// The context that the model was trained with.
+        original: u64,
+        /// Whether all its other settings are the paper's.
+        is_usual: bool,
+    },
+    LongRope,
 }
 
 impl Spec {
@@ -105,6 +126,11 @@ impl Spec {
     /// The projections of all blocks, in the order that data reaches them.
     pub fn projections(&self) -> impl Iterator<Item = &ProjectionSpec> {
         self.blocks.iter().flat_map(BlockSpec::projections)
+    }
+
+    /// The most input features of any projection.
+    pub fn widest_input(&self) -> u64 {
+        self.projections().map(|own| own.inputs).fold(0, u64::max)
     }
 
     /// Whether another model has the same vocabulary, learned positions and shapes of projections.

@@ -22,7 +22,7 @@ use crate::model::{
     BlockLayout, Gradients, Loss, LossGradients, LossOptions, Network, Pass, Prediction, RopeTables, Tape, Target,
     Transfer,
 };
-use crate::solvers::{LrSchedule, MaskedOptimizer, TrainedTensor};
+use crate::solvers::{LrSchedule, MaskedOptimizer, RoundingRates, TrainedTensor};
 use crate::types::{DType, Effort, Error, Level, Matrix, Progress, Result, TuningSettings};
 
 /// The progress bar's steps.
@@ -44,6 +44,13 @@ const MOST_IN_ROUND: u64 = 496;
 #[derive(Clone, Copy, Serialize)]
 pub struct Distil {
     pub tuning: TuningSettings,
+    /// Whether its input is quantized, so that it trains through the rounding.
+    pub is_quantized: bool,
+}
+
+fn rates() -> RoundingRates {
+    use crate::solvers::knob;
+    RoundingRates { codes: knob("DC", 2.0), scales: knob("DS", 0.12), floats: knob("DF", 0.12), pull: knob("DP", 0.2) }
 }
 
 /// The memory of distillation.
@@ -70,7 +77,15 @@ struct DistilPlan<'a> {
 
 impl Stage for Distil {
     fn info(&self) -> StageInfo {
-        StageInfo { name: "distil", effort: Effort::Max, is_repair: true, rounds: 1, text: TextNeed::Sampled }
+        let is_quantized = self.is_quantized;
+        StageInfo {
+            name: "distil",
+            effort: Effort::Max,
+            is_repair: true,
+            is_quantized,
+            rounds: 1,
+            text: TextNeed::Sampled,
+        }
     }
 
     fn plan<'a>(&self, arena: &mut Arena, inputs: StageInputs<'a>) -> Result<Box<dyn StagePlan + 'a>> {
@@ -84,9 +99,16 @@ impl Stage for Distil {
             let gradients = Gradients::new(arena, spec, batch);
             let student = Network::new(arena, spec, batch, BlockLayout::trainable(&gradients));
             let optimizer = plan_optimizer(arena, spec, self.tuning.optimizer, pattern, false);
-            let of_block = |block| ParameterGroup::of_block(arena, &optimizer, block, inputs.selection);
+            let rounding = self.is_quantized.then_some(rates());
+            let of_block = |block| ParameterGroup::of_block(arena, &optimizer, block, inputs.selection, rounding);
             let mut groups: Vec<_> = student.blocks.iter().map(of_block).collect();
-            groups.push(ParameterGroup::of_dense(arena, &optimizer, &spec.head.norm.name, student.head.norm.gain));
+            groups.push(ParameterGroup::of_dense(
+                arena,
+                &optimizer,
+                &spec.head.norm.name,
+                student.head.norm.gain,
+                rounding,
+            ));
             DistilPlan {
                 dense: dense.checkpoint,
                 settings: self.tuning,
@@ -113,7 +135,7 @@ impl StagePlan for DistilPlan<'_> {
         let (engine, path) = (context.engine, context.resume.folder().join(SNAPSHOT));
         self.teacher.load(engine, self.transfer, self.dense)?;
         self.student.load(engine, self.transfer, sparse)?;
-        self.groups.iter_mut().try_for_each(|group| group.start(engine, &self.optimizer, sparse))?;
+        self.groups.iter_mut().try_for_each(|group| group.start(context, &self.optimizer, sparse))?;
         let mut at = Position::default();
         if path.exists() {
             let curve;

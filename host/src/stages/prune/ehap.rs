@@ -169,7 +169,7 @@ impl GradientPruner {
             context.journal.lap("solve");
             context.write(tensor, |bytes| self.transfer.download(engine, weights, tensor, bytes))?;
             context.journal.lap("write");
-            context.journal.pruned(tensor, if total.is_normal() { Method::Ehap } else { Method::Magnitude }, None);
+            context.journal.solved(tensor, if total.is_normal() { Method::Ehap } else { Method::Magnitude }, None);
         }
         Ok(())
     }

@@ -1,19 +1,16 @@
 //! The pruning stage. The blocks' layers are pruned from calibration text if the method takes any, and every other
 //! chosen tensor is pruned on its own.
 
-mod hessians;
-mod projection;
-
+mod calibrated;
 mod ehap;
-mod layerwise;
 mod tensorwise;
 
 use std::collections::HashSet;
 
 use serde::Serialize;
 
+use self::calibrated::{LayerPruner, SolverSettings};
 use self::ehap::GradientPruner;
-use self::layerwise::{Layerwise, LayerwiseSettings};
 use self::tensorwise::Tensorwise;
 use super::context::StageContext;
 use super::stage::{Stage, StageInfo, StageInputs, StagePlan, TextNeed};
@@ -46,7 +43,7 @@ struct PrunePlan<'a> {
 
 #[expect(clippy::large_enum_variant, reason = "a job has one")]
 enum Calibrated<'a> {
-    Layerwise(Layerwise<'a>),
+    Layerwise(LayerPruner<'a>),
     Gradients(GradientPruner),
 }
 
@@ -56,6 +53,7 @@ impl Stage for Prune {
             name: "prune",
             effort: Effort::Fast,
             is_repair: false,
+            is_quantized: false,
             rounds: self.ehap.unwrap_or_default().round_count(),
             text: if self.calibrates { TextNeed::Calibration } else { TextNeed::None },
         }
@@ -73,8 +71,8 @@ impl Stage for Prune {
                     return Calibrated::Gradients(GradientPruner::new(arena, &inputs, spec, &target));
                 }
                 let pattern = sparsity.pattern().unwrap_or_default();
-                let settings = LayerwiseSettings { method, coring, pattern, reorders_channels };
-                Calibrated::Layerwise(Layerwise::new(arena, &inputs, spec, settings))
+                let settings = SolverSettings { method, coring, pattern, reorders_channels };
+                Calibrated::Layerwise(LayerPruner::new(arena, &inputs, spec, settings))
             })
         });
         let projections = spec.into_iter().flat_map(|spec| spec.projections());

@@ -69,7 +69,7 @@ impl<'a> Tensorwise<'a> {
             let engine = context.engine;
             context.write(tensor, |pruned| self.prune(engine, tensor, &source.bytes(tensor), target, pruned))?;
             context.journal.lap("solve");
-            context.journal.pruned(tensor, if self.fishers.is_some() { Method::Ehap } else { Method::Magnitude }, None);
+            context.journal.solved(tensor, if self.fishers.is_some() { Method::Ehap } else { Method::Magnitude }, None);
             progress.advance(tensor.count())?;
         }
         Ok(())

@@ -24,13 +24,20 @@ use crate::model::{
     Activations, Block, BlockLayout, Embedder, Gradients, Model, Pass, Placement, RopeTables, Spec, Transfer,
     WeightFormat,
 };
-use crate::solvers::{LrSchedule, MaskedOptimizer};
+use crate::solvers::{LrSchedule, MaskedOptimizer, RoundingRates};
 use crate::types::{DType, Effort, Level, Matrix, Progress, Result, TuningSettings};
 
 /// The settings of block tuning.
 #[derive(Clone, Copy, Serialize)]
 pub struct Tune {
     pub tuning: TuningSettings,
+    /// Whether its input is quantized. It then trains through the rounding, and any mask stays as it is.
+    pub is_quantized: bool,
+}
+
+fn rates() -> RoundingRates {
+    use crate::solvers::knob;
+    RoundingRates { codes: knob("TC", 0.5), scales: knob("TS", 0.03), floats: knob("TF", 0.03), pull: knob("TP", 0.2) }
 }
 
 impl Tune {
@@ -69,7 +76,15 @@ struct TunePlan<'a> {
 
 impl Stage for Tune {
     fn info(&self) -> StageInfo {
-        StageInfo { name: "tune", effort: Effort::Balanced, is_repair: true, rounds: 1, text: TextNeed::Calibration }
+        let (is_quantized, name) = (self.is_quantized, if self.is_quantized { "tune-quantized" } else { "tune" });
+        StageInfo {
+            name,
+            effort: Effort::Balanced,
+            is_repair: true,
+            is_quantized,
+            rounds: 1,
+            text: TextNeed::Calibration,
+        }
     }
 
     fn plan<'a>(&self, arena: &mut Arena, inputs: StageInputs<'a>) -> Result<Box<dyn StagePlan + 'a>> {
@@ -89,9 +104,11 @@ impl Stage for Tune {
             let embedder = arena.phase(|arena| Embedder::new(arena, spec, batch));
             let gradients = Gradients::new(arena, spec, step);
             let blocks = BlockLayout { placement: &|_| placement, gradients: Some(&gradients) }.streamed(arena, spec);
-            let optimizer = plan_optimizer(arena, spec, self.tuning.optimizer, pattern, true);
+            let optimizer = plan_optimizer(arena, spec, self.tuning.optimizer, pattern, !self.is_quantized);
+            let rounding = self.is_quantized.then_some(rates());
             let with_state = |arena: &mut Arena, block: Block| {
-                let group = arena.phase(|arena| ParameterGroup::of_block(arena, &optimizer, &block, inputs.selection));
+                let group = arena
+                    .phase(|arena| ParameterGroup::of_block(arena, &optimizer, &block, inputs.selection, rounding));
                 (block, group)
             };
             TunePlan {
@@ -181,8 +198,10 @@ impl BlockTrainer<'_> {
         }
         let held_out = Vec::from_iter(plan.windows.held_out.clone());
         let before = self.mean_error(&held_out)?;
-        self.group.start(engine, &plan.optimizer, sparse)?;
+        self.group.start(context, &plan.optimizer, sparse)?;
         let points = self.train(progress)?;
+        // A job that prunes and quantizes tunes twice, and the report shows the tuning that made its result.
+        context.journal.results.curves.retain(|curve| curve.name != name);
         context.journal.results.curves.push(Curve { name: name.clone(), points });
         let after = self.mean_error(&held_out)?;
         context

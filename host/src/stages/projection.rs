@@ -4,16 +4,17 @@ use std::ops::Range;
 
 use tb_kernels::ops::{Convert, GatherColumns};
 
+use super::context::StageContext;
 use crate::device::{Engine, View};
 use crate::formats::{Checkpoint, Tensor};
 use crate::model::{Layer, Projection, Transfer};
 use crate::solvers::Solution;
-use crate::stages::context::StageContext;
-use crate::types::{DType, Matrix, Method, Pattern, Result};
+use crate::types::{DType, Matrix, Result};
 
+/// What happens to one tensor.
 #[derive(Clone, Copy, PartialEq)]
-enum Action {
-    Prune,
+pub enum Action {
+    Solve,
     /// It has the pattern already, and a solver could only harm it.
     KeepSparse,
     KeepDense,
@@ -49,36 +50,27 @@ pub struct ProjectionTask<'a> {
 }
 
 impl<'a> ProjectionTask<'a> {
-    /// Decides for each tensor, and records the chosen ones that need nothing done.
+    /// Asks `decide` what happens to each tensor.
     pub fn new(
-        context: &mut StageContext,
         checkpoint: &'a Checkpoint,
         projection: &'a Projection,
         transfer: Transfer,
-        pattern: Pattern,
+        mut decide: impl FnMut(&Tensor) -> Action,
     ) -> Result<Self> {
-        let decide = |layer: Layer| {
-            let (tensor, is_chosen) = (checkpoint.require(&layer.name)?, context.selection.contains(&layer.name));
-            let action = match checkpoint.has_pattern(tensor, pattern) {
-                true => Action::KeepSparse,
-                false if is_chosen => Action::Prune,
-                false => Action::KeepDense,
-            };
-            if is_chosen && action == Action::KeepSparse {
-                context.journal.pruned(tensor, Method::Magnitude, Some(0.0));
-            }
-            Ok(LayerTask { layer, tensor, action })
+        let task = |layer: Layer| {
+            let tensor = checkpoint.require(&layer.name)?;
+            Ok(LayerTask { layer, tensor, action: decide(tensor) })
         };
-        let layers = projection.spec.layers().into_iter().map(decide).collect::<Result<_>>()?;
+        let layers = projection.spec.layers().into_iter().map(task).collect::<Result<_>>()?;
         Ok(Self { projection, checkpoint, transfer, layers })
     }
 
-    pub fn prunes_all(&self) -> bool {
-        self.layers.iter().all(|task| task.action == Action::Prune)
+    pub fn solves_all(&self) -> bool {
+        self.layers.iter().all(|task| task.action == Action::Solve)
     }
 
-    pub fn prunes_any(&self) -> bool {
-        self.layers.iter().any(|task| task.action == Action::Prune)
+    pub fn solves_any(&self) -> bool {
+        self.layers.iter().any(|task| task.action == Action::Solve)
     }
 
     /// Whether all its tensors have the pattern in the end.
@@ -110,19 +102,21 @@ impl<'a> ProjectionTask<'a> {
         })
     }
 
-    /// Puts an expert's pruned tensors into the block and into the stage's output.
+    /// Records an expert's solved tensors. `put` gets each with its rows of the solution and their place in the block,
+    /// and must put them there and into the stage's output.
     pub fn store(
         &self,
         context: &mut StageContext,
         expert: u64,
         solution: &Solution,
         sums: &mut ErrorSums,
+        put: impl Fn(&mut StageContext, &Tensor, Range<u64>, Matrix) -> Result<()>,
     ) -> Result<()> {
         let mut remarks = &solution.remarks[..];
-        for part in self.parts(expert).filter(|part| part.task.action == Action::Prune) {
+        for part in self.parts(expert).filter(|part| part.task.action == Action::Solve) {
             let Part { task: LayerTask { layer, tensor, .. }, in_projection, in_expert } = part;
             let place = self.projection.dense.value.rows_in(in_projection.clone());
-            context.store(self.transfer, tensor, solution.weights.rows_in(in_expert.clone()), place)?;
+            put(context, tensor, in_expert.clone(), place)?;
             // The remarks are about the Hessian, which the tensors share, so they are recorded for the first alone.
             for remark in std::mem::take(&mut remarks) {
                 let whose = if tensor.is_stack_of_experts() { format!(", expert {expert}") } else { String::new() };
@@ -136,7 +130,7 @@ impl<'a> ProjectionTask<'a> {
             if in_projection.end == layer.rows.end {
                 let ErrorSums { error, output } = std::mem::take(sums);
                 let relative_error = Some(error / output).filter(|share| share.is_finite()).map(|share| share.max(0.0));
-                context.journal.pruned(tensor, solution.method, relative_error);
+                context.journal.solved(tensor, solution.method, relative_error);
             }
         }
         Ok(())

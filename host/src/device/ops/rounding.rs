@@ -1,0 +1,208 @@
+//! Rounding weights to levels, and training through that rounding.
+
+use std::sync::LazyLock;
+
+use half::{bf16, f16};
+use tb_kernels::Levels;
+use tb_kernels::ops::*;
+
+use super::checks::{FLOAT, absent_or, all, is, shape};
+use super::elements::Elements;
+use super::operation::Operation;
+use crate::types::DType::{Bf16, F32, U8, U32};
+use crate::types::Matrix;
+
+/// Every code of a set with its level, rising. The references search these tables, where the kernels compute.
+fn table(levels: Levels) -> &'static [(i32, f32)] {
+    static TABLES: LazyLock<[Vec<(i32, f32)>; 5]> = LazyLock::new(|| {
+        let integers = |half: i32| (-half..half).map(|code| (code, code as f32)).collect();
+        let e4m3 = |code: i32| {
+            let (exponent, mantissa) = (code.abs() / 8, (code.abs() % 8) as f32 / 8.0);
+            let size = if exponent == 0 { mantissa / 64.0 } else { (1.0 + mantissa) * 2f32.powi(exponent - 7) };
+            (code, if code < 0 { -size } else { size })
+        };
+        [integers(4), integers(8), integers(128), (-8..).zip(Levels::IQ4).collect(), (-126..=126).map(e4m3).collect()]
+    });
+    &TABLES[levels as usize]
+}
+
+fn ends(levels: Levels) -> [(i32, f32); 2] {
+    [table(levels)[0], table(levels)[table(levels).len() - 1]]
+}
+
+/// The entry of the whole code that is nearest to a loose one.
+fn whole(levels: Levels, code: f32) -> (i32, f32) {
+    let [(lowest, _), (highest, _)] = ends(levels);
+    // The cast makes 0 of NaN.
+    table(levels)[((code.round_ties_even() as i32).clamp(lowest, highest) - lowest) as usize]
+}
+
+/// The entry of the level that is nearest to `x`.
+fn nearest(levels: Levels, x: f32) -> (i32, f32) {
+    if x.is_nan() {
+        return whole(levels, 0.0);
+    }
+    let is_passed = |pair: &&[(i32, f32)]| {
+        let middle = pair[0].1.midpoint(pair[1].1);
+        x > middle || (x == middle && levels != Levels::Iq4 && pair[1].0 % 2 == 0)
+    };
+    table(levels)[table(levels).windows(2).take_while(is_passed).count()]
+}
+
+fn storable(scale: f32) -> f32 {
+    let size = scale.abs().max(Levels::SCALES[0]).min(Levels::SCALES[1]);
+    let size = f16::from_f32(bf16::from_f32(size).to_f32()).to_f32();
+    if scale < 0.0 { -size } else { size }
+}
+
+/// A group's sum, in eight slots that are added in order. `add(sum, index)` adds the term of one member.
+fn group_sum(size: u64, add: impl Fn(f32, u64) -> f32) -> f32 {
+    (0..8).map(|slot| (slot..size).step_by(8).fold(0.0, &add)).fold(0.0, |total, sum| total + sum)
+}
+
+/// Adam's direction for one element, whose moments it updates.
+fn adam([momentum, variance]: [Matrix; 2], (row, col): (u64, u64), g: f32, [beta1, beta2]: [f32; 2]) -> f32 {
+    let m = beta1.mul_add(momentum.value(row, col), (1.0 - beta1) * g);
+    let v = beta2.mul_add(variance.value(row, col), ((1.0 - beta2) * g) * g);
+    momentum.put(row, col, m);
+    variance.put(row, col, v);
+    m / (v.sqrt() + OptimizerStep::EPSILON)
+}
+
+/// Whether `layer` is f32 and not empty of columns, and `scales` has an f32 for each of some equal groups of its rows.
+fn scales_groups(scales: Matrix, layer: Matrix) -> bool {
+    is(layer, &[F32], (layer.rows, layer.cols.clamp(1, u32::MAX.into())))
+        && is(scales, &[F32], (layer.rows, scales.cols))
+        && layer.cols.is_multiple_of(scales.cols)
+}
+
+/// Whether, moreover, no chunk of 8 weights has two scales.
+fn scales_chunks(scales: Matrix, layer: Matrix) -> bool {
+    scales_groups(scales, layer) && (scales.cols == 1 || (layer.cols / scales.cols).is_multiple_of(8))
+}
+
+impl Operation for ScaleSearch {
+    fn is_valid(&self) -> bool {
+        scales_groups(self.scales, self.weights)
+            && is(self.importance, &[F32], (1, self.weights.cols))
+            && absent_or(self.codes, &[F32], shape(self.weights))
+    }
+
+    unsafe fn reference(self) {
+        let Self { weights, importance, scales, codes, levels, ratios, tries, is_signed } = self;
+        let (size, [(_, lo), (_, hi)]) = (weights.cols / scales.cols, ends(levels));
+        scales.put_all(|row, group| {
+            let weight = |member: u64| weights.value(row, group * size + member);
+            let numbers = || (0..size).map(weight).filter(|w| !w.is_nan());
+            let (p, n) = (numbers().fold(0.0, f32::max), numbers().fold(0.0, f32::min));
+            let covers = [(p / hi).max(n / lo), (p / lo).min(n / hi)];
+            let error = |scale: f32| {
+                group_sum(size, |sum, member| {
+                    let (_, level) = nearest(levels, weight(member) * scale.recip());
+                    let e = (-level).mul_add(scale, weight(member)) * importance.value(0, group * size + member);
+                    e.mul_add(e, sum)
+                })
+            };
+            let tried = covers[..1 + usize::from(is_signed)]
+                .iter()
+                .flat_map(|cover| (0..tries).map(move |t| storable(cover * (t as f32).mul_add(ratios[1], ratios[0]))));
+            let finite = tried.map(|scale| (scale, error(scale))).filter(|(_, error)| error.is_finite());
+            finite.min_by(|a, b| a.1.total_cmp(&b.1)).map_or(Levels::SCALES[0], |(scale, _)| scale)
+        });
+        codes.put_all(|row, col| {
+            nearest(levels, weights.value(row, col) * scales.value(row, col / size).recip()).0 as f32
+        });
+    }
+}
+
+impl Operation for GptqSweep {
+    fn is_valid(&self) -> bool {
+        let width = self.weights.cols.min(GptqSweep::MAX_WIDTH.into());
+        scales_groups(self.scales, self.layer)
+            && all(&[self.weights, self.errors], &[F32], (self.layer.rows, width))
+            && is(self.factor, &[F32], (width, width))
+            && is(self.order, &[U32], (1, width))
+    }
+
+    unsafe fn reference(self) {
+        let Self { weights, factor, order, scales, layer, errors, levels } = self;
+        errors.put_all(|row, col| {
+            let place = u64::from(order.word(0, col)).min(layer.cols - 1);
+            let (weight, scale) = (weights.value(row, col), scales.value(row, place / (layer.cols / scales.cols)));
+            let (code, level) =
+                nearest(levels, if layer.value(row, place) == 0.0 { 0.0 } else { weight * scale.recip() });
+            let error = (-level).mul_add(scale, weight) * factor.value(col, col).recip();
+            weights.put(row, col, code as f32);
+            for later in col + 1..weights.cols {
+                weights.put(row, later, (-error).mul_add(factor.value(col, later), weights.value(row, later)));
+            }
+            error
+        });
+    }
+}
+
+impl Operation for Dequantize {
+    fn is_valid(&self) -> bool {
+        scales_chunks(self.scales, self.codes)
+            && is(self.weights, FLOAT, shape(self.codes))
+            && absent_or(self.bytes, &[U8], shape(self.codes))
+    }
+
+    unsafe fn reference(self) {
+        let Self { codes, scales, weights, bytes, levels } = self;
+        weights.put_all(|row, col| {
+            let (code, level) = whole(levels, codes.value(row, col));
+            if bytes.is_present() {
+                bytes.put_word(row, col, code as u32);
+            }
+            level * scales.value(row, col / (codes.cols / scales.cols))
+        });
+    }
+}
+
+impl Operation for CodeStep {
+    fn is_valid(&self) -> bool {
+        scales_chunks(self.scales, self.codes)
+            && is(self.gradient, &[F32], shape(self.codes))
+            && all(&[self.momentum, self.variance], &[Bf16], shape(self.codes))
+            && is(self.weights, FLOAT, shape(self.codes))
+    }
+
+    unsafe fn reference(self) {
+        let Self { gradient, scales, codes, momentum, variance, weights, levels, learning_rate, betas, pull } = self;
+        let [(lowest, _), (highest, _)] = ends(levels);
+        codes.put_all(|row, col| {
+            let (code, g) = (codes.value(row, col), gradient.value(row, col));
+            let is_negative = scales.value(row, col / (codes.cols / scales.cols)) < 0.0;
+            let direction = adam([momentum, variance], (row, col), if is_negative { -g } else { g }, betas);
+            let pulled = pull.mul_add(whole(levels, code).0 as f32 - code, code);
+            (-learning_rate).mul_add(direction, pulled).clamp(lowest as f32 - 0.5, highest as f32 + 0.5)
+        });
+        // SAFETY: these are this operation's own matrices, with the shapes that the other one needs.
+        unsafe { Dequantize { codes, scales, weights, bytes: Matrix::ABSENT, levels }.reference() };
+    }
+}
+
+impl Operation for ScaleStep {
+    fn is_valid(&self) -> bool {
+        scales_groups(self.scales, self.codes)
+            && is(self.gradient, &[F32], shape(self.codes))
+            && is(self.master, &[F32], shape(self.scales))
+            && all(&[self.momentum, self.variance], &[Bf16], shape(self.scales))
+    }
+
+    unsafe fn reference(self) {
+        let Self { gradient, codes, master, momentum, variance, scales, levels, learning_rate, betas } = self;
+        let size = codes.cols / scales.cols;
+        master.put_all(|row, group| {
+            let g = group_sum(size, |sum, member| {
+                let col = group * size + member;
+                gradient.value(row, col).mul_add(whole(levels, codes.value(row, col)).1, sum)
+            });
+            let scale = master.value(row, group);
+            let direction = adam([momentum, variance], (row, group), if scale < 0.0 { -g } else { g }, betas);
+            scale * (-learning_rate).mul_add(direction, 1.0)
+        });
+        scales.put_all(|row, group| storable(master.value(row, group)));
+    }
+}

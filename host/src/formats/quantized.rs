@@ -1,0 +1,150 @@
+//! A quantized tensor in memory, from which every format writes its own layout, and the bit stream that two of them use.
+
+use std::ops::Range;
+
+use half::{bf16, f16};
+use rayon::prelude::*;
+use tb_kernels::Levels;
+
+use super::values;
+use crate::types::{Grid, Precision, WeightType};
+
+/// Rows of weights along their inputs, as codes and scales.
+#[derive(Clone, Debug, PartialEq)]
+pub struct Quantized {
+    /// Its type and group size.
+    pub grid: Grid,
+    /// One for each weight, as [`Levels`] numbers them.
+    pub codes: Vec<i8>,
+    /// One for each group.
+    pub scales: Vec<f32>,
+}
+
+/// Where the rest of a quantized tensor is in its file, beside the bit stream of its codes.
+#[derive(Clone, Debug, PartialEq)]
+pub(super) struct QuantizedParts {
+    pub grid: Grid,
+    pub scales: Range<usize>,
+    pub scale_type: Precision,
+    /// If only the kept codes of an N:M layer are stored, their indices.
+    pub indices: Option<Range<usize>>,
+}
+
+impl Quantized {
+    /// Each weight's level times its scale, rounded to a float type.
+    pub fn expand(&self, precision: Precision) -> Vec<u8> {
+        match precision {
+            Precision::Bf16 => self.expand_with(|weight| bf16::from_f32(weight).to_le_bytes()),
+            // The grid's end may lie beyond the largest f16, though no weight did.
+            Precision::F16 => self.expand_with(|weight| f16::from_f32(weight.clamp(-65504.0, 65504.0)).to_le_bytes()),
+            Precision::F32 => self.expand_with(f32::to_le_bytes),
+            Precision::F64 => self.expand_with(|weight| f64::from(weight).to_le_bytes()),
+        }
+    }
+
+    fn expand_with<const SIZE: usize>(&self, encode: impl Fn(f32) -> [u8; SIZE] + Sync) -> Vec<u8> {
+        let (levels, size) = (self.grid.weights.levels(), self.grid.group_size as usize);
+        // Only e4m3's NaN gives a code outside its set.
+        let level_of: [f32; 256] = std::array::from_fn(|byte| {
+            let code = f32::from(byte as i8);
+            if levels.whole_code(code) == code { levels.level(code) } else { f32::NAN }
+        });
+        let mut bytes = vec![0; self.codes.len() * SIZE];
+        let groups = bytes.as_chunks_mut().0.par_chunks_mut(size).zip(self.codes.par_chunks(size)).zip(&self.scales);
+        groups.with_min_len(256).for_each(|((weights, codes), scale)| {
+            for (weight, &code) in weights.iter_mut().zip(codes) {
+                // Adding 0 keeps a pruned weight under a negative scale from becoming -0.
+                *weight = encode(level_of[usize::from(code as u8)] * scale + 0.0);
+            }
+        });
+        bytes
+    }
+
+    /// Its scales in a float type, if that holds every one exactly.
+    pub fn scales_as(&self, precision: Precision) -> Option<Vec<u8>> {
+        let bytes = values::encode(precision, &self.scales);
+        (values::decode::<f32>(precision, &bytes) == self.scales).then_some(bytes)
+    }
+}
+
+/// Rows of codes in which code `i` starts at bit `i * bits`, the lowest bit first.
+///
+/// An integer code has `2^(bits - 1)` added, and an fp8 one is the byte of its e4m3 number.
+#[derive(Clone, Copy)]
+pub(super) struct BitStream {
+    pub weights: WeightType,
+    /// The codes in a row.
+    pub width: usize,
+    /// The bytes of a row, with its padding.
+    pub row_bytes: usize,
+}
+
+impl BitStream {
+    /// Rows that are filled up to a multiple of so many bytes.
+    pub fn new(weights: WeightType, width: usize, alignment: usize) -> Self {
+        Self { weights, width, row_bytes: (width * weights.bits()).div_ceil(8).next_multiple_of(alignment) }
+    }
+
+    pub fn pack(self, codes: &[i8]) -> Vec<u8> {
+        let (bits, is_fp8) = (self.weights.bits(), self.weights.levels() == Levels::Fp8);
+        let stored = |code: i8| match is_fp8 {
+            true => code.unsigned_abs() | (code as u8 & 0x80),
+            false => (code as u8).wrapping_add(1 << (bits - 1)),
+        };
+        let mut bytes = vec![0; codes.len() / self.width * self.row_bytes];
+        bytes.par_chunks_mut(self.row_bytes).zip(codes.par_chunks(self.width)).for_each(|(row, codes)| {
+            // Eight codes are whole bytes.
+            for (bytes, codes) in row.chunks_mut(bits).zip(codes.chunks(8)) {
+                let word = codes.iter().rfold(0u64, |word, &code| word << bits | u64::from(stored(code)));
+                bytes.iter_mut().zip(word.to_le_bytes()).for_each(|(byte, value)| *byte = value);
+            }
+        });
+        bytes
+    }
+
+    pub fn unpack(self, bytes: &[u8]) -> Vec<i8> {
+        let (bits, is_fp8) = (self.weights.bits(), self.weights.levels() == Levels::Fp8);
+        let code_of = |stored: u8| match is_fp8 {
+            true if stored >= 0x80 => -((stored & 0x7f) as i8),
+            true => stored as i8,
+            false => (stored & (0xff >> (8 - bits))).wrapping_sub(1 << (bits - 1)) as i8,
+        };
+        let mut codes = vec![0; bytes.len() / self.row_bytes * self.width];
+        codes.par_chunks_mut(self.width).zip(bytes.par_chunks(self.row_bytes)).for_each(|(codes, row)| {
+            for (codes, bytes) in codes.chunks_mut(8).zip(row.chunks(bits)) {
+                let word = bytes.iter().rfold(0u64, |word, &byte| word << 8 | u64::from(byte));
+                (0..).zip(codes).for_each(|(index, code)| *code = code_of((word >> (index * bits)) as u8));
+            }
+        });
+        codes
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use WeightType::*;
+
+    #[test]
+    fn every_type_and_width_comes_back() {
+        let mut rng = fastrand::Rng::with_seed(1);
+        for (weights, width) in [Int3, Int4, Iq4, Int8, Fp8].into_iter().flat_map(|own| (1..40).map(move |n| (own, n)))
+        {
+            let [lowest, highest] = weights.levels().codes().map(|code| code as i8);
+            let codes: Vec<_> = (0..3 * width).map(|_| rng.i8(lowest..=highest)).collect();
+            for stream in [1, 4].map(|alignment| BitStream::new(weights, width, alignment)) {
+                assert_eq!(stream.unpack(&stream.pack(&codes)), codes, "{weights} x {width}");
+            }
+        }
+    }
+
+    #[test]
+    fn codes_start_at_the_lowest_bit_and_straddle_bytes() {
+        assert_eq!(BitStream::new(Int4, 3, 4).pack(&[-8, 7, 0]), [0xf0, 0x08, 0, 0]);
+        assert_eq!(BitStream::new(Int3, 3, 1).pack(&[-3, -4, 3]), [0b1100_0001, 0b1]);
+        // 1, -448 and the smallest subnormal of e4m3.
+        let fp8 = Quantized { grid: Grid { weights: Fp8, group_size: 3 }, codes: vec![56, -126, 1], scales: vec![2.0] };
+        assert_eq!(BitStream::new(Fp8, 3, 1).pack(&fp8.codes), [0x38, 0xfe, 0x01]);
+        assert_eq!(values::decode::<f32>(Precision::F32, &fp8.expand(Precision::F32)), [2.0, -896.0, 1.0 / 256.0]);
+    }
+}

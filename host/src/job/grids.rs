@@ -1,0 +1,97 @@
+//! How a job quantizes: its defaults, and the grid of each tensor. What cannot be done is refused here, before any work.
+
+use super::inputs::Inputs;
+use super::settings::Job;
+use crate::formats::Tensor;
+use crate::journal::Journal;
+use crate::model::Model;
+use crate::stages::Selection;
+use crate::types::{Embeddings, Error, Format, Grid, Method, Quantization, Result, WeightType, require};
+
+/// The group size of a job that names none, if it divides every layer.
+const USUAL_GROUP_SIZE: u64 = 64;
+
+/// Gives the chosen tensors, and the embeddings if they are quantized, their grids in `selection`.
+pub fn choose_grids<'a>(
+    job: &Job,
+    inputs: &'a Inputs,
+    model: Option<&Model>,
+    method: Method,
+    selection: &mut Selection<'a>,
+    journal: &mut Journal,
+) -> Result<Option<Quantization>> {
+    let format = inputs.output.format;
+    let Some(weights) = job.weight_type(format) else { return Ok(None) };
+    let sparse = selection.chosen.iter().find(|own| selection.pattern_of(&own.name).is_some());
+    if let Some(Tensor { name, .. }) = sparse.filter(|_| weights == WeightType::Iq4) {
+        return Err(Error::Usage(format!("iq4 has no zero, so {name} would not stay N:M; choose --weights int4")));
+    }
+    let group_size =
+        (weights != WeightType::Fp8).then(|| group_size(job, weights, format, &selection.chosen)).transpose()?;
+    for tensor in selection.chosen.clone() {
+        let grid = Grid { weights, group_size: group_size.unwrap_or(tensor.width()) };
+        match objection(tensor, grid) {
+            None => selection.set_grid(tensor, grid),
+            Some(why) => journal.fall_back(&tensor.name, format!("is not quantized: {why}")),
+        }
+    }
+    selection.require_quantized()?;
+
+    let stores_tables = matches!(format, Format::Packed | Format::Gguf) && model.is_some();
+    let embeddings = job.embeddings.unwrap_or(if stores_tables { Embeddings::Int8 } else { Embeddings::Keep });
+    if embeddings == Embeddings::Int8 {
+        let is_expanded = format == Format::Hf && job.storage.dtype.is_none();
+        require(&[(
+            !is_expanded,
+            "the format hf holds no int8 embeddings; choose --embeddings keep, or --format packed or gguf",
+        )])?;
+        let why = "--embeddings int8 needs a model of a known family, whose tables can be told from its other tensors";
+        let spec = &model.ok_or_else(|| Error::Usage(why.into()))?.spec;
+        let checkpoint = &inputs.checkpoint;
+        let [table, head] = [checkpoint.require(&spec.embedding.name)?, checkpoint.require(&spec.head.name)?];
+        // A tied table that is stored twice must stay the same in both places.
+        let is_table =
+            |own: &&Tensor| own.name == head.name || (!own.is_block_linear() && checkpoint.are_copies(own, table));
+        for tensor in checkpoint.tensors().iter().filter(is_table) {
+            match objection(tensor, Grid::EMBEDDINGS) {
+                _ if selection.grid(&tensor.name).is_some() => {}
+                None => selection.set_grid(tensor, Grid::EMBEDDINGS),
+                Some(why) => journal.fall_back(&tensor.name, format!("is not quantized: {why}")),
+            }
+        }
+    }
+    let positive_scales = job.positive_scales || weights == WeightType::Fp8;
+    Ok(Some(Quantization { weights, group_size, embeddings, positive_scales, method }))
+}
+
+fn objection(tensor: &Tensor, grid: Grid) -> Option<String> {
+    match tensor.width() {
+        _ if tensor.dtype().is_none() => Some(format!("it is stored as {:?}", tensor.stored)),
+        width if !width.is_multiple_of(grid.group_size) => {
+            Some(format!("its width, {width}, is not whole groups of {}", grid.group_size))
+        }
+        _ => None,
+    }
+}
+
+/// A size that is named must divide every layer that any size divides.
+fn group_size(job: &Job, weights: WeightType, format: Format, layers: &[&Tensor]) -> Result<u64> {
+    let smallest = Grid::GROUP_SIZES[0];
+    let misfit =
+        |size: u64| layers.iter().find(|own| own.width().is_multiple_of(smallest) && !own.width().is_multiple_of(size));
+    let nearest = |size: u64| {
+        Grid::GROUP_SIZES.into_iter().rfind(|&own| own <= size && misfit(own).is_none()).unwrap_or(smallest)
+    };
+    match job.group_size.map(|size| (size, misfit(size))) {
+        // GGUF stores a scale for every 32 weights, so larger groups would save nothing.
+        None if format == Format::Gguf || weights == WeightType::Iq4 => Ok(smallest),
+        None => Ok(nearest(USUAL_GROUP_SIZE)),
+        Some((size, None)) => Ok(size),
+        Some((size, Some(layer))) => Err(Error::Usage(format!(
+            "--group-size {size} does not divide the {} inputs of {}; choose --group-size {}, or --exclude such layers",
+            layer.width(),
+            layer.name,
+            nearest(size)
+        ))),
+    }
+}

@@ -1,0 +1,93 @@
+//! Cases of the operations that round weights, and that train through the rounding.
+
+use tb_kernels::Levels;
+use tb_kernels::ops::*;
+
+use super::builder::Builder;
+use super::image::encode;
+use crate::device::Op;
+use crate::types::DType::{Bf16, F32, U8, U32};
+use crate::types::Matrix;
+
+const BETAS: [f32; 2] = [0.9, 0.95];
+
+/// Random values times a factor. With small integers, a factor of a half puts many on the ties between levels.
+fn scaled(b: &mut Builder, rows: u64, cols: u64, factors: &[f32]) -> Matrix {
+    let factor = b.pick(factors);
+    b.matrix(F32, rows, cols, |b, _| encode(F32, b.scalar() * factor))
+}
+
+fn variances(b: &mut Builder, rows: u64, cols: u64) -> Matrix {
+    b.matrix(Bf16, rows, cols, |b, _| b.word(Bf16) & 0x7fff)
+}
+
+/// Builds the case of the operation `name`, or returns `None` if it is not one of these.
+pub fn build(b: &mut Builder, name: &str, [rows, cols, depth]: [u64; 3]) -> Option<Op> {
+    let levels = b.pick(&Levels::ALL);
+    // One group of any length, or several of whole chunks.
+    let (groups, size) = if b.rng.bool() { (1, cols.max(1)) } else { (1 + depth % 5, 8 * (1 + cols % 16)) };
+    let width = groups * size;
+    let loose_codes = |b: &mut Builder| scaled(b, rows, width, &[0.5, 2.5, 70.0]);
+    Some(match name {
+        "ScaleSearch" => ScaleSearch {
+            weights: scaled(b, rows, width, &[1.0, 1.0, 1e-5, 1e-25, 0.0, 1e6]),
+            importance: b.input(F32, 1, width),
+            scales: b.output(F32, rows, groups),
+            codes: b.maybe(|b| b.output(F32, rows, width)),
+            levels,
+            ratios: b.pick(&[[1.0, 0.0], [0.7, 0.07]]),
+            tries: b.rng.u32(..7),
+            is_signed: b.rng.bool(),
+        }
+        .into(),
+        "GptqSweep" => {
+            let panel = cols.min(GptqSweep::MAX_WIDTH.into());
+            let heavy_diagonal =
+                |b: &mut Builder, (row, col)| encode(F32, b.scalar() + if row == col { 9.0 } else { 0.0 });
+            GptqSweep {
+                weights: b.input(F32, rows, panel),
+                factor: b.matrix(F32, panel, panel, heavy_diagonal),
+                order: b.matrix(U32, 1, panel, |b, _| b.rng.u32(..=width as u32)),
+                scales: scaled(b, rows, groups, &[2.0, 0.25, 0.01, 200.0]),
+                layer: b.input(F32, rows, width),
+                errors: b.output(F32, rows, panel),
+                levels,
+            }
+            .into()
+        }
+        "Dequantize" => Dequantize {
+            codes: loose_codes(b),
+            scales: b.input(F32, rows, groups),
+            weights: b.any_output(rows, width),
+            bytes: b.maybe(|b| b.output(U8, rows, width)),
+            levels,
+        }
+        .into(),
+        "CodeStep" => CodeStep {
+            gradient: b.input(F32, rows, width),
+            scales: b.input(F32, rows, groups),
+            codes: loose_codes(b),
+            momentum: b.input(Bf16, rows, width),
+            variance: variances(b, rows, width),
+            weights: b.any_output(rows, width),
+            levels,
+            learning_rate: b.scalar(),
+            betas: BETAS,
+            pull: b.pick(&[0.0, 0.25]),
+        }
+        .into(),
+        "ScaleStep" => ScaleStep {
+            gradient: b.input(F32, rows, width),
+            codes: loose_codes(b),
+            master: scaled(b, rows, groups, &[1.0, 1e-6, 1e5]),
+            momentum: b.input(Bf16, rows, groups),
+            variance: variances(b, rows, groups),
+            scales: b.output(F32, rows, groups),
+            levels,
+            learning_rate: b.scalar(),
+            betas: BETAS,
+        }
+        .into(),
+        _ => return None,
+    })
+}

@@ -1,0 +1,82 @@
+//! Adam for quantized weights: on their codes straight through the rounding, and on their scales.
+
+use tb_kernels::ops::{CodeStep, Fill, ScaleStep};
+
+use super::rounding::Codes;
+use crate::device::{Arena, Engine};
+use crate::types::{DType, Grid, Matrix, Result};
+
+/// The learning rates of training through the rounding, as multiples of the schedule's.
+#[derive(Clone, Copy)]
+pub struct RoundingRates {
+    /// That of the codes, in codes.
+    pub codes: f64,
+    /// That of the scales, as a share of each.
+    pub scales: f64,
+    /// That of norms and biases, as a share of a typical value.
+    pub floats: f64,
+    /// The pull of each code towards its whole one, as a multiple of the codes' learning rate. Without it, any steady
+    /// gradient would in time move a weight by a whole level, even if its best value were much nearer.
+    pub pull: f64,
+}
+
+/// The optimizer state of one quantized tensor.
+#[derive(Clone, Copy)]
+pub struct TrainedCodes {
+    /// The codes and scales as they now are.
+    pub current: Codes,
+    /// The scales before they are rounded to 8 bits.
+    master_scales: Matrix,
+    code_moments: [Matrix; 2],
+    scale_moments: [Matrix; 2],
+    rates: RoundingRates,
+}
+
+impl TrainedCodes {
+    pub(super) fn new(arena: &mut Arena, grid: Grid, weights: Matrix, rates: RoundingRates) -> Self {
+        let current = Codes::new(arena, grid, weights.rows, weights.cols);
+        let [code_moments, scale_moments] =
+            [current.codes, current.scales].map(|shape| [(); 2].map(|()| arena.like(shape, DType::Bf16)));
+        Self { current, master_scales: arena.like(current.scales, DType::F32), code_moments, scale_moments, rates }
+    }
+
+    pub(super) fn matrices(&self) -> impl Iterator<Item = Matrix> + use<> {
+        let values = [self.current.codes, self.current.scales, self.master_scales];
+        values.into_iter().chain(self.code_moments).chain(self.scale_moments)
+    }
+
+    /// Starts from these codes and scales. A code that is NaN stands for a pruned weight, which stays 0.
+    pub fn start(&self, engine: &Engine, codes: &[f32], scales: &[f32]) -> Result<()> {
+        engine.upload(self.current.codes, codes)?;
+        [self.current.scales, self.master_scales].into_iter().try_for_each(|place| engine.upload(place, scales))?;
+        self.code_moments.into_iter().chain(self.scale_moments).try_for_each(|out| engine.run(Fill { out, value: 0.0 }))
+    }
+
+    /// Takes one step at a relative learning rate, and writes the new weights. Adam's `bias_correction` multiplies it.
+    pub(super) fn step(
+        &self,
+        engine: &Engine,
+        [weights, gradient]: [Matrix; 2],
+        [relative_rate, bias_correction]: [f64; 2],
+        betas: [f32; 2],
+    ) -> Result<()> {
+        let (Codes { grid, codes, scales }, master) = (self.current, self.master_scales);
+        let (levels, rate_of) = (grid.weights.levels(), |share: f64| (share * relative_rate * bias_correction) as f32);
+        let ([momentum, variance], learning_rate) = (self.scale_moments, rate_of(self.rates.scales));
+        engine.run(ScaleStep { gradient, codes, master, momentum, variance, scales, levels, learning_rate, betas })?;
+        let ([momentum, variance], learning_rate) = (self.code_moments, rate_of(self.rates.codes));
+        let pull = (self.rates.pull * self.rates.codes * relative_rate) as f32;
+        engine.run(CodeStep {
+            gradient,
+            scales,
+            codes,
+            momentum,
+            variance,
+            weights,
+            levels,
+            learning_rate,
+            betas,
+            pull,
+        })
+    }
+}

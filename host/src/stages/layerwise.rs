@@ -1,0 +1,271 @@
+//! Calibration a block at a time, for any method that solves one projection from the Hessian of its inputs. Only the
+//! residual stream carries on to the next block.
+
+use tb_kernels::ops::Convert;
+
+use super::context::StageContext;
+use super::hessians::Hessians;
+use super::residual_stream::ResidualStream;
+use super::stage::StageInputs;
+use crate::device::{Arena, View};
+use crate::formats::Checkpoint;
+use crate::model::{
+    Activations, Block, BlockLayout, BlockSpec, Embedder, Inputs, KernelPolicy, Pass, Placement, ProjectionKind,
+    RopeTables, Spec, Sublayer, Transfer, WeightFormat, Workspace,
+};
+use crate::types::{DType, Matrix, Progress, Result};
+
+/// The most memory for [`Layerwise::cached_inputs`].
+const CACHE_BYTES: u64 = 1 << 30;
+
+#[derive(Clone, Copy)]
+pub struct LayerwiseSettings {
+    /// Whether each projection is calibrated with those before it in its block already solved. Otherwise all of a
+    /// block's statistics come from one pass.
+    pub is_sequential: bool,
+    /// The format that solved weights have, for the forward passes that follow.
+    pub format: WeightFormat,
+    /// Whether the text's residual stream is kept on the host.
+    pub is_on_host: bool,
+}
+
+impl LayerwiseSettings {
+    /// The Hessians of a block's projections. They share their memory if only one is needed at a time.
+    fn hessians(&self, arena: &mut Arena, block: &BlockSpec) -> Vec<Hessians> {
+        let plan = |projection| match self.is_sequential {
+            true => arena.phase(|arena| Hessians::new(arena, projection)),
+            false => Hessians::new(arena, projection),
+        };
+        block.projections().map(plan).collect()
+    }
+}
+
+/// The memory of calibration.
+pub struct Layerwise<'a> {
+    pub transfer: Transfer,
+    spec: &'a Spec,
+    settings: LayerwiseSettings,
+    rope: RopeTables,
+    residual: ResidualStream,
+    embedder: Embedder,
+    blocks: Vec<Block>,
+    hessians: Workspace,
+    activations: Activations,
+    /// A copy of one batch of the residual stream, for a pass that must leave the stream as it is.
+    batch_copy: Matrix,
+    /// Optional: the input of a sublayer's last projection for all tokens, which spares computing it twice.
+    cached_inputs: Matrix,
+}
+
+/// A block that is on the device, with the residual stream before it.
+pub struct BlockTurn<'a, 'b> {
+    pub index: usize,
+    pub block: &'a Block,
+    walk: &'a Layerwise<'a>,
+    pass: Pass<'a>,
+    input: &'a Checkpoint,
+    progress: &'a mut Progress<'b>,
+}
+
+/// A projection whose inputs can now be computed.
+pub struct ProjectionTurn<'a> {
+    /// Its place among its block's projections.
+    pub index: usize,
+    pub sublayer: &'a Sublayer,
+    kind: ProjectionKind,
+    walk: &'a Layerwise<'a>,
+    pass: &'a Pass<'a>,
+    hessians: &'a mut Hessians,
+    was_calibrated: bool,
+}
+
+impl<'a> Layerwise<'a> {
+    /// `beside` plans what a method needs together with the activations, given the tokens of a batch. Whatever the
+    /// caller plans afterwards shares its memory with both.
+    pub fn new<T>(
+        arena: &mut Arena,
+        inputs: &StageInputs,
+        spec: &'a Spec,
+        settings: LayerwiseSettings,
+        beside: impl FnOnce(&mut Arena, u64) -> T,
+    ) -> (Self, T) {
+        let (text, device, hidden_size) = (inputs.text.calibration, inputs.device, spec.hidden_size);
+        let (batch, widest) = (text.batch(device), spec.widest_input());
+        let copy =
+            if WeightFormat::compression_pays(device, hidden_size) { settings.format } else { WeightFormat::Dense };
+        let layout = BlockLayout { placement: &|_| Placement::Editable(copy), gradients: None };
+        let caches = settings.is_sequential
+            && !settings.is_on_host
+            && !has_parallel_blocks(spec)
+            && !spec.has_experts()
+            && text.tokens.saturating_mul(2 * widest) <= CACHE_BYTES;
+
+        let (transfer, rope) = (Transfer::new(arena), RopeTables::new(arena, spec, text.seq_len));
+        let residual = ResidualStream::new(arena, text.tokens, batch, hidden_size, settings.is_on_host);
+        let embedder = arena.phase(|arena| Embedder::new(arena, spec, batch));
+        let blocks = layout.streamed(arena, spec);
+        let cached_inputs = arena.optional(caches, DType::Bf16, text.tokens, widest);
+        let hessians = Workspace::new(arena, &spec.blocks, |arena, block| settings.hessians(arena, block));
+        arena.phase(|arena| {
+            let (activations, batch_copy) =
+                (Activations::new(arena, spec, batch), arena.matrix(DType::F32, batch, hidden_size));
+            let walk = Self {
+                transfer,
+                spec,
+                settings,
+                rope,
+                residual,
+                embedder,
+                blocks,
+                hessians,
+                activations,
+                batch_copy,
+                cached_inputs,
+            };
+            (walk, beside(arena, batch))
+        })
+    }
+
+    pub fn offloaded_bytes(&self) -> u64 {
+        self.residual.offloaded_bytes()
+    }
+
+    /// Gives `solve` each block that no earlier job has finished. `task` names the work on the progress bar.
+    pub fn run(
+        &self,
+        context: &mut StageContext,
+        input: &Checkpoint,
+        task: &'static str,
+        mut solve: impl FnMut(&mut StageContext, BlockTurn) -> Result<()>,
+    ) -> Result<()> {
+        let (engine, text) = (context.engine, &context.text.calibration);
+        let mut progress = Progress::start(context.journal.observer, task, self.spec.projections().count() as u64);
+        let pass =
+            Pass { policy: KernelPolicy::Statistics, ..Pass::new(engine, self.spec, self.rope, self.activations)? };
+        self.embedder.load(engine, self.transfer, input)?;
+        self.residual.embed(engine, &self.embedder, &text.tokens, text.seq_len)?;
+        let mut is_prefetched = false;
+        for (index, block) in self.blocks.iter().enumerate() {
+            if context.load_finished(self.transfer, block, index as u64)? {
+                self.residual.update(engine, |batch| block.forward(&pass, batch))?;
+                progress.advance(block.projections().count() as u64)?;
+                continue;
+            }
+            if !std::mem::replace(&mut is_prefetched, self.prefetches()) {
+                block.load(engine, self.transfer, input)?;
+                context.journal.lap("load");
+            }
+            solve(context, BlockTurn { index, block, walk: self, pass, input, progress: &mut progress })?;
+        }
+        self.residual.close();
+        Ok(())
+    }
+
+    /// Whether each sublayer's weights are uploaded while the sublayer before it works.
+    fn prefetches(&self) -> bool {
+        self.settings.is_sequential && !has_parallel_blocks(self.spec)
+    }
+
+    /// Takes the residual stream through a solved sublayer. If its last projection `was_calibrated`, that projection's
+    /// inputs may be in the cache.
+    fn propagate(&self, pass: &Pass, sublayer: &Sublayer, was_calibrated: bool) -> Result<()> {
+        let mut cached = self.cached_batches(sublayer, sublayer.last_kind()).filter(|_| was_calibrated);
+        self.residual.update(pass.engine, |batch| match cached.next() {
+            Some(inputs) => sublayer.finish(pass, &inputs.into(), batch),
+            None => sublayer.forward(pass, batch),
+        })
+    }
+
+    /// The cache's place for each batch of a projection's inputs, or nothing if they are not cached.
+    fn cached_batches(&self, sublayer: &Sublayer, kind: ProjectionKind) -> impl Iterator<Item = Matrix> {
+        let is_cached = self.cached_inputs.is_present() && kind == sublayer.last_kind();
+        let last = sublayer.projections().pop().filter(|_| is_cached);
+        let cache = last.map(|projection| self.cached_inputs.cols_in(0..projection.spec.inputs));
+        cache.into_iter().flat_map(|cache| self.activations.batches(cache))
+    }
+
+    /// Computes the Hessians of all a block's projections in one pass.
+    fn calibrate_block(&self, pass: &Pass, block: &Block, hessians: &mut [Hessians]) -> Result<()> {
+        self.residual.read(pass.engine, |source| {
+            let (out, mut hessians) = (self.batch_copy.top(source.rows), hessians.iter_mut());
+            pass.engine.run(Convert { source, out, reverse: false })?;
+            block.visit_inputs(pass, out, |inputs| hessians.next().map_or(Ok(()), |own| own.add(pass.engine, inputs)))
+        })
+    }
+}
+
+impl BlockTurn<'_, '_> {
+    /// Gives `solve` each projection in turn, ends the block, and takes the residual stream through it.
+    pub fn solve_each(
+        self,
+        context: &mut StageContext,
+        mut solve: impl FnMut(&mut StageContext, &mut ProjectionTurn) -> Result<()>,
+    ) -> Result<()> {
+        let Self { index, block, walk, ref pass, input, progress } = self;
+        let mut hessians = walk.hessians.lay_out(|arena| walk.settings.hessians(arena, &walk.spec.blocks[index]));
+        if !walk.settings.is_sequential {
+            walk.calibrate_block(pass, block, &mut hessians)?;
+        }
+        let (mut hessians, next_mixer) =
+            (hessians.iter_mut().enumerate(), walk.blocks.get(index + 1).map(|next| &next.mixer));
+        for (sublayer, next, ends_block) in [(&block.mixer, Some(&block.ffn), false), (&block.ffn, next_mixer, true)] {
+            let mut was_calibrated = false;
+            for (projection, (index, hessians)) in sublayer.projections().into_iter().zip(&mut hessians) {
+                let kind = projection.spec.kind;
+                let mut turn = ProjectionTurn { index, sublayer, kind, walk, pass, hessians, was_calibrated: false };
+                solve(context, &mut turn)?;
+                was_calibrated = turn.was_calibrated;
+                if kind != sublayer.last_kind() {
+                    progress.advance(1)?;
+                }
+            }
+            if ends_block {
+                context.finish_block(block, input, index as u64)?;
+            }
+            if let Some(next) = next {
+                context.engine.synchronize()?;
+                match (block.is_parallel, ends_block) {
+                    (false, _) => walk.propagate(pass, sublayer, was_calibrated)?,
+                    (true, false) => {}
+                    (true, true) => walk.residual.update(pass.engine, |batch| block.forward(pass, batch))?,
+                }
+                if walk.prefetches() {
+                    next.load(context.engine, walk.transfer.prefetching(), input)?;
+                }
+                context.engine.synchronize()?;
+                context.journal.lap("calibrate");
+            }
+            progress.advance(1)?;
+        }
+        Ok(())
+    }
+}
+
+impl ProjectionTurn<'_> {
+    /// The Hessians of the projection's inputs on the whole text. It overwrites the activations.
+    pub fn calibrate(&mut self, context: &mut StageContext) -> Result<&Hessians> {
+        let Self { sublayer, kind, walk, pass, .. } = *self;
+        if walk.settings.is_sequential {
+            let (engine, mut cached) = (pass.engine, walk.cached_batches(sublayer, kind));
+            walk.residual.read(engine, |batch| {
+                let inputs = sublayer.input_of(pass, kind, batch)?;
+                self.hessians.add(engine, &inputs)?;
+                cached.next().map_or(Ok(()), |out| engine.run(Convert { source: inputs.all, out, reverse: false }))
+            })?;
+        }
+        self.was_calibrated = true;
+        context.engine.synchronize()?;
+        context.journal.lap("calibrate");
+        Ok(self.hessians)
+    }
+
+    /// What one of the sublayer's projections reads for the text's first batch.
+    pub fn first_inputs(&self, kind: ProjectionKind) -> Result<Inputs> {
+        let batch = self.walk.residual.bring(self.pass.engine, 0..self.walk.batch_copy.rows)?;
+        self.sublayer.input_of(self.pass, kind, batch)
+    }
+}
+
+fn has_parallel_blocks(spec: &Spec) -> bool {
+    spec.blocks.iter().any(|block| block.is_parallel)
+}

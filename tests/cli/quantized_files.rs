@@ -1,0 +1,122 @@
+//! The three formats of a quantized model.
+
+use serde_json::Value;
+
+use crate::support::*;
+
+const PACKED: &str = "packed/model.packed.safetensors";
+
+#[test]
+fn a_model_goes_through_all_three_with_nothing_rounded_twice_and_every_command_reads_each() {
+    for flags in ["quantize --weights int4", "quantize --weights int3", "--weights int8"] {
+        let sandbox = Sandbox::new();
+        sandbox.succeed(&format!("{flags} {QUICK} --format packed --embeddings keep --output packed"));
+        for conversion in ["packed hf", "hf one.gguf", "one.gguf back --format packed"] {
+            sandbox.succeed(&format!("convert {conversion}"));
+        }
+        assert!(sandbox.tensors("back/model.packed.safetensors") == sandbox.tensors(PACKED), "{flags}");
+        assert!(!String::from_utf8(sandbox.read("back/config.json")).unwrap().contains("quantization_config"));
+        for command in ["eval @ --text text.jsonl --windows 2", "verify @", "generate @ --prompt Once --max-tokens 8"] {
+            let answers = ["packed", "hf", "one.gguf"].map(|name| {
+                let mut answer = sandbox.json(&command.replace('@', name));
+                answer.as_object_mut().unwrap().retain(|key, _| key != "model" && !key.contains("second"));
+                answer
+            });
+            assert!(answers[0] == answers[1] && answers[0] == answers[2], "{answers:?}");
+        }
+        assert!(sandbox.succeed("inspect one.gguf")[0].contains(&format!("{}/32", &flags[flags.len() - 4..])));
+    }
+}
+
+#[test]
+fn shards_keep_an_index_that_names_what_they_hold() {
+    let sandbox = Sandbox::new();
+    sandbox.shard();
+    sandbox.succeed(&format!("quantize {QUICK} --output hf"));
+    let listed = |folder: &str| {
+        let index: Value = serde_json::from_slice(&sandbox.read(&format!("{folder}/model.safetensors.index.json"))).unwrap();
+        let mut names: Vec<_> = index["weight_map"].as_object().unwrap().keys().cloned().collect();
+        names.sort();
+        let held = ["a", "b"].map(|shard| sandbox.tensors(&format!("{folder}/{shard}.safetensors")).into_keys());
+        assert_eq!(names, Vec::from_iter(held.into_iter().flatten()), "{folder}");
+        names
+    };
+    assert!(listed("hf").contains(&format!("{QUERY}_packed")));
+    sandbox.succeed("convert hf packed --format packed");
+    sandbox.succeed("convert packed plain --dtype bf16");
+    assert_eq!(listed("plain"), listed("tiny"));
+}
+
+#[test]
+fn embeddings_are_int8_where_the_format_holds_them() {
+    let sandbox = Sandbox::new();
+    let report = sandbox.json(&format!("quantize {QUICK} --format gguf"));
+    assert_eq!([&report["output"], &report["quantization"]["embeddings"]], ["tiny-iq4.gguf", "int8"]);
+    let tensors = sandbox.json("inspect tiny-iq4.gguf")["tensors"].clone();
+    assert!(tensors[0]["weights"] == "int8" && tensors[0]["stored_bytes"] == 767 * 2 * 34, "{}", tensors[0]);
+    sandbox.fail("convert tiny-iq4.gguf hf", 2, &["uneven", "--dtype bf16"]);
+
+    sandbox.succeed(&format!("quantize {QUICK} --format packed --output packed"));
+    assert!(sandbox.succeed("convert packed hf")[1].contains("embed_tokens.weight: is expanded"));
+}
+
+#[test]
+fn the_report_of_a_gguf_file_stands_beside_it_and_replaces_nothing_else() {
+    let (sandbox, job) = (Sandbox::new(), format!("quantize {QUICK} --output out.gguf"));
+    sandbox.write("out.gguf.report.html", "mine");
+    assert!(sandbox.succeed(&job)[1].contains("report is not saved") && sandbox.read("out.gguf.report.html") == b"mine");
+    let first = sandbox.read("out.gguf");
+    std::fs::remove_file(sandbox.path("out.gguf.report.html")).unwrap();
+    sandbox.fail(&job, 1, &["--force"]);
+    sandbox.succeed(&format!("{job} --force"));
+    assert!(sandbox.read("out.gguf") == first && sandbox.succeed(&format!("{job} --resume"))[1].contains("finished result"));
+    assert_eq!(sandbox.list("."), ["out.gguf", "out.gguf.report.html", "out.gguf.report.json", "text.jsonl", "tiny"]);
+}
+
+#[test]
+fn damage_is_named_and_never_a_panic() {
+    let (sandbox, mut rng) = (Sandbox::new(), fastrand::Rng::with_seed(3));
+    sandbox.succeed("quantize --model tiny --method rtn --embeddings keep --format packed --output packed");
+    sandbox.succeed("convert packed hf");
+    sandbox.succeed("convert packed one.gguf");
+    let replace = |file: &str, old: &str, new: &str| {
+        let whole = sandbox.read(file);
+        let at = whole.windows(old.len()).position(|window| window == old.as_bytes()).unwrap();
+        sandbox.write(file, [&whole[..at], new.as_bytes(), &whole[at + old.len()..]].concat());
+        whole
+    };
+    for (file, old, new, words) in [
+        (PACKED, r#"group_size\":32"#, r#"group_size\":64"#, "do not fit"),
+        (PACKED, r#"group_size\":32"#, r#"group_size\":0 "#, "do not fit"),
+        (PACKED, ".scales", ".scalez", "lacks its scales"),
+        ("hf/config.json", r#""num_bits": 4"#, r#""num_bits": 8"#, "do not fit"),
+        ("hf/config.json", r#""symmetric": true"#, r#""symmetric": false"#, "does not read"),
+        ("one.gguf", "tb_prune.version", "tb_prune.versioN", "did not write"),
+        ("one.gguf", "tb_prune.version\x04\0\0\0\x01", "tb_prune.version\x04\0\0\0\x02", "upgrade"),
+        ("one.gguf", "blk.0.attn_q", "blk.0.attn_x", "damaged"),
+    ] {
+        let whole = replace(file, old, new);
+        sandbox.fail(&format!("generate {} --prompt a", file.split('/').next().unwrap()), 1, &[words]);
+        sandbox.write(file, whole);
+    }
+    let whole = sandbox.read("one.gguf");
+    for _ in 0..40 {
+        let (mut bytes, at) = (whole[..rng.choice([whole.len(), rng.clone().usize(40..whole.len())]).unwrap()].to_vec(), rng.usize(..30_000));
+        let length = bytes.len();
+        bytes[at % length] ^= 1 << rng.u32(..8);
+        sandbox.write("one.gguf", bytes);
+        assert!(matches!(sandbox.run("verify one.gguf").status.code(), Some(0 | 1)), "byte {at} of {length}");
+    }
+}
+
+#[test]
+fn files_of_each_version_open_whole() {
+    let (sandbox, fixture) = (Sandbox::new(), |name: &str| std::fs::read(format!("{ROOT}/tests/fixtures/{name}")).unwrap());
+    sandbox.write(PACKED, fixture("packed-v2/model.packed.safetensors"));
+    sandbox.write("one.gguf", fixture("gguf-v1/model.gguf"));
+    for (input, version) in [("packed", "packed-v2"), ("one.gguf", "gguf-v1")] {
+        sandbox.write("wanted.safetensors", fixture(&format!("{version}/expanded.safetensors")));
+        sandbox.succeed(&format!("convert {input} back --dtype bf16 --force"));
+        assert!(sandbox.tensors("back/model.safetensors") == sandbox.tensors("wanted.safetensors"), "{version}");
+    }
+}
