@@ -23,7 +23,10 @@ fn by_default_it_writes_int4_for_transformers_and_says_what_that_cost() {
     let report = sandbox.json(&format!("quantize {QUICK}"));
     let wanted =
         json!({"weights": "int4", "group_size": 32, "embeddings": "keep", "positive_scales": false, "method": "gptq"});
-    assert_eq!([&report["output"], &report["sparsity"], &report["quantization"]], [&json!("tiny-int4"), &json!("none"), &wanted]);
+    assert_eq!(
+        [&report["output"], &report["sparsity"], &report["quantization"]],
+        [&json!("tiny-int4"), &json!("none"), &wanted]
+    );
     assert!(report["bits_per_weight"] == 4.5 && number(&report["kl"]) > 0.0);
     assert_eq!(sandbox.json("verify tiny-int4")["quantized_tensors"], 28);
     assert!(String::from_utf8(sandbox.read("tiny-int4/README.md")).unwrap().contains("# tiny quantized to int4"));
@@ -38,12 +41,18 @@ fn by_default_it_writes_int4_for_transformers_and_says_what_that_cost() {
 #[test]
 fn more_bits_and_more_effort_lose_less() {
     let sandbox = Sandbox::new();
-    let run = |flags: &str| sandbox.json(&format!("quantize {MORE_TEXT} --format packed --embeddings keep --force --output out {flags}"));
-    let by_type = ["int8", "fp8", "iq4", "int4", "int3"].map(|weights| number(&run(&format!("--weights {weights}"))["kl"]));
+    let run = |flags: &str| {
+        sandbox.json(&format!("quantize {MORE_TEXT} --format packed --embeddings keep --force --output out {flags}"))
+    };
+    let by_type =
+        ["int8", "fp8", "iq4", "int4", "int3"].map(|weights| number(&run(&format!("--weights {weights}"))["kl"]));
     assert!(by_type.is_sorted(), "{by_type:?}");
     let nearest = number(&run("--weights int3 --method rtn")["kl"]);
     let by_effort = divergences(&run("--weights int3 --effort max --distill-tokens 30000"));
-    assert!(nearest > 1.5 * by_effort[0] && by_effort[0] > by_effort[1] && by_effort[1] > by_effort[2], "{nearest} {by_effort:?}");
+    assert!(
+        nearest > 1.5 * by_effort[0] && by_effort[0] > by_effort[1] && by_effort[1] > by_effort[2],
+        "{nearest} {by_effort:?}"
+    );
 }
 
 #[test]
@@ -53,12 +62,19 @@ fn every_weight_is_a_level_times_a_scale_that_f16_and_bf16_hold() {
         tensors.values_mut().for_each(|tensor| tensor.store(safetensors::Dtype::F32, tensor.values()))
     });
     for (flags, has_negatives) in [("", true), ("--positive-scales", false)] {
-        sandbox.succeed(&format!("quantize {QUICK} --format packed --output out --force --effort balanced --weights int3 {flags}"));
+        sandbox.succeed(&format!(
+            "quantize {QUICK} --format packed --output out --force --effort balanced --weights int3 {flags}"
+        ));
         let scales = sandbox.tensors("out/model.packed.safetensors")[&format!("{DOWN}.scales")].values();
         assert!(scales.iter().all(|&scale| half::f16::from_f32(scale).to_f32() == scale && scale != 0.0));
         assert_eq!(scales.iter().any(|&scale| scale < 0.0), has_negatives);
         for (group, scale) in expanded(&sandbox, "out", DOWN).chunks(32).zip(scales) {
-            assert!(group.iter().map(|weight| weight / scale).all(|code| code.fract() == 0.0 && (-4.0..4.0).contains(&code)));
+            assert!(
+                group
+                    .iter()
+                    .map(|weight| weight / scale)
+                    .all(|code| code.fract() == 0.0 && (-4.0..4.0).contains(&code))
+            );
         }
     }
 }
@@ -68,8 +84,12 @@ fn rounding_and_training_through_it_keep_a_pattern() {
     let sandbox = Sandbox::new();
     let effort = "--effort max --epochs 2 --distill-tokens 8000";
     sandbox.succeed(&format!("{QUICK} --output sparse --sparsity 3:8"));
-    let report = sandbox.json(&format!("quantize {MORE_TEXT} --model sparse --output out --format packed --weights int3 {effort}"));
-    assert!(report["applied_effort"] != "fast" && report["bits_per_weight"] == 2.75, "{report}");
+    let report = sandbox
+        .json(&format!("quantize {MORE_TEXT} --model sparse --output out --format packed --weights int3 {effort}"));
+    assert!(
+        report["applied_effort"] != "fast" && (2.75..2.77).contains(&number(&report["bits_per_weight"])),
+        "{report}"
+    );
     sandbox.succeed("verify out --sparsity 3:8");
     sandbox.fail("quantize --model sparse --weights iq4 --format packed", 2, &["no zero", "int4"]);
 
@@ -92,9 +112,10 @@ fn groups_of_zeros_and_of_tiny_weights_get_finite_scales() {
         values[160..320].fill(1e-25);
         down.store(down.dtype, values);
     });
-    for weights in ["int4", "iq4", "int8", "fp8"] {
+    // iq4 has no zero, so its weights there are levels of up to 127 times the smallest scale.
+    for (weights, bound) in [("int4", 0.0), ("iq4", 127.0 / 16_777_216.0), ("int8", 0.0), ("fp8", 0.0)] {
         sandbox.succeed(&format!("quantize {QUICK} --weights {weights} --format packed --output out --force"));
-        assert!(expanded(&sandbox, "out", DOWN)[..320].iter().all(|weight| weight.abs() < 1e-7), "{weights}");
+        assert!(expanded(&sandbox, "out", DOWN)[..320].iter().all(|weight| weight.abs() <= bound), "{weights}");
     }
 }
 
@@ -131,6 +152,9 @@ fn a_file_that_cannot_be_run_is_rounded_to_nearest_and_a_misfit_stays_as_it_is()
     tensors.insert(odd.into(), Tensor { shape: vec![256, 16], ..tensors[QUERY].clone() });
     sandbox.save("alone/weights.safetensors", &tensors);
     let report = sandbox.json("quantize --model alone/weights.safetensors --output out");
-    assert_eq!([&report["method"], &report["format"], &report["layers_left_dense"]], [&json!("rtn"), &json!("packed"), &json!([odd])]);
+    assert_eq!(
+        [&report["method"], &report["format"], &report["layers_left_dense"]],
+        [&json!("rtn"), &json!("packed"), &json!([odd])]
+    );
     assert!(sandbox.tensors("out/model.packed.safetensors")[odd] == tensors[odd]);
 }

@@ -34,7 +34,8 @@ fn shards_keep_an_index_that_names_what_they_hold() {
     sandbox.shard();
     sandbox.succeed(&format!("quantize {QUICK} --output hf"));
     let listed = |folder: &str| {
-        let index: Value = serde_json::from_slice(&sandbox.read(&format!("{folder}/model.safetensors.index.json"))).unwrap();
+        let index: Value =
+            serde_json::from_slice(&sandbox.read(&format!("{folder}/model.safetensors.index.json"))).unwrap();
         let mut names: Vec<_> = index["weight_map"].as_object().unwrap().keys().cloned().collect();
         names.sort();
         let held = ["a", "b"].map(|shard| sandbox.tensors(&format!("{folder}/{shard}.safetensors")).into_keys());
@@ -64,12 +65,16 @@ fn embeddings_are_int8_where_the_format_holds_them() {
 fn the_report_of_a_gguf_file_stands_beside_it_and_replaces_nothing_else() {
     let (sandbox, job) = (Sandbox::new(), format!("quantize {QUICK} --output out.gguf"));
     sandbox.write("out.gguf.report.html", "mine");
-    assert!(sandbox.succeed(&job)[1].contains("report is not saved") && sandbox.read("out.gguf.report.html") == b"mine");
+    assert!(
+        sandbox.succeed(&job)[1].contains("report is not saved") && sandbox.read("out.gguf.report.html") == b"mine"
+    );
     let first = sandbox.read("out.gguf");
     std::fs::remove_file(sandbox.path("out.gguf.report.html")).unwrap();
     sandbox.fail(&job, 1, &["--force"]);
     sandbox.succeed(&format!("{job} --force"));
-    assert!(sandbox.read("out.gguf") == first && sandbox.succeed(&format!("{job} --resume"))[1].contains("finished result"));
+    assert!(
+        sandbox.read("out.gguf") == first && sandbox.succeed(&format!("{job} --resume"))[1].contains("finished result")
+    );
     assert_eq!(sandbox.list("."), ["out.gguf", "out.gguf.report.html", "out.gguf.report.json", "text.jsonl", "tiny"]);
 }
 
@@ -100,10 +105,10 @@ fn damage_is_named_and_never_a_panic() {
         sandbox.write(file, whole);
     }
     let whole = sandbox.read("one.gguf");
-    for _ in 0..40 {
-        let (mut bytes, at) = (whole[..rng.choice([whole.len(), rng.clone().usize(40..whole.len())]).unwrap()].to_vec(), rng.usize(..30_000));
-        let length = bytes.len();
-        bytes[at % length] ^= 1 << rng.u32(..8);
+    for round in 0..40 {
+        let length = if round % 4 == 0 { rng.usize(1..whole.len()) } else { whole.len() };
+        let (mut bytes, at) = (whole[..length].to_vec(), rng.usize(..length.min(30_000)));
+        bytes[at] ^= 1 << rng.u32(..8);
         sandbox.write("one.gguf", bytes);
         assert!(matches!(sandbox.run("verify one.gguf").status.code(), Some(0 | 1)), "byte {at} of {length}");
     }
@@ -111,12 +116,13 @@ fn damage_is_named_and_never_a_panic() {
 
 #[test]
 fn files_of_each_version_open_whole() {
-    let (sandbox, fixture) = (Sandbox::new(), |name: &str| std::fs::read(format!("{ROOT}/tests/fixtures/{name}")).unwrap());
+    let (sandbox, fixture) =
+        (Sandbox::new(), |name: &str| std::fs::read(format!("{ROOT}/tests/fixtures/{name}")).unwrap());
     sandbox.write(PACKED, fixture("packed-v2/model.packed.safetensors"));
     sandbox.write("one.gguf", fixture("gguf-v1/model.gguf"));
-    for (input, version) in [("packed", "packed-v2"), ("one.gguf", "gguf-v1")] {
-        sandbox.write("wanted.safetensors", fixture(&format!("{version}/expanded.safetensors")));
+    sandbox.write("wanted.safetensors", fixture("packed-v2/expanded.safetensors"));
+    for input in ["packed", "one.gguf"] {
         sandbox.succeed(&format!("convert {input} back --dtype bf16 --force"));
-        assert!(sandbox.tensors("back/model.safetensors") == sandbox.tensors("wanted.safetensors"), "{version}");
+        assert!(sandbox.tensors("back/model.safetensors") == sandbox.tensors("wanted.safetensors"), "{input}");
     }
 }

@@ -1,8 +1,10 @@
 //! Factorizations and layer solvers, against plain f64 arithmetic.
 
 use tb_kernels::ops::Fill;
-use tb_prune_host::internals::{Arena, Cholesky, DType, Engine, LayerSolver, Solution, View, add_to_gram};
-use tb_prune_host::{Method, Pattern};
+use tb_prune_host::internals::{
+    Arena, Cholesky, DType, Engine, GptqSolver, Grid, LayerSolver, Matrix, ScaleRule, Solution, View, add_to_gram,
+};
+use tb_prune_host::{Method, Pattern, WeightType};
 
 use crate::suite::{Suite, Target};
 use crate::support::{get, put, random};
@@ -22,6 +24,10 @@ pub fn add_to(suite: &mut Suite) {
     }
     if suite.target != Target::Simulated {
         suite.add("solvers::rank_as_published_at_any_pattern", rank_as_published_at_any_pattern);
+        suite.add(
+            "solvers::gptq_beats_rounding_to_nearest_and_keeps_zeros",
+            gptq_beats_rounding_to_nearest_and_keeps_zeros,
+        );
         suite.add("solvers::survive_degenerate_inputs", survive_degenerate_inputs);
         suite.add("solvers::retry_with_more_damping", retry_with_more_damping);
     }
@@ -93,19 +99,55 @@ fn solve(
     ([dense, sparse], solution)
 }
 
-fn rank_as_published_at_any_pattern(engine: &mut Engine) {
-    // Neighbouring channels are correlated, and a few are huge.
+/// Neighbouring channels are correlated, and a few are huge.
+fn correlated_inputs() -> Vec<f32> {
     let noise = random(3, 700 * WIDTH as u64 + 5);
     let channel = |at: usize| noise[at..at + 5].iter().sum::<f32>() * if at % WIDTH % 50 == 7 { 64.0 } else { 1.0 };
-    let inputs: Vec<f32> = (0..700 * WIDTH).map(|at| half::bf16::from_f32(channel(at)).to_f32()).collect();
+    (0..700 * WIDTH).map(|at| half::bf16::from_f32(channel(at)).to_f32()).collect()
+}
+
+/// The squared change of a layer's output.
+fn output_error(dense: &[f32], solved: &[f32], inputs: &[f32]) -> f64 {
+    let change: Vec<f64> = dense.iter().zip(solved).map(|(before, after)| f64::from(before - after)).collect();
+    let square =
+        |row: &[f64], token: &[f32]| row.iter().zip(token).map(|(w, &x)| w * f64::from(x)).sum::<f64>().powi(2);
+    change.chunks(WIDTH).flat_map(|row| inputs.chunks(WIDTH).map(move |token| square(row, token))).sum()
+}
+
+fn gptq_beats_rounding_to_nearest_and_keeps_zeros(engine: &mut Engine) {
+    let (inputs, rule) = (correlated_inputs(), ScaleRule { searches: true, is_signed: true });
+    for (weights, group_size) in
+        [(WeightType::Int3, 32), (WeightType::Int4, 96), (WeightType::Iq4, 32), (WeightType::Fp8, 288)]
+    {
+        let (mut arena, [rows, width]) = (Arena::default(), [ROWS as u64, WIDTH as u64]);
+        let (batch, sums) = (arena.matrix(DType::Bf16, 700, width), arena.matrix(DType::F32, width, width));
+        let solver = GptqSolver::new(&mut arena, Grid { weights, group_size }, rows, width);
+        let expanded = arena.matrix(DType::F32, rows, width);
+        engine.reserve(&arena).unwrap();
+        let mut dense = random(2, rows * width);
+        dense.iter_mut().step_by(9).filter(|_| weights != WeightType::Iq4).for_each(|weight| *weight = 0.0);
+        put(engine, solver.dense, &dense);
+        put(engine, batch, &inputs);
+        add_to_gram(engine, sums, batch, true).unwrap();
+        let [(fallback, nearest), (solution, gptq)] = [0, 700].map(|tokens| {
+            let solution = solver.solve(engine, rule, sums, tokens).unwrap();
+            solver.solution.expand(engine, expanded, Matrix::ABSENT).unwrap();
+            let found = get(engine, expanded);
+            assert!(dense.iter().zip(&found).all(|(&before, &after)| before != 0.0 || after == 0.0), "{weights}");
+            (solution, output_error(&dense, &found, &inputs))
+        });
+        assert_eq!([fallback.method, solution.method], [Method::Rtn, Method::Gptq]);
+        let reported = f64::from(solution.errors.iter().sum::<f32>());
+        assert!(gptq < 0.5 * nearest && (reported / gptq - 1.0).abs() < 0.05, "{weights}: {gptq} {nearest} {reported}");
+    }
+}
+
+fn rank_as_published_at_any_pattern(engine: &mut Engine) {
+    let inputs = correlated_inputs();
     for pattern in ["2:4", "1:3", "4:8", "9:32"].map(|text| text.parse().unwrap()) {
         let errors = METHODS.map(|method| {
             let ([dense, sparse], solution) = solve(engine, method, pattern, &inputs, None);
-            let change: Vec<f64> = dense.iter().zip(&sparse).map(|(before, after)| f64::from(before - after)).collect();
-            let square =
-                |row: &[f64], token: &[f32]| row.iter().zip(token).map(|(w, &x)| w * f64::from(x)).sum::<f64>().powi(2);
-            let error: f64 =
-                change.chunks(WIDTH).flat_map(|row| inputs.chunks(WIDTH).map(move |token| square(row, token))).sum();
+            let error = output_error(&dense, &sparse, &inputs);
             let reported = f64::from(solution.errors.iter().sum::<f32>());
             assert!(
                 (reported / error - 1.0).abs() < 0.02

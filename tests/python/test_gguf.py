@@ -44,6 +44,8 @@ REFUSED = {
     "qwen2": "as wide as",
 }
 WINDOW = 96
+# The most KL divergence that llama.cpp's 8-bit activations explain.
+ROUNDING = 1e-3
 MIXED = (
     "fn main() {\n    let x_1 = a[0] + 12345.678;\t// it's DON'T\n\n\n}  In 2026, 1000000 cafés paid €3.50.\r\n"
     "Привет, мир! 你好，世界。 مرحبا שלום नमस्ते 🙂👍🏽   end"  # noqa: RUF001
@@ -51,7 +53,9 @@ MIXED = (
 
 
 def run(*command):
-    done = subprocess.run([*map(str, command)], capture_output=True, check=False, env=os.environ | {"LC_ALL": "C.UTF-8"})
+    done = subprocess.run(
+        [*map(str, command)], capture_output=True, check=False, env=os.environ | {"LC_ALL": "C.UTF-8"}
+    )
     assert done.returncode == 0, done.stderr.decode(errors="replace")[-3000:]
     return done.stdout
 
@@ -59,7 +63,19 @@ def run(*command):
 def llama_predictions(file, tmp_path):
     """The token ids of some windows, and llama.cpp's log-probabilities in the second half of each."""
     (tmp_path / "text.txt").write_text(STORIES)
-    flags = ["-c", WINDOW, "-b", WINDOW, "--chunks", 4, "-t", 1, "--no-warmup", "--save-all-logits", tmp_path / "logits"]
+    flags = [
+        "-c",
+        WINDOW,
+        "-b",
+        WINDOW,
+        "--chunks",
+        4,
+        "-t",
+        1,
+        "--no-warmup",
+        "--save-all-logits",
+        tmp_path / "logits",
+    ]
     run("llama-perplexity", "-m", file, "-f", tmp_path / "text.txt", *flags)
     saved = (tmp_path / "logits").read_bytes()
     window, vocabulary, count = numpy.frombuffer(saved, numpy.int32, 3, offset=8)
@@ -70,14 +86,26 @@ def llama_predictions(file, tmp_path):
     return torch.tensor(ids.astype(numpy.int64)), torch.tensor(rows[..., 4 : 4 + vocabulary] * scale + offset)
 
 
-def assert_judged_alike(file, tmp_path):
+def divergence_from_transformers(file, tmp_path):
+    """The median over tokens, because a router's near-tie can change a whole one."""
     ids, theirs = llama_predictions(file, tmp_path)
     tb_prune.convert(file, tmp_path / "plain", format="hf", dtype="f32", force=True)
     model = AutoModelForCausalLM.from_pretrained(tmp_path / "plain", attn_implementation="eager").requires_grad_(False)
     ours = model(ids).logits[:, WINDOW // 2 : -1].log_softmax(-1)
-    # llama.cpp rounds activations to 8 bits, and a router's near-tie can change a whole token. A wrong order of rows
-    # or a missing scaling of RoPE gives a hundred times this divergence.
-    assert (ours.exp() * (ours - theirs)).sum(-1).abs().median() < 1e-3
+    return (ours.exp() * (ours - theirs)).sum(-1).abs().median()
+
+
+def assert_judged_alike(file, tmp_path):
+    assert divergence_from_transformers(file, tmp_path) < ROUNDING
+
+
+def test_the_judge_notices_a_file_without_its_rotary_factors(tmp_path):
+    FAMILIES.write(tmp_path / "model", *FAMILIES.CONFIGS["llama3"])
+    tb_prune.convert(tmp_path / "model", file := tmp_path / "out.gguf")
+    whole, ones = file.read_bytes(), numpy.ones(16, numpy.float32).tobytes()
+    # The factors are the file's last tensor.
+    file.write_bytes(whole[: -len(ones)] + ones)
+    assert divergence_from_transformers(file, tmp_path) > 10 * ROUNDING
 
 
 @pytest.mark.parametrize("name", [name for name in FAMILIES.CONFIGS if name not in ("opt", "qwen3_moe-mixed")])

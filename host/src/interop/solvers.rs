@@ -57,6 +57,10 @@ impl BorrowedCall<'_, 2> {
         let square = format!("the Hessian of {0} inputs must be {0} x {0}, of float32", weights.cols);
         require(&[
             ((gram.rows, gram.cols, gram.dtype) == (weights.cols, weights.cols, DType::F32), &square),
+            (
+                !matches!(method, Method::Gptq | Method::Rtn),
+                "gptq and rtn prune nothing; use admm, sparsegpt, wanda or magnitude",
+            ),
             (method != Method::Ehap, "ehap needs gradients; use admm, sparsegpt, wanda or magnitude"),
         ])?;
         self.with_scratch(

@@ -10,7 +10,7 @@ use tb_kernels::ops::{
 use super::damping::{Retry, damping_for, factor_with_retries};
 use super::gram::InputNorms;
 use super::layer::Solution;
-use super::rounding::{Codes, ScaleRule, knob};
+use super::rounding::{Codes, ScaleRule};
 use crate::device::{Arena, Engine, View, gemm};
 use crate::linalg::Cholesky;
 use crate::types::{DType, Grid, Matrix, Method, Result};
@@ -73,7 +73,7 @@ impl GptqSolver {
     }
 
     fn solve_by_gptq(&self, engine: &Engine, rule: ScaleRule, gram: Matrix, tokens: u64) -> Result<Solution> {
-        let damping = knob("DAMP", damping_for(tokens, gram.rows).into()) as f32;
+        let damping = damping_for(tokens, gram.rows);
         self.norms.measure(engine, gram, damping)?;
         let inverse_norms: Vec<f32> = engine.fetch(self.norms.inverse_scales)?;
         let mut order = Vec::from_iter(0..gram.rows as u32);
@@ -81,27 +81,10 @@ impl GptqSolver {
         let mut places = vec![0; order.len()];
         (0..).zip(&order).for_each(|(place, &col)| places[col as usize] = place);
 
-        let retry = self.factor(engine, gram, damping, &order)?;
-        let factor = self.cholesky.inverse_factor;
-        // What an error in a column costs once the later columns have made up for it is 1 over its pivot.
-        let pivots = self.factors.reused(DType::F32, factor.rows, 1);
-        engine.run(Convert {
-            source: Matrix { cols: 1, stride: factor.stride + 1, ..factor },
-            out: pivots,
-            reverse: false,
-        })?;
-        let pivots: Vec<f32> = engine.fetch(pivots)?;
-        let power = knob("PIVOT", 1.0) as f32;
-        engine.upload(
-            self.factors,
-            &Vec::from_iter(places.iter().zip(&inverse_norms).map(|(&place, inv): (&u32, _)| {
-                pivots[place as usize].recip().powf(power) * inv.recip().powf(1.0 - power)
-            })),
-        )?;
+        engine.upload(self.factors, &Vec::from_iter(inverse_norms.iter().map(|inverse| inverse.recip())))?;
         self.solution.round(engine, self.dense, self.factors, rule)?;
-
-        engine.upload(self.order, &order)?;
-        self.sweep(engine, factor)?;
+        let retry = self.factor(engine, gram, damping, &order)?;
+        self.sweep(engine, self.cholesky.inverse_factor)?;
         engine.upload(self.order, &places)?;
         engine.run(GatherColumns { source: self.state, order: self.order, out: self.solution.codes })?;
 
@@ -120,7 +103,7 @@ impl GptqSolver {
     }
 
     /// Leaves the upper Cholesky factor of the permuted Hessian's inverse in `cholesky.inverse_factor`. Factoring the
-    /// Hessian back to front gives it in one step.
+    /// Hessian back to front gives it in one step. It also leaves `order` on the device, for the sweep.
     fn factor(&self, engine: &Engine, gram: Matrix, damping: f32, order: &[u32]) -> Result<Option<Retry>> {
         let (Self { norms, cholesky, .. }, side) = (*self, gram.rows);
         let Cholesky { matrix, inverse_factor: spare, .. } = cholesky;

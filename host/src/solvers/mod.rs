@@ -29,7 +29,7 @@ pub use gram::add_to_gram;
 pub use layer::{LayerSolver, Solution};
 pub use optimizer::{LrSchedule, MaskedOptimizer, TrainedTensor};
 pub use permutation::ChannelPermuter;
-pub use rounding::{Codes, ScaleRule, knob};
+pub use rounding::{Codes, ScaleRule};
 pub use selector::Selector;
 pub use target::PruneTarget;
 pub use top_k::TopK;

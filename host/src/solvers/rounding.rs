@@ -7,10 +7,6 @@ use tb_kernels::ops::{Dequantize, ScaleSearch};
 use crate::device::{Arena, Engine, View};
 use crate::types::{DType, Grid, Matrix, Result, WeightType};
 
-pub fn knob(name: &str, usual: f64) -> f64 {
-    std::env::var(name).ok().and_then(|text| text.parse().ok()).unwrap_or(usual)
-}
-
 /// Quantized weights, in the form that solvers and optimizers change.
 #[derive(Clone, Copy)]
 pub struct Codes {
@@ -46,12 +42,12 @@ impl Codes {
 
     /// Chooses the scales for f32 `weights`, and rounds each to its nearest level. `importance` is one row of f32.
     pub fn round(&self, engine: &Engine, weights: Matrix, importance: Matrix, rule: ScaleRule) -> Result<()> {
-        // The fewer the levels, the more clipping pays. The ranges hold nearly all the scales that a wider search finds.
+        // The fewer the levels, the more clipping pays.
         let (first, last, tries) = match self.grid.weights {
             _ if !rule.searches => (1.0, 1.0, 1),
-            WeightType::Int3 => (knob("FIRST", 0.55) as f32, 1.1, 16),
-            WeightType::Int4 => (knob("FIRST", 0.72) as f32, 1.1, 16),
-            WeightType::Iq4 => (knob("FIRST", 0.82) as f32, knob("LAST", 1.2) as f32, 16),
+            WeightType::Int3 => (0.55, 1.1, 16),
+            WeightType::Int4 => (0.72, 1.1, 16),
+            WeightType::Iq4 => (0.82, 1.2, 16),
             WeightType::Int8 => (0.99, 1.02, 4),
             WeightType::Fp8 => (1.0, 1.1, 4),
         };

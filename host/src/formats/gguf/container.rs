@@ -18,7 +18,6 @@ const ARRAY: u32 = 9;
 
 /// The value of a key.
 #[derive(Clone, Debug, PartialEq)]
-#[expect(missing_docs, reason = "each is what its type says")]
 pub enum Entry {
     Count(u32),
     Number(f32),

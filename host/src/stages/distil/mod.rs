@@ -37,6 +37,8 @@ const SNAPSHOT_SECONDS_FOR_A_GB: f64 = 15.0;
 const WINDOWS_IN_STEP: u64 = 4;
 /// The peak learning rate, as a share of a tensor's typical weight.
 const PEAK_LR: f64 = 0.008;
+/// For quantized weights, as multiples of the learning rate.
+const ROUNDING_RATES: RoundingRates = RoundingRates { codes: 1.0, scales: 0.12, floats: 0.04, pull: 0.3 };
 /// The most windows that are sampled at once. With its spare documents, this fills the sampler's largest batch.
 const MOST_IN_ROUND: u64 = 496;
 
@@ -46,11 +48,6 @@ pub struct Distil {
     pub tuning: TuningSettings,
     /// Whether its input is quantized, so that it trains through the rounding.
     pub is_quantized: bool,
-}
-
-fn rates() -> RoundingRates {
-    use crate::solvers::knob;
-    RoundingRates { codes: knob("DC", 2.0), scales: knob("DS", 0.12), floats: knob("DF", 0.12), pull: knob("DP", 0.2) }
 }
 
 /// The memory of distillation.
@@ -99,7 +96,7 @@ impl Stage for Distil {
             let gradients = Gradients::new(arena, spec, batch);
             let student = Network::new(arena, spec, batch, BlockLayout::trainable(&gradients));
             let optimizer = plan_optimizer(arena, spec, self.tuning.optimizer, pattern, false);
-            let rounding = self.is_quantized.then_some(rates());
+            let rounding = self.is_quantized.then_some(ROUNDING_RATES);
             let of_block = |block| ParameterGroup::of_block(arena, &optimizer, block, inputs.selection, rounding);
             let mut groups: Vec<_> = student.blocks.iter().map(of_block).collect();
             groups.push(ParameterGroup::of_dense(

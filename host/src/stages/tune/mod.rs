@@ -27,17 +27,16 @@ use crate::model::{
 use crate::solvers::{LrSchedule, MaskedOptimizer, RoundingRates};
 use crate::types::{DType, Effort, Level, Matrix, Progress, Result, TuningSettings};
 
+/// For quantized weights, as multiples of the learning rate. Their errors are small, so all but the codes take far
+/// smaller steps than after pruning.
+const ROUNDING_RATES: RoundingRates = RoundingRates { codes: 0.5, scales: 0.03, floats: 0.01, pull: 0.6 };
+
 /// The settings of block tuning.
 #[derive(Clone, Copy, Serialize)]
 pub struct Tune {
     pub tuning: TuningSettings,
     /// Whether its input is quantized. It then trains through the rounding, and any mask stays as it is.
     pub is_quantized: bool,
-}
-
-fn rates() -> RoundingRates {
-    use crate::solvers::knob;
-    RoundingRates { codes: knob("TC", 0.5), scales: knob("TS", 0.03), floats: knob("TF", 0.03), pull: knob("TP", 0.2) }
 }
 
 impl Tune {
@@ -105,7 +104,7 @@ impl Stage for Tune {
             let gradients = Gradients::new(arena, spec, step);
             let blocks = BlockLayout { placement: &|_| placement, gradients: Some(&gradients) }.streamed(arena, spec);
             let optimizer = plan_optimizer(arena, spec, self.tuning.optimizer, pattern, !self.is_quantized);
-            let rounding = self.is_quantized.then_some(rates());
+            let rounding = self.is_quantized.then_some(ROUNDING_RATES);
             let with_state = |arena: &mut Arena, block: Block| {
                 let group = arena
                     .phase(|arena| ParameterGroup::of_block(arena, &optimizer, &block, inputs.selection, rounding));
