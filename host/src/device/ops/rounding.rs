@@ -50,7 +50,8 @@ fn nearest(levels: Levels, x: f32) -> (i32, f32) {
 }
 
 fn storable(scale: f32) -> f32 {
-    let size = scale.abs().max(Levels::SCALES[0]).min(Levels::SCALES[1]);
+    let [smallest, largest] = Levels::SCALES;
+    let size = if scale.is_nan() { smallest } else { scale.abs().clamp(smallest, largest) };
     let size = f16::from_f32(bf16::from_f32(size).to_f32()).to_f32();
     if scale < 0.0 { -size } else { size }
 }
