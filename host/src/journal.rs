@@ -37,7 +37,7 @@ pub struct Fallback {
 #[non_exhaustive]
 pub struct StageReport {
     /// `prune`, `tune`, `quantize`, `tune-quantized` or `distil`. It is empty in a report of version 0.3.
-    #[serde(default)]
+    #[serde(default, skip_serializing_if = "String::is_empty")]
     pub name: String,
     /// The effort that ends with this stage.
     pub effort: Effort,

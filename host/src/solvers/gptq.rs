@@ -78,13 +78,18 @@ impl GptqSolver {
         let inverse_norms: Vec<f32> = engine.fetch(self.norms.inverse_scales)?;
         let mut order = Vec::from_iter(0..gram.rows as u32);
         order.sort_by(|&a, &b| inverse_norms[a as usize].total_cmp(&inverse_norms[b as usize]));
-        let mut places = vec![0; order.len()];
+        let mut places = vec![0u32; order.len()];
         (0..).zip(&order).for_each(|(place, &col)| places[col as usize] = place);
 
-        engine.upload(self.factors, &Vec::from_iter(inverse_norms.iter().map(|inverse| inverse.recip())))?;
+        let (retry, factor) = (self.factor(engine, gram, damping, &order)?, self.cholesky.inverse_factor);
+        // Once the later columns have made up for it, an error in a column counts as 1 over that column's pivot.
+        let pivots = self.factors.reused(DType::F32, factor.rows, 1);
+        let diagonal = Matrix { cols: 1, stride: factor.stride + 1, ..factor };
+        engine.run(Convert { source: diagonal, out: pivots, reverse: false })?;
+        let pivots: Vec<f32> = engine.fetch(pivots)?;
+        engine.upload(self.factors, &Vec::from_iter(places.iter().map(|&place| pivots[place as usize].recip())))?;
         self.solution.round(engine, self.dense, self.factors, rule)?;
-        let retry = self.factor(engine, gram, damping, &order)?;
-        self.sweep(engine, self.cholesky.inverse_factor)?;
+        self.sweep(engine, factor)?;
         engine.upload(self.order, &places)?;
         engine.run(GatherColumns { source: self.state, order: self.order, out: self.solution.codes })?;
 
