@@ -122,7 +122,8 @@ fn gptq_beats_rounding_to_nearest_and_keeps_zeros(engine: &mut Engine) {
         let (mut arena, [rows, width]) = (Arena::default(), [ROWS as u64, WIDTH as u64]);
         let (batch, sums) = (arena.matrix(DType::Bf16, 700, width), arena.matrix(DType::F32, width, width));
         let solver = GptqSolver::new(&mut arena, Grid { weights, group_size }, rows, width);
-        let expanded = arena.matrix(DType::F32, rows, width);
+        // Forward passes multiply by bf16 weights, so the solver reports their error.
+        let expanded = arena.matrix(DType::Bf16, rows, width);
         engine.reserve(&arena).unwrap();
         let mut dense = random(2, rows * width);
         dense.iter_mut().step_by(9).filter(|_| weights != WeightType::Iq4).for_each(|weight| *weight = 0.0);
