@@ -49,6 +49,24 @@ fn shards_keep_an_index_that_names_what_they_hold() {
 }
 
 #[test]
+fn a_layer_whose_parts_are_in_two_shards_is_read() {
+    let sandbox = Sandbox::new();
+    sandbox.succeed("quantize --model tiny --method rtn --output hf");
+    sandbox.succeed("convert hf whole.gguf");
+    let mut first = sandbox.tensors("hf/model.safetensors");
+    let second = first.split_off(&format!("{QUERY}_scale"));
+    let mut files = serde_json::Map::new();
+    for (file, tensors) in [("a.safetensors", first), ("b.safetensors", second)] {
+        sandbox.save(&format!("hf/{file}"), &tensors);
+        files.extend(tensors.into_keys().map(|name| (name, file.into())));
+    }
+    sandbox.write("hf/model.safetensors.index.json", serde_json::json!({ "weight_map": files }).to_string());
+    std::fs::remove_file(sandbox.path("hf/model.safetensors")).unwrap();
+    sandbox.succeed("convert hf split.gguf");
+    assert!(sandbox.read("split.gguf") == sandbox.read("whole.gguf"));
+}
+
+#[test]
 fn embeddings_are_int8_where_the_format_holds_them() {
     let sandbox = Sandbox::new();
     let report = sandbox.json(&format!("quantize {QUICK} --format gguf"));
@@ -94,7 +112,7 @@ fn damage_is_named_and_never_a_panic() {
         (PACKED, r#"group_size\":32"#, r#"group_size\":64"#, "do not fit"),
         (PACKED, r#"group_size\":32"#, r#"group_size\":0 "#, "do not fit"),
         (PACKED, ".scales", ".scalez", "lacks its scales"),
-        ("hf/config.json", r#""num_bits": 4"#, r#""num_bits": 8"#, "do not fit"),
+        ("hf/config.json", r#""num_bits": 4"#, r#""num_bits": 8"#, "does not read"),
         ("hf/config.json", r#""symmetric": true"#, r#""symmetric": false"#, "does not read"),
         ("one.gguf", "tb_prune.version", "tb_prune.versioN", "did not write"),
         ("one.gguf", "tb_prune.version\x04\0\0\0\x01", "tb_prune.version\x04\0\0\0\x02", "upgrade"),

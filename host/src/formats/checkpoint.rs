@@ -75,7 +75,7 @@ impl Checkpoint {
                 }
                 checkpoint.add_shard(&folder.join(&name), name)?;
             }
-            if let Some((tensor, shard)) = index.weight_map.iter().find(|(name, _)| checkpoint.owner(name).is_none()) {
+            if let Some((tensor, shard)) = index.weight_map.iter().find(|(name, _)| checkpoint.get(name).is_none()) {
                 return Err(Error::Model(format!(
                     "{} puts {tensor} in {shard}, which lacks it; fetch the model again",
                     entry.display()
@@ -88,6 +88,10 @@ impl Checkpoint {
         if checkpoint.tensors.is_empty() {
             return Err(Error::Model(format!("{} holds no tensors", path.display())));
         }
+        if let Some(joined) = compressed_tensors::read(&checkpoint) {
+            checkpoint.by_name = joined.iter().enumerate().map(|(index, own)| (own.name.clone(), index)).collect();
+            checkpoint.tensors = joined;
+        }
         if checkpoint.is_quantized() {
             // Its tensors now tell how they are quantized, and a copy may store them in another way.
             checkpoint.config.iter_mut().for_each(|config| drop(config.shift_remove(compressed_tensors::KEY)));
@@ -98,9 +102,7 @@ impl Checkpoint {
 
     fn add_shard(&mut self, path: &Path, name: String) -> Result<()> {
         let (mut shard, tensors) = Shard::open(path, name, self.shards.len())?;
-        let tensors = packed::read(&mut shard, tensors)?;
-        let tensors = compressed_tensors::read(&shard, self.config.as_ref(), tensors)?;
-        tensors.into_iter().try_for_each(|tensor| self.add_tensor(path, tensor))?;
+        packed::read(&mut shard, tensors)?.into_iter().try_for_each(|tensor| self.add_tensor(path, tensor))?;
         self.shards.push(shard);
         Ok(())
     }
@@ -278,7 +280,7 @@ impl Checkpoint {
     /// The codes and scales of one of its tensors, if that is quantized.
     pub fn quantized(&self, tensor: &Tensor) -> Option<Quantized> {
         let map = &self.shards[tensor.shard].map;
-        let QuantizedParts { grid, scales, scale_type, indices } = match &tensor.encoding {
+        let QuantizedParts { grid, scales, scale_shard, scale_type, indices } = match &tensor.encoding {
             Encoding::Quantized(parts) => parts.clone(),
             Encoding::Gguf(parts) => return parts.quantized(map, tensor),
             _ => return None,
@@ -291,7 +293,8 @@ impl Checkpoint {
             let layout = packed::Layout::of_codes(tensor, pattern);
             codes = bytemuck::cast_vec(layout.unpack(bytemuck::cast_slice(&codes), &map[indices]));
         }
-        Some(Quantized { grid, codes, scales: values::decode(scale_type, &map[scales]) })
+        let scales = values::decode(scale_type, &self.shards[scale_shard.unwrap_or(tensor.shard)].map[scales]);
+        Some(Quantized { grid, codes, scales })
     }
 
     /// One of its tensors in the form that its file holds it in.

@@ -101,36 +101,42 @@ pub(super) fn owner(name: &str) -> Option<&str> {
     ENDINGS.iter().find_map(|end| name.strip_suffix(end)).filter(|name| name.ends_with(".weight"))
 }
 
-/// Joins the parts of each quantized layer of a shard, if the config has a scheme that is known here.
-pub(super) fn read(shard: &Shard, config: Option<&Map<String, Value>>, tensors: Vec<Tensor>) -> Result<Vec<Tensor>> {
-    let Some(scheme) = config.and_then(|config| Scheme::from_config(config.get(KEY)?)) else { return Ok(tensors) };
-    let names: BTreeSet<String> = tensors.iter().filter_map(|tensor| owner(&tensor.name)).map(String::from).collect();
-    let mut by_name: HashMap<_, _> = tensors.into_iter().map(|tensor| (tensor.name.clone(), tensor)).collect();
-    for name in names {
-        let tensor = join(&name, scheme, &mut by_name, &shard.map).ok_or_else(|| {
-            Error::Model(format!(
-                "the parts of {name} in {} are not all there, or do not fit its {KEY}; fetch the model again, or give \
-                 its 16-bit original",
-                shard.path.display()
-            ))
-        })?;
-        by_name.insert(name, tensor);
+/// A checkpoint's tensors with the parts of each quantized layer joined, if its config has a scheme that is known here
+/// and every layer fits that.
+pub(super) fn read(source: &Checkpoint) -> Option<Vec<Tensor>> {
+    let (scheme, stored) = (Scheme::from_config(source.config.as_ref()?.get(KEY)?)?, source.tensors());
+    let mut by_name: HashMap<_, _> = stored.iter().map(|tensor| (tensor.name.clone(), tensor.clone())).collect();
+    for name in BTreeSet::from_iter(stored.iter().filter_map(|tensor| owner(&tensor.name))) {
+        let tensor = join(name, scheme, &mut by_name, &source.shards)?;
+        by_name.insert(name.into(), tensor);
     }
     let mut tensors: Vec<_> = by_name.into_values().collect();
-    tensors.sort_by(|a, b| (a.range.start, &a.name).cmp(&(b.range.start, &b.name)));
-    Ok(tensors)
+    tensors.sort_by(|a, b| (a.shard, a.range.start, &a.name).cmp(&(b.shard, b.range.start, &b.name)));
+    Some(tensors)
 }
 
-fn join(name: &str, scheme: Scheme, parts: &mut HashMap<String, Tensor>, file: &[u8]) -> Option<Tensor> {
+fn join(name: &str, scheme: Scheme, parts: &mut HashMap<String, Tensor>, shards: &[Shard]) -> Option<Tensor> {
     let mut take = |end: &str| parts.remove(&format!("{name}{end}"));
     let (codes, scales) = (take(if scheme.1.is_some() { ENDINGS[0] } else { "" })?, take(ENDINGS[1])?);
     let sides = if scheme.1.is_some() { Some(take(ENDINGS[2])?) } else { None };
-    let decode =
-        |sides: &Tensor| file[sides.range.clone()].as_chunks().0.iter().map(|&side| u64::from_le_bytes(side)).collect();
+    let decode = |sides: &Tensor| {
+        shards[sides.shard].map[sides.range.clone()]
+            .as_chunks()
+            .0
+            .iter()
+            .map(|&side| u64::from_le_bytes(side))
+            .collect()
+    };
     let shape: Vec<u64> = sides.as_ref().map_or(codes.shape.clone(), decode);
     let &[1..0x100_0000, width @ 1..0x100_0000] = &shape[..] else { return None };
     let grid = Grid { weights: scheme.0, group_size: scheme.1.unwrap_or(width) };
-    let rest = QuantizedParts { grid, scales: scales.range.clone(), scale_type: scales.precision()?, indices: None };
+    let rest = QuantizedParts {
+        grid,
+        scales: scales.range.clone(),
+        scale_shard: Some(scales.shard),
+        scale_type: scales.precision()?,
+        indices: None,
+    };
     let encoding = Encoding::Quantized(rest);
     let tensor = Tensor { name: name.into(), shape, stored: scales.stored, encoding, ..codes.clone() };
     let found = [Some(codes), Some(scales), sides].into_iter().flatten().map(|own| (own.name, own.stored, own.shape));

@@ -25,6 +25,8 @@ pub struct Quantized {
 pub(super) struct QuantizedParts {
     pub grid: Grid,
     pub scales: Range<usize>,
+    /// The shard of the scales, where that may not be the shard of the codes.
+    pub scale_shard: Option<usize>,
     pub scale_type: Precision,
     /// If only the kept codes of an N:M layer are stored, their indices.
     pub indices: Option<Range<usize>>,

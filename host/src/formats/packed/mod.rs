@@ -159,7 +159,7 @@ fn join(name: String, entry: Entry, parts: &mut HashMap<String, Tensor>, file: &
     let encoding = match grid.zip(scales.as_ref()) {
         Some((grid, scales)) => {
             let (scales, indices) = (scales.range.clone(), places.clone());
-            Encoding::Quantized(QuantizedParts { grid, scales, scale_type: SCALE_TYPE, indices })
+            Encoding::Quantized(QuantizedParts { grid, scales, scale_shard: None, scale_type: SCALE_TYPE, indices })
         }
         None => Encoding::Packed(places.clone().unwrap_or_default()),
     };
