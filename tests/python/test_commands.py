@@ -46,6 +46,8 @@ def test_another_thread_runs_meanwhile_and_its_ctrl_c_stops_the_job(quick, tmp_p
             time.sleep(0.01)
         os.kill(os.getpid(), signal.SIGINT)
 
+    # A shell's background job starts with SIGINT ignored, and Python then installs no handler.
+    signal.signal(signal.SIGINT, signal.default_int_handler)
     threading.Thread(target=interrupt, daemon=True).start()
     with pytest.raises(KeyboardInterrupt):
         tb_prune.prune(effort="max", minutes=2, **quick)
