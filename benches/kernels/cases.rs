@@ -458,6 +458,7 @@ impl Cases {
             levels,
             ratios: [0.8, 0.02],
             tries: 16,
+            super_block: 0,
             is_signed: true,
         });
         self.add(format!("{rows} x 128, {levels:?}"), Work::Flops(rows * 128 * 128), |a| GptqSweep {
@@ -491,6 +492,7 @@ impl Cases {
         self.add(label(), Work::Bytes(8 * count), |a| ScaleStep {
             gradient: layer(a, F32),
             codes: layer(a, F32),
+            units: Matrix::ABSENT,
             master: groups(a, F32),
             momentum: groups(a, Bf16),
             variance: groups(a, Bf16),

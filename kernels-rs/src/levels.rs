@@ -46,6 +46,10 @@ impl Levels {
         [-127.0, -104.0, -83.0, -65.0, -49.0, -35.0, -22.0, -10.0, 1.0, 13.0, 25.0, 38.0, 53.0, 69.0, 89.0, 113.0];
     /// The smallest and the largest magnitude of a scale.
     pub const SCALES: [f32; 2] = [1.0 / 16_777_216.0, 65_280.0];
+    /// The smallest and the largest unit of a super-block, whose scales are multiples of it.
+    pub const UNITS: [f32; 2] = [4.0 / 16_777_216.0, 2048.0];
+    /// The largest magnitude of such a multiple.
+    pub const MAX_MULTIPLE: f32 = 31.0;
 
     /// The lowest and the highest code.
     #[inline(always)]
@@ -122,5 +126,23 @@ impl Levels {
         let size = select(scale.is_nan(), smallest, clamp(scale.abs(), smallest, largest));
         let size = widen_f16(pack_f16(f32::from_bits(pack_bf16(size, 0.0) << 16), 0.0));
         select(scale < 0.0, -size, size)
+    }
+
+    /// The smallest unit that is at least `size`, after clamping that to [`Self::UNITS`].
+    ///
+    /// A unit has 3 significant bits and a multiple has 5, so their product is [storable](Self::storable).
+    #[inline(always)]
+    pub fn unit_from(size: f32) -> f32 {
+        const DROPPED: u32 = (1 << 21) - 1;
+        let [smallest, largest] = Self::UNITS;
+        f32::from_bits((select(size.is_nan(), smallest, clamp(size, smallest, largest)).to_bits() + DROPPED) & !DROPPED)
+    }
+
+    /// The multiple of `unit` that is nearest to `scale`, with ties to even. It is never 0, and NaN gives the unit.
+    #[inline(always)]
+    pub fn nearest_multiple(scale: f32, unit: f32) -> f32 {
+        let exact = (scale / unit).abs();
+        let multiple = select(exact.is_nan(), 1.0, round(clamp(exact, 1.0, Self::MAX_MULTIPLE)));
+        select(scale < 0.0, -multiple, multiple) * unit
     }
 }

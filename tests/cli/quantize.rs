@@ -4,7 +4,6 @@ use serde_json::{Value, json};
 
 use crate::support::*;
 
-const DOWN: &str = "model.layers.1.mlp.down_proj.weight";
 const MORE_TEXT: &str = "--model tiny --calibration text.jsonl --samples 48 --seq-len 64";
 
 /// The values of one tensor of a result.
@@ -21,8 +20,7 @@ fn divergences(report: &Value) -> Vec<f64> {
 fn by_default_it_writes_int4_for_transformers_and_says_what_that_cost() {
     let sandbox = Sandbox::new();
     let report = sandbox.json(&format!("quantize {QUICK}"));
-    let wanted =
-        json!({"weights": "int4", "group_size": 32, "embeddings": "keep", "positive_scales": false, "method": "gptq"});
+    let wanted = json!({"weights": "int4", "group_size": 32, "super_blocks": false, "embeddings": "keep", "positive_scales": false, "method": "gptq"});
     assert_eq!(
         [&report["output"], &report["sparsity"], &report["quantization"]],
         [&json!("tiny-int4"), &json!("none"), &wanted]

@@ -28,6 +28,51 @@ fn a_model_goes_through_all_three_with_nothing_rounded_twice_and_every_command_r
     }
 }
 
+/// Makes the MLPs one super-block wide. Their first channels come twice, at half the weight.
+fn widen(sandbox: &Sandbox) {
+    sandbox.set_config("intermediate_size", 256.into());
+    sandbox.edit_tensors("tiny", |tensors| {
+        for (name, tensor) in tensors.iter_mut().filter(|(name, _)| name.contains(".mlp.")) {
+            let (old, is_down) = (tensor.values(), name.contains("down_proj"));
+            let value = |at: usize| match (at / 256, at % 256 % 160) {
+                (row, channel) if is_down => old[row * 160 + channel] * if channel < 96 { 0.5 } else { 1.0 },
+                _ => old[at % old.len()],
+            };
+            tensor.store(tensor.dtype, (0..64 * 256).map(value).collect());
+            tensor.shape = if is_down { vec![64, 256] } else { vec![256, 64] };
+        }
+    });
+}
+
+#[test]
+fn gguf_has_super_blocks_where_the_width_allows_and_training_stays_on_them() {
+    let sandbox = Sandbox::new();
+    widen(&sandbox);
+    let job = "quantize --model tiny --calibration text.jsonl --samples 48 --seq-len 64 --output one.gguf --force";
+    let bytes_of = |name: &str| {
+        let tensors = sandbox.json("inspect one.gguf")["tensors"].clone();
+        tensors.as_array().unwrap().iter().find(|own| own["name"] == name).unwrap()["stored_bytes"].clone()
+    };
+    for (weights, block_bytes) in [("iq4", 136), ("int3", 110)] {
+        let free = sandbox.json(&format!("{job} --weights {weights} --group-size 32"));
+        assert!(free["quantization"]["super_blocks"] == false && bytes_of(DOWN) == 64 * 8 * 18);
+
+        let report = sandbox.json(&format!("{job} --weights {weights} --effort max --epochs 2 --distill-tokens 8000"));
+        assert!(report["quantization"]["super_blocks"] == true && report["applied_effort"] != "fast", "{report}");
+        assert_eq!([bytes_of(DOWN), bytes_of(QUERY)], [64 * block_bytes, 64 * 2 * 18]);
+        let [rounded, trained] = [&report["stages"][0]["kl_divergence"], &report["kl"]].map(number);
+        assert!(rounded < 1.25 * number(&free["kl"]) && trained < rounded, "{rounded} {trained} {}", free["kl"]);
+
+        sandbox.succeed("convert one.gguf packed --format packed --force");
+        sandbox.succeed("convert packed back.gguf --force");
+        assert!(sandbox.read("back.gguf") == sandbox.read("one.gguf"));
+    }
+    let (whole, grid) = (sandbox.read(PACKED), br#"\"int3\",\"group_size\":16,\"super_blocks\":true"#);
+    let at = whole.windows(grid.len()).position(|window| window == grid).unwrap();
+    sandbox.write(PACKED, [&whole[..at], br#"\"int4"#, &whole[at + 6..]].concat());
+    sandbox.fail("verify packed", 1, &["do not fit"]);
+}
+
 #[test]
 fn shards_keep_an_index_that_names_what_they_hold() {
     let sandbox = Sandbox::new();

@@ -13,6 +13,7 @@ pub const ROOT: &str = concat!(env!("CARGO_MANIFEST_DIR"), "/..");
 /// A quick job on the copy of the built-in model.
 pub const QUICK: &str = "--model tiny --calibration text.jsonl --samples 8 --seq-len 64";
 pub const QUERY: &str = "model.layers.1.self_attn.q_proj.weight";
+pub const DOWN: &str = "model.layers.1.mlp.down_proj.weight";
 
 #[derive(Clone, PartialEq, Debug)]
 pub struct Tensor {

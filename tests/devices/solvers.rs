@@ -121,7 +121,7 @@ fn gptq_beats_rounding_to_nearest_and_keeps_zeros(engine: &mut Engine) {
     {
         let (mut arena, [rows, width]) = (Arena::default(), [ROWS as u64, WIDTH as u64]);
         let (batch, sums) = (arena.matrix(DType::Bf16, 700, width), arena.matrix(DType::F32, width, width));
-        let solver = GptqSolver::new(&mut arena, Grid { weights, group_size }, rows, width);
+        let solver = GptqSolver::new(&mut arena, Grid::new(weights, group_size), rows, width);
         // Forward passes multiply by bf16 weights, so the solver reports their error.
         let expanded = arena.matrix(DType::Bf16, rows, width);
         engine.reserve(&arena).unwrap();

@@ -131,6 +131,17 @@ def test_every_type_loads(weights, quick, tmp_path):
     assert_judged_alike(tmp_path / "out.gguf", tmp_path)
 
 
+@pytest.mark.parametrize(("weights", "bits"), [("iq4", 4.25), ("int3", 3.4375)])
+@pytest.mark.parametrize("name", ["llama3", "qwen3_moe-stacked"])
+def test_super_blocks_load(name, weights, bits, quick, tmp_path):
+    kind, settings = FAMILIES.CONFIGS[name]
+    wide = {"hidden_size": 256, "head_dim": 64, "intermediate_size": 512, "moe_intermediate_size": 256}
+    FAMILIES.write(tmp_path / name, kind, settings | CHANGES.get(name, {}) | wide)
+    report = tb_prune.quantize(tmp_path / name, weights=weights, **quick | {"output": tmp_path / "out.gguf"})
+    assert report["bits_per_weight"] == bits
+    assert_judged_alike(tmp_path / "out.gguf", tmp_path)
+
+
 def split_at(digits):
     words = r"(?i:'s|'t|'re|'ve|'m|'ll|'d)|[^\r\n\p{L}\p{N}]?\p{L}+|" + digits
     rest = r"| ?[^\s\p{L}\p{N}]+[\r\n]*|\s*[\r\n]+|\s+(?!\S)|\s+"

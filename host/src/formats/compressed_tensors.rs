@@ -129,7 +129,7 @@ fn join(name: &str, scheme: Scheme, parts: &mut HashMap<String, Tensor>, shards:
     };
     let shape: Vec<u64> = sides.as_ref().map_or(codes.shape.clone(), decode);
     let &[1..0x100_0000, width @ 1..0x100_0000] = &shape[..] else { return None };
-    let grid = Grid { weights: scheme.0, group_size: scheme.1.unwrap_or(width) };
+    let grid = Grid::new(scheme.0, scheme.1.unwrap_or(width));
     let rest = QuantizedParts {
         grid,
         scales: scales.range.clone(),

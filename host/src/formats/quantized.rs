@@ -62,11 +62,26 @@ impl Quantized {
         bytes
     }
 
+    /// The unit of each of its super-blocks, unless the scales of one have none.
+    pub fn units(&self) -> Option<Vec<f32>> {
+        match self.grid.groups_in_super_block() {
+            0 => Some(Vec::new()),
+            groups => self.scales.par_chunks(groups as usize).with_min_len(256).map(finest_unit).collect(),
+        }
+    }
+
     /// Its scales in a float type, if that holds every one exactly.
     pub fn scales_as(&self, precision: Precision) -> Option<Vec<u8>> {
         let bytes = values::encode(precision, &self.scales);
         (values::decode::<f32>(precision, &bytes) == self.scales).then_some(bytes)
     }
+}
+
+fn finest_unit(scales: &[f32]) -> Option<f32> {
+    let largest = scales.iter().fold(0.0, |largest, scale| scale.abs().max(largest));
+    let next = |unit: &f32| (*unit < Levels::UNITS[1]).then(|| Levels::unit_from(unit.next_up()));
+    let mut units = std::iter::successors(Some(Levels::unit_from(largest / Levels::MAX_MULTIPLE)), next);
+    units.find(|&unit| scales.iter().all(|&scale| Levels::nearest_multiple(scale, unit) == scale))
 }
 
 /// Rows of codes in which code `i` starts at bit `i * bits`, the lowest bit first.
@@ -145,7 +160,7 @@ mod tests {
         assert_eq!(BitStream::new(Int4, 3, 4).pack(&[-8, 7, 0]), [0xf0, 0x08, 0, 0]);
         assert_eq!(BitStream::new(Int3, 3, 1).pack(&[-3, -4, 3]), [0b1100_0001, 0b1]);
         // 1, -448 and the smallest subnormal of e4m3.
-        let fp8 = Quantized { grid: Grid { weights: Fp8, group_size: 3 }, codes: vec![56, -126, 1], scales: vec![2.0] };
+        let fp8 = Quantized { grid: Grid::new(Fp8, 3), codes: vec![56, -126, 1], scales: vec![2.0] };
         assert_eq!(BitStream::new(Fp8, 3, 1).pack(&fp8.codes), [0x38, 0xfe, 0x01]);
         assert_eq!(values::decode::<f32>(Precision::F32, &fp8.expand(Precision::F32)), [2.0, -896.0, 1.0 / 256.0]);
     }

@@ -28,8 +28,11 @@ pub fn choose_grids<'a>(
     }
     let group_size =
         (weights != WeightType::Fp8).then(|| group_size(job, weights, format, &selection.chosen)).transpose()?;
+    // Super-blocks save bytes only in GGUF, and a job that names a group size gets just that.
+    let smaller = Grid::in_super_blocks(weights).filter(|_| format == Format::Gguf && job.group_size.is_none());
     for tensor in selection.chosen.clone() {
-        let grid = Grid { weights, group_size: group_size.unwrap_or(tensor.width()) };
+        let free = Grid::new(weights, group_size.unwrap_or(tensor.width()));
+        let grid = smaller.filter(|grid| grid.fits(tensor.width())).unwrap_or(free);
         match objection(tensor, grid) {
             None => selection.set_grid(tensor, grid),
             Some(why) => journal.fall_back(&tensor.name, format!("is not quantized: {why}")),
@@ -61,15 +64,14 @@ pub fn choose_grids<'a>(
         }
     }
     let positive_scales = job.positive_scales || weights == WeightType::Fp8;
-    Ok(Some(Quantization { weights, group_size, embeddings, positive_scales, method }))
+    let super_blocks = selection.quantized().any(|(_, grid)| grid.super_blocks);
+    Ok(Some(Quantization { weights, group_size, super_blocks, embeddings, positive_scales, method }))
 }
 
 fn objection(tensor: &Tensor, grid: Grid) -> Option<String> {
     match tensor.width() {
         _ if tensor.dtype().is_none() => Some(format!("it is stored as {:?}", tensor.stored)),
-        width if !width.is_multiple_of(grid.group_size) => {
-            Some(format!("its width, {width}, is not whole groups of {}", grid.group_size))
-        }
+        width if !grid.fits(width) => Some(format!("its width, {width}, is not whole groups of {}", grid.group_size)),
         _ => None,
     }
 }

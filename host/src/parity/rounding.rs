@@ -27,6 +27,7 @@ pub fn build(b: &mut Builder, name: &str, [rows, cols, depth]: [u64; 3]) -> Opti
     // One group of any length, or several of whole chunks.
     let (groups, size) = if b.rng.bool() { (1, cols.max(1)) } else { (1 + depth % 5, 8 * (1 + cols % 16)) };
     let width = groups * size;
+    let super_block = b.pick(&[1, 2 - groups % 2, groups]);
     let loose_codes = |b: &mut Builder| scaled(b, rows, width, &[0.5, 2.5, 70.0]);
     Some(match name {
         "ScaleSearch" => ScaleSearch {
@@ -37,6 +38,7 @@ pub fn build(b: &mut Builder, name: &str, [rows, cols, depth]: [u64; 3]) -> Opti
             levels,
             ratios: b.pick(&[[1.0, 0.0], [0.7, 0.07]]),
             tries: b.rng.u32(..7),
+            super_block: b.pick(&[0, super_block as u32]),
             is_signed: b.rng.bool(),
         }
         .into(),
@@ -79,6 +81,7 @@ pub fn build(b: &mut Builder, name: &str, [rows, cols, depth]: [u64; 3]) -> Opti
         "ScaleStep" => ScaleStep {
             gradient: b.input(F32, rows, width),
             codes: loose_codes(b),
+            units: b.maybe(|b| scaled(b, rows, groups / super_block, &[0.125, 1e-6])),
             master: scaled(b, rows, groups, &[1.0, 1e-6, 1e5]),
             momentum: b.input(Bf16, rows, groups),
             variance: variances(b, rows, groups),

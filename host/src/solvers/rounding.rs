@@ -62,6 +62,7 @@ impl Codes {
             levels: grid.weights.levels(),
             ratios,
             tries,
+            super_block: grid.groups_in_super_block() as u32,
             is_signed,
         })
     }

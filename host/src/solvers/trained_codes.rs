@@ -27,6 +27,8 @@ pub struct TrainedCodes {
     pub current: Codes,
     /// The scales before they are rounded to 8 bits.
     master_scales: Matrix,
+    /// The unit of each super-block, if there are any. It is not trained.
+    units: Matrix,
     code_moments: [Matrix; 2],
     scale_moments: [Matrix; 2],
     rates: RoundingRates,
@@ -37,7 +39,9 @@ impl TrainedCodes {
         let current = Codes::new(arena, grid, weights.rows, weights.cols);
         let [code_moments, scale_moments] =
             [current.codes, current.scales].map(|shape| [(); 2].map(|()| arena.like(shape, DType::Bf16)));
-        Self { current, master_scales: arena.like(current.scales, DType::F32), code_moments, scale_moments, rates }
+        let master_scales = arena.like(current.scales, DType::F32);
+        let units = arena.optional(grid.super_blocks, DType::F32, weights.rows, weights.cols / Grid::SUPER_BLOCK);
+        Self { current, master_scales, units, code_moments, scale_moments, rates }
     }
 
     pub(super) fn matrices(&self) -> impl Iterator<Item = Matrix> + use<> {
@@ -45,8 +49,11 @@ impl TrainedCodes {
         values.into_iter().chain(self.code_moments).chain(self.scale_moments)
     }
 
-    /// Starts from these codes and scales. A code that is NaN stands for a pruned weight, which stays 0.
-    pub fn start(&self, engine: &Engine, codes: &[f32], scales: &[f32]) -> Result<()> {
+    /// Starts from these codes, scales and units. A code that is NaN stands for a pruned weight, which stays 0.
+    pub fn start(&self, engine: &Engine, codes: &[f32], scales: &[f32], units: &[f32]) -> Result<()> {
+        if self.units.is_present() {
+            engine.upload(self.units, units)?;
+        }
         engine.upload(self.current.codes, codes)?;
         [self.current.scales, self.master_scales].into_iter().try_for_each(|place| engine.upload(place, scales))?;
         self.code_moments.into_iter().chain(self.scale_moments).try_for_each(|out| engine.run(Fill { out, value: 0.0 }))
@@ -63,7 +70,18 @@ impl TrainedCodes {
         let (Codes { grid, codes, scales }, master) = (self.current, self.master_scales);
         let (levels, rate_of) = (grid.weights.levels(), |share: f64| (share * relative_rate * bias_correction) as f32);
         let ([momentum, variance], learning_rate) = (self.scale_moments, rate_of(self.rates.scales));
-        engine.run(ScaleStep { gradient, codes, master, momentum, variance, scales, levels, learning_rate, betas })?;
+        engine.run(ScaleStep {
+            gradient,
+            codes,
+            units: self.units,
+            master,
+            momentum,
+            variance,
+            scales,
+            levels,
+            learning_rate,
+            betas,
+        })?;
         let ([momentum, variance], learning_rate) = (self.code_moments, rate_of(self.rates.codes));
         let pull = (self.rates.pull * self.rates.codes * relative_rate) as f32;
         engine.run(CodeStep {

@@ -8,7 +8,7 @@ use crate::device::{Arena, Engine};
 use crate::formats::{Checkpoint, Quantized, values};
 use crate::model::{Block, Parameter, Spec, Transfer};
 use crate::solvers::{LrSchedule, MaskedOptimizer, RoundingRates, TrainedTensor};
-use crate::types::{Optimizer, Pattern, Result};
+use crate::types::{Error, Optimizer, Pattern, Result};
 
 /// Tensors that take their optimizer steps together, with their names.
 pub struct ParameterGroup {
@@ -93,11 +93,9 @@ impl ParameterGroup {
             let tensor = checkpoint.require(name)?;
             if let Some((state, rows)) = parameter.codes.and_then(|state| Some((state, checkpoint.quantized(tensor)?)))
             {
-                return state.start(
-                    context.engine,
-                    &loose_codes(&rows, context.selection.pattern_of(name)),
-                    &rows.scales,
-                );
+                let units = rows.units().ok_or_else(|| Error::Internal(format!("{name} is off its grid")))?;
+                let codes = loose_codes(&rows, context.selection.pattern_of(name));
+                return state.start(context.engine, &codes, &rows.scales, &units);
             }
             let typical =
                 tensor.precision().map_or(0.0, |precision| values::typical_size(precision, &checkpoint.bytes(tensor)));

@@ -15,6 +15,8 @@ pub struct Quantization {
     pub weights: WeightType,
     /// The inputs that share a scale. fp8 has none, because it has one scale for each row.
     pub group_size: Option<u64>,
+    /// Whether the layers whose width 256 divides are GGUF's IQ4_XS or Q3_K, which have groups of their own.
+    pub super_blocks: bool,
     /// What becomes of the token table and the LM head.
     pub embeddings: Embeddings,
     /// Whether no scale is negative.
@@ -26,6 +28,7 @@ pub struct Quantization {
 impl fmt::Display for Quantization {
     fn fmt(&self, formatter: &mut fmt::Formatter<'_>) -> fmt::Result {
         match self.group_size {
+            _ if self.super_blocks => write!(formatter, "{} in super-blocks where they fit", self.weights),
             Some(size) => write!(formatter, "{} in groups of {size}", self.weights),
             None => write!(formatter, "{} with a scale for each row", self.weights),
         }
@@ -39,13 +42,46 @@ pub struct Grid {
     pub weights: WeightType,
     /// The inputs that share a scale. It divides the tensor's width.
     pub group_size: u64,
+    /// Whether the scales of each [`Self::SUPER_BLOCK`] inputs are small multiples of one unit.
+    #[serde(default, skip_serializing_if = "std::ops::Not::not")]
+    pub super_blocks: bool,
 }
 
 impl Grid {
     /// The group sizes that a job can ask for.
     pub const GROUP_SIZES: [u64; 3] = [32, 64, 128];
     /// That of int8 embeddings, which is GGUF's Q8_0.
-    pub const EMBEDDINGS: Self = Self { weights: WeightType::Int8, group_size: 32 };
+    pub const EMBEDDINGS: Self = Self::new(WeightType::Int8, 32);
+    /// The inputs of a super-block.
+    pub const SUPER_BLOCK: u64 = 256;
+
+    /// The grid on which every group has a free scale.
+    pub const fn new(weights: WeightType, group_size: u64) -> Self {
+        Self { weights, group_size, super_blocks: false }
+    }
+
+    /// That of GGUF's IQ4_XS for iq4, and of its Q3_K for int3.
+    pub fn in_super_blocks(weights: WeightType) -> Option<Self> {
+        let group_size = match weights {
+            WeightType::Iq4 => 32,
+            WeightType::Int3 => 16,
+            _ => return None,
+        };
+        Some(Self { weights, group_size, super_blocks: true })
+    }
+
+    /// It is 0 without super-blocks.
+    pub fn groups_in_super_block(self) -> u64 {
+        if self.super_blocks { Self::SUPER_BLOCK / self.group_size } else { 0 }
+    }
+
+    /// Whether a tensor with so many inputs can be on it.
+    pub fn fits(self, width: u64) -> bool {
+        match self.super_blocks {
+            true => Self::in_super_blocks(self.weights) == Some(self) && width.is_multiple_of(Self::SUPER_BLOCK),
+            false => width.is_multiple_of(self.group_size),
+        }
+    }
 }
 
 impl WeightType {

@@ -164,7 +164,7 @@ macro_rules! with_operations {
                 Rope(angles, positions => heads);
                 ScaleColumns(source, minus, scales => out);
                 ScaleSearch(weights, importance => scales, codes);
-                ScaleStep(gradient, codes => master, momentum, variance, scales);
+                ScaleStep(gradient, codes, units => master, momentum, variance, scales);
                 SoftCap(=> logits, gradient);
                 Split(source => high, low);
                 Threshold(scores, safe => counts, passed);

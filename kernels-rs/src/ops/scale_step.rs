@@ -16,13 +16,16 @@ pub struct ScaleStep {
     pub gradient: Matrix,
     /// The same shape, f32. Each is made [whole](Levels::whole_code).
     pub codes: Matrix,
+    /// Optional: rows x super-blocks, f32. The unit of each run of equally many groups.
+    pub units: Matrix,
     /// Updated: the scales before they are rounded, rows x groups, f32.
     pub master: Matrix,
     /// Updated: `m`, the same shape, bf16.
     pub momentum: Matrix,
     /// Updated: `v`, the same shape, bf16.
     pub variance: Matrix,
-    /// Output: the same shape, f32. The new scales, made [storable](Levels::storable).
+    /// Output: the same shape, f32. The new scales, made [storable](Levels::storable) or else the
+    /// [nearest multiples](Levels::nearest_multiple) of their units.
     pub scales: Matrix,
     /// The levels that the codes name.
     pub levels: Levels,
@@ -65,6 +68,12 @@ impl PerItem for ScaleStep {
         master.set(row, group, scale * factor);
         momentum.set(row, group, m);
         variance.set(row, group, v);
-        self.scales.known(DType::F32).set(row, group, Levels::storable(scale * factor));
+        let rounded = if self.units.is_present() {
+            let super_block = group * self.units.cols / self.scales.cols.max(1);
+            Levels::nearest_multiple(scale * factor, self.units.known(DType::F32).get(row, super_block))
+        } else {
+            Levels::storable(scale * factor)
+        };
+        self.scales.known(DType::F32).set(row, group, rounded);
     }
 }

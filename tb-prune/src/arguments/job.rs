@@ -72,7 +72,8 @@ struct GridFlags {
     /// int4, iq4, int3, int8 or fp8 [default: for quantize int4, or iq4 in gguf; for pruning none]
     #[arg(long, value_name = "TYPE")]
     weights: Option<WeightType>,
-    /// The inputs that share a scale: 32, 64 or 128 [default: 64, or 32 for iq4, in gguf, or if a layer needs it]
+    /// The inputs that share a scale: 32, 64 or 128 [default: 64, or 32 for iq4, in gguf, or if a layer needs it].
+    /// Without it, iq4 and int3 in gguf are IQ4_XS and Q3_K where 256 divides the width
     #[arg(long, value_name = "N")]
     group_size: Option<u64>,
     /// int8 or keep, for the token table and the LM head [default: int8 in packed and gguf, else keep]

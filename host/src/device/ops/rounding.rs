@@ -56,6 +56,19 @@ fn storable(scale: f32) -> f32 {
     if scale < 0.0 { -size } else { size }
 }
 
+/// The first of the numbers with 3 significant bits that reaches `size`.
+fn unit_from(size: f32) -> f32 {
+    let [smallest, largest] = Levels::UNITS;
+    let mut units = (0..).map(|step| smallest * 2f32.powi(step / 4) * (1.0 + (step % 4) as f32 / 4.0));
+    units.find(|&unit| unit >= size || unit == largest).unwrap_or(largest)
+}
+
+fn nearest_multiple(scale: f32, unit: f32) -> f32 {
+    // The cast makes 0 of NaN.
+    let multiple = ((scale / unit).abs().round_ties_even() as u32).clamp(1, Levels::MAX_MULTIPLE as u32) as f32;
+    if scale < 0.0 { -multiple * unit } else { multiple * unit }
+}
+
 /// A group's sum, in eight slots that are added in order. `add(sum, index)` adds the term of one member.
 fn group_sum(size: u64, add: impl Fn(f32, u64) -> f32) -> f32 {
     (0..8).map(|slot| (slot..size).step_by(8).fold(0.0, &add)).fold(0.0, |total, sum| total + sum)
@@ -87,10 +100,11 @@ impl Operation for ScaleSearch {
         scales_groups(self.scales, self.weights)
             && is(self.importance, &[F32], (1, self.weights.cols))
             && absent_or(self.codes, &[F32], shape(self.weights))
+            && self.scales.cols.is_multiple_of(self.super_block.max(1).into())
     }
 
     unsafe fn reference(self) {
-        let Self { weights, importance, scales, codes, levels, ratios, tries, is_signed } = self;
+        let Self { weights, importance, scales, codes, levels, ratios, tries, super_block, is_signed } = self;
         let (size, [(_, lo), (_, hi)]) = (weights.cols / scales.cols, ends(levels));
         scales.put_all(|row, group| {
             let weight = |member: u64| weights.value(row, group * size + member);
@@ -104,9 +118,15 @@ impl Operation for ScaleSearch {
                     e.mul_add(e, sum)
                 })
             };
+            let unit = (super_block > 0).then(|| {
+                let span = u64::from(super_block) * size;
+                let sizes = (0..span).map(|member| weights.value(row, group * size / span * span + member).abs());
+                unit_from(sizes.fold(0.0, f32::max) / (if is_signed { -lo } else { hi } * Levels::MAX_MULTIPLE))
+            });
+            let rounded = |free: f32| unit.map_or(storable(free), |unit| nearest_multiple(free, unit));
             let tried = covers[..1 + usize::from(is_signed)]
                 .iter()
-                .flat_map(|cover| (0..tries).map(move |t| storable(cover * (t as f32).mul_add(ratios[1], ratios[0]))));
+                .flat_map(|cover| (0..tries).map(move |t| rounded(cover * (t as f32).mul_add(ratios[1], ratios[0]))));
             let finite = tried.map(|scale| (scale, error(scale))).filter(|(_, error)| error.is_finite());
             finite.min_by(|a, b| a.1.total_cmp(&b.1)).map_or(Levels::SCALES[0], |(scale, _)| scale)
         });
@@ -188,12 +208,14 @@ impl Operation for ScaleStep {
     fn is_valid(&self) -> bool {
         scales_groups(self.scales, self.codes)
             && is(self.gradient, &[F32], shape(self.codes))
+            && absent_or(self.units, &[F32], (self.scales.rows, self.units.cols))
+            && (!self.units.is_present() || self.scales.cols.is_multiple_of(self.units.cols))
             && is(self.master, &[F32], shape(self.scales))
             && all(&[self.momentum, self.variance], &[Bf16], shape(self.scales))
     }
 
     unsafe fn reference(self) {
-        let Self { gradient, codes, master, momentum, variance, scales, levels, learning_rate, betas } = self;
+        let Self { gradient, codes, units, master, momentum, variance, scales, levels, learning_rate, betas } = self;
         let size = codes.cols / scales.cols;
         master.put_all(|row, group| {
             let g = group_sum(size, |sum, member| {
@@ -204,6 +226,9 @@ impl Operation for ScaleStep {
             let direction = adam([momentum, variance], (row, group), if scale < 0.0 { -g } else { g }, betas);
             scale * (-learning_rate).mul_add(direction, 1.0)
         });
-        scales.put_all(|row, group| storable(master.value(row, group)));
+        scales.put_all(|row, group| match units.is_present() {
+            true => nearest_multiple(master.value(row, group), units.value(row, group / (scales.cols / units.cols))),
+            false => storable(master.value(row, group)),
+        });
     }
 }

@@ -1,10 +1,12 @@
-//! ggml's types of tensors. A quantized one is blocks of 32 weights, each an f16 scale and then their codes.
+//! ggml's types of tensors. A quantized one is super-blocks, or blocks of an f16 scale and the codes of 32 weights.
 
 use half::f16;
 use rayon::prelude::*;
 
-use crate::formats::Quantized;
-use crate::types::{Grid, Precision, WeightType};
+use super::super_blocks::SuperBlock;
+use crate::formats::copy::exact_scales;
+use crate::formats::{Quantized, Tensor};
+use crate::types::{Error, Grid, Precision, Result, WeightType};
 
 const BLOCK: usize = 32;
 
@@ -12,19 +14,22 @@ const BLOCK: usize = 32;
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub enum GgmlType {
     Float(Precision),
-    /// It holds int3 too, at 4 bits.
+    /// It holds int3 with free scales too, at 4 bits.
     Q4_0,
     Q8_0,
     Iq4Nl,
+    Super(SuperBlock),
 }
 
 impl GgmlType {
     /// The type of a tensor with this grid, or else of floats, if ggml has one.
     pub fn of(grid: Option<Grid>, floats: Precision) -> Option<Self> {
-        let Some(Grid { weights, group_size }) = grid else {
+        let Some(Grid { weights, group_size, super_blocks }) = grid else {
             return (floats != Precision::F64).then_some(Self::Float(floats));
         };
         match weights {
+            WeightType::Iq4 if super_blocks => Some(Self::Super(SuperBlock::Iq4Xs)),
+            WeightType::Int3 if super_blocks => Some(Self::Super(SuperBlock::Q3K)),
             _ if group_size == 0 || !group_size.is_multiple_of(BLOCK as u64) => None,
             WeightType::Int3 | WeightType::Int4 => Some(Self::Q4_0),
             WeightType::Int8 => Some(Self::Q8_0),
@@ -42,6 +47,8 @@ impl GgmlType {
             Self::Q4_0 => [2, 2],
             Self::Q8_0 => [8, 7],
             Self::Iq4Nl => [20, 25],
+            Self::Super(SuperBlock::Iq4Xs) => [23, 30],
+            Self::Super(SuperBlock::Q3K) => [11, 11],
         }
     }
 
@@ -51,11 +58,17 @@ impl GgmlType {
             Self::Float(precision) => count * precision.bytes() as u64,
             Self::Q4_0 | Self::Iq4Nl => count / 32 * 18,
             Self::Q8_0 => count / 32 * 34,
+            Self::Super(layout) => count / Grid::SUPER_BLOCK * layout.bytes() as u64,
         }
     }
 
-    /// The blocks of a quantized tensor, given its scales in f16. A longer group repeats its scale.
-    pub fn encode(self, rows: &Quantized, scales: &[u8]) -> Vec<u8> {
+    /// The blocks of a quantized tensor. A longer group repeats its scale.
+    pub fn encode(self, tensor: &Tensor, rows: &Quantized) -> Result<Vec<u8>> {
+        if let Self::Super(layout) = self {
+            let why = "is damaged: its scales do not fit its super-blocks; quantize its original again";
+            return layout.encode(rows).ok_or_else(|| Error::Model(format!("{} {why}", tensor.name)));
+        }
+        let scales = exact_scales(tensor, rows, Precision::F16)?;
         let (mut bytes, repeats) = (vec![0; self.bytes(rows.codes.len() as u64) as usize], rows.grid.group_size / 32);
         let blocks = bytes.par_chunks_mut(self.bytes(32) as usize).zip(rows.codes.par_chunks(BLOCK)).enumerate();
         blocks.with_min_len(256).for_each(|(index, (block, codes))| {
@@ -65,11 +78,14 @@ impl GgmlType {
                 *byte = if self == Self::Q8_0 { codes[at] as u8 } else { nibble(at) | nibble(at + BLOCK / 2) << 4 };
             }
         });
-        bytes
+        Ok(bytes)
     }
 
     /// The codes and scales of some blocks. A group takes the scale of its first block.
     pub fn decode(self, grid: Grid, bytes: &[u8]) -> Quantized {
+        if let Self::Super(layout) = self {
+            return layout.decode(grid, bytes);
+        }
         let size = self.bytes(32) as usize;
         let mut codes = vec![0; bytes.len() / size * BLOCK];
         codes.par_chunks_mut(BLOCK).zip(bytes.par_chunks(size)).with_min_len(256).for_each(|(codes, block)| {

@@ -7,6 +7,7 @@ mod blocks;
 mod container;
 mod placement;
 mod reader;
+mod super_blocks;
 mod vocabulary;
 mod writer;
 

@@ -94,7 +94,7 @@ fn tensors(header: &Header, file_bytes: u64) -> Option<Vec<Tensor>> {
             return None;
         }
         let (rows, parts) = (ordered_rows(&tensor.shape, tensor.width()), placement.targets.len() as u64);
-        let has_groups = grid.is_none_or(|grid| is_matrix && tensor.width().is_multiple_of(grid.group_size));
+        let has_groups = grid.is_none_or(|grid| is_matrix && grid.fits(tensor.width()));
         if !(has_groups && rows.is_multiple_of(parts) && placement.order.fits(rows)) {
             return None;
         }

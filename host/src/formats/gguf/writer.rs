@@ -12,9 +12,9 @@ use super::blocks::GgmlType;
 use super::container::{ALIGNMENT, Entry, Record, header};
 use super::placement::{Placed, Placement, ordered_rows};
 use super::{FILE_PREFIX, TENSORS_KEY, VERSION, VERSION_KEY};
-use crate::formats::copy::{convert, exact_scales};
+use crate::formats::copy::convert;
 use crate::formats::{Checkpoint, SIDE_FILES, Tensor, cannot_write, values};
-use crate::types::{Error, Precision, Result};
+use crate::types::{Error, Grid, Precision, Result};
 
 /// Side files that hold again what tokenizer.json does.
 const SECOND_VOCABULARIES: [&str; 4] = ["vocab.json", "merges.txt", "tokenizer.model", "tekken.json"];
@@ -52,7 +52,7 @@ pub fn write(source: &Checkpoint, description: &Description, precision: Option<P
     let (records, data_bytes) = lay_out(&tensors, &description.computed)?;
     let mut metadata = description.metadata.clone();
     let layers = tensors.iter().filter(|(tensor, ..)| tensor.is_block_linear()).map(|&(.., kind)| kind);
-    let usual = layers.min_by_key(|kind| kind.bytes(32)).map_or(0, |kind| kind.numbers()[1]);
+    let usual = layers.min_by_key(|kind| kind.bytes(Grid::SUPER_BLOCK)).map_or(0, |kind| kind.numbers()[1]);
     let placed = serde_json::json!(Vec::from_iter(tensors.iter().map(|(_, placed, _)| placed)));
     metadata.extend([
         ("general.file_type".into(), Entry::Count(usual)),
@@ -124,7 +124,7 @@ fn lay_out(tensors: &[(&Tensor, Placed, GgmlType)], computed: &[(String, Vec<f32
 /// A tensor's rows, in the type and the order that the file has them in.
 fn encode(source: &Checkpoint, tensor: &Tensor, placed: &Placed, kind: GgmlType) -> Result<Vec<u8>> {
     let bytes = match source.quantized(tensor) {
-        Some(rows) => kind.encode(&rows, &exact_scales(tensor, &rows, Precision::F16)?),
+        Some(rows) => kind.encode(tensor, &rows)?,
         None => {
             let mut bytes = convert(tensor, &source.bytes(tensor), Some(placed.dtype))?.into_owned();
             if placed.placement.needs_f32 {

@@ -81,7 +81,7 @@ impl<'a> Packing<'a> {
         let kept = self.pattern.map_or(width, |pattern| pattern.kept_of(width));
         let part = |end: &str, dtype, cols| (format!("{}.{end}", copy.name), dtype, vec![rows, cols]);
         let mut parts = match (self.grid, self.pattern) {
-            (Some(Grid { weights, group_size }), _) => vec![
+            (Some(Grid { weights, group_size, .. }), _) => vec![
                 part("codes", Dtype::U8, BitStream::new(weights, kept as usize, 1).row_bytes as u64),
                 part("scales", SCALE_TYPE.stored(), width / group_size),
             ],
@@ -171,7 +171,7 @@ fn join(name: String, entry: Entry, parts: &mut HashMap<String, Tensor>, file: &
         && tensor.shape.len() >= 2
         && tensor.precision().is_some()
         && pattern.is_none_or(|pattern| pattern.divides(tensor.width()))
-        && grid.is_none_or(|grid| tensor.width().is_multiple_of(grid.group_size))
+        && grid.is_none_or(|grid| grid.fits(tensor.width()))
         && found.eq(Packing { tensor: &tensor, precision: None, pattern, grid }.parts());
     if !fits {
         return Err(format!("the parts of {} do not fit its shape and pattern", tensor.name));
