@@ -6,6 +6,14 @@ use crate::support::*;
 
 const PACKED: &str = "packed/model.packed.safetensors";
 
+/// Replaces the first `old` in a file, and gives the file as it was.
+fn replace(sandbox: &Sandbox, file: &str, old: &str, new: &str) -> Vec<u8> {
+    let whole = sandbox.read(file);
+    let at = whole.windows(old.len()).position(|window| window == old.as_bytes()).unwrap();
+    sandbox.write(file, [&whole[..at], new.as_bytes(), &whole[at + old.len()..]].concat());
+    whole
+}
+
 #[test]
 fn a_model_goes_through_all_three_with_nothing_rounded_twice_and_every_command_reads_each() {
     for flags in ["quantize --weights int4", "quantize --weights int3", "--weights int8"] {
@@ -67,9 +75,8 @@ fn gguf_has_super_blocks_where_the_width_allows_and_training_stays_on_them() {
         sandbox.succeed("convert packed back.gguf --force");
         assert!(sandbox.read("back.gguf") == sandbox.read("one.gguf"));
     }
-    let (whole, grid) = (sandbox.read(PACKED), br#"\"int3\",\"group_size\":16,\"super_blocks\":true"#);
-    let at = whole.windows(grid.len()).position(|window| window == grid).unwrap();
-    sandbox.write(PACKED, [&whole[..at], br#"\"int4"#, &whole[at + 6..]].concat());
+    let grid = r#"\"int3\",\"group_size\":16,\"super_blocks\":true"#;
+    replace(&sandbox, PACKED, grid, &grid.replace("int3", "int4"));
     sandbox.fail("verify packed", 1, &["do not fit"]);
 }
 
@@ -147,12 +154,6 @@ fn damage_is_named_and_never_a_panic() {
     sandbox.succeed("quantize --model tiny --method rtn --embeddings keep --format packed --output packed");
     sandbox.succeed("convert packed hf");
     sandbox.succeed("convert packed one.gguf");
-    let replace = |file: &str, old: &str, new: &str| {
-        let whole = sandbox.read(file);
-        let at = whole.windows(old.len()).position(|window| window == old.as_bytes()).unwrap();
-        sandbox.write(file, [&whole[..at], new.as_bytes(), &whole[at + old.len()..]].concat());
-        whole
-    };
     for (file, old, new, words) in [
         (PACKED, r#"group_size\":32"#, r#"group_size\":64"#, "do not fit"),
         (PACKED, r#"group_size\":32"#, r#"group_size\":0 "#, "do not fit"),
@@ -163,7 +164,7 @@ fn damage_is_named_and_never_a_panic() {
         ("one.gguf", "tb_prune.version\x04\0\0\0\x01", "tb_prune.version\x04\0\0\0\x02", "upgrade"),
         ("one.gguf", "blk.0.attn_q", "blk.0.attn_x", "damaged"),
     ] {
-        let whole = replace(file, old, new);
+        let whole = replace(&sandbox, file, old, new);
         sandbox.fail(&format!("generate {} --prompt a", file.split('/').next().unwrap()), 1, &[words]);
         sandbox.write(file, whole);
     }

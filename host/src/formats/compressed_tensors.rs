@@ -140,7 +140,7 @@ fn join(name: &str, scheme: Scheme, parts: &mut HashMap<String, Tensor>, shards:
     let encoding = Encoding::Quantized(rest);
     let tensor = Tensor { name: name.into(), shape, stored: scales.stored, encoding, ..codes.clone() };
     let found = [Some(codes), Some(scales), sides].into_iter().flatten().map(|own| (own.name, own.stored, own.shape));
-    (width.is_multiple_of(grid.group_size) && found.eq(scheme.parts(&tensor))).then_some(tensor)
+    (grid.fits(width) && found.eq(scheme.parts(&tensor))).then_some(tensor)
 }
 
 /// Why the format cannot hold a tensor on this grid, if it cannot.
