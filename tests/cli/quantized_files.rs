@@ -149,6 +149,19 @@ fn the_report_of_a_gguf_file_stands_beside_it_and_replaces_nothing_else() {
 }
 
 #[test]
+fn what_llama_cpp_would_misread_is_refused_by_the_name_of_the_format() {
+    let sandbox = Sandbox::new();
+    sandbox.fail("convert tiny one.gguf --dtype f64", 2, &["GGUF", "--dtype f32"]);
+    let mut tokenizer: Value = serde_json::from_slice(&sandbox.read("tiny/tokenizer.json")).unwrap();
+    tokenizer["pre_tokenizer"] = serde_json::json!({"type": "Whitespace"});
+    sandbox.write("tiny/tokenizer.json", tokenizer.to_string());
+    sandbox.fail("convert tiny one.gguf", 1, &["GGUF", "way to split text", "--format hf"]);
+    sandbox.set_config("hidden_act", "gelu".into());
+    sandbox.fail("convert tiny one.gguf", 1, &["GGUF", "cannot run", "--format hf"]);
+    assert!(!sandbox.path("one.gguf").exists());
+}
+
+#[test]
 fn damage_is_named_and_never_a_panic() {
     let (sandbox, mut rng) = (Sandbox::new(), fastrand::Rng::with_seed(3));
     sandbox.succeed("quantize --model tiny --method rtn --embeddings keep --format packed --output packed");

@@ -84,7 +84,7 @@ impl Storage {
                     return Err(Error::Usage("GGUF has no fp8; choose --weights int8, or --format hf".into()));
                 }
                 if self.dtype == Some(Precision::F64) {
-                    return Err(Error::Usage("llama.cpp does not compute in f64; choose --dtype f32".into()));
+                    return Err(Error::Usage("llama.cpp runs no GGUF file in f64; choose --dtype f32".into()));
                 }
                 Model::new(source)?.describe_as_gguf()?;
             }

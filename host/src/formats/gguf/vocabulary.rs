@@ -44,7 +44,8 @@ impl Vocabulary {
         let json = tokenizer.to_json()?;
         let refuse = |why: &str| {
             Error::Model(format!(
-                "llama.cpp would not give the tokens of {}/tokenizer.json, because {why}; choose --format hf or packed",
+                "from a GGUF file, llama.cpp would not give the tokens of {}/tokenizer.json, because {why}; choose \
+                 --format hf or packed",
                 folder.display()
             ))
         };

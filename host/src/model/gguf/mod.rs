@@ -19,7 +19,7 @@ impl Model<'_> {
         let (spec, folder, mut warnings) = (&self.spec, &self.checkpoint.folder, Vec::new());
         let architecture = Architecture::of(spec).map_err(|why| {
             Error::Model(format!(
-                "llama.cpp cannot run this {} model: {why}; choose --format hf or packed",
+                "llama.cpp cannot run this {} model as GGUF: {why}; choose --format hf or packed",
                 spec.family
             ))
         })?;
