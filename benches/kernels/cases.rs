@@ -136,6 +136,24 @@ impl Cases {
         });
     }
 
+    /// The work is the bytes of the codes and of their scales, in groups of 64.
+    fn quantized_linear(&mut self, levels: Levels, features: u64, k: u64) {
+        let words = k * u64::from(levels.field_bits()) / 32;
+        let bytes = features * (4 * words + 2 * k / 64);
+        let packed = |a: &mut Arena| (a.matrix(U32, features, words), a.matrix(Bf16, features, k / 64));
+        for tokens in [1, 8, 16] {
+            self.add(format!("{levels:?} {tokens} x {features} x {k}"), Work::Bytes(bytes), |a| {
+                let ((codes, scales), input, out) =
+                    (packed(a), a.matrix(Bf16, tokens, k), a.matrix(Bf16, tokens, features));
+                QuantizedLinear { input, codes, scales, out, levels, accumulate: false }
+            });
+        }
+        self.add(format!("{levels:?} {features} x {k}"), Work::Bytes(bytes + 2 * features * k), |a| {
+            let (codes, scales) = packed(a);
+            Decompress { codes, scales, weights: a.matrix(Bf16, features, k), levels }
+        });
+    }
+
     fn convolution(&mut self, images: u64) {
         let geometry =
             Geometry { channels: 64, axes: [Axis { pixels: 56, taps: 3, stride: 1, dilation: 1, padding: [1; 2] }; 2] };
@@ -450,17 +468,19 @@ impl Cases {
         let layer = |a: &mut Arena, dtype| a.matrix(dtype, rows, cols);
         let groups = |a: &mut Arena, dtype| a.matrix(dtype, rows, cols / 64);
         // Each try of each sign costs two products and two `fma`s for a weight.
-        self.add(label(), Work::Flops(count * 2 * 16 * 6), |a| ScaleSearch {
-            weights: layer(a, F32),
-            importance: a.matrix(F32, 1, cols),
-            scales: groups(a, F32),
-            codes: Matrix::ABSENT,
-            levels,
-            ratios: [0.8, 0.02],
-            tries: 16,
-            super_block: 0,
-            is_signed: true,
-        });
+        for (super_block, suffix) in [(0, ""), (4, ", super-blocks")] {
+            self.add(label() + suffix, Work::Flops(count * 2 * 16 * 6), |a| ScaleSearch {
+                weights: layer(a, F32),
+                importance: a.matrix(F32, 1, cols),
+                scales: groups(a, F32),
+                codes: Matrix::ABSENT,
+                levels,
+                ratios: [0.8, 0.02],
+                tries: 16,
+                super_block,
+                is_signed: true,
+            });
+        }
         self.add(format!("{rows} x 128, {levels:?}"), Work::Flops(rows * 128 * 128), |a| GptqSweep {
             weights: a.matrix(F32, rows, 128),
             factor: a.matrix(F32, 128, 128),
@@ -538,6 +558,9 @@ pub fn all(is_gpu: bool) -> Vec<Case> {
         [false, true]
             .into_iter()
             .for_each(|is_packed| cases.linear(is_packed, few, if is_gpu { 2 * inner } else { 49_152 }, width));
+    }
+    for levels in [Levels::Int4, Levels::Iq4, Levels::Int8, Levels::Fp8] {
+        cases.quantized_linear(levels, if is_gpu { 6 * inner } else { 98_304 }, width);
     }
     for many in if is_gpu { vec![2048, tokens] } else { vec![tokens] } {
         [[width, width], [3 * width, width], [2 * inner, width], [width, inner]]

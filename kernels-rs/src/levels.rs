@@ -38,6 +38,12 @@ pub(crate) fn clamp(x: f32, low: f32, high: f32) -> f32 {
     select(x < low, low, select(x > high, high, x))
 }
 
+/// The shift from a column to its group, where a group is a whole row or has a power of two as its size.
+#[inline(always)]
+pub fn group_shift(width: u64, groups: u64) -> u32 {
+    if groups > 1 { width.trailing_zeros() - groups.trailing_zeros() } else { 31 }
+}
+
 impl Levels {
     /// Every set.
     pub const ALL: [Self; 5] = [Self::Int3, Self::Int4, Self::Int8, Self::Iq4, Self::Fp8];
@@ -93,6 +99,25 @@ impl Levels {
                 select(bits < 8, code * FP8_UNIT, f32::from_bits((bits + FP8_BIAS) << 20).copysign(code))
             }
             _ => code,
+        }
+    }
+
+    /// The bits of a code in a [`QuantizedLinear`](crate::ops::QuantizedLinear), where int3 is held as int4.
+    #[inline(always)]
+    pub fn field_bits(self) -> u32 {
+        if self == Self::Int8 || self == Self::Fp8 { 8 } else { 4 }
+    }
+
+    /// The level of the field in a word's lowest [bits](Self::field_bits). A field is its code plus half its range, or
+    /// for fp8 the byte of its number, with ±480 in place of NaN.
+    #[inline(always)]
+    pub fn level_of_field(self, word: u32) -> f32 {
+        /// An integer that is put into its low bits is added to it.
+        const BASE: f32 = 8_388_608.0;
+        let half = 1 << (self.field_bits() - 1);
+        match self {
+            Self::Fp8 => f32::from_bits((word & 0x80) << 24 | (word & 0x7f) << 20) * f32::from_bits((127 + 120) << 23),
+            _ => self.level(f32::from_bits(BASE.to_bits() | word & (2 * half - 1)) - (BASE + half as f32)),
         }
     }
 

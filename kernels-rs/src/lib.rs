@@ -37,12 +37,13 @@ mod scheduler;
 mod select;
 #[cfg(not(target_arch = "nvptx64"))]
 pub mod simulator;
+mod thin;
 mod tile_gemm;
 mod tma;
 
 pub use activation::Activation;
 pub use launch::{Entry, Kernel, PerItem, PerRow};
-pub use levels::Levels;
+pub use levels::{Levels, group_shift};
 pub use matrix::{CHUNK, DType, Matrix};
 pub use reduce::{RowReducer, RowThreads, SLOTS, SingleThread, sum_of_slots};
 pub use select::{MAX_GROUP, Nm, highest_two, score_key};

@@ -93,9 +93,10 @@ pub fn evaluation(score: &Evaluation) -> Vec<String> {
 }
 
 pub fn generation(done: &Generation) -> String {
-    let Generation { token_ids, tokens_per_second, sparse_layers, device, .. } = done;
+    let Generation { token_ids, tokens_per_second, sparse_layers, quantized_layers, device, .. } = done;
+    let quantized = if *quantized_layers > 0 { format!("{quantized_layers} quantized and ") } else { String::new() };
     format!(
-        "{} tokens, {tokens_per_second:.1} a second on {device}, with {sparse_layers} sparse layers",
+        "{} tokens, {tokens_per_second:.1} a second on {device}, with {quantized}{sparse_layers} sparse layers",
         token_ids.len()
     )
 }

@@ -106,3 +106,20 @@ fn a_report_has_curves_and_what_generate_writes() {
         assert_eq!(String::from_utf8(written).unwrap(), format!("{}\n", first[key].as_str().unwrap()));
     }
 }
+
+#[test]
+fn quantized_weights_stay_so_and_write_what_their_expanded_copy_does() {
+    let sandbox = Sandbox::new();
+    sandbox.set_config("eos_token_id", json!(null));
+    // The longer prompt is too many tokens to expand the weights in registers.
+    let prompts = ["Once".to_owned(), "a.".repeat(30)];
+    for flags in ["quantize --weights int3", "quantize --weights iq4", "quantize --weights fp8", "--weights int8"] {
+        sandbox.succeed(&format!("{flags} {QUICK} --format packed --output small --force"));
+        for prompt in &prompts {
+            let write = |flag: &str| sandbox.json(&format!("generate small --prompt {prompt} --max-tokens 6{flag}"));
+            let (quantized, expanded) = (write(""), write(" --dense"));
+            assert!(number(&quantized["quantized_layers"]) >= 24.0 && expanded["quantized_layers"] == 0, "{flags}");
+            assert_eq!(quantized["token_ids"], expanded["token_ids"], "{flags}");
+        }
+    }
+}

@@ -33,7 +33,7 @@ pub fn holds(engine: &mut Engine, name: &str, cases: u32) -> Result<(), String> 
 pub fn add_to(suite: &mut Suite) {
     let is_emulated = matches!(suite.target, Target::Emulated(_));
     for &name in Op::NAMES.iter().filter(|&&name| !is_emulated || name == "Gemm") {
-        let is_heavy = name == "Gemm" || name == "Linear" || name.starts_with("Attention");
+        let is_heavy = name == "Gemm" || name.ends_with("Linear") || name.starts_with("Attention");
         let cases = match suite.target {
             Target::Simulated if is_heavy => 24,
             Target::Cuda(_) => 256,
@@ -55,6 +55,7 @@ pub fn add_to(suite: &mut Suite) {
             ("Gemm", [300, 270, 2500], 48),
             ("Linear", [2300, 2200, 70], 16),
             ("Linear", [300, 500, 1400], 16),
+            ("QuantizedLinear", [17, 300, 3000], 32),
             ("Attention", [1100, 7, 1], 16),
             ("AttentionBackward", [700, 7, 1], 10),
         ] {

@@ -71,6 +71,8 @@ macro_rules! define_execute {
                     Op::GptqSweep(op) => gpu.launch(op),
                     Op::Linear(op) => linear(gpu, op),
                     Op::Norm(op) if prefers_block_per_row(op) => gpu.launch(&NormByBlock(*op)),
+                    Op::QuantizedLinear(op) if op.out.rows <= 8 => gpu.launch(&QuantizedThin::<1>(*op)),
+                    Op::QuantizedLinear(op) => gpu.launch(&QuantizedThin::<2>(*op)),
                     Op::SparseGptSweep(op) => gpu.launch(op),
                     $(Op::$item(op) => gpu.launch(op),)*
                     $(Op::$row(op) => gpu.launch(op),)*

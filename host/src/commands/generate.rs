@@ -1,4 +1,4 @@
-//! Text from a dense or a pruned model.
+//! Text from a dense, pruned or quantized model.
 
 use std::collections::HashMap;
 use std::path::PathBuf;
@@ -13,7 +13,7 @@ use crate::device::Arena;
 use crate::evaluation::require_finite;
 use crate::formats::{Checkpoint, Source, Tokenizer, chat_prompt, read_json};
 use crate::inference::{Detokenizer, Generator, Sampling};
-use crate::model::{Block, BlockLayout, Model, Placement, ProjectionSpec, WeightFormat, smallest_format};
+use crate::model::{Block, BlockLayout, Model, Placement, ProjectionSpec, WeightFormat, decoding_format};
 use crate::types::{DeviceChoice, Error, Event, Level, Observer, Result, human_bytes, require};
 
 /// A prompt to continue.
@@ -34,7 +34,7 @@ pub struct GenerateJob {
     pub top_p: f64,
     /// Decides the draws.
     pub seed: u64,
-    /// Uses the dense kernels even for 2:4 layers.
+    /// Uses the dense kernels even for 2:4 and quantized layers.
     pub dense: bool,
     /// Where the arithmetic runs.
     pub device: DeviceChoice,
@@ -72,8 +72,10 @@ pub struct Generation {
     pub prompt_tokens: u64,
     /// Whether the model ended the text itself.
     pub ended: bool,
-    /// Layers that ran packed.
+    /// Layers that ran as packed 2:4 weights.
     pub sparse_layers: u64,
+    /// Layers whose weights stayed quantized on the device.
+    pub quantized_layers: u64,
     /// `cpu` or `cuda:N`.
     pub device: String,
 }
@@ -104,7 +106,7 @@ pub fn generate(job: &GenerateJob, observer: &dyn Observer) -> Result<Generation
         let (mut engine, mut arena) = (devices::open(job.device, observer)?, Arena::default());
         let format = |projection: &ProjectionSpec| match job.dense {
             true => WeightFormat::Dense,
-            false => smallest_format(projection, &checkpoint),
+            false => decoding_format(projection, &checkpoint),
         };
         // Finding a format reads the weights, so it is done once for each projection and not whenever one is asked for.
         let name = |projection: &ProjectionSpec| projection.layers().swap_remove(0).name;
@@ -137,15 +139,18 @@ pub fn generate(job: &GenerateJob, observer: &dyn Observer) -> Result<Generation
             observer.stop_if_cancelled().map(|()| goes_on)
         })?;
         let timed = &times[usize::from(times.len() > 2)..];
-        let projections = generator.network.blocks.iter().flat_map(Block::projections);
-        let sparse = projections.filter(|own| own.weight().format() == WeightFormat::Sparse24);
+        let layers_in = |is_counted: fn(WeightFormat) -> bool| {
+            let projections = generator.network.blocks.iter().flat_map(Block::projections);
+            projections.filter(|own| is_counted(own.weight().format())).map(|own| own.spec.layers().len() as u64).sum()
+        };
         Ok(Generation {
             text,
             tokens_per_second: (timed.len() - 1) as f64 / (timed[timed.len() - 1] - timed[0]).as_secs_f64(),
             ended: token_ids.last().is_some_and(|token| stops.contains(token)),
             token_ids,
             prompt_tokens,
-            sparse_layers: sparse.map(|projection| projection.spec.layers().len() as u64).sum(),
+            sparse_layers: layers_in(|format| format == WeightFormat::Sparse24),
+            quantized_layers: layers_in(|format| matches!(format, WeightFormat::Quantized(_))),
             device: engine.info().id.clone(),
         })
     })

@@ -14,5 +14,5 @@ pub use arena::Arena;
 pub use engine::{Engine, Recording};
 pub use interface::{Device, DeviceInfo};
 pub use ops::{Access, Op};
-pub(crate) use ops::{Removals, obs_prune, prune_one_block};
+pub(crate) use ops::{Removals, obs_prune, packed_level, prune_one_block};
 pub use view::{Operand, View, gemm};

@@ -62,6 +62,13 @@ impl Quantized {
         bytes
     }
 
+    /// Its codes as the [fields](Levels::level_of_field) of a device's kernels.
+    pub fn fields(&self) -> Vec<u8> {
+        let weights = if self.grid.weights == WeightType::Int3 { WeightType::Int4 } else { self.grid.weights };
+        // Fields are whole bytes or halves, so any even width gives the same stream.
+        BitStream::new(weights, self.grid.group_size as usize, 1).pack(&self.codes)
+    }
+
     /// The unit of each of its super-blocks, unless the scales of one have none.
     pub fn units(&self) -> Option<Vec<f32>> {
         match self.grid.groups_in_super_block() {

@@ -63,7 +63,7 @@ impl Head {
 
     /// Computes the logits of rows that have been through the final norm.
     pub(super) fn project(&self, engine: &Engine, policy: KernelPolicy, normed: Matrix, logits: Matrix) -> Result<()> {
-        Weight::Dense(self.weights).apply(engine, policy, normed, logits, false)?;
+        Weight::Dense(self.weights).apply(engine, policy, normed, logits, false, Matrix::ABSENT)?;
         if self.soft_cap == 0.0 {
             return Ok(());
         }

@@ -12,7 +12,7 @@ use crate::device::Arena;
 use crate::linalg::ColumnSums;
 use crate::types::{DType, Matrix};
 
-/// The most dense weights that are on their way into a compressed format at once. Smaller copies are slower.
+/// The most dense weights that are on their way into or out of a compressed format at once. Smaller copies are slower.
 const STAGING_VALUES: u64 = 16 << 20;
 
 /// How the blocks of a model are put on the device.

@@ -11,6 +11,8 @@ mod config;
 mod transfer;
 mod workspace;
 
+mod quantized_weight;
+
 mod weight;
 
 mod parameter;
@@ -53,7 +55,7 @@ pub use memory::BlockLayout;
 pub use network::Network;
 pub use parameter::{Parameter, Placement};
 pub use pass::{Activations, Gradients, KvAccess, Pass};
-pub use projection::{Inputs, Projection, holds, smallest_format};
+pub use projection::{Inputs, Projection, decoding_format, holds};
 pub use rope::RopeTables;
 pub use spec::{BlockSpec, Layer, MlpSpec, OperatorSpec, ProjectionKind, ProjectionSpec, Spec};
 pub use sublayer::Sublayer;

@@ -93,7 +93,7 @@ impl Moe {
     /// Routes the tokens, and gathers those of each expert.
     pub fn dispatch(&self, pass: &Pass, normed: Matrix) -> Result<Inputs> {
         let (engine, buffers) = (pass.engine, self.buffers(pass, normed.rows));
-        Weight::Dense(self.router.value).apply(engine, pass.policy, normed, buffers.logits, false)?;
+        Weight::Dense(self.router.value).apply(engine, pass.policy, normed, buffers.logits, false, Matrix::ABSENT)?;
         let routing = Routing::new(&self.spec, engine.fetch(buffers.logits)?);
         engine.upload(buffers.tokens_by_slot, &routing.tokens_by_slot())?;
         engine.upload(buffers.slots_by_token, &routing.slots_by_token())?;

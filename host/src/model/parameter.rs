@@ -30,11 +30,11 @@ impl Parameter {
 }
 
 /// The formats in which a projection's weights are on the device.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, PartialEq)]
 pub enum Placement {
     /// Only in this format, whatever the checkpoint holds. A projection that the format does not support is dense.
     Fixed(WeightFormat),
-    /// Only in the smallest format that holds the loaded checkpoint's weights, with room for dense ones.
+    /// Only in the smallest format of bf16 weights that holds the loaded checkpoint's weights, with room for dense ones.
     Smallest,
     /// Dense, for solvers and optimizers to change. Forward passes read a copy in this format while it holds them.
     Editable(WeightFormat),
@@ -50,7 +50,7 @@ pub(super) struct Placer<'a> {
     pub values: &'a mut Arena,
     pub gradients: Option<&'a mut Arena>,
     pub placement: &'a dyn Fn(&ProjectionSpec) -> Placement,
-    /// Optional: one row of bf16, through which dense tensors pass on their way into a compressed format.
+    /// Optional: one row of bf16, through which dense tensors pass on their way into or out of a compressed format.
     pub staging: Matrix,
 }
 

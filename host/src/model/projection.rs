@@ -12,7 +12,7 @@ use super::transfer::Transfer;
 use super::weight::{Weight, WeightFormat};
 use super::workspace::Workspace;
 use crate::device::{Engine, View, gemm};
-use crate::formats::Checkpoint;
+use crate::formats::{Checkpoint, Tensor};
 use crate::types::{DType, Matrix, Result};
 
 /// The rows that a projection reads for a batch, or the gradients of those that it writes.
@@ -43,10 +43,19 @@ impl Inputs {
     }
 }
 
-/// The smallest format that holds all of a projection's tensors in a checkpoint.
-pub fn smallest_format(spec: &ProjectionSpec, checkpoint: &Checkpoint) -> WeightFormat {
-    let fits = |format: &WeightFormat| format.supports(spec.inputs) && holds(*format, spec, checkpoint);
-    WeightFormat::COMPRESSED.into_iter().find(fits).unwrap_or(WeightFormat::Dense)
+/// The format in which a decode step reads the fewest bytes of a projection.
+pub fn decoding_format(spec: &ProjectionSpec, checkpoint: &Checkpoint) -> WeightFormat {
+    let quantized = checkpoint.get(&spec.layers()[0].name).and_then(Tensor::grid).map(WeightFormat::Quantized);
+    quantized.filter(|&format| fits(format, spec, checkpoint)).unwrap_or_else(|| smallest_format(spec, checkpoint))
+}
+
+/// The smallest format of bf16 weights that holds all of a projection's tensors in a checkpoint.
+fn smallest_format(spec: &ProjectionSpec, checkpoint: &Checkpoint) -> WeightFormat {
+    WeightFormat::COMPRESSED.into_iter().find(|&format| fits(format, spec, checkpoint)).unwrap_or(WeightFormat::Dense)
+}
+
+fn fits(format: WeightFormat, spec: &ProjectionSpec, checkpoint: &Checkpoint) -> bool {
+    format.supports(spec.inputs) && holds(format, spec, checkpoint)
 }
 
 /// Whether a format holds all of a projection's tensors in a checkpoint.
@@ -152,7 +161,7 @@ impl Projection {
         for (expert, rows) in (0..).zip(inputs.expert_rows()).filter(|(_, rows)| !rows.is_empty()) {
             let weight = self.weight().rows_in(self.spec.expert_rows(expert));
             let [input, out] = [inputs.all, out].map(|all| all.rows_in(rows.clone()));
-            weight.apply(pass.engine, pass.policy, input, out, out.dtype == DType::F32)?;
+            weight.apply(pass.engine, pass.policy, input, out, out.dtype == DType::F32, self.staging)?;
         }
         if self.bias.value.is_present() { pass.engine.run(AddBias { bias: self.bias.value, out }) } else { Ok(()) }
     }

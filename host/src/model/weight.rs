@@ -6,18 +6,21 @@ use std::ops::Range;
 
 use tb_kernels::ops::{Compress, Gemm, Linear};
 
+use super::quantized_weight::QuantizedWeight;
 use super::transfer::{Transfer, dtype_of};
 use crate::device::{Arena, DeviceInfo, Engine, View};
 use crate::formats::{Checkpoint, StoredWeight, Tensor};
-use crate::types::{DType, Matrix, Pattern, Result};
+use crate::types::{DType, Error, Grid, Matrix, Pattern, Result};
 
 /// How weights lie in device memory.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, PartialEq)]
 pub enum WeightFormat {
     /// Every weight, in bf16.
     Dense,
     /// Two bf16 weights of every four, each with a 2-bit index, as the sparse tensor cores take them.
     Sparse24,
+    /// Codes of 4 or 8 bits, and a bf16 scale for each group.
+    Quantized(Grid),
 }
 
 /// Weights of outputs x inputs.
@@ -32,6 +35,8 @@ pub enum Weight {
         /// Their places in their groups.
         indices: Matrix,
     },
+    /// In [`WeightFormat::Quantized`].
+    Quantized(QuantizedWeight),
 }
 
 /// What a caller allows when a kernel is chosen for dense weights.
@@ -47,7 +52,7 @@ pub enum KernelPolicy {
 }
 
 impl WeightFormat {
-    /// The compressed formats, the smallest first.
+    /// The formats that dense weights can be compressed into on the device, the smallest first.
     pub const COMPRESSED: [Self; 1] = [Self::Sparse24];
 
     /// The format for weights that are pruned to a pattern.
@@ -65,6 +70,7 @@ impl WeightFormat {
         match self {
             Self::Dense => true,
             Self::Sparse24 => inputs.is_multiple_of(Linear::STEP),
+            Self::Quantized(grid) => QuantizedWeight::supports(grid, inputs),
         }
     }
 
@@ -73,15 +79,17 @@ impl WeightFormat {
         match self {
             Self::Dense => true,
             Self::Sparse24 => checkpoint.has_pattern(tensor, Pattern::TWO_OF_FOUR),
+            Self::Quantized(grid) => QuantizedWeight::holds(grid, checkpoint, tensor),
         }
     }
 }
 
 impl Weight {
-    /// Plans weights of a shape that the format supports. No format takes more of the arena than the dense one.
+    /// Plans weights of a shape that the format supports.
     pub fn new(arena: &mut Arena, format: WeightFormat, outputs: u64, inputs: u64) -> Self {
         match format {
             WeightFormat::Dense => Self::Dense(arena.matrix(DType::Bf16, outputs, inputs)),
+            WeightFormat::Quantized(grid) => Self::Quantized(QuantizedWeight::new(arena, grid, outputs, inputs)),
             WeightFormat::Sparse24 => {
                 // The kernels need each row of indices to start on 16 bytes.
                 let (index_words, stride) = (inputs / 16, (inputs / 16).next_multiple_of(8));
@@ -101,6 +109,7 @@ impl Weight {
         match self {
             Self::Dense(_) => WeightFormat::Dense,
             Self::Sparse24 { .. } => WeightFormat::Sparse24,
+            Self::Quantized(own) => WeightFormat::Quantized(own.grid),
         }
     }
 
@@ -108,6 +117,7 @@ impl Weight {
     pub fn rows_in(self, rows: Range<u64>) -> Self {
         match self {
             Self::Dense(weights) => Self::Dense(weights.rows_in(rows)),
+            Self::Quantized(own) => Self::Quantized(own.rows_in(rows)),
             Self::Sparse24 { values, indices } => {
                 Self::Sparse24 { values: values.rows_in(rows.clone()), indices: indices.rows_in(rows) }
             }
@@ -119,6 +129,7 @@ impl Weight {
         match self {
             Self::Dense(weights) => weights.bytes() as u64,
             Self::Sparse24 { values, indices } => (values.bytes() + indices.bytes()) as u64,
+            Self::Quantized(own) => (own.codes.bytes() + own.scales.bytes()) as u64,
         }
     }
 
@@ -137,6 +148,7 @@ impl Weight {
         let dtype = dtype_of(tensor)?;
         match (self, checkpoint.stored_weight(tensor)) {
             (Self::Dense(out), _) => transfer.upload(engine, &checkpoint.bytes(tensor), dtype, out),
+            (Self::Quantized(own), _) => own.load(engine, transfer, checkpoint, tensor),
             (Self::Sparse24 { values, indices }, StoredWeight::Sparse(stored))
                 if stored.pattern == Pattern::TWO_OF_FOUR =>
             {
@@ -160,13 +172,15 @@ impl Weight {
     pub fn compress(self, engine: &Engine, dense: Matrix) -> Result<()> {
         match self {
             Self::Dense(_) => Ok(()),
+            Self::Quantized(_) => Err(Error::Internal("quantized weights come only from a file".into())),
             Self::Sparse24 { values, indices } => engine.run(Compress { dense, values, indices }),
         }
     }
 
     /// Computes `input weightsᵀ` into `out`, or with `accumulate` adds it to an f32 `out`.
     ///
-    /// This is the one place where a forward pass chooses its GEMM kernel.
+    /// This is the one place where a forward pass chooses its GEMM kernel. For many tokens, quantized weights are
+    /// expanded first, as many rows at a time as fit in `staging`. Other formats need no such room.
     pub fn apply(
         self,
         engine: &Engine,
@@ -174,8 +188,25 @@ impl Weight {
         input: Matrix,
         out: Matrix,
         accumulate: bool,
+        staging: Matrix,
     ) -> Result<()> {
         match self {
+            Self::Quantized(own)
+                if policy == KernelPolicy::LowLatency && input.rows <= QuantizedWeight::few_tokens(engine) =>
+            {
+                own.multiply(engine, input, out, accumulate)
+            }
+            Self::Quantized(own) => {
+                // Whole tiles of the GEMM, if there is room for one.
+                let fitting = staging.cols / input.cols;
+                let step = if (256..out.cols).contains(&fitting) { fitting / 256 * 256 } else { fitting };
+                (0..out.cols).step_by(step as usize).try_for_each(|top| {
+                    let features = top..out.cols.min(top + step);
+                    let dense = staging.reused(DType::Bf16, features.end - top, input.cols);
+                    own.rows_in(features.clone()).expand(engine, dense)?;
+                    Self::Dense(dense).apply(engine, policy, input, out.cols_in(features), accumulate, Matrix::ABSENT)
+                })
+            }
             Self::Sparse24 { values, indices } => {
                 engine.run(Linear { input, weights: values, indices, out, accumulate })
             }

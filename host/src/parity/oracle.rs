@@ -3,10 +3,10 @@
 use std::f64::consts::{LN_2, LOG2_E};
 
 use rayon::prelude::*;
-use tb_kernels::ops::{Attention, AttentionBackward, AttentionDecode, Gemm, Linear};
+use tb_kernels::ops::{Attention, AttentionBackward, AttentionDecode, Gemm, Linear, QuantizedLinear};
 
 use super::image::{Image, decode, encode, places};
-use crate::device::Op;
+use crate::device::{Op, packed_level};
 use crate::types::{DType, Matrix};
 
 /// The bounds of each element of an output, row by row.
@@ -24,6 +24,7 @@ pub fn tolerances(image: &Image, op: Op, small_integers: bool, uses_int16_gemm: 
             vec![("out", gemm(image, op, small_integers))]
         }
         Op::Linear(op) => vec![("out", linear(image, op, small_integers))],
+        Op::QuantizedLinear(op) => vec![("out", quantized_linear(image, op, small_integers))],
         Op::Attention(op) => attention(image, op),
         Op::AttentionDecode(op) => attention_decode(image, op),
         Op::AttentionBackward(op) => attention_backward(image, op),
@@ -57,7 +58,7 @@ fn dot<'a>(a: impl IntoIterator<Item = &'a f64>, b: impl IntoIterator<Item = &'a
 /// Products of bf16 values are exact in f32, so a sum of depth k in any order errs by k + 2 steps of `Σ |a b|` at
 /// most, and not at all on small integers.
 fn gemm(image: &Image, op: Gemm, small_integers: bool) -> Intervals {
-    product(image, op, &rows(image, op.b, op.b_mn_major), small_integers)
+    product(image, op, &rows(image, op.b, op.b_mn_major), 0.0, small_integers)
 }
 
 /// Expands packed weights, and bounds the layer as the GEMM that it equals.
@@ -69,12 +70,23 @@ fn linear(image: &Image, op: Linear, small_integers: bool) -> Intervals {
             row[kept as usize / 2 * 4 + member as usize] = weight;
         }
     }
-    product(image, op.as_gemm(), &weights, small_integers)
+    product(image, op.as_gemm(), &weights, 0.0, small_integers)
 }
 
-fn product(image: &Image, op: Gemm, b: &[Vec<f64>], small_integers: bool) -> Intervals {
+/// The same for quantized weights, which a device may round to bf16.
+fn quantized_linear(image: &Image, op: QuantizedLinear, small_integers: bool) -> Intervals {
+    let weight = |feature, col| {
+        let scale = image.value(op.scales, (feature, col / (op.input.cols / op.scales.cols)));
+        f64::from(packed_level(op.levels, col, |index| image.word(op.codes, (feature, index))) * scale)
+    };
+    let weights = (0..op.out.cols).map(|feature| (0..op.input.cols).map(|col| weight(feature, col)).collect());
+    product(image, op.expanded(Matrix::ABSENT).as_gemm(), &Vec::from_iter(weights), BF16_STEP, small_integers)
+}
+
+/// Each element of `b` may err by the share `b_error` of itself.
+fn product(image: &Image, op: Gemm, b: &[Vec<f64>], b_error: f64, small_integers: bool) -> Intervals {
     let a = rows(image, op.a, op.a_mn_major);
-    let share = if small_integers { 0.0 } else { (op.depth() + 2) as f64 * F32_STEP };
+    let share = if small_integers { 0.0 } else { b_error + (1.0 + b_error) * (op.depth() + 2) as f64 * F32_STEP };
     // Rounding to int16 moves each element by at most this share of its row's L2 norm.
     let int16_error = if op.allow_int16 && !small_integers { Gemm::INT16_TOLERANCE } else { 0.0 };
     // For each row: how far its elements may move, and its L1 norm.

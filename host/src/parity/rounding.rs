@@ -3,8 +3,9 @@
 use tb_kernels::Levels;
 use tb_kernels::ops::*;
 
-use super::builder::Builder;
+use super::builder::{Builder, Values};
 use super::image::encode;
+use super::shapes::linear;
 use crate::device::Op;
 use crate::types::DType::{Bf16, F32, U8, U32};
 use crate::types::Matrix;
@@ -19,6 +20,19 @@ fn scaled(b: &mut Builder, rows: u64, cols: u64, factors: &[f32]) -> Matrix {
 
 fn variances(b: &mut Builder, rows: u64, cols: u64) -> Matrix {
     b.matrix(Bf16, rows, cols, |b, _| b.word(Bf16) & 0x7fff)
+}
+
+/// The codes and scales of a quantized layer, whose width is whole steps.
+fn packed(b: &mut Builder, levels: Levels, rows: u64, width: u64) -> [Matrix; 2] {
+    let size = Some(b.pick(&[16, 32, 64, 128, width])).filter(|&size| width.is_multiple_of(size)).unwrap_or(width);
+    let is_exact = b.values == Values::SmallIntegers;
+    // With these bits set and the next cleared, a number of e4m3 lies from 2 to 30 and sums of them are exact.
+    let (set, kept) = if is_exact && levels == Levels::Fp8 { (0x4040_4040, 0xdfdf_dfdf) } else { (0, u32::MAX) };
+    let codes = b.matrix(U32, rows, width * u64::from(levels.field_bits()) / 32, |b, _| b.rng.u32(..) & kept | set);
+    // Under a power of two, bf16 holds every weight.
+    let scale =
+        |b: &mut Builder, _| if is_exact { encode(Bf16, b.pick(&[-2.0, -1.0, 0.5, 1.0])) } else { b.word(Bf16) };
+    [codes, b.matrix(Bf16, rows, width / size, scale)]
 }
 
 /// Builds the case of the operation `name`, or returns `None` if it is not one of these.
@@ -65,6 +79,16 @@ pub fn build(b: &mut Builder, name: &str, [rows, cols, depth]: [u64; 3]) -> Opti
             levels,
         }
         .into(),
+        "Decompress" => {
+            let width = (1 + cols / 64) * QuantizedLinear::STEP;
+            let [codes, scales] = packed(b, levels, rows, width);
+            Decompress { codes, scales, weights: b.output(Bf16, rows, width), levels }.into()
+        }
+        "QuantizedLinear" => {
+            let Linear { input, out, accumulate, .. } = linear(b, rows % 41, cols, depth);
+            let [codes, scales] = packed(b, levels, out.cols, input.cols);
+            QuantizedLinear { input, codes, scales, out, levels, accumulate }.into()
+        }
         "CodeStep" => CodeStep {
             gradient: b.input(F32, rows, width),
             scales: b.input(F32, rows, groups),

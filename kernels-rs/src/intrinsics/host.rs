@@ -3,7 +3,7 @@
 use core::array::from_fn;
 use core::ptr::{with_exposed_provenance, with_exposed_provenance_mut};
 
-use half::f16;
+use half::{bf16, f16};
 
 use crate::simulator::{self, exchange};
 pub use crate::simulator::{block_index, cp_async_commit, sync_block, thread_index};
@@ -43,6 +43,23 @@ pub fn pack_f16(low: f32, high: f32) -> u32 {
 #[inline(always)]
 pub fn widen_f16(bits: u32) -> f32 {
     f16::from_bits(bits as u16).to_f32()
+}
+
+pub fn fma_bf16x2(a: u32, b: u32, c: u32) -> u32 {
+    let [low, high] = [0, 16].map(|shift| {
+        let [a, b, c] = [a, b, c].map(|pair| bf16::from_bits((pair >> shift) as u16).to_f64());
+        u32::from(bf16::from_f64(a.mul_add(b, c)).to_bits())
+    });
+    low | high << 16
+}
+
+pub fn permute(low: u32, high: u32, places: u32) -> u32 {
+    let bytes = (u64::from(high) << 32 | u64::from(low)).to_le_bytes();
+    u32::from_le_bytes(from_fn(|index| bytes[places as usize >> (4 * index) & 15]))
+}
+
+pub fn and_or(word: u32, mask: u32, bits: u32) -> u32 {
+    word & mask | bits
 }
 
 macro_rules! global_access {

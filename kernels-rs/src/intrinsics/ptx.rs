@@ -328,6 +328,18 @@ macro_rules! pure_instruction {
 pure_instruction!(pack_bf16(low: f32, high: f32) -> u32 = "cvt.rn.bf16x2.f32 {0}, {2}, {1};");
 pure_instruction!(pack_f16(low: f32, high: f32) -> u32 = "cvt.rn.f16x2.f32 {0}, {2}, {1};");
 pure_instruction!(
+    /// `a * b + c` on pairs of bf16, rounded once.
+    fma_bf16x2(a: u32, b: u32, c: u32) -> u32 = "fma.rn.bf16x2 {}, {}, {}, {};"
+);
+pure_instruction!(
+    /// `prmt`: each of the four lowest nibbles of `places`, which are below 8, picks a byte of the two words.
+    permute(low: u32, high: u32, places: u32) -> u32 = "prmt.b32 {}, {}, {}, {};"
+);
+pure_instruction!(
+    /// `word & mask | bits` as one instruction. The assembler makes two of it if both are constants.
+    and_or(word: u32, mask: u32, bits: u32) -> u32 = "lop3.b32 {}, {}, {}, {}, 0xea;"
+);
+pure_instruction!(
     /// Widens the low half of `bits`.
     widen_f16(bits: u32) -> f32 = "{{ .reg .b16 l, h; mov.b32 {{l, h}}, {1}; cvt.f32.f16 {0}, l; }}"
 );

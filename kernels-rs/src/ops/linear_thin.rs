@@ -1,12 +1,12 @@
 //! A [`Linear`] of few tokens, which memory bounds.
 //!
-//! A block takes 16 features and up to `8 TILES` tokens, and its warps split K. Weights go from 16-byte
-//! loads straight into the tensor cores. That leaves each lane with other steps of K than `mma` expects, but a dot
-//! product may take its terms in any order: the tokens and the indices are read in the same one.
+//! Weights go from 16-byte loads straight into the tensor cores. That leaves each lane with other steps of K than `mma`
+//! expects, but a dot product may take its terms in any order: the tokens and the indices are read in the same one.
 
 use super::Linear;
 use crate::intrinsics::*;
-use crate::matrix::{DType, Matrix};
+use crate::matrix::DType;
+use crate::thin::{self, Tile, WARPS};
 use crate::{Entry, Kernel};
 
 /// The kernel for dense or packed weights.
@@ -14,18 +14,14 @@ use crate::{Entry, Kernel};
 #[derive(Clone, Copy, Debug)]
 pub struct LinearThin<const IS_PACKED: bool, const TILES: usize>(pub Linear);
 
-const WARPS: u32 = 8;
-const FEATURES: u32 = 16;
 /// 16-byte loads of each of its two rows that a lane has in flight.
 const LOADS: usize = 4;
-const _: () = assert!(FEATURES == 16, "the features are the M of one `mma`");
 const _: () = assert!(LOADS == 4, "each of a row's four lanes fetches the indices of one load");
 
 macro_rules! entries {
     ($($name:ident: $is_packed:literal, $tiles:literal, $resident:literal;)*) => {$(
-        entry!($name: LinearThin<$is_packed, $tiles>, threads = WARPS * WARP, resident = $resident,
-            shared = WARPS * 8 * $tiles * FEATURES * 4,
-            blocks = |this| this.0.out.cols.div_ceil(FEATURES.into()) * this.0.out.rows.div_ceil(8 * $tiles));
+        entry!($name: LinearThin<$is_packed, $tiles>, threads = thin::THREADS, resident = $resident,
+            shared = thin::shared_bytes($tiles), blocks = |this| thin::blocks(&this.0.out, $tiles));
     )*};
 }
 
@@ -37,19 +33,6 @@ entries! {
 }
 
 impl<const IS_PACKED: bool, const TILES: usize> LinearThin<IS_PACKED, TILES> {
-    /// This block's first token and first feature. Neighbouring blocks share their weights in L2.
-    #[inline(always)]
-    fn corner(&self) -> (u32, u32) {
-        let batches = (self.0.out.rows as u32).div_ceil(8 * TILES as u32).max(1);
-        (block_index() % batches * 8 * TILES as u32, block_index() / batches * FEATURES)
-    }
-
-    /// The address of a row, or of the last if there is no such row.
-    #[inline(always)]
-    fn row(matrix: &Matrix, row: u32) -> u64 {
-        matrix.known(DType::U16).at(u64::from(row).min(matrix.rows - 1), 0)
-    }
-
     /// The indices for each of four loads. Lane `t` of a row fetches those of load `t`, and the four then trade.
     ///
     /// # Safety
@@ -94,12 +77,10 @@ where
 {
     #[inline(always)]
     unsafe fn run(&self) {
-        const { assert!(8 * TILES as u32 * FEATURES <= WARPS * WARP, "the epilogue has a thread for each output") };
-        let (op, (first_token, first_feature), group) = (&self.0, self.corner(), lane() / 4);
-        let rows = |matrix: &Matrix| [0, 8].map(|below| Self::row(matrix, first_feature + group + below));
-        let (weights, indices) = (rows(&op.weights), if IS_PACKED { rows(&op.indices) } else { [0; 2] });
-        let tokens: [u64; TILES] =
-            core::array::from_fn(|tile| Self::row(&op.input, first_token + 8 * tile as u32 + group));
+        let (op, tile) = (&self.0, Tile::<TILES>::of(&self.0.out));
+        let weights = tile.features(op.weights.known(DType::Bf16));
+        let indices = if IS_PACKED { tile.features(op.indices.known(DType::U16)) } else { [0; 2] };
+        let tokens = tile.tokens(&op.input);
         let (loads, token_bytes) = (op.weights.cols as u32 / 32, if IS_PACKED { 128 } else { 64 });
         let (mut sums, mut first) = ([[0.0; 4]; TILES], uniform_warp() * LOADS as u32);
         // Past the end, the last is loaded again and not used.
@@ -145,33 +126,17 @@ where
             }
             first += 2 * STRIDE;
         }
-
-        let of_warp = |warp: u32| SharedFloats(shared_base()).skip(warp * 8 * TILES as u32 * FEATURES);
-        for (tile, index) in (0..4 * TILES).map(|index| (index / 4, index % 4)) {
-            let (token, feature) = (lane() % 4 * 2 + (8 * tile + index % 2) as u32, group + index as u32 / 2 * 8);
-            of_warp(warp()).set(token * FEATURES + feature, sums[tile][index]);
-        }
-        sync_block();
-        let own = thread_index();
-        if own < 8 * TILES as u32 * FEATURES {
-            let sum = (0..WARPS).fold(0.0, |sum, warp| sum + of_warp(warp).get(own));
-            op.put((first_token + own / FEATURES).into(), (first_feature + own % FEATURES).into(), sum);
-        }
+        tile.store(op, sums);
     }
 
-    /// The first blocks start while the small kernels before them run, and so keep the memory busy meanwhile.
     #[cfg(target_feature = "sm_90a")]
     #[inline(always)]
     unsafe fn prefetch(&self) {
-        /// About as many blocks as are resident, with 16 MiB in all, which L2 holds.
-        const BLOCKS: u32 = 256;
-        const ROW_BYTES: u32 = 4096;
-        if block_index() < BLOCKS && thread_index() < FEATURES {
-            let (row, bytes) = (self.corner().1 + thread_index(), ROW_BYTES.min(2 * self.0.weights.cols as u32));
-            hopper::prefetch(Self::row(&self.0.weights, row), bytes);
-            if IS_PACKED && bytes >= 128 {
-                hopper::prefetch(Self::row(&self.0.indices, row), bytes / 128 * 16);
-            }
+        let (tile, bytes) =
+            (Tile::<TILES>::of(&self.0.out), thin::PREFETCHED_BYTES.min(2 * self.0.weights.cols as u32));
+        tile.prefetch(self.0.weights.known(DType::Bf16), bytes);
+        if IS_PACKED {
+            tile.prefetch(self.0.indices.known(DType::U16), bytes / 8);
         }
     }
 }

@@ -23,6 +23,7 @@ mod compress;
 mod convert;
 mod correlation;
 mod cross_entropy;
+mod decompress;
 mod dequantize;
 mod ehap_importance;
 mod embed_backward;
@@ -51,6 +52,7 @@ mod norm;
 mod norm_backward;
 mod optimizer_step;
 mod overlap;
+mod quantized_linear;
 mod rope;
 mod row_dot;
 mod sample;
@@ -83,6 +85,7 @@ pub use compress::Compress;
 pub use convert::Convert;
 pub use correlation::Correlation;
 pub use cross_entropy::CrossEntropy;
+pub use decompress::Decompress;
 pub use dequantize::Dequantize;
 pub use ehap_importance::EhapImportance;
 pub use embed_backward::EmbedBackward;
@@ -111,6 +114,7 @@ pub use norm::{Norm, NormByBlock};
 pub use norm_backward::NormBackward;
 pub use optimizer_step::OptimizerStep;
 pub use overlap::Overlap;
+pub use quantized_linear::{QuantizedLinear, QuantizedThin};
 pub use rope::Rope;
 pub use row_dot::RowDot;
 pub use sample::Sample;
@@ -146,6 +150,7 @@ macro_rules! with_operations {
                 Compress(dense => values, indices);
                 Convert(source => out);
                 Correlation(lower, scales => out);
+                Decompress(codes, scales => weights);
                 Dequantize(codes, scales => weights, bytes);
                 EhapImportance(weights, fisher => scores);
                 EmbedBackward(d_out, firsts, nexts => d_table);
@@ -188,6 +193,7 @@ macro_rules! with_operations {
                 Gemm(a, b => out);
                 GptqSweep(factor, order, scales, layer => weights, errors);
                 Linear(input, weights, indices => out);
+                QuantizedLinear(input, codes, scales => out);
                 SparseGptSweep(factor => weights, errors, mask);
             }
         }

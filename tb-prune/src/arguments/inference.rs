@@ -7,7 +7,7 @@ use tb_prune_host::{BenchJob, DeviceChoice, GenerateJob};
 
 #[derive(Args)]
 pub struct Generate {
-    /// A folder (dense, pruned or packed), a .tbm file or a hub name
+    /// A folder (dense, pruned, quantized or packed), a .tbm or .gguf file, or a hub name
     model: PathBuf,
     /// The text to continue
     #[arg(long, value_name = "TEXT", allow_hyphen_values = true)]
@@ -27,7 +27,7 @@ pub struct Generate {
     /// Decides the draws
     #[arg(long, default_value_t = 0)]
     seed: u64,
-    /// Use the dense products even for 2:4 layers
+    /// Use the dense products even for 2:4 and quantized layers
     #[arg(long)]
     dense: bool,
     /// auto, cuda, cuda:N, cpu or cpu:TIER
@@ -51,7 +51,7 @@ impl From<Generate> for GenerateJob {
 
 #[derive(Args)]
 pub struct Bench {
-    /// A folder (dense, pruned or packed), a .tbm file or a hub name
+    /// A folder (dense, pruned, quantized or packed), a .tbm or .gguf file, or a hub name
     model: PathBuf,
     /// Sequences to decode at once [default: 1,4,16,64 on a GPU, 1,4 on a CPU]
     #[arg(long, value_name = "N,N", value_delimiter = ',')]

@@ -12,33 +12,50 @@ use super::simd::prefetch;
 use super::tier::Instructions;
 use super::tier::Tier;
 use crate::device::rows::row;
+use crate::types::Matrix;
 
 /// With more tokens than this, a GEMM is faster.
 pub const MAX_TOKENS: u64 = 8;
 
 /// Partial sums in each accumulator. The number is the same on every tier, so the order of additions is too.
-const LANES: usize = 8;
+pub const LANES: usize = 8;
 const _: () = assert!(size_of::<Lanes>() == 32, "the x86 code loads an accumulator as one AVX2 vector");
 const _: () = assert!(Linear::STEP.is_multiple_of(8 * LANES as u64), "`dot` takes 2 x LANES groups of four a step");
 
 const FEATURES_IN_TASK: u64 = 32;
 
-type Lanes = [f32; LANES];
+pub type Lanes = [f32; LANES];
 
 /// Computes a linear layer with dense or packed 2:4 weights.
-///
-/// A 32-bit word of weights covers two inputs, or a group of four if it is packed. The tokens are first widened into
-/// `deinterleaved`, so that one vector holds the same member of eight such words.
 ///
 /// # Safety
 ///
 /// `op` meets its contract, its matrices are allocated in host memory, and no output overlaps another argument.
 pub unsafe fn run(tier: Tier, op: &Linear, deinterleaved: &mut Vec<f32>) {
-    let (members, depth) = (if op.indices.is_present() { 4 } else { 2 }, op.input.cols as usize);
-    deinterleaved.resize(op.input.rows as usize * depth, 0.0);
-    for (token, deinterleaved) in (0..).zip(deinterleaved.chunks_mut(depth)) {
+    // SAFETY: the caller guarantees the contract, and `for_each_output` gives only features that the layer has.
+    unsafe {
+        deinterleave(&op.input, if op.indices.is_present() { 4 } else { 2 }, deinterleaved);
+        for_each_output(
+            tier,
+            op,
+            deinterleaved,
+            #[inline(always)]
+            |feature, token| dot(tier, op, feature, token),
+        );
+    }
+}
+
+/// Widens tokens for weights of which a 32-bit word covers `members` inputs. One vector then holds the same member of
+/// eight such words.
+///
+/// # Safety
+///
+/// `input` is bf16, and allocated in host memory.
+pub unsafe fn deinterleave(input: &Matrix, members: usize, deinterleaved: &mut Vec<f32>) {
+    deinterleaved.resize((input.rows * input.cols) as usize, 0.0);
+    for (token, deinterleaved) in (0..).zip(deinterleaved.chunks_mut(input.cols as usize)) {
         // SAFETY: the caller guarantees a bf16 input, and it has this row.
-        let values = unsafe { row::<u16>(&op.input, token) };
+        let values = unsafe { row::<u16>(input, token) };
         for (deinterleaved, values) in
             deinterleaved.chunks_exact_mut(members * LANES).zip(values.chunks_exact(members * LANES))
         {
@@ -47,19 +64,40 @@ pub unsafe fn run(tier: Tier, op: &Linear, deinterleaved: &mut Vec<f32>) {
             }
         }
     }
+}
+
+/// Stores what `dot` gives for each of a layer's features and each of its deinterleaved tokens, on all threads.
+///
+/// # Safety
+///
+/// The layer's output is allocated in host memory, has a row for each token, and overlaps nothing that `dot` reads.
+#[inline(always)]
+pub unsafe fn for_each_output(
+    tier: Tier,
+    op: &Linear,
+    deinterleaved: &[f32],
+    dot: impl Fn(u64, &[Lanes]) -> f32 + Sync,
+) {
     tier.for_each(
         op.out.cols.div_ceil(FEATURES_IN_TASK),
         FEATURES_IN_TASK * op.input.cols / 4,
         #[inline(always)]
         |task| {
             for feature in task * FEATURES_IN_TASK..op.out.cols.min((task + 1) * FEATURES_IN_TASK) {
-                for (token, deinterleaved) in (0..).zip(deinterleaved.chunks(depth)) {
-                    // SAFETY: the caller guarantees the contract, and tasks have different features.
-                    unsafe { op.put(token, feature, dot(tier, op, feature, deinterleaved.as_chunks().0)) };
+                for (token, deinterleaved) in (0..).zip(deinterleaved.chunks(op.input.cols as usize)) {
+                    // SAFETY: the caller guarantees the output, and tasks have different features.
+                    unsafe { op.put(token, feature, dot(feature, deinterleaved.as_chunks().0)) };
                 }
             }
         },
     );
+}
+
+/// Adds a vector's lanes, in an order that is the same on every tier.
+#[inline(always)]
+pub fn total(lanes: Lanes) -> f32 {
+    let four: [f32; 4] = from_fn(|lane| lanes[lane] + lanes[lane + 4]);
+    (four[0] + four[2]) + (four[1] + four[3])
 }
 
 /// The dot product of one row of weights with one deinterleaved token.
@@ -88,9 +126,7 @@ unsafe fn dot(tier: Tier, op: &Linear, feature: u64, deinterleaved: &[Lanes]) ->
             add(tier, &mut sums, words, inputs);
         }
     }
-    let lanes: Lanes = from_fn(|lane| (sums[0][lane] + sums[1][lane]) + (sums[2][lane] + sums[3][lane]));
-    let four: [f32; 4] = from_fn(|lane| lanes[lane] + lanes[lane + 4]);
-    (four[0] + four[2]) + (four[1] + four[3])
+    total(from_fn(|lane| (sums[0][lane] + sums[1][lane]) + (sums[2][lane] + sums[3][lane])))
 }
 
 /// Adds the products of the low and then the high halves of two vectors of words.

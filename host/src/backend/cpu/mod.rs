@@ -12,6 +12,7 @@ mod elementwise;
 mod gemm;
 mod gemm_int16;
 mod gemv;
+mod gemv_quantized;
 mod generic;
 mod losses;
 mod masks;

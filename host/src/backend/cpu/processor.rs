@@ -9,7 +9,8 @@ use super::pack_bf16::PackedB;
 use super::pack_int16::PackedInt16;
 use super::tier::Tier;
 use super::{
-    attention, attention_backward, elementwise, gemm, gemm_int16, gemv, generic, losses, masks, solvers, spmm, tile,
+    attention, attention_backward, elementwise, gemm, gemm_int16, gemv, gemv_quantized, generic, losses, masks,
+    solvers, spmm, tile,
 };
 use crate::backend::host::{F32_FMA, Processor};
 use crate::device::{self, Op};
@@ -184,6 +185,7 @@ macro_rules! define_dispatch {
                     Op::NmMask24(op) => masks::two_of_four(tier, op),
                     Op::Norm(op) => elementwise::norm(tier, op),
                     Op::Overlap(op) => solvers::overlap(tier, op),
+                    Op::QuantizedLinear(op) => gemv_quantized::run(tier, op, &mut lock(&cpu.gemv_input)),
                     Op::SparseGptSweep(op) => solvers::sparsegpt_sweep(tier, op),
                     $(#[allow(unreachable_patterns)] Op::$item(op) => generic::per_item(tier, op),)*
                     $(#[allow(unreachable_patterns)] Op::$row(op) => generic::per_row(tier, op),)*

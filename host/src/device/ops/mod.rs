@@ -24,6 +24,7 @@ mod solvers;
 
 pub use block_obs::{Removals, obs_prune, prune_one_block};
 use operation::Operation;
+pub use rounding::packed_level;
 use tb_kernels::ops::*;
 
 use crate::types::Matrix;

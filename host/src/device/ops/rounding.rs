@@ -12,15 +12,30 @@ use super::operation::Operation;
 use crate::types::DType::{Bf16, F32, U8, U32};
 use crate::types::Matrix;
 
+/// The number of a code of fp8.
+fn e4m3(code: i32) -> f32 {
+    let (exponent, mantissa) = (code.abs() / 8, (code.abs() % 8) as f32 / 8.0);
+    let size = if exponent == 0 { mantissa / 64.0 } else { (1.0 + mantissa) * 2f32.powi(exponent - 7) };
+    if code < 0 { -size } else { size }
+}
+
+/// The level of a column's field in a row of packed codes, whose words `word` gives.
+pub fn packed_level(levels: Levels, col: u64, word: impl FnOnce(u64) -> u32) -> f32 {
+    let bits = u64::from(levels.field_bits());
+    let field = (word(col * bits / 32) >> (col * bits % 32)) as i32 & ((1 << bits) - 1);
+    match levels {
+        Levels::Int3 | Levels::Int4 => (field - 8) as f32,
+        Levels::Iq4 => Levels::IQ4[field as usize],
+        Levels::Int8 => (field - 128) as f32,
+        Levels::Fp8 => e4m3(if field < 128 { field } else { 128 - field }),
+    }
+}
+
 /// Every code of a set with its level, rising. The references search these tables, where the kernels compute.
 fn table(levels: Levels) -> &'static [(i32, f32)] {
     static TABLES: LazyLock<[Vec<(i32, f32)>; 5]> = LazyLock::new(|| {
         let integers = |half: i32| (-half..half).map(|code| (code, code as f32)).collect();
-        let e4m3 = |code: i32| {
-            let (exponent, mantissa) = (code.abs() / 8, (code.abs() % 8) as f32 / 8.0);
-            let size = if exponent == 0 { mantissa / 64.0 } else { (1.0 + mantissa) * 2f32.powi(exponent - 7) };
-            (code, if code < 0 { -size } else { size })
-        };
+        let e4m3 = |code: i32| (code, e4m3(code));
         [integers(4), integers(8), integers(128), (-8..).zip(Levels::IQ4).collect(), (-126..=126).map(e4m3).collect()]
     });
     &TABLES[levels as usize]
@@ -177,6 +192,53 @@ impl Operation for Dequantize {
                 bytes.put_word(row, col, code as u32);
             }
             level * scales.value(row, col / (codes.cols / scales.cols))
+        });
+    }
+}
+
+/// Whether these are the packed codes and the scales of a layer of this shape.
+fn are_packed(codes: Matrix, scales: Matrix, levels: Levels, (rows, width): (u64, u64)) -> bool {
+    let size = width / scales.cols.max(1);
+    (1..1 << 30).contains(&width)
+        && width.is_multiple_of(QuantizedLinear::STEP)
+        && is(codes, &[U32], (rows, width * u64::from(levels.field_bits()) / 32))
+        && is(scales, &[Bf16], (rows, width / size.max(1)))
+        && size * scales.cols == width
+        && (scales.cols == 1 || (size.is_power_of_two() && size >= QuantizedLinear::SMALLEST_GROUP))
+}
+
+impl Operation for Decompress {
+    fn is_valid(&self) -> bool {
+        is(self.weights, &[Bf16], shape(self.weights))
+            && are_packed(self.codes, self.scales, self.levels, shape(self.weights))
+    }
+
+    unsafe fn reference(self) {
+        let Self { codes, scales, weights, levels } = self;
+        weights.put_all(|row, col| {
+            let scale = scales.value(row, col / (weights.cols / scales.cols));
+            packed_level(levels, col, |index| codes.word(row, index)).mul_add(scale, 0.0)
+        });
+    }
+}
+
+impl Operation for QuantizedLinear {
+    fn is_valid(&self) -> bool {
+        are_packed(self.codes, self.scales, self.levels, (self.out.cols, self.input.cols))
+            && [self.input, self.codes].iter().all(Matrix::has_aligned_rows)
+            && is(self.input, &[Bf16], (self.out.rows, self.input.cols))
+            && is(self.out, if self.accumulate { &[F32] } else { &[F32, Bf16] }, shape(self.out))
+            && self.out.cols.max(self.out.rows) < 1 << 30
+    }
+
+    unsafe fn reference(self) {
+        let Self { input, codes, scales, out, levels, accumulate } = self;
+        out.put_all(|token, feature| {
+            (0..input.cols).fold(if accumulate { out.value(token, feature) } else { 0.0 }, |sum, col| {
+                let scale = scales.value(feature, col / (input.cols / scales.cols));
+                let level = packed_level(levels, col, |index| codes.word(feature, index));
+                (level * scale).mul_add(input.value(token, col), sum)
+            })
         });
     }
 }

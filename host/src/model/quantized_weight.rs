@@ -1,0 +1,70 @@
+//! Weights that stay quantized on the device.
+
+use tb_kernels::ops::{Decompress, QuantizedLinear};
+
+use super::transfer::Transfer;
+use crate::device::{Arena, Engine, View};
+use crate::formats::{Checkpoint, Tensor, values};
+use crate::types::{DType, Error, Grid, Matrix, Precision, Result};
+
+/// Codes and scales, as [`QuantizedLinear`] takes them.
+#[derive(Clone, Copy)]
+pub struct QuantizedWeight {
+    pub(super) grid: Grid,
+    pub(super) codes: Matrix,
+    pub(super) scales: Matrix,
+}
+
+impl QuantizedWeight {
+    /// Whether the kernels take a layer of so many inputs on this grid.
+    pub(super) fn supports(grid: Grid, inputs: u64) -> bool {
+        let is_usual_group = grid.group_size.is_power_of_two() && grid.group_size >= QuantizedLinear::SMALLEST_GROUP;
+        inputs.is_multiple_of(QuantizedLinear::STEP) && (is_usual_group || grid.group_size == inputs)
+    }
+
+    /// Whether a tensor is on this grid, with scales that bf16 holds. Those of another quantizer may need more bits.
+    pub(super) fn holds(grid: Grid, checkpoint: &Checkpoint, tensor: &Tensor) -> bool {
+        tensor.grid() == Some(grid)
+            && checkpoint.quantized(tensor).is_some_and(|rows| rows.scales_as(Precision::Bf16).is_some())
+    }
+
+    pub(super) fn new(arena: &mut Arena, grid: Grid, outputs: u64, inputs: u64) -> Self {
+        let words = inputs * u64::from(grid.weights.levels().field_bits()) / 32;
+        let codes = arena.matrix(DType::U32, outputs, words);
+        Self { grid, codes, scales: arena.matrix(DType::Bf16, outputs, inputs / grid.group_size) }
+    }
+
+    pub(super) fn rows_in(self, rows: std::ops::Range<u64>) -> Self {
+        Self { codes: self.codes.rows_in(rows.clone()), scales: self.scales.rows_in(rows), ..self }
+    }
+
+    /// Fills it from a tensor that it [holds](Self::holds).
+    pub(super) fn load(
+        self,
+        engine: &Engine,
+        transfer: Transfer,
+        checkpoint: &Checkpoint,
+        tensor: &Tensor,
+    ) -> Result<()> {
+        let rows = checkpoint.quantized(tensor).filter(|rows| rows.grid == self.grid);
+        let rows = rows.ok_or_else(|| Error::Internal(format!("{} is not on the planned grid", tensor.name)))?;
+        transfer.upload(engine, &rows.fields(), DType::U32, self.codes)?;
+        transfer.upload(engine, &values::encode(Precision::Bf16, &rows.scales), DType::Bf16, self.scales)
+    }
+
+    /// The most tokens for which expanding weights in registers is faster than expanding them once for a GEMM.
+    pub(super) fn few_tokens(engine: &Engine) -> u64 {
+        if engine.info().is_gpu { 48 } else { 8 }
+    }
+
+    pub(super) fn multiply(self, engine: &Engine, input: Matrix, out: Matrix, accumulate: bool) -> Result<()> {
+        let Self { grid, codes, scales } = self;
+        engine.run(QuantizedLinear { input, codes, scales, out, levels: grid.weights.levels(), accumulate })
+    }
+
+    /// Writes the weights in bf16.
+    pub(super) fn expand(self, engine: &Engine, weights: Matrix) -> Result<()> {
+        let Self { grid, codes, scales } = self;
+        engine.run(Decompress { codes, scales, weights, levels: grid.weights.levels() })
+    }
+}
