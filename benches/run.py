@@ -1,6 +1,6 @@
 """Prints each speed figure beside its baseline. Needs PyTorch, safetensors, NumPy and 45 GB of disk.
 
-python benches/run.py TEXT.jsonl [products attention sparse decoding fast balanced 70b scaling]    on a GPU
+python benches/run.py TEXT.jsonl [PART...]    on a GPU; the parts are those of GPU_PARTS
 python benches/run.py TEXT.jsonl cpu --model FOLDER
 """
 
@@ -22,7 +22,14 @@ import cusparselt
 import pytorch_baselines
 import random_model
 
-GPU_PARTS = ["products", "attention", "sparse", "decoding", "fast", "balanced", "70b", "scaling"]
+GPU_PARTS = ["products", "attention", "sparse", "decoding", "fast", "balanced", "quantize", "formats", "70b", "scaling"]
+# The quickest job that gives each format. Speed does not depend on how well the weights were chosen.
+FORMATS = {
+    "2:4": "--method magnitude",
+    "int4": "quantize --method rtn",
+    "iq4": "quantize --method rtn --weights iq4",
+    "2:4 with int4": "--method magnitude --weights int4",
+}
 
 
 @dataclass(frozen=True)
@@ -39,10 +46,10 @@ class Bench:
             os.sync()
         return folder
 
-    def prune(self, model: Path, flags: str) -> dict[str, Any]:
+    def job(self, model: Path, flags: str) -> dict[str, Any]:
         """Prints one job's time and memory, and gives its report with the whole command's time as `wall`."""
         output, start, private = self.folder / "output", time.perf_counter(), 0
-        command = [self.program, "-q", "--model", model, "--calibration", self.text, "--output", output, *flags.split()]
+        command = [self.program, *flags.split(), "-q", "--model", model, "--calibration", self.text, "--output", output]
         with subprocess.Popen(list(map(str, command)), stdout=subprocess.DEVNULL) as job:
             while job.poll() is None:
                 found = re.search(r"RssAnon:\s*(\d+)", Path(f"/proc/{job.pid}/status").read_text())
@@ -85,8 +92,24 @@ class Bench:
                 f"{side}, batch 1: {share:.0%} of a copy's {found['copy_bytes_per_second'] / 1e9:.0f} GB/s", flush=True
             )
 
+    def formats(self, model: Path) -> None:
+        """Prints the speed of `generate` for the dense model and for each packed format of it."""
+
+        def rate(folder: Path) -> float:
+            command = [self.program, "generate", str(folder), "--prompt", "Once", "--json", "-q"]
+            return float(json.loads(subprocess.check_output(command))["tokens_per_second"])
+
+        dense, output = rate(model), self.folder / "output"
+        print(f"dense: {dense:.1f} tokens a second")
+        for name, flags in FORMATS.items():
+            command = [self.program, *flags.split(), "-q", "--model", model, "--format", "packed", "--output", output]
+            subprocess.run(list(map(str, command)), check=True, stdout=subprocess.DEVNULL)
+            own, size = rate(output), sum(file.stat().st_size for file in output.glob("*.safetensors"))
+            print(f"{name}, {size / 1e9:.2f} GB: {own:.1f} tokens a second: {own / dense:.2f}x", flush=True)
+            shutil.rmtree(output)
+
     def against_sparsegpt(self, model: Path, flags: str, device: str) -> None:
-        report = self.prune(model, f"{flags} --device {device}")
+        report = self.job(model, f"{flags} --device {device}")
         theirs = len(report["layers"]) / 7 * block_seconds(model, report["calibration_tokens"] // 2048, device)
         print(f"  SparseGPT in PyTorch, extrapolated: {theirs:.0f} s, or {theirs / report['wall']:.2f} times as long")
 
@@ -119,11 +142,16 @@ def main() -> None:
                 bench.decoding(bench.model("7b", arguments.blocks))
             elif part in ("fast", "balanced"):
                 bench.against_sparsegpt(bench.model("7b", arguments.blocks), f"--effort {part}", "cuda")
+            elif part == "quantize":
+                for effort in ("fast", "balanced"):
+                    bench.job(bench.model("7b", arguments.blocks), f"quantize --effort {effort}")
+            elif part == "formats":
+                bench.formats(bench.model("7b", arguments.blocks))
             elif part == "70b":
-                bench.prune(bench.model("70b", 2), "--effort fast --max-memory 24GiB")
+                bench.job(bench.model("70b", 2), "--effort fast --max-memory 24GiB")
             elif part == "scaling":
                 for blocks, samples in ((1, 12), (10, 12), (1, 120)):
-                    bench.prune(bench.model("7b", blocks), f"--effort fast --samples {samples}")
+                    bench.job(bench.model("7b", blocks), f"--effort fast --samples {samples}")
             elif part == "cpu" and arguments.model:
                 bench.against_sparsegpt(arguments.model, "--effort fast", "cpu")
             else:
