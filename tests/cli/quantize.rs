@@ -54,6 +54,17 @@ fn more_bits_and_more_effort_lose_less() {
 }
 
 #[test]
+fn attention_sinks_count_for_more_in_q_k_and_v_alone() {
+    let sandbox = Sandbox::new();
+    let run = |output: &str, flags: &str| {
+        sandbox.succeed(&format!("quantize {MORE_TEXT} --weights int3 --output {output} --force {flags}"));
+        sandbox.read(&format!("{output}/model.safetensors"))
+    };
+    assert!(run("weighted", "--include *mlp*") == run("published", "--include *mlp* --method gptq"));
+    assert!(run("weighted", "--include *self_attn*") != run("published", "--include *self_attn* --method gptq"));
+}
+
+#[test]
 fn every_weight_is_a_level_times_a_scale_that_f16_and_bf16_hold() {
     let sandbox = Sandbox::new();
     sandbox.edit_tensors("tiny", |tensors| {

@@ -58,7 +58,9 @@ impl<'a> Recipe<'a> {
         let rounder = if model.is_some() && method != Method::Rtn { Method::Gptq } else { Method::Rtn };
         let quantization = choose_grids(job, inputs, model.as_ref(), rounder, &mut selection, journal)?;
         job.storage.check(inputs.output.format, &inputs.checkpoint, |tensor| selection.grid(&tensor.name))?;
-        let stages = stages(prune, quantization, tuning, effort);
+        let quantize =
+            quantization.map(|quantization| Quantize { quantization, weights_sinks: job.method != Some(Method::Gptq) });
+        let stages = stages(prune, quantize, tuning, effort);
         note_losses(&inputs.checkpoint, inputs.output.format, journal);
         journal.count_repeats();
         journal.lap("open");
@@ -74,7 +76,7 @@ impl<'a> Recipe<'a> {
 /// A job that prunes and quantizes tunes twice: first with the masks free to move, and then through the rounding.
 fn stages(
     prune: Option<Prune>,
-    quantization: Option<Quantization>,
+    quantize: Option<Quantize>,
     tuning: Option<TuningSettings>,
     effort: Effort,
 ) -> Vec<Box<dyn Stage>> {
@@ -82,12 +84,13 @@ fn stages(
         Box::new(stage)
     }
     let tune = |is_quantized| tuning.map(|tuning| boxed(Tune { tuning, is_quantized }));
-    let distil = |tuning| boxed(Distil { tuning, is_quantized: quantization.is_some() });
+    let weights = quantize.map(|own| own.quantization.weights);
+    let distil = |tuning| boxed(Distil { tuning, weights, is_pruned: prune.is_some() });
     let stages = [
         prune.map(boxed),
         prune.and_then(|_| tune(false)),
-        quantization.map(|quantization| boxed(Quantize { quantization })),
-        quantization.and_then(|_| tune(true)),
+        quantize.map(boxed),
+        quantize.and_then(|_| tune(true)),
         tuning.filter(|_| effort == Effort::Max).map(distil),
     ];
     stages.into_iter().flatten().collect()

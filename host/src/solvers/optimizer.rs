@@ -3,6 +3,7 @@
 
 use tb_kernels::ops::{MaskStep, OptimizerStep, RowDot};
 
+use super::schedule::LrSchedule;
 use super::selector::Selector;
 use super::trained_codes::{RoundingRates, TrainedCodes};
 use crate::device::{Arena, Engine, View};
@@ -10,30 +11,12 @@ use crate::types::{DType, Grid, Matrix, Optimizer, Pattern, Result};
 
 /// The decay rates of the first and the second moment.
 const BETAS: [f32; 2] = [0.9, 0.95];
-/// The share of the steps over which the learning rate warms up.
-const WARMUP_SHARE: f64 = 0.05;
 /// The share of the steps in which masks are learned. The rest let the weights settle.
 const MASK_LEARNING_SHARE: f64 = 0.7;
 /// The weight decay of dropped weights, as a multiple of the relative learning rate.
 const DROPPED_DECAY: f64 = 0.3;
 /// The size of SGD's first step beside Adam's. Its later ones are not bounded, so it must start lower.
 const SGD_SHARE: f64 = 0.15;
-
-/// The learning-rate schedule, at one step.
-#[derive(Clone, Copy)]
-pub struct LrSchedule {
-    /// The share of the training that is done at the middle of this step.
-    pub progress: f64,
-    /// The peak learning rate, as a share of a tensor's typical weight.
-    pub peak_lr: f64,
-}
-
-impl LrSchedule {
-    /// The relative learning rate: a linear warm-up, and then a linear decay to zero.
-    fn learning_rate(self) -> f64 {
-        self.peak_lr * (self.progress / WARMUP_SHARE).min(1.0 - self.progress).max(0.0)
-    }
-}
 
 /// One tensor that is trained, with its optimizer's state.
 #[derive(Clone, Copy)]
@@ -147,7 +130,7 @@ impl MaskedOptimizer {
         let TrainedTensor { weights, gradient, mask, master, momentum, variance, steps, .. } = *parameter;
         let (is_first, [first, second]) = (steps == 1, BETAS.map(|decay| 1.0 - f64::from(decay).powi(steps)));
         if let Some(codes) = parameter.codes {
-            return codes.step(engine, [weights, gradient], [schedule.learning_rate(), second.sqrt() / first], BETAS);
+            return codes.step(engine, [weights, gradient], schedule, second.sqrt() / first, BETAS);
         }
         if is_first && self.optimizer == Optimizer::Sgd {
             parameter.scale *= self.sgd_scale(engine, gradient)?;

@@ -3,6 +3,7 @@
 use tb_kernels::ops::{CodeStep, Fill, ScaleStep};
 
 use super::rounding::Codes;
+use super::schedule::LrSchedule;
 use crate::device::{Arena, Engine};
 use crate::types::{DType, Grid, Matrix, Result};
 
@@ -15,9 +16,16 @@ pub struct RoundingRates {
     pub scales: f64,
     /// That of norms and biases, as a share of a typical value.
     pub floats: f64,
-    /// The pull of each code towards its whole one, as a multiple of the codes' learning rate. Without it, any steady
-    /// gradient would in time move a weight by a whole level, even if its best value were much nearer.
-    pub pull: f64,
+    /// The pull of each code towards its whole one at the first and at the last step, as a multiple of the codes'
+    /// learning rate. Without it, any steady gradient would in time move a weight by a whole level, even if its best value
+    /// were much nearer.
+    pub pull: [f64; 2],
+}
+
+impl RoundingRates {
+    fn pull_at(self, progress: f64) -> f64 {
+        self.pull[0] + (self.pull[1] - self.pull[0]) * progress
+    }
 }
 
 /// The optimizer state of one quantized tensor.
@@ -59,15 +67,17 @@ impl TrainedCodes {
         self.code_moments.into_iter().chain(self.scale_moments).try_for_each(|out| engine.run(Fill { out, value: 0.0 }))
     }
 
-    /// Takes one step at a relative learning rate, and writes the new weights. Adam's `bias_correction` multiplies it.
+    /// Takes one step, and writes the new weights. Adam's `bias_correction` multiplies the learning rate.
     pub(super) fn step(
         &self,
         engine: &Engine,
         [weights, gradient]: [Matrix; 2],
-        [relative_rate, bias_correction]: [f64; 2],
+        schedule: LrSchedule,
+        bias_correction: f64,
         betas: [f32; 2],
     ) -> Result<()> {
         let (Codes { grid, codes, scales }, master) = (self.current, self.master_scales);
+        let relative_rate = schedule.learning_rate();
         let (levels, rate_of) = (grid.weights.levels(), |share: f64| (share * relative_rate * bias_correction) as f32);
         let ([momentum, variance], learning_rate) = (self.scale_moments, rate_of(self.rates.scales));
         engine.run(ScaleStep {
@@ -83,7 +93,7 @@ impl TrainedCodes {
             betas,
         })?;
         let ([momentum, variance], learning_rate) = (self.code_moments, rate_of(self.rates.codes));
-        let pull = (self.rates.pull * self.rates.codes * relative_rate) as f32;
+        let pull = (self.rates.pull_at(schedule.progress) * self.rates.codes * relative_rate) as f32;
         engine.run(CodeStep {
             gradient,
             scales,

@@ -1,28 +1,34 @@
 //! Calibration a block at a time, for any method that solves one projection from the Hessian of its inputs. Only the
 //! residual stream carries on to the next block.
 
-use tb_kernels::ops::Convert;
+use tb_kernels::ops::{Convert, Fill, ScaleColumns};
 
 use super::context::StageContext;
 use super::hessians::Hessians;
 use super::residual_stream::ResidualStream;
 use super::stage::StageInputs;
-use crate::device::{Arena, View};
+use crate::device::{Arena, Engine, View};
 use crate::formats::Checkpoint;
 use crate::model::{
     Activations, Block, BlockLayout, BlockSpec, Embedder, Inputs, KernelPolicy, Pass, Placement, ProjectionKind,
     RopeTables, Spec, Sublayer, Transfer, WeightFormat, Workspace,
 };
+use crate::solvers::add_to_gram;
 use crate::types::{DType, Matrix, Progress, Result};
 
 /// The most memory for [`Layerwise::cached_inputs`].
 const CACHE_BYTES: u64 = 1 << 30;
+/// The weight of a window's first token in the Hessian of q, k and v, as a share of the window's. Heads put much of
+/// their attention on that token, so an error in its key or its value reaches every other one.
+const SINK_SHARE: f32 = 0.5;
 
 #[derive(Clone, Copy)]
 pub struct LayerwiseSettings {
     /// Whether each projection is calibrated with those before it in its block already solved. Otherwise all of a
     /// block's statistics come from one pass.
     pub is_sequential: bool,
+    /// Whether attention sinks get their [share](SINK_SHARE) of a Hessian. It needs `is_sequential`.
+    pub weights_sinks: bool,
     /// The format that solved weights have, for the forward passes that follow.
     pub format: WeightFormat,
     /// Whether the text's residual stream is kept on the host.
@@ -55,6 +61,9 @@ pub struct Layerwise<'a> {
     batch_copy: Matrix,
     /// Optional: the input of a sublayer's last projection for all tokens, which spares computing it twice.
     cached_inputs: Matrix,
+    /// Optional: a bf16 row for each window of a batch, and one f32 row of their scale.
+    sink_inputs: Matrix,
+    sink_scales: Matrix,
 }
 
 /// A block that is on the device, with the residual stream before it.
@@ -121,6 +130,8 @@ impl<'a> Layerwise<'a> {
                 activations,
                 batch_copy,
                 cached_inputs,
+                sink_inputs: arena.optional(settings.weights_sinks, DType::Bf16, batch / text.seq_len, hidden_size),
+                sink_scales: arena.optional(settings.weights_sinks, DType::F32, 1, hidden_size),
             };
             (walk, beside(arena, batch))
         })
@@ -182,6 +193,15 @@ impl<'a> Layerwise<'a> {
         let last = sublayer.projections().pop().filter(|_| is_cached);
         let cache = last.map(|projection| self.cached_inputs.cols_in(0..projection.spec.inputs));
         cache.into_iter().flat_map(|cache| self.activations.batches(cache))
+    }
+
+    /// The first token of each window in a batch of inputs, scaled to its [share](SINK_SHARE) of their Hessian.
+    fn sinks(&self, engine: &Engine, inputs: Matrix) -> Result<Matrix> {
+        let seq_len = self.rope.seq_len();
+        let source = Matrix { rows: inputs.rows / seq_len, stride: inputs.stride * seq_len, ..inputs };
+        let (scales, out) = (self.sink_scales, self.sink_inputs.top(source.rows));
+        engine.run(Fill { out: scales, value: (SINK_SHARE * seq_len as f32).sqrt() })?;
+        engine.run(ScaleColumns { source, minus: Matrix::ABSENT, scales, out }).map(|()| out)
     }
 
     /// Computes the Hessians of all a block's projections in one pass.
@@ -250,6 +270,9 @@ impl ProjectionTurn<'_> {
             walk.residual.read(engine, |batch| {
                 let inputs = sublayer.input_of(pass, kind, batch)?;
                 self.hessians.add(engine, &inputs)?;
+                if walk.settings.weights_sinks && kind == ProjectionKind::Qkv {
+                    add_to_gram(engine, self.hessians.of(0).0, walk.sinks(engine, inputs.all)?, false)?;
+                }
                 cached.next().map_or(Ok(()), |out| engine.run(Convert { source: inputs.all, out, reverse: false }))
             })?;
         }

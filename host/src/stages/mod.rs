@@ -2,6 +2,7 @@
 
 mod hessians;
 mod residual_stream;
+mod rounding_rates;
 mod selection;
 
 mod context;

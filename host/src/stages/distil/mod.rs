@@ -12,6 +12,7 @@ use serde::Serialize;
 use self::snapshot::Position;
 use super::context::StageContext;
 use super::parameter_group::{ParameterGroup, peak_lr_for, plan_optimizer};
+use super::rounding_rates;
 use super::stage::{Stage, StageInfo, StageInputs, StagePlan, TextNeed};
 use crate::calibration::{TextSampler, TextSize, Windows};
 use crate::device::{Arena, View};
@@ -22,8 +23,8 @@ use crate::model::{
     BlockLayout, Gradients, Loss, LossGradients, LossOptions, Network, Pass, Prediction, RopeTables, Tape, Target,
     Transfer,
 };
-use crate::solvers::{LrSchedule, MaskedOptimizer, RoundingRates, TrainedTensor};
-use crate::types::{DType, Effort, Error, Level, Matrix, Progress, Result, TuningSettings};
+use crate::solvers::{LrSchedule, MaskedOptimizer, TrainedTensor};
+use crate::types::{DType, Effort, Error, Level, Matrix, Progress, Result, TuningSettings, WeightType};
 
 /// The progress bar's steps.
 const TICKS: u64 = 1000;
@@ -37,8 +38,6 @@ const SNAPSHOT_SECONDS_FOR_A_GB: f64 = 15.0;
 const WINDOWS_IN_STEP: u64 = 4;
 /// The peak learning rate, as a share of a tensor's typical weight.
 const PEAK_LR: f64 = 0.008;
-/// For quantized weights, as multiples of the learning rate.
-const ROUNDING_RATES: RoundingRates = RoundingRates { codes: 1.0, scales: 0.12, floats: 0.04, pull: 0.3 };
 /// The most windows that are sampled at once. With its spare documents, this fills the sampler's largest batch.
 const MOST_IN_ROUND: u64 = 496;
 
@@ -46,8 +45,10 @@ const MOST_IN_ROUND: u64 = 496;
 #[derive(Clone, Copy, Serialize)]
 pub struct Distil {
     pub tuning: TuningSettings,
-    /// Whether its input is quantized, so that it trains through the rounding.
-    pub is_quantized: bool,
+    /// The type of its input's layers, if they are quantized. It then trains through the rounding.
+    pub weights: Option<WeightType>,
+    /// Whether the job has pruned them.
+    pub is_pruned: bool,
 }
 
 /// The memory of distillation.
@@ -74,12 +75,11 @@ struct DistilPlan<'a> {
 
 impl Stage for Distil {
     fn info(&self) -> StageInfo {
-        let is_quantized = self.is_quantized;
         StageInfo {
             name: "distil",
             effort: Effort::Max,
             is_repair: true,
-            is_quantized,
+            is_quantized: self.weights.is_some(),
             rounds: 1,
             text: TextNeed::Sampled,
         }
@@ -96,7 +96,13 @@ impl Stage for Distil {
             let gradients = Gradients::new(arena, spec, batch);
             let student = Network::new(arena, spec, batch, BlockLayout::trainable(&gradients));
             let optimizer = plan_optimizer(arena, spec, self.tuning.optimizer, pattern, false);
-            let rounding = self.is_quantized.then_some(ROUNDING_RATES);
+            let rounding = self.weights.map(|weights| {
+                if self.is_pruned {
+                    rounding_rates::after_pruning(weights)
+                } else {
+                    rounding_rates::of_distillation(spec)
+                }
+            });
             let of_block = |block| ParameterGroup::of_block(arena, &optimizer, block, inputs.selection, rounding);
             let mut groups: Vec<_> = student.blocks.iter().map(of_block).collect();
             groups.push(ParameterGroup::of_dense(

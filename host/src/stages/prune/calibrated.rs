@@ -58,8 +58,12 @@ impl<'a> LayerPruner<'a> {
         let (is_sequential, pattern) = (settings.method == Method::Admm, settings.pattern);
         arena.first_fit(inputs.room, inputs.offload_choices(), |arena, is_on_host| {
             let order = arena.matrix(DType::U32, 1, spec.widest_input());
-            let calibration =
-                LayerwiseSettings { is_sequential, format: WeightFormat::for_pattern(pattern), is_on_host };
+            let calibration = LayerwiseSettings {
+                is_sequential,
+                weights_sinks: false,
+                format: WeightFormat::for_pattern(pattern),
+                is_on_host,
+            };
             let (walk, reorderings) = Layerwise::new(arena, inputs, spec, calibration, |arena, batch| {
                 let reordering = |block| arena.phase(|arena| Reordering::new(arena, settings, block, batch, order));
                 Vec::from_iter(spec.blocks.iter().map(reordering))

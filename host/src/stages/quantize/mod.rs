@@ -22,6 +22,8 @@ use crate::types::{Effort, Method, Quantization, Result};
 #[derive(Clone, Copy, Serialize)]
 pub struct Quantize {
     pub quantization: Quantization,
+    /// Whether attention sinks count for more than other tokens, which the published GPTQ does not do.
+    pub weights_sinks: bool,
 }
 
 struct QuantizePlan<'a> {
@@ -49,7 +51,8 @@ impl Stage for Quantize {
         let calibrates = self.quantization.method == Method::Gptq;
         let rule = ScaleRule { searches: calibrates, is_signed: !self.quantization.positive_scales };
         let spec = calibrates.then(|| inputs.dense_model().map(|model| &model.spec)).transpose()?;
-        let calibrated = spec.map(|spec| arena.phase(|arena| LayerQuantizer::new(arena, &inputs, spec, rule)));
+        let calibrated =
+            spec.map(|spec| arena.phase(|arena| LayerQuantizer::new(arena, &inputs, spec, rule, self.weights_sinks)));
         let projections = spec.into_iter().flat_map(|spec| spec.projections());
         let reached: HashSet<_> = projections.flat_map(|own| own.layers()).map(|layer| layer.name).collect();
         let others = inputs.selection.quantized().filter(|(tensor, _)| !reached.contains(&tensor.name));
@@ -71,9 +74,10 @@ impl StagePlan for QuantizePlan<'_> {
 }
 
 impl<'a> LayerQuantizer<'a> {
-    fn new(arena: &mut Arena, inputs: &StageInputs, spec: &'a Spec, rule: ScaleRule) -> Self {
+    fn new(arena: &mut Arena, inputs: &StageInputs, spec: &'a Spec, rule: ScaleRule, weights_sinks: bool) -> Self {
         arena.first_fit(inputs.room, inputs.offload_choices(), |arena, is_on_host| {
-            let settings = LayerwiseSettings { is_sequential: true, format: WeightFormat::Dense, is_on_host };
+            let settings =
+                LayerwiseSettings { is_sequential: true, weights_sinks, format: WeightFormat::Dense, is_on_host };
             let (walk, ()) = Layerwise::new(arena, inputs, spec, settings, |_, _| ());
             let mut solver = |own: &ProjectionSpec| {
                 let grid = own.layers().iter().find_map(|layer| inputs.selection.grid(&layer.name))?;

@@ -15,6 +15,7 @@ use self::step_size::StepSize;
 use super::context::StageContext;
 use super::parameter_group::{ParameterGroup, plan_optimizer};
 use super::residual_stream::ResidualStream;
+use super::rounding_rates;
 use super::stage::{Stage, StageInfo, StageInputs, StagePlan, TextNeed};
 use crate::calibration::{Split, TextSize};
 use crate::device::{Arena, View, gemm};
@@ -24,12 +25,12 @@ use crate::model::{
     Activations, Block, BlockLayout, Embedder, Gradients, Model, Pass, Placement, RopeTables, Spec, Transfer,
     WeightFormat,
 };
-use crate::solvers::{LrSchedule, MaskedOptimizer, RoundingRates};
+use crate::solvers::{LrSchedule, MaskedOptimizer};
 use crate::types::{DType, Effort, Level, Matrix, Progress, Result, TuningSettings};
 
-/// For quantized weights, as multiples of the learning rate. Their errors are small, so all but the codes take far
-/// smaller steps than after pruning.
-const ROUNDING_RATES: RoundingRates = RoundingRates { codes: 0.5, scales: 0.03, floats: 0.01, pull: 0.6 };
+/// What a window's first token adds to the error that judges a quantized block, beside the mean of all tokens. The
+/// attention sink is built on it, and the mean alone would hide that tuning has broken it.
+const SINK_SHARE: f64 = 1.0 / 32.0;
 
 /// The settings of block tuning.
 #[derive(Clone, Copy, Serialize)]
@@ -51,6 +52,7 @@ struct TunePlan<'a> {
     dense: &'a Model<'a>,
     epochs: u32,
     peak_lr: f64,
+    sink_share: f64,
     seed: u64,
     /// The indices of the windows in the two streams. Held-out ones are last.
     windows: Split<Range<u64>>,
@@ -104,7 +106,7 @@ impl Stage for Tune {
             let gradients = Gradients::new(arena, spec, step);
             let blocks = BlockLayout { placement: &|_| placement, gradients: Some(&gradients) }.streamed(arena, spec);
             let optimizer = plan_optimizer(arena, spec, self.tuning.optimizer, pattern, !self.is_quantized);
-            let rounding = self.is_quantized.then_some(ROUNDING_RATES);
+            let rounding = self.is_quantized.then(|| rounding_rates::of_tuning(spec));
             let with_state = |arena: &mut Arena, block: Block| {
                 let group = arena
                     .phase(|arena| ParameterGroup::of_block(arena, &optimizer, &block, inputs.selection, rounding));
@@ -114,6 +116,7 @@ impl Stage for Tune {
                 dense,
                 epochs: self.tuning.epochs.unwrap_or(Self::usual_epochs(spec)),
                 peak_lr,
+                sink_share: if self.is_quantized { SINK_SHARE } else { 0.0 },
                 seed: inputs.seed,
                 windows: Split { calibration: 0..trained, held_out: trained..all.tokens / all.seq_len },
                 rope: RopeTables::new(arena, spec, all.seq_len),
@@ -196,19 +199,16 @@ impl BlockTrainer<'_> {
             return progress.advance(plan.epochs.into());
         }
         let held_out = Vec::from_iter(plan.windows.held_out.clone());
-        let before = self.mean_error(&held_out)?;
+        let before = self.errors(&held_out)?;
         self.group.start(context, &plan.optimizer, sparse)?;
         let points = self.train(progress)?;
         // A job that prunes and quantizes tunes twice, and the report shows the tuning that made its result.
         context.journal.results.curves.retain(|curve| curve.name != name);
         context.journal.results.curves.push(Curve { name: name.clone(), points });
-        let after = self.mean_error(&held_out)?;
-        context
-            .journal
-            .observer
-            .say(Level::Debug, format!("{name}: held-out error {before:.5}, after tuning {after:.5}"));
+        let after = self.errors(&held_out)?;
+        context.journal.observer.say(Level::Debug, format!("{name}: held-out error {before}, after tuning {after}"));
         context.journal.lap("tune");
-        if after < before {
+        if after.weighted(plan.sink_share) < before.weighted(plan.sink_share) {
             self.group.write(context, plan.transfer, sparse)?;
             self.block.recompress(engine)
         } else {
@@ -222,7 +222,7 @@ impl BlockTrainer<'_> {
         let (plan, engine, in_step) = (self.plan, self.pass.engine, self.windows_in_step());
         let probe = &Vec::from_iter(plan.windows.held_out.clone().take(in_step));
         let (mut points, mut order) =
-            (vec![[0.0, self.mean_error(probe)?]], Vec::from_iter(plan.windows.calibration.clone()));
+            (vec![[0.0, self.errors(probe)?.mean]], Vec::from_iter(plan.windows.calibration.clone()));
         let (steps, peak_lr) = (order.chunks(in_step).len() as f64, plan.peak_lr);
         for epoch in 0..plan.epochs {
             self.rng.shuffle(&mut order);
@@ -234,7 +234,7 @@ impl BlockTrainer<'_> {
                 self.block.recompress(engine)?;
                 progress.advance(0)?;
             }
-            points.push([f64::from(epoch + 1), self.mean_error(probe)?]);
+            points.push([f64::from(epoch + 1), self.errors(probe)?.mean]);
             progress.advance(1)?;
         }
         Ok(points)
@@ -266,12 +266,32 @@ impl BlockTrainer<'_> {
         Ok(tokens)
     }
 
-    fn mean_error(&self, windows: &[u64]) -> Result<f64> {
-        let mut sum = 0.0;
+    fn errors(&self, windows: &[u64]) -> Result<Errors> {
+        let (mut losses, seq_len) = (Vec::new(), self.plan.rope.seq_len() as usize);
         for windows in windows.chunks(self.windows_in_step()) {
-            let losses = self.plan.losses.top(self.forward(windows)?);
-            sum += self.pass.engine.fetch::<f32>(losses)?.into_iter().map(f64::from).sum::<f64>();
+            losses.extend(self.pass.engine.fetch::<f32>(self.plan.losses.top(self.forward(windows)?))?);
         }
-        Ok(sum / (windows.len() as u64 * self.plan.rope.seq_len()) as f64)
+        let mean =
+            |step| losses.iter().step_by(step).copied().map(f64::from).sum::<f64>() / (losses.len() / step) as f64;
+        Ok(Errors { mean: mean(1), of_first_tokens: mean(seq_len) })
+    }
+}
+
+/// A block's mean relative errors on some windows.
+#[derive(Clone, Copy)]
+struct Errors {
+    mean: f64,
+    of_first_tokens: f64,
+}
+
+impl Errors {
+    fn weighted(self, sink_share: f64) -> f64 {
+        self.mean + sink_share * self.of_first_tokens
+    }
+}
+
+impl std::fmt::Display for Errors {
+    fn fmt(&self, out: &mut std::fmt::Formatter) -> std::fmt::Result {
+        write!(out, "{:.5} ({:.5} on first tokens)", self.mean, self.of_first_tokens)
     }
 }
