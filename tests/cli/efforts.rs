@@ -152,3 +152,21 @@ fn a_repeated_warning_is_logged_once_and_counted() {
     assert!(count >= 16 && log.matches("it saw only").count() == 2, "{log}");
     assert!(log.contains(&format!("{count} warnings")), "{log}");
 }
+
+#[test]
+fn a_token_table_larger_than_all_other_buffers_overwrites_nothing_that_a_stage_needs() {
+    let sandbox = Sandbox::new();
+    let errors = || {
+        let report = sandbox.json(&format!("quantize {QUICK} --epochs 1 --output out --force"));
+        let of_layers = report["layers"].as_array().unwrap().iter().map(|layer| number(&layer["relative_error"]));
+        Vec::from_iter(of_layers.chain([number(&report["curves"][0]["points"][0][1])]))
+    };
+    let usual = errors();
+    sandbox.set_config("vocab_size", 40_000.into());
+    sandbox.edit_tensors("tiny", |tensors| {
+        let table = tensors.get_mut("model.embed_tokens.weight").unwrap();
+        table.store(table.dtype, table.values().into_iter().cycle().take(40_000 * 64).collect());
+        table.shape[0] = 40_000;
+    });
+    assert_eq!(errors(), usual);
+}

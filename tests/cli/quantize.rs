@@ -45,8 +45,10 @@ fn more_bits_and_more_effort_lose_less() {
     let by_type =
         ["int8", "fp8", "iq4", "int4", "int3"].map(|weights| number(&run(&format!("--weights {weights}"))["kl"]));
     assert!(by_type.is_sorted(), "{by_type:?}");
-    let nearest = number(&run("--weights int3 --method rtn")["kl"]);
-    let by_effort = divergences(&run("--weights int3 --effort max --distill-tokens 30000"));
+    // With less text, chance moves a method's figure by a factor of two.
+    let int3 = "--weights int3 --samples 128 --seq-len 128";
+    let nearest = number(&run(&format!("{int3} --method rtn"))["kl"]);
+    let by_effort = divergences(&run(&format!("{int3} --effort max --epochs 2 --distill-tokens 30000")));
     assert!(
         nearest > 1.5 * by_effort[0] && by_effort[0] > by_effort[1] && by_effort[1] > by_effort[2],
         "{nearest} {by_effort:?}"

@@ -36,18 +36,18 @@ fn a_model_goes_through_all_three_with_nothing_rounded_twice_and_every_command_r
     }
 }
 
-/// Makes the MLPs one super-block wide. Their first channels come twice, at half the weight.
-fn widen(sandbox: &Sandbox) {
-    sandbox.set_config("intermediate_size", 256.into());
+/// Makes the MLPs wider. Their channels come several times, and share their weight.
+fn widen(sandbox: &Sandbox, width: usize) {
+    sandbox.set_config("intermediate_size", width.into());
     sandbox.edit_tensors("tiny", |tensors| {
         for (name, tensor) in tensors.iter_mut().filter(|(name, _)| name.contains(".mlp.")) {
             let (old, is_down) = (tensor.values(), name.contains("down_proj"));
-            let value = |at: usize| match (at / 256, at % 256 % 160) {
-                (row, channel) if is_down => old[row * 160 + channel] * if channel < 96 { 0.5 } else { 1.0 },
+            let value = |at: usize| match (at / width, at % width % 160) {
+                (row, channel) if is_down => old[row * 160 + channel] / (width - channel).div_ceil(160) as f32,
                 _ => old[at % old.len()],
             };
-            tensor.store(tensor.dtype, (0..64 * 256).map(value).collect());
-            tensor.shape = if is_down { vec![64, 256] } else { vec![256, 64] };
+            tensor.store(tensor.dtype, (0..64 * width).map(value).collect());
+            tensor.shape = if is_down { vec![64, width] } else { vec![width, 64] };
         }
     });
 }
@@ -55,7 +55,7 @@ fn widen(sandbox: &Sandbox) {
 #[test]
 fn gguf_has_super_blocks_where_the_width_allows_and_training_stays_on_them() {
     let sandbox = Sandbox::new();
-    widen(&sandbox);
+    widen(&sandbox, 256);
     let job = "quantize --model tiny --calibration text.jsonl --samples 48 --seq-len 64 --output one.gguf --force";
     let bytes_of = |name: &str| {
         let tensors = sandbox.json("inspect one.gguf")["tensors"].clone();
@@ -78,6 +78,25 @@ fn gguf_has_super_blocks_where_the_width_allows_and_training_stays_on_them() {
     let grid = r#"\"int3\",\"group_size\":16,\"super_blocks\":true"#;
     replace(&sandbox, PACKED, grid, &grid.replace("int3", "int4"));
     sandbox.fail("verify packed", 1, &["do not fit"]);
+}
+
+#[test]
+fn tensors_that_are_read_in_several_runs_are_tuned_written_and_run_whole() {
+    let sandbox = Sandbox::new();
+    widen(&sandbox, 33_280);
+    let layers = "--include *.1.mlp.*";
+    let tuned = "quantize --method rtn --weights int3 --effort balanced --epochs 2 --output tuned";
+    assert_eq!(sandbox.json(&format!("{tuned} {QUICK} {layers}"))["applied_effort"], "balanced");
+    sandbox.succeed(&format!("--model tiny --method magnitude --weights int4 --format packed --output both {layers}"));
+    for result in ["tuned", "both"] {
+        sandbox.succeed(&format!("convert {result} expanded --format hf --dtype bf16 --force"));
+        let [kept, expanded] = [result, "expanded"].map(|model| {
+            let score = sandbox.json(&format!("eval {model} --text text.jsonl --windows 1 --seq-len 32"));
+            let written = sandbox.json(&format!("generate {model} --prompt Once --max-tokens 4"));
+            [score["perplexity"].clone(), written["token_ids"].clone()]
+        });
+        assert_eq!(kept, expanded, "{result}");
+    }
 }
 
 #[test]

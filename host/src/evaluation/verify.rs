@@ -42,10 +42,16 @@ fn place(tensor: &Tensor, index: u64) -> String {
 }
 
 fn non_finite(checkpoint: &Checkpoint, tensor: &Tensor) -> Option<String> {
+    let find = |bytes: &[u8]| values::first_non_finite(tensor.stored, bytes);
     // GPT-NeoX stores the score of a hidden token under this name. It is no weight, and in f16 it is -∞.
-    values::first_non_finite(tensor.stored, &checkpoint.as_stored(tensor))
-        .filter(|_| !tensor.name.ends_with(".masked_bias"))?;
-    let index = values::first_non_finite(tensor.stored, &checkpoint.bytes(tensor))?;
+    if tensor.name.ends_with(".masked_bias") {
+        return None;
+    }
+    // Floats are scanned as they are stored, and unpacked only to say where a fault is.
+    if tensor.grid().is_none() {
+        find(&checkpoint.as_stored(tensor))?;
+    }
+    let index = checkpoint.position(tensor, find)?;
     Some(format!("holds NaN or infinity at {}", place(tensor, index)))
 }
 
@@ -62,7 +68,7 @@ fn off_pattern(checkpoint: &Checkpoint, tensor: &Tensor, sparsity: Sparsity) -> 
     if !pattern.divides(tensor.width()) {
         return Some(format!("is {} wide, which {group} does not divide", tensor.width()));
     }
-    let index = values::first_overfull_group(tensor.stored, &checkpoint.bytes(tensor), kept, group)?;
+    let index = checkpoint.position(tensor, |run| values::first_overfull_group(tensor.stored, run, kept, group))?;
     Some(format!("is not {pattern}: the group at {} has more than {kept} non-zeros", place(tensor, index)))
 }
 

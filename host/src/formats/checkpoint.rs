@@ -1,6 +1,5 @@
 //! A model's tensors, mapped from one safetensors file, from shards, packed or not, or from a `.tb`, `.tbm` or GGUF file.
 
-use std::borrow::Cow;
 use std::collections::HashMap;
 use std::path::{Path, PathBuf};
 
@@ -9,13 +8,12 @@ use serde_json::{Map, Value};
 use tempfile::TempDir;
 use xxhash_rust::xxh3::xxh3_64;
 
-use super::quantized::{BitStream, Quantized, QuantizedParts};
 use super::shard::{Shard, map_file};
 use super::side_files::side_files;
-use super::tensor::{Encoding, SparseWeight, StoredWeight, mark_transposed};
+use super::tensor::{Encoding, mark_transposed};
 use super::weight_files::{ADAPTER_WEIGHTS, Index, find_weights};
-use super::{CONFIG, Tensor, WEIGHTS, compressed_tensors, config, gguf, has_extension, packed, tb, tbm, values};
-use crate::types::{Error, Pattern, Precision, Result};
+use super::{CONFIG, Tensor, WEIGHTS, compressed_tensors, config, gguf, has_extension, packed, tb, tbm};
+use crate::types::{Error, Result};
 
 const MOST_TENSORS: usize = 500_000;
 const ADAPTER_CONFIG: &str = "adapter_config.json";
@@ -256,86 +254,5 @@ impl Checkpoint {
         let folder = self.folder.display();
         self.get(name)
             .ok_or_else(|| Error::Model(format!("the model in {folder} has no tensor {name}; is a shard missing?")))
-    }
-
-    /// The values of one of its tensors, zeros included, in rows of its [width](Tensor::width).
-    pub fn bytes(&self, tensor: &Tensor) -> Cow<'_, [u8]> {
-        match self.stored_weight(tensor) {
-            StoredWeight::Sparse(SparseWeight { pattern, values, indices }) => {
-                packed::Layout::of(tensor, pattern).unpack(values, indices).into()
-            }
-            StoredWeight::Transposed(bytes) => tensor.turned(bytes, true).into(),
-            StoredWeight::Dense(bytes) => bytes.into(),
-            StoredWeight::Encoded => {
-                let precision = tensor.precision().unwrap_or(Precision::F32);
-                match (self.quantized(tensor), &tensor.encoding) {
-                    (None, Encoding::Gguf(parts)) => parts.floats(&self.shards[tensor.shard].map, tensor, precision),
-                    (quantized, _) => quantized.map(|own| own.expand(precision)).unwrap_or_default(),
-                }
-                .into()
-            }
-        }
-    }
-
-    /// The codes and scales of one of its tensors, if that is quantized.
-    pub fn quantized(&self, tensor: &Tensor) -> Option<Quantized> {
-        let map = &self.shards[tensor.shard].map;
-        let QuantizedParts { grid, scales, scale_shard, scale_type, indices } = match &tensor.encoding {
-            Encoding::Quantized(parts) => parts.clone(),
-            Encoding::Gguf(parts) => return parts.quantized(map, tensor),
-            _ => return None,
-        };
-        let sparse = indices.zip(tensor.pattern);
-        let width = sparse.as_ref().map_or(tensor.width(), |&(_, pattern)| pattern.kept_of(tensor.width())) as usize;
-        let stream = BitStream { weights: grid.weights, width, row_bytes: tensor.range.len() / tensor.rows() as usize };
-        let mut codes = stream.unpack(&map[tensor.range.clone()]);
-        if let Some((indices, pattern)) = sparse {
-            let layout = packed::Layout::of_codes(tensor, pattern);
-            codes = bytemuck::cast_vec(layout.unpack(bytemuck::cast_slice(&codes), &map[indices]));
-        }
-        let scales = values::decode(scale_type, &self.shards[scale_shard.unwrap_or(tensor.shard)].map[scales]);
-        Some(Quantized { grid, codes, scales })
-    }
-
-    /// One of its tensors in the form that its file holds it in.
-    pub fn stored_weight(&self, tensor: &Tensor) -> StoredWeight<'_> {
-        let values = &self.shards[tensor.shard].map[tensor.range.clone()];
-        match (&tensor.encoding, tensor.pattern) {
-            (Encoding::Packed(indices), Some(pattern)) => {
-                let indices = &self.shards[tensor.shard].map[indices.clone()];
-                StoredWeight::Sparse(SparseWeight { pattern, values, indices })
-            }
-            (Encoding::Quantized(_) | Encoding::Gguf(_), _) => StoredWeight::Encoded,
-            (Encoding::Plain, _) if tensor.is_transposed => StoredWeight::Transposed(values),
-            _ => StoredWeight::Dense(values),
-        }
-    }
-
-    /// The values of one of its tensors in the order of its file, which may leave out zeros.
-    pub fn as_stored(&self, tensor: &Tensor) -> Cow<'_, [u8]> {
-        match self.stored_weight(tensor) {
-            StoredWeight::Encoded => self.bytes(tensor),
-            _ => self.shards[tensor.shard].map[tensor.range.clone()].into(),
-        }
-    }
-
-    /// Whether two of its tensors are copies of one another, as tied tables that are stored twice are.
-    pub fn are_copies(&self, a: &Tensor, b: &Tensor) -> bool {
-        a.shape == b.shape && (self.is_outline || self.as_stored(a) == self.as_stored(b))
-    }
-
-    /// Whether a tensor's zeros have a pattern.
-    pub fn has_pattern(&self, tensor: &Tensor, pattern: Pattern) -> bool {
-        let fits = || {
-            values::first_overfull_group(tensor.stored, &self.bytes(tensor), pattern.kept(), pattern.group()).is_none()
-        };
-        let is_packed_so =
-            matches!(tensor.encoding, Encoding::Packed(_) | Encoding::Quantized(_)) && tensor.pattern == Some(pattern);
-        is_packed_so || (!self.is_outline && tensor.precision().is_some() && pattern.divides(tensor.width()) && fits())
-    }
-
-    /// The mask that is stored with one of its tensors.
-    pub fn mask(&self, tensor: &Tensor) -> Option<&[u8]> {
-        Some(&self.shards[tensor.shard].map[tensor.mask.clone()?])
     }
 }

@@ -165,18 +165,21 @@ pub fn write(source: &Checkpoint, folder: &Path) -> Result<()> {
         Some(scheme) => scheme.parts(tensor),
         None => vec![(tensor.name.clone(), tensor.stored, tensor.shape.clone())],
     };
-    let mut total_bytes = 0;
+    let (mut total_bytes, mut codes, mut scales) = (0, Vec::new(), Vec::new());
     for (number, shard) in source.shards.iter().enumerate() {
         let tensors = || source.tensors().iter().filter(|tensor| tensor.shard == number);
         let parts: Vec<_> = tensors().flat_map(parts_of).collect();
         total_bytes += write_shard(&folder.join(&shard.name), &shard.metadata, &parts, |put| {
             tensors().try_for_each(|tensor| {
-                let Some((scheme, rows)) = scheme_of(tensor).and_then(|own| Some((own, source.quantized(tensor)?)))
-                else {
-                    return put(&plain_bytes(source, tensor, None)?);
-                };
-                put(&scheme.stream(tensor.width()).pack(&rows.codes))?;
-                put(&exact_scales(tensor, &rows, tensor.precision().unwrap_or(Precision::F32))?)?;
+                let Some(scheme) = scheme_of(tensor) else { return put(&plain_bytes(source, tensor, None)?) };
+                codes.clear();
+                scales.clear();
+                for run in source.quantized_runs(tensor) {
+                    codes.extend(scheme.stream(tensor.width()).pack(&run.codes));
+                    scales.extend(exact_scales(tensor, &run, tensor.precision().unwrap_or(Precision::F32))?);
+                }
+                put(&codes)?;
+                put(&scales)?;
                 scheme.1.map_or(Ok(()), |_| put(bytemuck::cast_slice(&tensor.shape)))
             })
         })?;

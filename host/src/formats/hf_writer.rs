@@ -85,9 +85,16 @@ impl<'a> HfWriter<'a> {
         self.append(tensor, [bytes])
     }
 
-    /// Gives a quantized tensor new rows: all of them, or those of its next expert.
-    pub fn write_quantized(&mut self, tensor: &Tensor, rows: &Quantized) -> Result<()> {
-        self.append(tensor, packed::encode_quantized(tensor, rows, &rows.codes, tensor.width())?)
+    /// Gives a quantized tensor runs of new rows: all of them, or those of its next expert.
+    pub fn write_quantized(&mut self, tensor: &Tensor, runs: impl Iterator<Item = Result<Quantized>>) -> Result<()> {
+        let mut parts = [(); 2].map(|()| self.shards.buffer());
+        parts.iter_mut().for_each(Vec::clear);
+        for run in runs {
+            let run = run?;
+            let encoded = packed::encode_quantized(tensor, &run, &run.codes, tensor.width())?;
+            parts.iter_mut().zip(encoded).for_each(|(part, bytes)| part.extend(bytes));
+        }
+        self.append(tensor, parts)
     }
 
     /// Queues the next bytes of each part of a tensor.
@@ -110,8 +117,9 @@ impl<'a> HfWriter<'a> {
     /// Copies a tensor as it is, unless it has been written.
     pub fn keep(&mut self, tensor: &Tensor) -> Result<()> {
         let Some(places) = self.missing.get(tensor.name.as_str()) else { return Ok(()) };
-        if let Some(quantized) = (places.len() > 1).then(|| self.source.quantized(tensor)).flatten() {
-            return self.write_quantized(tensor, &quantized);
+        if places.len() > 1 && tensor.grid().is_some() {
+            let source = self.source;
+            return self.write_quantized(tensor, source.quantized_runs(tensor).map(Ok));
         }
         let unchanged = self.source.bytes(tensor);
         self.write(tensor, |bytes| {

@@ -5,6 +5,7 @@ mod chat;
 mod checkpoint;
 pub mod compressed_tensors;
 pub mod config;
+mod contents;
 mod copy;
 mod corpus;
 mod destination;

@@ -35,31 +35,44 @@ pub(super) struct QuantizedParts {
 impl Quantized {
     /// Each weight's level times its scale, rounded to a float type.
     pub fn expand(&self, precision: Precision) -> Vec<u8> {
+        let mut bytes = vec![0; self.codes.len() * precision.bytes()];
+        self.expand_into(precision, &mut bytes);
+        bytes
+    }
+
+    pub(super) fn expand_into(&self, precision: Precision, bytes: &mut Vec<u8>) {
+        bytes.resize(self.codes.len() * precision.bytes(), 0);
         match precision {
-            Precision::Bf16 => self.expand_with(|weight| bf16::from_f32(weight).to_le_bytes()),
+            Precision::Bf16 => self.expand_with(bytes, |weight| bf16::from_f32(weight).to_le_bytes()),
             // The grid's end may lie beyond the largest f16, though no weight did.
-            Precision::F16 => self.expand_with(|weight| f16::from_f32(weight.clamp(-65504.0, 65504.0)).to_le_bytes()),
-            Precision::F32 => self.expand_with(f32::to_le_bytes),
-            Precision::F64 => self.expand_with(|weight| f64::from(weight).to_le_bytes()),
+            Precision::F16 => {
+                self.expand_with(bytes, |weight| f16::from_f32(weight.clamp(-65504.0, 65504.0)).to_le_bytes())
+            }
+            Precision::F32 => self.expand_with(bytes, f32::to_le_bytes),
+            Precision::F64 => self.expand_with(bytes, |weight| f64::from(weight).to_le_bytes()),
         }
     }
 
-    fn expand_with<const SIZE: usize>(&self, encode: impl Fn(f32) -> [u8; SIZE] + Sync) -> Vec<u8> {
+    fn expand_with<const SIZE: usize>(&self, bytes: &mut [u8], encode: impl Fn(f32) -> [u8; SIZE] + Sync) {
         let (levels, size) = (self.grid.weights.levels(), self.grid.group_size as usize);
         // Only e4m3's NaN gives a code outside its set.
         let level_of: [f32; 256] = std::array::from_fn(|byte| {
             let code = f32::from(byte as i8);
             if levels.whole_code(code) == code { levels.level(code) } else { f32::NAN }
         });
-        let mut bytes = vec![0; self.codes.len() * SIZE];
+        // Adding 0 keeps a pruned weight under a negative scale from becoming -0.
+        let weight_of = |code: i8, scale: f32| encode(level_of[usize::from(code as u8)] * scale + 0.0);
+        let has_few_levels = self.grid.weights.bits() <= 4;
         let groups = bytes.as_chunks_mut().0.par_chunks_mut(size).zip(self.codes.par_chunks(size)).zip(&self.scales);
-        groups.with_min_len(256).for_each(|((weights, codes), scale)| {
-            for (weight, &code) in weights.iter_mut().zip(codes) {
-                // Adding 0 keeps a pruned weight under a negative scale from becoming -0.
-                *weight = encode(level_of[usize::from(code as u8)] * scale + 0.0);
+        groups.with_min_len(256).for_each(|((weights, codes), &scale)| {
+            let pairs = weights.iter_mut().zip(codes);
+            if has_few_levels {
+                let table: [_; 16] = std::array::from_fn(|index| weight_of(index as i8 - 8, scale));
+                pairs.for_each(|(weight, &code)| *weight = table[(code + 8) as usize & 0xf]);
+            } else {
+                pairs.for_each(|(weight, &code)| *weight = weight_of(code, scale));
             }
         });
-        bytes
     }
 
     /// Its codes as the [fields](Levels::level_of_field) of a device's kernels.
@@ -117,6 +130,11 @@ impl BitStream {
         };
         let mut bytes = vec![0; codes.len() / self.width * self.row_bytes];
         bytes.par_chunks_mut(self.row_bytes).zip(codes.par_chunks(self.width)).for_each(|(row, codes)| {
+            let (pairs, rest) = codes.as_chunks();
+            if bits == 4 && rest.is_empty() {
+                // The usual case, in a form that the compiler vectorizes.
+                return row.iter_mut().zip(pairs).for_each(|(byte, &[a, b])| *byte = (a & 0xf | b << 4) as u8 ^ 0x88);
+            }
             // Eight codes are whole bytes.
             for (bytes, codes) in row.chunks_mut(bits).zip(codes.chunks(8)) {
                 let word = codes.iter().rfold(0u64, |word, &code| word << bits | u64::from(stored(code)));
@@ -135,6 +153,10 @@ impl BitStream {
         };
         let mut codes = vec![0; bytes.len() / self.row_bytes * self.width];
         codes.par_chunks_mut(self.width).zip(bytes.par_chunks(self.row_bytes)).for_each(|(codes, row)| {
+            if let (4, (pairs, [])) = (bits, codes.as_chunks_mut()) {
+                let codes_of = |byte: u8| [(byte & 0xf) as i8 - 8, (byte >> 4) as i8 - 8];
+                return pairs.iter_mut().zip(row).for_each(|(pair, &byte)| *pair = codes_of(byte));
+            }
             for (codes, bytes) in codes.chunks_mut(8).zip(row.chunks(bits)) {
                 let word = bytes.iter().rfold(0u64, |word, &byte| word << 8 | u64::from(byte));
                 (0..).zip(codes).for_each(|(index, code)| *code = code_of((word >> (index * bits)) as u8));

@@ -25,7 +25,7 @@ impl QuantizedWeight {
     /// Whether a tensor is on this grid, with scales that bf16 holds. Those of another quantizer may need more bits.
     pub(super) fn holds(grid: Grid, checkpoint: &Checkpoint, tensor: &Tensor) -> bool {
         tensor.grid() == Some(grid)
-            && checkpoint.quantized(tensor).is_some_and(|rows| rows.scales_as(Precision::Bf16).is_some())
+            && checkpoint.quantized_runs(tensor).all(|rows| rows.scales_as(Precision::Bf16).is_some())
     }
 
     pub(super) fn new(arena: &mut Arena, grid: Grid, outputs: u64, inputs: u64) -> Self {
@@ -46,10 +46,16 @@ impl QuantizedWeight {
         checkpoint: &Checkpoint,
         tensor: &Tensor,
     ) -> Result<()> {
-        let rows = checkpoint.quantized(tensor).filter(|rows| rows.grid == self.grid);
-        let rows = rows.ok_or_else(|| Error::Internal(format!("{} is not on the planned grid", tensor.name)))?;
-        transfer.upload(engine, &rows.fields(), DType::U32, self.codes)?;
-        transfer.upload(engine, &values::encode(Precision::Bf16, &rows.scales), DType::Bf16, self.scales)
+        if tensor.grid() != Some(self.grid) {
+            return Err(Error::Internal(format!("{} is not on the planned grid", tensor.name)));
+        }
+        let mut top = 0;
+        checkpoint.quantized_runs(tensor).try_for_each(|run| {
+            let Self { codes, scales, .. } = self.rows_in(top..top + run.codes.len() as u64 / tensor.width());
+            top += codes.rows;
+            transfer.upload(engine, &run.fields(), DType::U32, codes)?;
+            transfer.upload(engine, &values::encode(Precision::Bf16, &run.scales), DType::Bf16, scales)
+        })
     }
 
     /// The most tokens for which expanding weights in registers is faster than expanding them once for a GEMM.

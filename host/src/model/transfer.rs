@@ -41,7 +41,10 @@ impl Transfer {
     /// Fills a gapless matrix with a tensor's values.
     pub fn load(&self, engine: &Engine, checkpoint: &Checkpoint, name: &str, out: Matrix) -> Result<()> {
         let tensor = checkpoint.require(name)?;
-        self.upload(engine, &checkpoint.bytes(tensor), dtype_of(tensor)?, out)
+        let dtype = dtype_of(tensor)?;
+        checkpoint.try_runs(tensor, |first, run| {
+            self.upload(engine, run, dtype, out.flat().cols_in(first..first + run.len() as u64 / dtype.bytes()))
+        })
     }
 
     /// Fills a gapless matrix with a tensor's rows from `first` on.

@@ -147,7 +147,7 @@ impl Weight {
     ) -> Result<()> {
         let dtype = dtype_of(tensor)?;
         match (self, checkpoint.stored_weight(tensor)) {
-            (Self::Dense(out), _) => transfer.upload(engine, &checkpoint.bytes(tensor), dtype, out),
+            (Self::Dense(out), _) => transfer.load(engine, checkpoint, &tensor.name, out),
             (Self::Quantized(own), _) => own.load(engine, transfer, checkpoint, tensor),
             (Self::Sparse24 { values, indices }, StoredWeight::Sparse(stored))
                 if stored.pattern == Pattern::TWO_OF_FOUR =>
@@ -156,14 +156,16 @@ impl Weight {
                 transfer.upload_strided(engine, stored.indices, indices)
             }
             _ => {
-                let (inputs, bytes) = (tensor.width(), checkpoint.bytes(tensor));
+                let inputs = tensor.width();
                 let (step, row_bytes) = (staging.cols / inputs, inputs * dtype.bytes());
-                for (top, bytes) in (0..).step_by(step as usize).zip(bytes.chunks((step * row_bytes) as usize)) {
-                    let dense = staging.reused(DType::Bf16, bytes.len() as u64 / row_bytes, inputs);
-                    transfer.in_order().upload(engine, bytes, dtype, dense)?;
-                    self.rows_in(top..top + dense.rows).compress(engine, dense)?;
-                }
-                Ok(())
+                checkpoint.try_runs(tensor, |first, run| {
+                    let tops = (first / inputs..).step_by(step as usize);
+                    tops.zip(run.chunks((step * row_bytes) as usize)).try_for_each(|(top, bytes)| {
+                        let dense = staging.reused(DType::Bf16, bytes.len() as u64 / row_bytes, inputs);
+                        transfer.in_order().upload(engine, bytes, dtype, dense)?;
+                        self.rows_in(top..top + dense.rows).compress(engine, dense)
+                    })
+                })
             }
         }
     }

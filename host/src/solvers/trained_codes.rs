@@ -1,10 +1,12 @@
 //! Adam for quantized weights: on their codes straight through the rounding, and on their scales.
 
+use std::ops::Range;
+
 use tb_kernels::ops::{CodeStep, Fill, ScaleStep};
 
 use super::rounding::Codes;
 use super::schedule::LrSchedule;
-use crate::device::{Arena, Engine};
+use crate::device::{Arena, Engine, View};
 use crate::types::{DType, Grid, Matrix, Result};
 
 /// The learning rates of training through the rounding, as multiples of the schedule's.
@@ -57,14 +59,16 @@ impl TrainedCodes {
         values.into_iter().chain(self.code_moments).chain(self.scale_moments)
     }
 
-    /// Starts from these codes, scales and units. A code that is NaN stands for a pruned weight, which stays 0.
-    pub fn start(&self, engine: &Engine, codes: &[f32], scales: &[f32], units: &[f32]) -> Result<()> {
+    /// Starts some rows from these codes, scales and units. A code that is NaN stands for a pruned weight, which stays 0.
+    pub fn start(&self, engine: &Engine, rows: Range<u64>, codes: &[f32], scales: &[f32], units: &[f32]) -> Result<()> {
+        let own = |all: Matrix| all.rows_in(rows.clone());
         if self.units.is_present() {
-            engine.upload(self.units, units)?;
+            engine.upload(own(self.units), units)?;
         }
-        engine.upload(self.current.codes, codes)?;
-        [self.current.scales, self.master_scales].into_iter().try_for_each(|place| engine.upload(place, scales))?;
-        self.code_moments.into_iter().chain(self.scale_moments).try_for_each(|out| engine.run(Fill { out, value: 0.0 }))
+        engine.upload(own(self.current.codes), codes)?;
+        [self.current.scales, self.master_scales].into_iter().try_for_each(|all| engine.upload(own(all), scales))?;
+        let mut moments = self.code_moments.into_iter().chain(self.scale_moments);
+        moments.try_for_each(|all| engine.run(Fill { out: own(all), value: 0.0 }))
     }
 
     /// Takes one step, and writes the new weights. Adam's `bias_correction` multiplies the learning rate.

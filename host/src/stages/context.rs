@@ -80,19 +80,21 @@ impl StageContext<'_, '_> {
 
     /// Writes a quantized tensor's next rows, and leaves in `place` what loading them back would.
     pub fn store_quantized(&mut self, transfer: Transfer, tensor: &Tensor, source: Codes, place: Matrix) -> Result<()> {
-        let (engine, room, mut codes) =
-            (self.engine, transfer.byte_rows(place.cols), vec![0; (place.rows * place.cols) as usize]);
-        for (top, piece) in (0..).step_by(room.rows as usize).zip(codes.chunks_mut(room.bytes())) {
-            let (rows, bytes) = (top..place.rows.min(top + room.rows), room.top(piece.len() as u64 / place.cols));
-            source.rows_in(rows.clone()).expand(engine, place.rows_in(rows), bytes)?;
-            engine.download(bytes, piece)?;
-        }
-        let rows = Quantized { grid: source.grid, codes, scales: engine.fetch(source.scales)? };
-        // Only an f16 tensor is rounded twice on its way to the device.
-        if tensor.dtype() == Some(DType::F16) {
-            transfer.upload(engine, &rows.expand(Precision::F16), DType::F16, place)?;
-        }
-        self.writer.write_quantized(tensor, &rows)
+        let (engine, room) = (self.engine, transfer.byte_rows(place.cols));
+        let runs = (0..place.rows).step_by(room.rows as usize).map(|top| {
+            let rows = top..place.rows.min(top + room.rows);
+            let (source, place, bytes) =
+                (source.rows_in(rows.clone()), place.rows_in(rows.clone()), room.top(rows.end - top));
+            source.expand(engine, place, bytes)?;
+            let run =
+                Quantized { grid: source.grid, codes: engine.fetch(bytes)?, scales: engine.fetch(source.scales)? };
+            // Only an f16 tensor is rounded twice on its way to the device.
+            if tensor.dtype() == Some(DType::F16) {
+                transfer.upload(engine, &run.expand(Precision::F16), DType::F16, place)?;
+            }
+            Ok(run)
+        });
+        self.writer.write_quantized(tensor, runs)
     }
 
     /// If an earlier job finished the block with this index, loads its result and gives true.

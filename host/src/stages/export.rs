@@ -163,8 +163,11 @@ impl Storage {
 }
 
 fn reads_back(source: &Checkpoint, tensor: &Tensor, written: &Checkpoint, copy: &Tensor) -> bool {
-    if copy.shape != tensor.shape || copy.grid().is_some() {
-        return copy.shape == tensor.shape && written.quantized(copy) == source.quantized(tensor);
+    match copy.grid() {
+        _ if copy.shape != tensor.shape => return false,
+        Some(_) if source.is_gguf() || written.is_gguf() => return written.quantized(copy) == source.quantized(tensor),
+        Some(_) => return written.quantized_runs(copy).eq(source.quantized_runs(tensor)),
+        None => {}
     }
     let (bytes, found) = (source.bytes(tensor), written.bytes(copy));
     let Some((from, to)) = tensor.precision().zip(copy.precision()) else { return bytes == found };

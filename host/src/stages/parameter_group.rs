@@ -91,11 +91,15 @@ impl ParameterGroup {
     ) -> Result<()> {
         self.tensors.iter_mut().try_for_each(|(name, parameter)| {
             let tensor = checkpoint.require(name)?;
-            if let Some((state, rows)) = parameter.codes.and_then(|state| Some((state, checkpoint.quantized(tensor)?)))
-            {
-                let units = rows.units().ok_or_else(|| Error::Internal(format!("{name} is off its grid")))?;
-                let codes = loose_codes(&rows, context.selection.pattern_of(name));
-                return state.start(context.engine, &codes, &rows.scales, &units);
+            if let Some(state) = parameter.codes {
+                let mut top = 0;
+                return checkpoint.quantized_runs(tensor).try_for_each(|run| {
+                    let units = run.units().ok_or_else(|| Error::Internal(format!("{name} is off its grid")))?;
+                    let codes = loose_codes(&run, context.selection.pattern_of(name));
+                    let rows = top..top + codes.len() as u64 / tensor.width();
+                    top = rows.end;
+                    state.start(context.engine, rows, &codes, &run.scales, &units)
+                });
             }
             let typical =
                 tensor.precision().map_or(0.0, |precision| values::typical_size(precision, &checkpoint.bytes(tensor)));

@@ -10,13 +10,12 @@ use crate::types::WeightType;
 
 /// For block tuning. The errors of rounding are small, so all but the codes take far smaller steps than after pruning.
 pub fn of_tuning(spec: &Spec) -> RoundingRates {
-    RoundingRates { codes: at_any_width(spec, 0.5), scales: 0.03, floats: 0.01, pull: [0.6; 2] }
+    // The learning rate falls with the model's width, but the best spread does not.
+    RoundingRates { codes: 0.5 / peak_lr_for(spec, 1.0), scales: 0.03, floats: 0.01, pull: [0.6; 2] }
 }
 
 /// For distillation of a model that has only been rounded.
-pub fn of_distillation(spec: &Spec) -> RoundingRates {
-    RoundingRates { codes: at_any_width(spec, 2.2), scales: 0.12, floats: 0.04, pull: [0.3; 2] }
-}
+pub const OF_DISTILLATION: RoundingRates = RoundingRates { codes: 2.2, scales: 0.12, floats: 0.04, pull: [0.3; 2] };
 
 /// For distillation after pruning. Its weights have far to go, so they move as floats would, and the pull grows from 0.
 pub fn after_pruning(weights: WeightType) -> RoundingRates {
@@ -28,9 +27,4 @@ pub fn after_pruning(weights: WeightType) -> RoundingRates {
         WeightType::Int8 => 48.0,
     };
     RoundingRates { codes, scales: 0.3, floats: 1.0, pull: [0.0, 0.9 / codes] }
-}
-
-/// Undoes the fall of the learning rate with the model's width, which would narrow the codes' spread.
-fn at_any_width(spec: &Spec, rate: f64) -> f64 {
-    rate / peak_lr_for(spec, 1.0)
 }

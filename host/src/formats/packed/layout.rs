@@ -81,7 +81,7 @@ impl Layout {
 
     pub(in crate::formats) fn unpack(self, values: &[u8], indices: &[u8]) -> Vec<u8> {
         let [dense_row, value_row, index_row] = self.row_bytes();
-        let mut dense = vec![0; self.rows * dense_row];
+        let mut dense = vec![0; values.len() / value_row * dense_row];
         let rows = dense.par_chunks_mut(dense_row).zip(values.par_chunks(value_row).zip(indices.par_chunks(index_row)));
         rows.for_each(|(dense, (values, indices))| {
             self.specialized(

@@ -97,11 +97,7 @@ impl Stage for Distil {
             let student = Network::new(arena, spec, batch, BlockLayout::trainable(&gradients));
             let optimizer = plan_optimizer(arena, spec, self.tuning.optimizer, pattern, false);
             let rounding = self.weights.map(|weights| {
-                if self.is_pruned {
-                    rounding_rates::after_pruning(weights)
-                } else {
-                    rounding_rates::of_distillation(spec)
-                }
+                if self.is_pruned { rounding_rates::after_pruning(weights) } else { rounding_rates::OF_DISTILLATION }
             });
             let of_block = |block| ParameterGroup::of_block(arena, &optimizer, block, inputs.selection, rounding);
             let mut groups: Vec<_> = student.blocks.iter().map(of_block).collect();

@@ -28,10 +28,6 @@ use crate::model::{
 use crate::solvers::{LrSchedule, MaskedOptimizer};
 use crate::types::{DType, Effort, Level, Matrix, Progress, Result, TuningSettings};
 
-/// What a window's first token adds to the error that judges a quantized block, beside the mean of all tokens. The
-/// attention sink is built on it, and the mean alone would hide that tuning has broken it.
-const SINK_SHARE: f64 = 1.0 / 32.0;
-
 /// The settings of block tuning.
 #[derive(Clone, Copy, Serialize)]
 pub struct Tune {
@@ -52,7 +48,6 @@ struct TunePlan<'a> {
     dense: &'a Model<'a>,
     epochs: u32,
     peak_lr: f64,
-    sink_share: f64,
     seed: u64,
     /// The indices of the windows in the two streams. Held-out ones are last.
     windows: Split<Range<u64>>,
@@ -101,7 +96,8 @@ impl Stage for Tune {
             let sensitivity = arena.phase(|arena| Sensitivity::new(arena, spec, calibration));
             let [sparse_stream, dense_stream] =
                 [(); 2].map(|()| ResidualStream::new(arena, all.tokens, batch, spec.hidden_size, is_on_host));
-            let transfer = Transfer::new(arena);
+            let (transfer, rope) = (Transfer::new(arena), RopeTables::new(arena, spec, all.seq_len));
+            // The token table overwrites as much of what follows as it is large.
             let embedder = arena.phase(|arena| Embedder::new(arena, spec, batch));
             let gradients = Gradients::new(arena, spec, step);
             let blocks = BlockLayout { placement: &|_| placement, gradients: Some(&gradients) }.streamed(arena, spec);
@@ -116,16 +112,15 @@ impl Stage for Tune {
                 dense,
                 epochs: self.tuning.epochs.unwrap_or(Self::usual_epochs(spec)),
                 peak_lr,
-                sink_share: if self.is_quantized { SINK_SHARE } else { 0.0 },
                 seed: inputs.seed,
                 windows: Split { calibration: 0..trained, held_out: trained..all.tokens / all.seq_len },
-                rope: RopeTables::new(arena, spec, all.seq_len),
                 activations: Activations::for_backward(arena, spec, batch),
                 metric: arena.optional(sensitivity.is_some(), DType::Bf16, spec.hidden_size, spec.hidden_size),
                 losses: arena.matrix(DType::F32, step, 1),
                 blocks: blocks.into_iter().map(|block| with_state(arena, block)).collect(),
                 sensitivity,
                 transfer,
+                rope,
                 inputs: sparse_stream,
                 targets: dense_stream,
                 embedder,
@@ -199,16 +194,19 @@ impl BlockTrainer<'_> {
             return progress.advance(plan.epochs.into());
         }
         let held_out = Vec::from_iter(plan.windows.held_out.clone());
-        let before = self.errors(&held_out)?;
+        let before = self.mean_error(&held_out)?;
         self.group.start(context, &plan.optimizer, sparse)?;
         let points = self.train(progress)?;
         // A job that prunes and quantizes tunes twice, and the report shows the tuning that made its result.
         context.journal.results.curves.retain(|curve| curve.name != name);
         context.journal.results.curves.push(Curve { name: name.clone(), points });
-        let after = self.errors(&held_out)?;
-        context.journal.observer.say(Level::Debug, format!("{name}: held-out error {before}, after tuning {after}"));
+        let after = self.mean_error(&held_out)?;
+        context
+            .journal
+            .observer
+            .say(Level::Debug, format!("{name}: held-out error {before:.5}, after tuning {after:.5}"));
         context.journal.lap("tune");
-        if after.weighted(plan.sink_share) < before.weighted(plan.sink_share) {
+        if after < before {
             self.group.write(context, plan.transfer, sparse)?;
             self.block.recompress(engine)
         } else {
@@ -222,7 +220,7 @@ impl BlockTrainer<'_> {
         let (plan, engine, in_step) = (self.plan, self.pass.engine, self.windows_in_step());
         let probe = &Vec::from_iter(plan.windows.held_out.clone().take(in_step));
         let (mut points, mut order) =
-            (vec![[0.0, self.errors(probe)?.mean]], Vec::from_iter(plan.windows.calibration.clone()));
+            (vec![[0.0, self.mean_error(probe)?]], Vec::from_iter(plan.windows.calibration.clone()));
         let (steps, peak_lr) = (order.chunks(in_step).len() as f64, plan.peak_lr);
         for epoch in 0..plan.epochs {
             self.rng.shuffle(&mut order);
@@ -234,7 +232,7 @@ impl BlockTrainer<'_> {
                 self.block.recompress(engine)?;
                 progress.advance(0)?;
             }
-            points.push([f64::from(epoch + 1), self.errors(probe)?.mean]);
+            points.push([f64::from(epoch + 1), self.mean_error(probe)?]);
             progress.advance(1)?;
         }
         Ok(points)
@@ -266,32 +264,12 @@ impl BlockTrainer<'_> {
         Ok(tokens)
     }
 
-    fn errors(&self, windows: &[u64]) -> Result<Errors> {
-        let (mut losses, seq_len) = (Vec::new(), self.plan.rope.seq_len() as usize);
+    fn mean_error(&self, windows: &[u64]) -> Result<f64> {
+        let mut sum = 0.0;
         for windows in windows.chunks(self.windows_in_step()) {
-            losses.extend(self.pass.engine.fetch::<f32>(self.plan.losses.top(self.forward(windows)?))?);
+            let losses = self.plan.losses.top(self.forward(windows)?);
+            sum += self.pass.engine.fetch::<f32>(losses)?.into_iter().map(f64::from).sum::<f64>();
         }
-        let mean =
-            |step| losses.iter().step_by(step).copied().map(f64::from).sum::<f64>() / (losses.len() / step) as f64;
-        Ok(Errors { mean: mean(1), of_first_tokens: mean(seq_len) })
-    }
-}
-
-/// A block's mean relative errors on some windows.
-#[derive(Clone, Copy)]
-struct Errors {
-    mean: f64,
-    of_first_tokens: f64,
-}
-
-impl Errors {
-    fn weighted(self, sink_share: f64) -> f64 {
-        self.mean + sink_share * self.of_first_tokens
-    }
-}
-
-impl std::fmt::Display for Errors {
-    fn fmt(&self, out: &mut std::fmt::Formatter) -> std::fmt::Result {
-        write!(out, "{:.5} ({:.5} on first tokens)", self.mean, self.of_first_tokens)
+        Ok(sum / (windows.len() as u64 * self.plan.rope.seq_len()) as f64)
     }
 }
