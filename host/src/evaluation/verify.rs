@@ -73,12 +73,8 @@ fn off_pattern(checkpoint: &Checkpoint, tensor: &Tensor, sparsity: Sparsity) -> 
 }
 
 fn off_mask(checkpoint: &Checkpoint, tensor: &Tensor) -> Option<String> {
-    let index = values::first_unmasked(
-        tensor.stored,
-        &checkpoint.bytes(tensor),
-        checkpoint.mask(tensor)?,
-        tensor.pattern?.group(),
-    )?;
+    let (mask, group) = (checkpoint.mask(tensor)?, tensor.pattern?.group());
+    let index = values::first_unmasked(tensor.stored, &checkpoint.bytes(tensor), mask, group)?;
     Some(format!("has a non-zero at {} that its mask drops", place(tensor, index)))
 }
 
