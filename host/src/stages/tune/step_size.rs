@@ -22,8 +22,8 @@ pub struct StepSize {
 }
 
 impl StepSize {
-    /// The full learning rate wrecks the model if the text is small, or if a step has few tokens. So with too little
-    /// text the rate falls with the square root of the text's size, and short windows are joined into larger steps.
+    /// The full learning rate overfits a small text, so it falls with the square root of the text's size. Short windows
+    /// are joined into steps as large as those that the rate was chosen for.
     pub fn new(spec: &Spec, text: TextSize) -> Self {
         let is_shortened = text.seq_len < Windows::usual_length(spec);
         Self::of_width(spec.hidden_size, is_shortened, peak_lr_for(spec, PEAK_LR), text)
