@@ -28,7 +28,7 @@ FORMATS = {
     "2:4": "--method magnitude",
     "int4": "quantize --method rtn",
     "iq4": "quantize --method rtn --weights iq4",
-    "2:4 with int4": "--method magnitude --weights int4",
+    "2:4 with int4": "--method magnitude --weights int4 --samples 1 --seq-len 64",
 }
 
 

@@ -87,7 +87,8 @@ fn tensors_that_are_read_in_several_runs_are_tuned_written_and_run_whole() {
     let layers = "--include *.1.mlp.*";
     let tuned = "quantize --method rtn --weights int3 --effort balanced --epochs 2 --output tuned";
     assert_eq!(sandbox.json(&format!("{tuned} {QUICK} {layers}"))["applied_effort"], "balanced");
-    sandbox.succeed(&format!("--model tiny --method magnitude --weights int4 --format packed --output both {layers}"));
+    sandbox.succeed(&format!("--model tiny --method magnitude --output sparse {layers}"));
+    sandbox.succeed(&format!("quantize --model sparse --method rtn --format packed --output both {layers}"));
     for result in ["tuned", "both"] {
         sandbox.succeed(&format!("convert {result} expanded --format hf --dtype bf16 --force"));
         let [kept, expanded] = [result, "expanded"].map(|model| {
