@@ -29,10 +29,29 @@ pub unsafe fn run(tier: Tier, op: &QuantizedLinear, deinterleaved: &mut Vec<f32>
             #[inline(always)]
             |feature, token| {
                 let (words, scales) = (bytemuck::cast_slice(row::<u32>(&op.codes, feature)), row(&op.scales, feature));
+                // A closure that is not inlined is compiled without the tier's instructions.
                 match op.levels {
-                    Levels::Int8 => dot(words, scales, token, |words, inputs| add_bytes(Levels::Int8, words, inputs)),
-                    Levels::Fp8 => dot(words, scales, token, |words, inputs| add_bytes(Levels::Fp8, words, inputs)),
-                    _ => dot(words, scales, token, |words, inputs| add_nibbles(tier, &table, words, inputs)),
+                    Levels::Int8 => dot(
+                        words,
+                        scales,
+                        token,
+                        #[inline(always)]
+                        |words, inputs| add_bytes(Levels::Int8, words, inputs),
+                    ),
+                    Levels::Fp8 => dot(
+                        words,
+                        scales,
+                        token,
+                        #[inline(always)]
+                        |words, inputs| add_bytes(Levels::Fp8, words, inputs),
+                    ),
+                    _ => dot(
+                        words,
+                        scales,
+                        token,
+                        #[inline(always)]
+                        |words, inputs| add_nibbles(tier, &table, words, inputs),
+                    ),
                 }
             },
         );
