@@ -53,12 +53,12 @@ mod job;
 mod commands;
 
 pub use commands::{
-    BenchJob, Benchmark, Conversion, ConvertJob, DeviceCheck, Diagnosis, EvalJob, GenerateJob, Generation, bench,
-    convert, diagnose, evaluate, generate, inspect, plan, prune, quantize, verify,
+    BatchSpeed, BenchJob, Benchmark, Conversion, ConvertJob, DecodingSpeed, DeviceCheck, Diagnosis, EvalJob,
+    FormatSpeed, GenerateJob, Generation, Rates, bench, convert, diagnose, evaluate, generate, inspect, plan, prune,
+    quantize, verify,
 };
 pub use evaluation::{Evaluation, Inspection, Problem, TensorSummary, Verification};
 pub use formats::TbFile;
-pub use inference::{DecodingSpeed, Rates};
 pub use job::Job;
 pub use journal::{Completion, Curve, Fallback, LayerReport, StageReport};
 pub use report::{Report, Sizes};

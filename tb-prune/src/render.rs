@@ -2,8 +2,8 @@
 
 use indicatif::{BinaryBytes, HumanCount};
 use tb_prune_host::{
-    Benchmark, Conversion, Diagnosis, Effort, Embeddings, Evaluation, Generation, Inspection, Plan, Rates, Report,
-    Sparsity, Verification,
+    Benchmark, Conversion, Diagnosis, Effort, Embeddings, Evaluation, Generation, Inspection, Plan, Report, Sparsity,
+    Verification,
 };
 
 /// A dense model would otherwise fill the screen.
@@ -102,21 +102,24 @@ pub fn generation(done: &Generation) -> String {
 }
 
 pub fn benchmark(found: &Benchmark) -> Vec<String> {
-    let row = |name: String, rates: Rates| {
-        format!("{name:22}{:>10.1}{:>10.1}{:>9.2}x", rates.dense, rates.sparse, rates.speed_up)
-    };
+    let batches = found.decoding.iter().map(|speed| format!("{:>24}", format!("batch {}", speed.batch)));
+    let prefill = format!("prefill of {}", found.prefill_tokens);
     let mut lines = vec![
         found.device_name.clone(),
-        format!("{:22}{:>10}{:>10}{:>10}", "tokens a second", "dense", "sparse", "speed-up"),
-        row(format!("prefill of {}", found.prefill_tokens), found.prefill),
+        format!("{:7}{:>11}{prefill:>18}{}", "", "weights", String::from_iter(batches)),
     ];
-    lines.extend(found.decoding.iter().map(|speed| row(format!("decoding, batch {}", speed.batch), speed.rates)));
-    let (dense, sparse, copy) = (found.dense_bytes, found.sparse_bytes, found.copy_bytes_per_second);
+    let beside = |own: f64, dense: f64| format!("{own:>11.1}{:>6.2}x", own / dense);
+    for own in &found.formats {
+        let decoding = own.decoding.iter().zip(&found.decoding).map(|(own, usual)| {
+            format!("{}{:>5.0}%", beside(own.tokens_per_second, usual.rates.dense), 100.0 * own.share_of_copy)
+        });
+        let (bytes, prefill) =
+            (BinaryBytes(own.weight_bytes), beside(own.prefill_tokens_per_second, found.prefill.dense));
+        lines.push(format!("{:7}{:>11}{prefill}{}", own.format, bytes.to_string(), String::from_iter(decoding)));
+    }
     lines.push(format!(
-        "Weights: {} dense, {} packed. A copy moves {:.0} GB/s.",
-        BinaryBytes(dense),
-        BinaryBytes(sparse),
-        copy / 1e9
+        "Tokens a second, the gain over dense, and the weights read as a share of a copy's {:.0} GB/s.",
+        found.copy_bytes_per_second / 1e9
     ));
     lines
 }

@@ -5,7 +5,7 @@ use tb_kernels::ops::*;
 use tb_kernels::{Nm, simulator};
 use tb_prune_host::CpuTier;
 use tb_prune_host::internals::cpu::{Cpu, Tier};
-use tb_prune_host::internals::{DType, Engine, Host, Matrix, Op, Processor};
+use tb_prune_host::internals::{DType, Engine, Host, Matrix, Op, Processor, gemm};
 
 use crate::suite::Target;
 
@@ -16,7 +16,7 @@ struct Sabotaged {
     cpu: Cpu,
     fault: Fault,
     /// What it tells the harness, true or not.
-    declares_int16_gemm: bool,
+    declares_int16: bool,
 }
 
 impl Processor for Sabotaged {
@@ -24,8 +24,8 @@ impl Processor for Sabotaged {
         "a sabotaged device".into()
     }
 
-    fn uses_int16_gemm(&self) -> bool {
-        self.declares_int16_gemm
+    fn uses_int16(&self, op: &Op) -> bool {
+        self.declares_int16 && self.cpu.uses_int16(op)
     }
 
     unsafe fn execute(&self, op: &Op) -> tb_prune_host::Result<()> {
@@ -35,8 +35,8 @@ impl Processor for Sabotaged {
 }
 
 /// Checks one operation on the best CPU tier, which always has the int16 GEMM, with a fault added.
-fn check_with(fault: Fault, op: &str, declares_int16_gemm: bool) -> Result<(), String> {
-    let device = Sabotaged { cpu: Cpu::new(Tier::best()), fault, declares_int16_gemm };
+fn check_with(fault: Fault, op: &str, declares_int16: bool) -> Result<(), String> {
+    let device = Sabotaged { cpu: Cpu::new(Tier::best()), fault, declares_int16 };
     crate::parity::holds(&mut Engine::new(Host::new(device)), op, 64)
 }
 
@@ -55,10 +55,12 @@ fn only_a_declared_int16_gemm_gets_the_wider_bound() -> Result<(), Failed> {
 
 /// The wider bound is for the CPU tiers that round to int16, and for no other back end.
 fn only_cpu_tiers_other_than_amx_declare_int16() -> Result<(), Failed> {
+    let any = Matrix::ABSENT;
+    let op = &Gemm { allow_int16: true, ..gemm(any, Epilogue::Assign, any, any) }.into();
     for tier in Tier::LADDER {
-        assert_eq!(Target::Emulated(tier).open()?.uses_int16_gemm(), tier != CpuTier::Amx, "{tier}");
+        assert_eq!(Target::Emulated(tier).open()?.uses_int16(op), tier != CpuTier::Amx, "{tier}");
     }
-    assert!(!Target::Simulated.open()?.uses_int16_gemm());
+    assert!(!Target::Simulated.open()?.uses_int16(op));
     Ok(())
 }
 
@@ -95,18 +97,38 @@ fn drops_a_bf16_term(op: Op) -> Option<Op> {
     }
 }
 
+/// Rounds the inputs of integer weights to 8 bits in runs of eight, where the contract allows no fewer than 16.
+fn rounds_inputs_to_int8(op: Op) -> Option<Op> {
+    let Op::QuantizedLinear(layer) = op else { return Some(op) };
+    let (input, cpu) = (layer.input, Cpu::new(Tier::best()));
+    let places = || (0..input.rows).flat_map(|row| (0..input.cols).map(move |col| (row, col)));
+    // SAFETY: these are the input's own elements, and the operation is as it came.
+    unsafe {
+        let values: Vec<f32> = places().map(|(row, col)| input.get(row, col)).collect();
+        for (index, (row, col)) in places().enumerate().filter(|_| cpu.uses_int16(&op)) {
+            let largest = values[index / 8 * 8..][..8].iter().fold(f32::MIN_POSITIVE, |top, own| own.abs().max(top));
+            let unit = (largest.log2().floor() - 6.0).exp2();
+            input.set(row, col, (values[index] / unit).round() * unit);
+        }
+        cpu.execute(&op).expect("the CPU computes it");
+        places().zip(values).for_each(|((row, col), value)| input.set(row, col, value));
+    }
+    None
+}
+
 fn scales_scores_wrongly(op: Op) -> Option<Op> {
     let Op::Attention(attention) = op else { return Some(op) };
     Some(Attention { scale: attention.scale * 1.02, ..attention }.into())
 }
 
 pub fn trials() -> Vec<Trial> {
-    let faults: [(&str, &str, Fault, &str); 6] = [
+    let faults: [(&str, &str, Fault, &str); 7] = [
         ("rounds_twice", "FisherAccumulate", rounds_twice, "of `fisher` differ"),
         ("compares_signed_scores", "NmMask24", compares_signed_scores, "of `mask` differ"),
         ("misses_a_column", "Fill", |op| resized(op, |cols| cols.saturating_sub(1)), "found 0xcdcd"),
         ("overruns_a_row", "Fill", |op| resized(op, |cols| cols + 1), "wrote outside its outputs"),
         ("drops_a_term", "Gemm", drops_a_bf16_term, "of `out` differ"),
+        ("rounds_inputs_to_int8", "QuantizedLinear", rounds_inputs_to_int8, "of `out` differ"),
         ("scales_scores_wrongly", "Attention", scales_scores_wrongly, "of `out` differ"),
     ];
     let trial = |(name, op, fault, complaint): (&str, &'static str, Fault, &'static str)| {

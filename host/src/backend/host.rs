@@ -21,8 +21,8 @@ pub trait Processor {
         F32_FMA
     }
 
-    /// The value of [`Device::uses_int16_gemm`].
-    fn uses_int16_gemm(&self) -> bool {
+    /// The value of [`Device::uses_int16`].
+    fn uses_int16(&self, _op: &Op) -> bool {
         false
     }
 
@@ -64,8 +64,8 @@ impl<P: Processor> Device for Host<P> {
         &self.info
     }
 
-    fn uses_int16_gemm(&self) -> bool {
-        self.processor.uses_int16_gemm()
+    fn uses_int16(&self, op: &Op) -> bool {
+        self.processor.uses_int16(op)
     }
 
     fn reserve(&mut self, bytes: u64) -> Result<u64> {

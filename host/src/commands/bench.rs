@@ -1,4 +1,4 @@
-//! How much faster packed weights are on this machine.
+//! How fast a model is in each format of weights, on this machine.
 
 use std::path::PathBuf;
 
@@ -9,16 +9,18 @@ use super::pool::in_pool;
 use crate::device::Arena;
 use crate::evaluation::require_finite;
 use crate::formats::{Checkpoint, Source};
-use crate::inference::{DecodingSpeed, Rates, Throughput, ThroughputBench, Workload};
-use crate::model::{Model, WeightFormat, holds};
-use crate::types::{DeviceChoice, Error, Level, Observer, Progress, Result, human_bytes, require};
+use crate::inference::{Throughput, ThroughputBench, Workload};
+use crate::model::{DecodingFormats, Model, Spec, WeightFormat, holds};
+use crate::types::{DeviceChoice, Error, Grid, Level, Observer, Progress, Result, WeightType, human_bytes, require};
 
 /// A model to time.
 #[derive(Clone, Debug)]
 #[non_exhaustive]
 pub struct BenchJob {
-    /// As for [`Job::model`](crate::Job::model). Layers that are not 2:4 are pruned by magnitude for the timing.
+    /// As for [`Job::model`](crate::Job::model). For the timing, layers are pruned by magnitude or rounded.
     pub model: PathBuf,
+    /// The types to time beside dense and 2:4 weights; by default int8, fp8, int4 and iq4.
+    pub weights: Vec<WeightType>,
     /// The numbers of sequences to decode at once; by default 1, 4, 16 and 64 on a GPU, and 1 and 4 on a CPU.
     pub batches: Vec<u64>,
     /// Tokens in the prompt that is timed; by default 2048 on a GPU and 512 on a CPU, as far as the context allows.
@@ -30,8 +32,69 @@ pub struct BenchJob {
 impl BenchJob {
     /// The usual cases, on the best device.
     pub fn new(model: impl Into<PathBuf>) -> Self {
-        Self { model: model.into(), batches: Vec::new(), prefill_tokens: None, device: DeviceChoice::Auto }
+        Self {
+            model: model.into(),
+            weights: Vec::new(),
+            batches: Vec::new(),
+            prefill_tokens: None,
+            device: DeviceChoice::Auto,
+        }
     }
+}
+
+/// Tokens a second.
+#[derive(Clone, Copy, Debug, PartialEq, Serialize)]
+#[non_exhaustive]
+pub struct Rates {
+    /// With dense weights.
+    pub dense: f64,
+    /// With packed 2:4 weights.
+    pub sparse: f64,
+    /// The sparse rate over the dense one.
+    pub speed_up: f64,
+}
+
+impl Rates {
+    fn new(dense: f64, sparse: f64) -> Self {
+        Self { dense, sparse, speed_up: sparse / dense }
+    }
+}
+
+/// How fast a batch is continued, dense and 2:4.
+#[derive(Clone, Copy, Debug, PartialEq, Serialize)]
+#[non_exhaustive]
+pub struct DecodingSpeed {
+    /// The sequences that are decoded at once.
+    pub batch: u64,
+    /// The tokens a second of all sequences together.
+    #[serde(flatten)]
+    pub rates: Rates,
+}
+
+/// How fast a batch is continued in one format.
+#[derive(Clone, Copy, Debug, PartialEq, Serialize)]
+#[non_exhaustive]
+pub struct BatchSpeed {
+    /// The sequences that are decoded at once.
+    pub batch: u64,
+    /// Of all sequences together.
+    pub tokens_per_second: f64,
+    /// The bytes of weights that its steps read in a second, over those that a plain copy reads and writes.
+    pub share_of_copy: f64,
+}
+
+/// How fast the model is in one format.
+#[derive(Clone, Debug, PartialEq, Serialize)]
+#[non_exhaustive]
+pub struct FormatSpeed {
+    /// `dense`, `2:4`, a type of weights, or `stored` for a quantized model as `generate` runs it.
+    pub format: String,
+    /// The bytes of the weights that a token is multiplied with; for a mixture, those of all experts.
+    pub weight_bytes: u64,
+    /// The tokens a second of reading the prompt.
+    pub prefill_tokens_per_second: f64,
+    /// The speed of decoding at each batch size.
+    pub decoding: Vec<BatchSpeed>,
 }
 
 /// What was measured. Each figure is the median of three rounds.
@@ -54,9 +117,38 @@ pub struct Benchmark {
     pub context_tokens: u64,
     /// The speed of decoding, with the choice of each token.
     pub decoding: Vec<DecodingSpeed>,
+    /// Every format that was timed, starting with the dense and the 2:4 one.
+    pub formats: Vec<FormatSpeed>,
 }
 
-/// Times a model with dense and with packed weights.
+/// The formats to time, by their names. All but `stored` have a dense LM head.
+fn formats(job: &BenchJob, spec: &Spec, checkpoint: &Checkpoint) -> Vec<(String, DecodingFormats)> {
+    use WeightType::*;
+    let mut all = Vec::from(
+        [("dense", WeightFormat::Dense), ("2:4", WeightFormat::Sparse24)]
+            .map(|(name, format)| (name.to_owned(), DecodingFormats::chosen(spec, |_| format))),
+    );
+    for &weights in if job.weights.is_empty() { &[Int8, Fp8, Int4, Iq4][..] } else { &job.weights } {
+        let usual = DecodingFormats::chosen(spec, |own| WeightFormat::Quantized(Grid::usual(weights, own.inputs)));
+        all.push((weights.to_string(), usual));
+    }
+    if checkpoint.tensors().iter().any(|tensor| tensor.grid().is_some()) {
+        all.push(("stored".to_owned(), DecodingFormats::smallest(spec, checkpoint)));
+    }
+    all
+}
+
+fn format_speed(format: String, found: &Throughput, batches: &[u64], copy_bytes_per_second: f64) -> FormatSpeed {
+    let Throughput { prefill, weight_bytes, .. } = *found;
+    let speed = |(&batch, &tokens_per_second): (&u64, &f64)| {
+        let share_of_copy = tokens_per_second / batch as f64 * weight_bytes as f64 / copy_bytes_per_second;
+        BatchSpeed { batch, tokens_per_second, share_of_copy }
+    };
+    let decoding = batches.iter().zip(&found.decoding).map(speed).collect();
+    FormatSpeed { format, weight_bytes, prefill_tokens_per_second: prefill, decoding }
+}
+
+/// Times a model with dense, 2:4 and quantized weights.
 pub fn bench(job: &BenchJob, observer: &dyn Observer) -> Result<Benchmark> {
     require(&[(job.batches.iter().all(|batch| (1..=4096).contains(batch)), "--batch must be from 1 to 4096")])?;
     in_pool(|| {
@@ -85,7 +177,8 @@ pub fn bench(job: &BenchJob, observer: &dyn Observer) -> Result<Benchmark> {
 
         let mut arena = Arena::default();
         let workload = Workload { prefill: prefill_tokens, context: context_tokens, steps, batches };
-        let bench = ThroughputBench::new(&mut arena, spec, workload);
+        let (names, formats): (Vec<_>, Vec<_>) = formats(job, spec, &checkpoint).into_iter().unzip();
+        let bench = ThroughputBench::new(&mut arena, spec, workload, &formats);
         if arena.peak() > engine.room() {
             let [needed, room] = [arena.peak(), engine.room()].map(human_bytes);
             return Err(Error::Device(format!(
@@ -93,20 +186,22 @@ pub fn bench(job: &BenchJob, observer: &dyn Observer) -> Result<Benchmark> {
             )));
         }
         engine.reserve(&arena)?;
-        let mut progress = Progress::start(observer, "timing", 2 * (1 + batches.len() as u64));
+        let mut progress = Progress::start(observer, "timing", (formats.len() * (1 + batches.len())) as u64);
         let copy_bytes_per_second = bench.copy_rate(&engine)?;
-        let Throughput { prefill, decoding, dense_bytes, sparse_bytes } =
-            bench.run(&engine, &checkpoint, &mut progress)?;
-        let device_name = engine.info().name.clone();
+        let found = bench.run(&engine, &checkpoint, &mut progress)?;
+        let (dense, sparse) = (&found[0], &found[1]);
+        let rates = dense.decoding.iter().zip(&sparse.decoding).map(|(&dense, &sparse)| Rates::new(dense, sparse));
+        let speed = |(name, found)| format_speed(name, found, batches, copy_bytes_per_second);
         Ok(Benchmark {
-            device_name,
+            device_name: engine.info().name.clone(),
             copy_bytes_per_second,
-            dense_bytes,
-            sparse_bytes,
+            dense_bytes: dense.weight_bytes,
+            sparse_bytes: sparse.weight_bytes,
             prefill_tokens,
-            prefill,
+            prefill: Rates::new(dense.prefill, sparse.prefill),
             context_tokens,
-            decoding,
+            decoding: batches.iter().zip(rates).map(|(&batch, rates)| DecodingSpeed { batch, rates }).collect(),
+            formats: names.into_iter().zip(&found).map(speed).collect(),
         })
     })
 }

@@ -1,6 +1,5 @@
 //! Text from a dense, pruned or quantized model.
 
-use std::collections::HashMap;
 use std::path::PathBuf;
 use std::time::Instant;
 
@@ -13,7 +12,7 @@ use crate::device::Arena;
 use crate::evaluation::require_finite;
 use crate::formats::{Checkpoint, Source, Tokenizer, chat_prompt, read_json};
 use crate::inference::{Detokenizer, Generator, Sampling};
-use crate::model::{Block, BlockLayout, Model, Placement, ProjectionSpec, WeightFormat, decoding_format};
+use crate::model::{Block, DecodingFormats, Model, WeightFormat};
 use crate::types::{DeviceChoice, Error, Event, Level, Observer, Result, human_bytes, require};
 
 /// A prompt to continue.
@@ -104,15 +103,11 @@ pub fn generate(job: &GenerateJob, observer: &dyn Observer) -> Result<Generation
         require_finite(&checkpoint)?;
 
         let (mut engine, mut arena) = (devices::open(job.device, observer)?, Arena::default());
-        let format = |projection: &ProjectionSpec| match job.dense {
-            true => WeightFormat::Dense,
-            false => decoding_format(projection, &checkpoint),
+        let formats = match job.dense {
+            true => DecodingFormats::chosen(spec, |_| WeightFormat::Dense),
+            false => DecodingFormats::smallest(spec, &checkpoint),
         };
-        // Finding a format reads the weights, so it is done once for each projection and not whenever one is asked for.
-        let name = |projection: &ProjectionSpec| projection.layers().swap_remove(0).name;
-        let formats: HashMap<_, _> = spec.projections().map(|own| (name(own), format(own))).collect();
-        let layout = BlockLayout { placement: &|own| Placement::Fixed(formats[&name(own)]), gradients: None };
-        let generator = Generator::new(&mut arena, spec, layout, prompt_tokens, prompt_tokens + most);
+        let generator = Generator::new(&mut arena, spec, &formats, prompt_tokens, prompt_tokens + most);
         if arena.peak() > engine.room() {
             let [needed, room] = [arena.peak(), engine.room()].map(human_bytes);
             return Err(Error::Device(format!(

@@ -11,7 +11,7 @@ mod examine;
 mod generate;
 mod prune;
 
-pub use bench::{BenchJob, Benchmark, bench};
+pub use bench::{BatchSpeed, BenchJob, Benchmark, DecodingSpeed, FormatSpeed, Rates, bench};
 pub use convert::{Conversion, ConvertJob, convert};
 pub use devices::open as open_device;
 pub use doctor::{DeviceCheck, Diagnosis, diagnose};

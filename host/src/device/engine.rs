@@ -57,9 +57,9 @@ impl Engine {
         self.device.info()
     }
 
-    /// Whether the device rounds the operands of a GEMM to int16 where `Gemm::allow_int16` permits.
-    pub fn uses_int16_gemm(&self) -> bool {
-        self.device.uses_int16_gemm()
+    /// Whether the device rounds an operation's operands to int16.
+    pub fn uses_int16(&self, op: &Op) -> bool {
+        self.device.uses_int16(op)
     }
 
     /// The most bytes that an arena may take.

@@ -27,9 +27,9 @@ pub trait Device {
     /// The device's properties.
     fn info(&self) -> &DeviceInfo;
 
-    /// Whether it rounds the operands of a GEMM to int16 where `Gemm::allow_int16` permits. Only such a device gets the
-    /// wider error bound in parity checks.
-    fn uses_int16_gemm(&self) -> bool {
+    /// Whether it rounds an operation's operands to int16, which that operation's contract must permit. Only such a
+    /// device gets the error bound for that in parity checks.
+    fn uses_int16(&self, _op: &Op) -> bool {
         false
     }
 

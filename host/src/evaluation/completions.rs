@@ -4,7 +4,7 @@ use crate::device::{Arena, Engine};
 use crate::formats::Checkpoint;
 use crate::inference::{Generator, Sampling};
 use crate::journal::{Completion, Journal};
-use crate::model::{BlockLayout, Model, Spec};
+use crate::model::{DecodingFormats, Model, Spec, WeightFormat};
 use crate::types::{Error, Result};
 
 /// The prompts are fixed, because a report gets shared and the calibration text may be private.
@@ -19,7 +19,8 @@ impl Completions {
     /// Gives none unless the whole model fits in `own` within `peak`, the memory that the job takes anyway.
     pub fn new(mut own: Arena, peak: u64, spec: &Spec) -> Option<Self> {
         let seq_len = LONGEST_PROMPT + TOKENS;
-        let generator = Generator::new(&mut own, spec, BlockLayout::DENSE, LONGEST_PROMPT, seq_len);
+        let formats = DecodingFormats::chosen(spec, |_| WeightFormat::Dense);
+        let generator = Generator::new(&mut own, spec, &formats, LONGEST_PROMPT, seq_len);
         (own.peak() <= peak && seq_len <= spec.context_length).then_some(Self(generator))
     }
 

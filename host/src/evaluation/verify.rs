@@ -3,7 +3,7 @@
 use serde::Serialize;
 
 use crate::formats::{Checkpoint, Tensor, values};
-use crate::types::{Error, Result, Sparsity};
+use crate::types::{Error, Result, Sparsity, WeightType};
 
 /// The first fault of one tensor.
 #[derive(Clone, Debug, PartialEq, Serialize)]
@@ -48,8 +48,13 @@ fn non_finite(checkpoint: &Checkpoint, tensor: &Tensor) -> Option<String> {
         return None;
     }
     // Floats are scanned as they are stored, and unpacked only to say where a fault is.
-    if tensor.grid().is_none() {
-        find(&checkpoint.as_stored(tensor))?;
+    match tensor.grid() {
+        None => _ = find(&checkpoint.as_stored(tensor))?,
+        // Only fp8 has a code for NaN, and no other level takes such a scale to infinity.
+        Some(grid) if grid.weights != WeightType::Fp8 && checkpoint.all_scales(tensor, |scale| scale.abs() < 1e30) => {
+            return None;
+        }
+        Some(_) => {}
     }
     let index = checkpoint.position(tensor, find)?;
     Some(format!("holds NaN or infinity at {}", place(tensor, index)))

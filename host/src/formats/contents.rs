@@ -62,6 +62,19 @@ impl Checkpoint {
         (0..rows).step_by(step as usize).map_while(move |top| self.quantized_rows(tensor, top..rows.min(top + step)))
     }
 
+    /// Whether a tensor is quantized, and every one of its scales passes a test. It reads no codes that lie apart.
+    pub fn all_scales(&self, tensor: &Tensor, test: impl Fn(f32) -> bool) -> bool {
+        let scales = match &tensor.encoding {
+            Encoding::Quantized(QuantizedParts { scales, scale_shard, scale_type, .. }) => {
+                let map = &self.shards[scale_shard.unwrap_or(tensor.shard)].map;
+                Some(values::decode(*scale_type, &map[scales.clone()]))
+            }
+            Encoding::Gguf(parts) => parts.unordered_scales(&self.shards[tensor.shard].map),
+            _ => None,
+        };
+        scales.is_some_and(|scales| scales.into_iter().all(test))
+    }
+
     fn quantized_rows(&self, tensor: &Tensor, rows: Range<u64>) -> Option<Quantized> {
         let map = &self.shards[tensor.shard].map;
         let QuantizedParts { grid, scales, scale_shard, scale_type, indices } = match &tensor.encoding {

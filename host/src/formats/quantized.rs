@@ -33,6 +33,20 @@ pub(super) struct QuantizedParts {
 }
 
 impl Quantized {
+    /// Rounds whole groups of weights to their nearest levels, under scales that just reach the largest of each.
+    pub fn nearest(grid: Grid, weights: &[f32]) -> Self {
+        let (levels, size) = (grid.weights.levels(), grid.group_size as usize);
+        let (mut codes, highest) = (vec![0; weights.len()], levels.level(levels.codes()[1]));
+        let groups = codes.par_chunks_mut(size).zip(weights.par_chunks(size)).with_min_len(256);
+        let round = |(codes, weights): (&mut [i8], &[f32])| {
+            let scale = Levels::storable(weights.iter().fold(0.0, |top, weight| weight.abs().max(top)) / highest);
+            codes.iter_mut().zip(weights).for_each(|(code, weight)| *code = levels.nearest(weight / scale) as i8);
+            scale
+        };
+        let scales = groups.map(round).collect();
+        Self { grid, codes, scales }
+    }
+
     /// Each weight's level times its scale, rounded to a float type.
     pub fn expand(&self, precision: Precision) -> Vec<u8> {
         let mut bytes = vec![0; self.codes.len() * precision.bytes()];
@@ -182,6 +196,12 @@ mod tests {
                 assert_eq!(stream.unpack(&stream.pack(&codes)), codes, "{weights} x {width}");
             }
         }
+    }
+
+    #[test]
+    fn the_nearest_levels_reach_each_groups_largest_weight() {
+        let found = Quantized::nearest(Grid::new(Int4, 4), &[3.5, -1.2, 0.3, 0.0, 0.0, -14.0, 5.1, 2.0]);
+        assert_eq!((found.codes, found.scales), (vec![7, -2, 1, 0, 0, -7, 3, 1], vec![0.5, 2.0]));
     }
 
     #[test]

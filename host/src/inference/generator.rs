@@ -6,7 +6,7 @@ use super::decoder::{Decoder, DecoderShape, Weights};
 use super::sampling::Sampling;
 use crate::device::{Arena, Engine};
 use crate::formats::Checkpoint;
-use crate::model::{BlockLayout, KernelPolicy, Network, Spec, Transfer};
+use crate::model::{DecodingFormats, KernelPolicy, Network, Spec, Transfer};
 use crate::types::Result;
 
 /// The memory to continue one prompt.
@@ -19,10 +19,10 @@ pub struct Generator {
 
 impl Generator {
     /// Plans for prompts of up to `prefill` tokens, and for `seq_len` tokens in all.
-    pub fn new(arena: &mut Arena, spec: &Spec, layout: BlockLayout, prefill: u64, seq_len: u64) -> Self {
+    pub fn new(arena: &mut Arena, spec: &Spec, formats: &DecodingFormats, prefill: u64, seq_len: u64) -> Self {
         let shape = DecoderShape { sequences: 1, seq_len, prefill };
         Self {
-            network: Network::new(arena, spec, prefill, layout),
+            network: Network::for_decoding(arena, spec, prefill, formats),
             transfer: Transfer::new(arena),
             decoder: Decoder::new(arena, spec, shape, KernelPolicy::LowLatency),
         }

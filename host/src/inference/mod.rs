@@ -15,4 +15,4 @@ pub use decoder::{DecodeSession, Decoder, DecoderShape, Weights};
 pub use detokenizer::Detokenizer;
 pub use generator::Generator;
 pub use sampling::Sampling;
-pub use throughput::{DecodingSpeed, Rates, Throughput, ThroughputBench, Workload};
+pub use throughput::{Throughput, ThroughputBench, Workload};

@@ -1,48 +1,18 @@
-//! Times prefill and decoding with dense and with 2:4 weights, on the paths that `generate` takes.
+//! Times prefill and decoding in some formats of weights, on the paths that `generate` takes.
 
 use std::time::Instant;
 
 use rayon::prelude::*;
-use serde::Serialize;
 use tb_kernels::ops::{Convert, Fill};
 
 use super::decoder::{Decoder, DecoderShape, Weights};
 use super::sampling::argmax;
 use crate::device::{Arena, Engine, View};
 use crate::formats::Checkpoint;
-use crate::model::{BlockLayout, KernelPolicy, Network, Placement, Spec, Transfer, WeightFormat};
+use crate::model::{DecodingFormats, KernelPolicy, Network, Spec, Transfer};
 use crate::types::{DType, Matrix, Progress, Result};
 
 const ROUNDS: usize = 3;
-
-/// Tokens a second.
-#[derive(Clone, Copy, Debug, PartialEq, Serialize)]
-#[non_exhaustive]
-pub struct Rates {
-    /// With dense weights.
-    pub dense: f64,
-    /// With packed 2:4 weights.
-    pub sparse: f64,
-    /// The sparse rate over the dense one.
-    pub speed_up: f64,
-}
-
-/// How fast a batch is continued.
-#[derive(Clone, Copy, Debug, PartialEq, Serialize)]
-#[non_exhaustive]
-pub struct DecodingSpeed {
-    /// The sequences that are decoded at once.
-    pub batch: u64,
-    /// The tokens a second of all sequences together.
-    #[serde(flatten)]
-    pub rates: Rates,
-}
-
-impl Rates {
-    fn new(dense: f64, sparse: f64) -> Self {
-        Self { dense, sparse, speed_up: sparse / dense }
-    }
-}
 
 /// What is timed.
 #[derive(Clone, Copy)]
@@ -57,24 +27,21 @@ pub struct Workload<'a> {
     pub batches: &'a [u64],
 }
 
-/// What was measured.
+/// What was measured of one format.
 pub struct Throughput {
-    /// The speed of the prefill.
-    pub prefill: Rates,
-    /// The speed of decoding at each batch size.
-    pub decoding: Vec<DecodingSpeed>,
-    /// The bytes of dense weights that a token is multiplied by.
-    pub dense_bytes: u64,
-    /// The bytes of 2:4 weights that a token is multiplied by.
-    pub sparse_bytes: u64,
+    /// The tokens a second of the prefill.
+    pub prefill: f64,
+    /// The tokens a second of all sequences together, at each batch size.
+    pub decoding: Vec<f64>,
+    /// The bytes of the weights that a token is multiplied by.
+    pub weight_bytes: u64,
 }
 
 /// The memory of the benchmark. One format of the model is on the device at a time.
 pub struct ThroughputBench<'a> {
     workload: Workload<'a>,
     transfer: Transfer,
-    dense: Variant,
-    sparse: Variant,
+    variants: Vec<Variant>,
     copy: [Matrix; 2],
 }
 
@@ -100,13 +67,12 @@ fn timed(engine: &Engine, work: impl FnOnce() -> Result<()>) -> Result<f64> {
 }
 
 impl<'a> ThroughputBench<'a> {
-    /// Plans for a model's spec.
-    pub fn new(arena: &mut Arena, spec: &Spec, workload: Workload<'a>) -> Self {
+    /// Plans for a model's spec, in each of some formats.
+    pub fn new(arena: &mut Arena, spec: &Spec, workload: Workload<'a>, formats: &[DecodingFormats]) -> Self {
         let (transfer, Workload { prefill, context, steps, batches }) = (Transfer::new(arena), workload);
-        let [dense, sparse] = [WeightFormat::Dense, WeightFormat::Sparse24].map(|format| {
+        let variant = |formats| {
             arena.phase(|arena| {
-                let layout = BlockLayout { placement: &|_| Placement::Fixed(format), gradients: None };
-                let network = Network::new(arena, spec, prefill.max(context), layout);
+                let network = Network::for_decoding(arena, spec, prefill.max(context), formats);
                 let mut decoder = |sequences, seq_len, prefill| {
                     let shape = DecoderShape { sequences, seq_len, prefill };
                     arena.phase(|arena| Decoder::new(arena, spec, shape, KernelPolicy::LowLatency))
@@ -117,13 +83,14 @@ impl<'a> ThroughputBench<'a> {
                     batches: batches.iter().map(|&batch| decoder(batch, context + steps, context)).collect(),
                 }
             })
-        });
+        };
+        let variants = formats.iter().map(variant).collect();
         // The copy is no larger than the model, so that a cache helps both alike.
         let copy = arena.phase(|arena| {
             let count = (arena.peak() / 8).min(1 << 28);
             [(); 2].map(|()| arena.matrix(DType::F32, 1, count))
         });
-        Self { workload, transfer, dense, sparse, copy }
+        Self { workload, transfer, variants, copy }
     }
 
     /// The bytes that a plain copy reads and writes in a second.
@@ -134,33 +101,18 @@ impl<'a> ThroughputBench<'a> {
         Ok(16.0 * source.bytes() as f64 / median_seconds(|| timed(engine, copies))?)
     }
 
-    /// Times both formats. `progress` counts one step for each rate.
-    pub fn run(&self, engine: &Engine, checkpoint: &Checkpoint, progress: &mut Progress) -> Result<Throughput> {
-        let (dense_prefill, dense_decoding) = self.rates(engine, &self.dense, checkpoint, progress)?;
-        let (sparse_prefill, sparse_decoding) = self.rates(engine, &self.sparse, checkpoint, progress)?;
-        let rates = dense_decoding.into_iter().zip(sparse_decoding).map(|(dense, sparse)| Rates::new(dense, sparse));
-        Ok(Throughput {
-            prefill: Rates::new(dense_prefill, sparse_prefill),
-            decoding: self
-                .workload
-                .batches
-                .iter()
-                .zip(rates)
-                .map(|(&batch, rates)| DecodingSpeed { batch, rates })
-                .collect(),
-            dense_bytes: self.dense.network.weight_bytes(),
-            sparse_bytes: self.sparse.network.weight_bytes(),
-        })
+    /// Times each format. `progress` counts one step for each rate.
+    pub fn run(&self, engine: &Engine, checkpoint: &Checkpoint, progress: &mut Progress) -> Result<Vec<Throughput>> {
+        self.variants.iter().map(|variant| self.time(engine, variant, checkpoint, progress)).collect()
     }
 
-    /// The tokens a second of one format's prefill, and of its decoding at each batch size.
-    fn rates(
+    fn time(
         &self,
         engine: &Engine,
         Variant { network, prefill, batches }: &Variant,
         checkpoint: &Checkpoint,
         progress: &mut Progress,
-    ) -> Result<(f64, Vec<f64>)> {
+    ) -> Result<Throughput> {
         network.load(engine, self.transfer, checkpoint)?;
         let (session, tokens) = (prefill.start(engine, Weights::Resident(network), 1)?, self.workload.prefill);
         let prompt = random_prompt(&mut fastrand::Rng::with_seed(0), &network.spec, tokens);
@@ -168,7 +120,8 @@ impl<'a> ThroughputBench<'a> {
         progress.advance(1)?;
         let decode_rate =
             |decoder| self.decode_rate(engine, network, decoder).and_then(|rate| progress.advance(1).map(|()| rate));
-        Ok((prefill_rate, batches.iter().map(decode_rate).collect::<Result<_>>()?))
+        let decoding = batches.iter().map(decode_rate).collect::<Result<_>>()?;
+        Ok(Throughput { prefill: prefill_rate, decoding, weight_bytes: network.weight_bytes() })
     }
 
     fn decode_rate(&self, engine: &Engine, network: &Network, decoder: &Decoder) -> Result<f64> {

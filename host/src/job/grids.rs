@@ -8,9 +8,6 @@ use crate::model::Model;
 use crate::stages::Selection;
 use crate::types::{Embeddings, Error, Format, Grid, Method, Quantization, Result, WeightType, require};
 
-/// The group size of a job that names none, if it divides every layer.
-const USUAL_GROUP_SIZE: u64 = 64;
-
 /// Gives the chosen tensors, and the embeddings if they are quantized, their grids in `selection`.
 pub fn choose_grids<'a>(
     job: &Job,
@@ -87,7 +84,7 @@ fn group_size(job: &Job, weights: WeightType, format: Format, layers: &[&Tensor]
     match job.group_size.map(|size| (size, misfit(size))) {
         // GGUF stores a scale for every 32 weights, so larger groups would save nothing.
         None if format == Format::Gguf || weights == WeightType::Iq4 => Ok(smallest),
-        None => Ok(nearest(USUAL_GROUP_SIZE)),
+        None => Ok(nearest(Grid::USUAL_GROUP_SIZE)),
         Some((size, None)) => Ok(size),
         Some((size, Some(layer))) => Err(Error::Usage(format!(
             "--group-size {size} does not divide the {} inputs of {}; choose --group-size {}, or --exclude such layers",

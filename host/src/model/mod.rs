@@ -25,6 +25,7 @@ mod projection;
 mod router;
 
 mod attention;
+mod decoding_formats;
 mod mlp;
 
 mod moe;
@@ -48,6 +49,7 @@ mod tape;
 
 pub use block::Block;
 pub use checked::Model;
+pub use decoding_formats::DecodingFormats;
 pub use embedding::Embedder;
 pub use head::Head;
 pub use loss::{Loss, LossGradients, LossOptions, Prediction, Target, TokenLoss};
@@ -55,7 +57,7 @@ pub use memory::BlockLayout;
 pub use network::Network;
 pub use parameter::{Parameter, Placement};
 pub use pass::{Activations, Gradients, KvAccess, Pass};
-pub use projection::{Inputs, Projection, decoding_format, holds};
+pub use projection::{Inputs, Projection, holds};
 pub use rope::RopeTables;
 pub use spec::{BlockSpec, Layer, MlpSpec, OperatorSpec, ProjectionKind, ProjectionSpec, Spec};
 pub use sublayer::Sublayer;

@@ -1,12 +1,14 @@
 //! A whole model on the device, for the passes that cannot go a block at a time.
 
 use super::block::Block;
+use super::decoding_formats::DecodingFormats;
 use super::embedding::Embedder;
 use super::head::Head;
 use super::memory::BlockLayout;
 use super::spec::Spec;
 use super::transfer::Transfer;
-use crate::device::{Arena, Engine, View};
+use super::weight::WeightFormat;
+use crate::device::{Arena, Engine};
 use crate::formats::Checkpoint;
 use crate::types::{DType, Result};
 
@@ -27,25 +29,33 @@ impl Network {
     /// Plans a model whose embedder takes up to so many tokens at once.
     pub fn new(arena: &mut Arena, spec: &Spec, tokens: u64, layout: BlockLayout) -> Self {
         let blocks = layout.resident(arena, spec);
-        Self::around(arena, spec, tokens, blocks)
+        Self::around(arena, spec, tokens, blocks, WeightFormat::Dense)
+    }
+
+    /// Plans the same for forward passes alone, in some formats.
+    pub fn for_decoding(arena: &mut Arena, spec: &Spec, tokens: u64, formats: &DecodingFormats) -> Self {
+        let layout = BlockLayout { placement: &|projection| formats.placement(projection), gradients: None };
+        let blocks = layout.resident(arena, spec);
+        Self::around(arena, spec, tokens, blocks, formats.head)
     }
 
     /// Plans a model of which only one block is on the device at a time. Its user loads each block before it runs it.
     pub fn streamed(arena: &mut Arena, spec: &Spec, tokens: u64) -> Self {
         let blocks = BlockLayout::DENSE.streamed(arena, spec);
-        Self::around(arena, spec, tokens, blocks)
+        Self::around(arena, spec, tokens, blocks, WeightFormat::Dense)
     }
 
-    fn around(arena: &mut Arena, spec: &Spec, tokens: u64, blocks: Vec<Block>) -> Self {
-        let head = Head::new(arena, spec);
-        let table = if spec.is_tied() { head.weights } else { arena.like(head.weights, DType::Bf16) };
+    fn around(arena: &mut Arena, spec: &Spec, tokens: u64, blocks: Vec<Block>, head: WeightFormat) -> Self {
+        let head = Head::in_format(arena, spec, head);
+        let table =
+            if spec.is_tied() { head.weights } else { arena.matrix(DType::Bf16, spec.vocab_size, spec.hidden_size) };
         Self { spec: spec.clone(), embedder: Embedder::with_table(arena, spec, table, tokens), blocks, head }
     }
 
     /// The bytes of weights that one token is multiplied by, if it goes to every expert.
     pub fn weight_bytes(&self) -> u64 {
         let projections = self.blocks.iter().flat_map(Block::projections);
-        projections.map(|projection| projection.weight().bytes()).sum::<u64>() + self.head.weights.bytes() as u64
+        projections.map(|projection| projection.weight().bytes()).sum::<u64>() + self.head.active.bytes()
     }
 
     /// Loads all its tensors.

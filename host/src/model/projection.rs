@@ -12,7 +12,7 @@ use super::transfer::Transfer;
 use super::weight::{Weight, WeightFormat};
 use super::workspace::Workspace;
 use crate::device::{Engine, View, gemm};
-use crate::formats::{Checkpoint, Tensor};
+use crate::formats::Checkpoint;
 use crate::types::{DType, Matrix, Result};
 
 /// The rows that a projection reads for a batch, or the gradients of those that it writes.
@@ -43,18 +43,12 @@ impl Inputs {
     }
 }
 
-/// The format in which a decode step reads the fewest bytes of a projection.
-pub fn decoding_format(spec: &ProjectionSpec, checkpoint: &Checkpoint) -> WeightFormat {
-    let quantized = checkpoint.get(&spec.layers()[0].name).and_then(Tensor::grid).map(WeightFormat::Quantized);
-    quantized.filter(|&format| fits(format, spec, checkpoint)).unwrap_or_else(|| smallest_format(spec, checkpoint))
-}
-
 /// The smallest format of bf16 weights that holds all of a projection's tensors in a checkpoint.
-fn smallest_format(spec: &ProjectionSpec, checkpoint: &Checkpoint) -> WeightFormat {
+pub(super) fn smallest_format(spec: &ProjectionSpec, checkpoint: &Checkpoint) -> WeightFormat {
     WeightFormat::COMPRESSED.into_iter().find(|&format| fits(format, spec, checkpoint)).unwrap_or(WeightFormat::Dense)
 }
 
-fn fits(format: WeightFormat, spec: &ProjectionSpec, checkpoint: &Checkpoint) -> bool {
+pub(super) fn fits(format: WeightFormat, spec: &ProjectionSpec, checkpoint: &Checkpoint) -> bool {
     format.supports(spec.inputs) && holds(format, spec, checkpoint)
 }
 

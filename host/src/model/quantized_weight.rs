@@ -1,11 +1,15 @@
 //! Weights that stay quantized on the device.
 
+use half::bf16;
 use tb_kernels::ops::{Decompress, QuantizedLinear};
 
 use super::transfer::Transfer;
 use crate::device::{Arena, Engine, View};
-use crate::formats::{Checkpoint, Tensor, values};
-use crate::types::{DType, Error, Grid, Matrix, Precision, Result};
+use crate::formats::{Checkpoint, Quantized, Tensor, values};
+use crate::types::{DType, Grid, Matrix, Precision, Result};
+
+/// The weights that are rounded at once, few enough for the allocator to reuse their buffers.
+const ROUNDED_WEIGHTS: u64 = 1 << 21;
 
 /// Codes and scales, as [`QuantizedLinear`] takes them.
 #[derive(Clone, Copy)]
@@ -24,8 +28,7 @@ impl QuantizedWeight {
 
     /// Whether a tensor is on this grid, with scales that bf16 holds. Those of another quantizer may need more bits.
     pub(super) fn holds(grid: Grid, checkpoint: &Checkpoint, tensor: &Tensor) -> bool {
-        tensor.grid() == Some(grid)
-            && checkpoint.quantized_runs(tensor).all(|rows| rows.scales_as(Precision::Bf16).is_some())
+        tensor.grid() == Some(grid) && checkpoint.all_scales(tensor, |scale| bf16::from_f32(scale).to_f32() == scale)
     }
 
     pub(super) fn new(arena: &mut Arena, grid: Grid, outputs: u64, inputs: u64) -> Self {
@@ -38,7 +41,7 @@ impl QuantizedWeight {
         Self { codes: self.codes.rows_in(rows.clone()), scales: self.scales.rows_in(rows), ..self }
     }
 
-    /// Fills it from a tensor that it [holds](Self::holds).
+    /// Fills it from a tensor. One on another grid, or on none, is rounded to the nearest levels.
     pub(super) fn load(
         self,
         engine: &Engine,
@@ -46,15 +49,21 @@ impl QuantizedWeight {
         checkpoint: &Checkpoint,
         tensor: &Tensor,
     ) -> Result<()> {
-        if tensor.grid() != Some(self.grid) {
-            return Err(Error::Internal(format!("{} is not on the planned grid", tensor.name)));
-        }
         let mut top = 0;
-        checkpoint.quantized_runs(tensor).try_for_each(|run| {
+        let mut upload = |run: Quantized| {
             let Self { codes, scales, .. } = self.rows_in(top..top + run.codes.len() as u64 / tensor.width());
             top += codes.rows;
             transfer.upload(engine, &run.fields(), DType::U32, codes)?;
             transfer.upload(engine, &values::encode(Precision::Bf16, &run.scales), DType::Bf16, scales)
+        };
+        if tensor.grid() == Some(self.grid) {
+            return checkpoint.quantized_runs(tensor).try_for_each(upload);
+        }
+        let precision = tensor.precision().unwrap_or(Precision::F32);
+        let step = ROUNDED_WEIGHTS.next_multiple_of(tensor.width()) as usize * precision.bytes();
+        checkpoint.try_runs(tensor, |_, run| {
+            run.chunks(step)
+                .try_for_each(|rows| upload(Quantized::nearest(self.grid, &values::decode(precision, rows))))
         })
     }
 

@@ -135,8 +135,8 @@ impl Weight {
 
     /// Fills it from a tensor of its shape.
     ///
-    /// A tensor that is stored in this format is copied as it is. Any other is compressed on the device, as many rows
-    /// at a time as fit in `staging`, which is bf16. Weights that the format cannot hold are then lost.
+    /// A tensor that is stored in this format is copied as it is. Any other is rounded on the host, or pruned on the
+    /// device as many rows at a time as fit in `staging`, which is bf16. What the format cannot hold is then lost.
     pub fn load(
         self,
         engine: &Engine,

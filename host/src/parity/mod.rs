@@ -20,7 +20,7 @@ use crate::device::{Engine, Op};
 /// Runs one case of the operation `name`, one of [`Op::NAMES`]. A failure says where and how it differs.
 pub fn check(engine: &mut Engine, name: &str, draw: Draw) -> Result<(), String> {
     let case = cases::build(name, draw).ok_or_else(|| format!("{name} has no parity case"))?;
-    let tolerances = oracle::tolerances(&case.image, case.op, case.has_small_integers, engine.uses_int16_gemm());
+    let tolerances = oracle::tolerances(&case.image, case.op, case.has_small_integers, engine.uses_int16(&case.op));
     let verdict = (|| {
         let actual = case.run(engine)?;
         if tolerances.is_empty() {

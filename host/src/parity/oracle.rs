@@ -16,15 +16,15 @@ pub type Intervals = Vec<(f32, f32)>;
 pub type Tolerances = Vec<(&'static str, Intervals)>;
 
 /// The tolerances of an operation on one device. There are none if it must match the reference bit for bit.
-pub fn tolerances(image: &Image, op: Op, small_integers: bool, uses_int16_gemm: bool) -> Tolerances {
+pub fn tolerances(image: &Image, op: Op, small_integers: bool, uses_int16: bool) -> Tolerances {
     match op {
         Op::Gemm(op) if op.a.dtype == DType::Bf16 => {
             // Only a device that does round its operands to int16 gets the wider bound for it.
-            let op = Gemm { allow_int16: op.allow_int16 && uses_int16_gemm, ..op };
+            let op = Gemm { allow_int16: op.allow_int16 && uses_int16, ..op };
             vec![("out", gemm(image, op, small_integers))]
         }
         Op::Linear(op) => vec![("out", linear(image, op, small_integers))],
-        Op::QuantizedLinear(op) => vec![("out", quantized_linear(image, op, small_integers))],
+        Op::QuantizedLinear(op) => vec![("out", quantized_linear(image, op, small_integers, uses_int16))],
         Op::Attention(op) => attention(image, op),
         Op::AttentionDecode(op) => attention_decode(image, op),
         Op::AttentionBackward(op) => attention_backward(image, op),
@@ -58,7 +58,7 @@ fn dot<'a>(a: impl IntoIterator<Item = &'a f64>, b: impl IntoIterator<Item = &'a
 /// Products of bf16 values are exact in f32, so a sum of depth k in any order errs by k + 2 steps of `Σ |a b|` at
 /// most, and not at all on small integers.
 fn gemm(image: &Image, op: Gemm, small_integers: bool) -> Intervals {
-    product(image, op, &rows(image, op.b, op.b_mn_major), 0.0, small_integers)
+    product(image, op, &rows(image, op.b, op.b_mn_major), Rounding::AsGemm, small_integers)
 }
 
 /// Expands packed weights, and bounds the layer as the GEMM that it equals.
@@ -70,22 +70,43 @@ fn linear(image: &Image, op: Linear, small_integers: bool) -> Intervals {
             row[kept as usize / 2 * 4 + member as usize] = weight;
         }
     }
-    product(image, op.as_gemm(), &weights, 0.0, small_integers)
+    product(image, op.as_gemm(), &weights, Rounding::AsGemm, small_integers)
 }
 
-/// The same for quantized weights, which a device may round to bf16.
-fn quantized_linear(image: &Image, op: QuantizedLinear, small_integers: bool) -> Intervals {
+/// The same for quantized weights. A device either rounds those to bf16, or the inputs to int16.
+fn quantized_linear(image: &Image, op: QuantizedLinear, small_integers: bool, uses_int16: bool) -> Intervals {
     let weight = |feature, col| {
         let scale = image.value(op.scales, (feature, col / (op.input.cols / op.scales.cols)));
         f64::from(packed_level(op.levels, col, |index| image.word(op.codes, (feature, index))) * scale)
     };
     let weights = (0..op.out.cols).map(|feature| (0..op.input.cols).map(|col| weight(feature, col)).collect());
-    product(image, op.expanded(Matrix::ABSENT).as_gemm(), &Vec::from_iter(weights), BF16_STEP, small_integers)
+    let rounding = if uses_int16 { Rounding::RunsOfAToInt16 } else { Rounding::BToBf16 };
+    product(image, op.expanded(Matrix::ABSENT).as_gemm(), &Vec::from_iter(weights), rounding, small_integers)
 }
 
-/// Each element of `b` may err by the share `b_error` of itself.
-fn product(image: &Image, op: Gemm, b: &[Vec<f64>], b_error: f64, small_integers: bool) -> Intervals {
+/// What a product may round before it multiplies.
+#[derive(Clone, Copy, PartialEq)]
+enum Rounding {
+    /// What the GEMM itself allows.
+    AsGemm,
+    BToBf16,
+    /// As [`QuantizedLinear`] states it.
+    RunsOfAToInt16,
+}
+
+/// How far each input of a [`QuantizedLinear`] may move when it is rounded to int16.
+fn moves_in_runs(row: &[f64]) -> Vec<f64> {
+    let largest = |run: &[f64]| run.iter().fold(2f64.powi(-112), |top, value| value.abs().max(top));
+    row.chunks(8).flat_map(|run| [Gemm::INT16_TOLERANCE * largest(run); 8]).collect()
+}
+
+fn product(image: &Image, op: Gemm, b: &[Vec<f64>], rounding: Rounding, small_integers: bool) -> Intervals {
     let a = rows(image, op.a, op.a_mn_major);
+    let b_error = if rounding == Rounding::BToBf16 { BF16_STEP } else { 0.0 };
+    let run_moves: Vec<_> = match rounding {
+        Rounding::RunsOfAToInt16 if !small_integers => a.iter().map(|row| moves_in_runs(row)).collect(),
+        _ => vec![Vec::new(); a.len()],
+    };
     let share = if small_integers { 0.0 } else { b_error + (1.0 + b_error) * (op.depth() + 2) as f64 * F32_STEP };
     // Rounding to int16 moves each element by at most this share of its row's L2 norm.
     let int16_error = if op.allow_int16 && !small_integers { Gemm::INT16_TOLERANCE } else { 0.0 };
@@ -97,7 +118,8 @@ fn product(image: &Image, op: Gemm, b: &[Vec<f64>], b_error: f64, small_integers
         let old = if op.epilogue.accumulates() { image.value(op.out, (row as u64, col as u64)).into() } else { 0.0 };
         let (sum, size) = dot(&a[row], &b[col]);
         let ([a_move, a_size], [b_move, b_size]) = (a_moves[row], b_moves[col]);
-        let moved = a_move * b_size + b_move * a_size + a_move * b_move * op.depth() as f64;
+        let moved =
+            a_move * b_size + b_move * a_size + a_move * b_move * op.depth() as f64 + dot(&run_moves[row], &b[col]).1;
         interval(op.out.dtype, old + sum, moved + share * (f64::abs(old) + size + moved))
     };
     (0..a.len() * b.len()).into_par_iter().map(element).collect()

@@ -50,6 +50,8 @@ pub struct Grid {
 impl Grid {
     /// The group sizes that a job can ask for.
     pub const GROUP_SIZES: [u64; 3] = [32, 64, 128];
+    /// The group size of a job that names none, if it divides every layer.
+    pub const USUAL_GROUP_SIZE: u64 = 64;
     /// That of int8 embeddings, which is GGUF's Q8_0.
     pub const EMBEDDINGS: Self = Self::new(WeightType::Int8, 32);
     /// The inputs of a super-block.
@@ -58,6 +60,16 @@ impl Grid {
     /// The grid on which every group has a free scale.
     pub const fn new(weights: WeightType, group_size: u64) -> Self {
         Self { weights, group_size, super_blocks: false }
+    }
+
+    /// The grid of a layer of so many inputs, in a job that names no group size and does not write GGUF.
+    pub fn usual(weights: WeightType, width: u64) -> Self {
+        let group_size = match weights {
+            WeightType::Fp8 => width,
+            WeightType::Iq4 => Self::GROUP_SIZES[0],
+            _ => Self::USUAL_GROUP_SIZE,
+        };
+        Self::new(weights, group_size)
     }
 
     /// That of GGUF's IQ4_XS for iq4, and of its Q3_K for int3.

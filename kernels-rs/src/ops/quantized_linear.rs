@@ -10,7 +10,10 @@ use crate::matrix::{DType, Matrix};
 use crate::thin::{self, Tile, WARPS};
 use crate::{Entry, Kernel};
 
-/// `input weightsᵀ` with f32 sums, where a weight is `level * scale` and may be rounded to bf16.
+/// `input weightsᵀ` with f32 sums, where a weight is `level * scale`.
+///
+/// A device may round each weight to bf16. Or it may round the inputs to int16, which moves each by at most 2^-15 of
+/// the largest in its aligned run of eight, or of 2^-112 if that is more. An infinite input may then give NaN.
 ///
 /// The rows of the input and of the codes start on 16 bytes, and [`Self::STEP`] divides K.
 #[repr(C)]

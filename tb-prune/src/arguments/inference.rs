@@ -3,7 +3,7 @@
 use std::path::PathBuf;
 
 use clap::Args;
-use tb_prune_host::{BenchJob, DeviceChoice, GenerateJob};
+use tb_prune_host::{BenchJob, DeviceChoice, GenerateJob, WeightType};
 
 #[derive(Args)]
 pub struct Generate {
@@ -53,6 +53,9 @@ impl From<Generate> for GenerateJob {
 pub struct Bench {
     /// A folder (dense, pruned, quantized or packed), a .tbm or .gguf file, or a hub name
     model: PathBuf,
+    /// The types to time beside dense and 2:4 weights [default: int8,fp8,int4,iq4]
+    #[arg(long, value_name = "TYPE,TYPE", value_delimiter = ',')]
+    weights: Vec<WeightType>,
     /// Sequences to decode at once [default: 1,4,16,64 on a GPU, 1,4 on a CPU]
     #[arg(long, value_name = "N,N", value_delimiter = ',')]
     batch: Vec<u64>,
@@ -67,6 +70,7 @@ pub struct Bench {
 impl From<Bench> for BenchJob {
     fn from(flags: Bench) -> Self {
         let mut job = Self::new(flags.model);
+        job.weights = flags.weights;
         job.batches = flags.batch;
         job.prefill_tokens = flags.prefill;
         job.device = flags.device;

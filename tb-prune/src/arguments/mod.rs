@@ -110,9 +110,9 @@ pub enum Command {
         /// A folder, a .safetensors file, a shard index or a hub name
         model: PathBuf,
     },
-    /// Continue a prompt, with sparse kernels for 2:4 layers
+    /// Continue a prompt, with the kernels for 2:4 and quantized layers
     Generate(inference::Generate),
-    /// Time a model with dense and with packed weights on this machine
+    /// Time a model with dense, 2:4 and quantized weights on this machine
     Bench(inference::Bench),
     /// Store a model in another format
     Convert(Convert),

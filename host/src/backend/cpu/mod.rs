@@ -12,7 +12,6 @@ mod elementwise;
 mod gemm;
 mod gemm_int16;
 mod gemv;
-mod gemv_quantized;
 mod generic;
 mod losses;
 mod masks;

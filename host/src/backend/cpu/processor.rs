@@ -2,15 +2,15 @@
 
 use std::sync::{Mutex, MutexGuard, PoisonError};
 
+use tb_kernels::Levels;
 use tb_kernels::ops::{Epilogue, Gemm, Linear};
 
 use super::convert::narrow;
-use super::pack_bf16::PackedB;
+use super::pack_bf16::{Line, PackedB};
 use super::pack_int16::PackedInt16;
 use super::tier::Tier;
 use super::{
-    attention, attention_backward, elementwise, gemm, gemm_int16, gemv, gemv_quantized, generic, losses, masks,
-    solvers, spmm, tile,
+    attention, attention_backward, elementwise, gemm, gemm_int16, gemv, generic, losses, masks, solvers, spmm, tile,
 };
 use crate::backend::host::{F32_FMA, Processor};
 use crate::device::{self, Op};
@@ -23,8 +23,8 @@ pub struct Cpu {
     packed_bf16: Mutex<PackedB>,
     /// Both operands of an int16 GEMM.
     packed_int16: Mutex<[PackedInt16; 2]>,
-    /// The tokens of a GEMV, widened to f32.
-    gemv_input: Mutex<Vec<f32>>,
+    /// The tokens of a GEMV, arranged for the format of its weights.
+    gemv_input: Mutex<Vec<Line>>,
 }
 
 impl Cpu {
@@ -86,7 +86,7 @@ impl Cpu {
     unsafe fn gemm(&self, op: &Gemm) -> Result<()> {
         // SAFETY: the caller guarantees the contract, which allows int16 only for bf16 operands.
         unsafe {
-            if op.allow_int16 && self.uses_int16_gemm() {
+            if self.uses_int16(&Op::Gemm(*op)) {
                 let [a, b] = &mut *lock(&self.packed_int16);
                 gemm_int16::run(self.tier, op, a, b);
                 return Ok(());
@@ -108,7 +108,7 @@ impl Cpu {
         // SAFETY: the caller guarantees the contract, and each kernel gets a weight format that it reads.
         unsafe {
             if op.out.rows <= gemv::MAX_TOKENS {
-                gemv::run(self.tier, op, &mut lock(&self.gemv_input));
+                gemv::linear(self.tier, op, &mut lock(&self.gemv_input));
             } else if op.indices.is_present() {
                 spmm::run(self.tier, op);
             } else {
@@ -143,9 +143,13 @@ impl Processor for Cpu {
         }
     }
 
-    fn uses_int16_gemm(&self) -> bool {
-        // AMX runs only where the user named it, so it gets every bf16 GEMM.
-        self.tier.name() != CpuTier::Amx
+    fn uses_int16(&self, op: &Op) -> bool {
+        match op {
+            // AMX runs only where the user named it, so it gets every bf16 GEMM.
+            Op::Gemm(op) => op.allow_int16 && self.tier.name() != CpuTier::Amx,
+            Op::QuantizedLinear(op) => op.levels != Levels::Fp8,
+            _ => false,
+        }
     }
 
     unsafe fn execute(&self, op: &Op) -> Result<()> {
@@ -185,7 +189,7 @@ macro_rules! define_dispatch {
                     Op::NmMask24(op) => masks::two_of_four(tier, op),
                     Op::Norm(op) => elementwise::norm(tier, op),
                     Op::Overlap(op) => solvers::overlap(tier, op),
-                    Op::QuantizedLinear(op) => gemv_quantized::run(tier, op, &mut lock(&cpu.gemv_input)),
+                    Op::QuantizedLinear(op) => gemv::quantized_linear(tier, op, &mut lock(&cpu.gemv_input)),
                     Op::SparseGptSweep(op) => solvers::sparsegpt_sweep(tier, op),
                     $(#[allow(unreachable_patterns)] Op::$item(op) => generic::per_item(tier, op),)*
                     $(#[allow(unreachable_patterns)] Op::$row(op) => generic::per_row(tier, op),)*

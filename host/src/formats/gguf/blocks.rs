@@ -81,7 +81,7 @@ impl GgmlType {
         Ok(bytes)
     }
 
-    /// The codes and scales of some blocks. A group takes the scale of its first block.
+    /// The codes and scales of some blocks.
     pub fn decode(self, grid: Grid, bytes: &[u8]) -> Quantized {
         if let Self::Super(layout) = self {
             return layout.decode(grid, bytes);
@@ -94,11 +94,15 @@ impl GgmlType {
                 *code = if self == Self::Q8_0 { block[2 + at] as i8 } else { nibble() };
             }
         });
-        let groups = bytes.chunks(self.bytes(grid.group_size) as usize);
-        Quantized {
-            grid,
-            codes,
-            scales: groups.map(|group| f16::from_le_bytes([group[0], group[1]]).to_f32()).collect(),
+        Quantized { grid, codes, scales: self.scales(grid, bytes) }
+    }
+
+    /// The scales of some blocks. A group takes the scale of its first block.
+    pub fn scales(self, grid: Grid, bytes: &[u8]) -> Vec<f32> {
+        if let Self::Super(layout) = self {
+            return layout.decode(grid, bytes).scales;
         }
+        let groups = bytes.chunks(self.bytes(grid.group_size) as usize);
+        groups.map(|group| f16::from_le_bytes([group[0], group[1]]).to_f32()).collect()
     }
 }

@@ -46,6 +46,12 @@ impl GgufParts {
         self.grid.map(|grid| self.kind.decode(grid, &self.rows(file, tensor)))
     }
 
+    /// The scales of a quantized tensor, in the order of the file's rows.
+    pub fn unordered_scales(&self, file: &[u8]) -> Option<Vec<f32>> {
+        self.grid
+            .map(|grid| self.pieces.iter().flat_map(|piece| self.kind.scales(grid, &file[piece.clone()])).collect())
+    }
+
     /// The values of a tensor that is not quantized.
     pub fn floats(&self, file: &[u8], tensor: &Tensor, precision: Precision) -> Vec<u8> {
         let rows = self.rows(file, tensor);

@@ -1,0 +1,47 @@
+//! The formats that a model's weights have on the device while it decodes.
+
+use std::collections::HashMap;
+
+use super::parameter::Placement;
+use super::projection::{fits, smallest_format};
+use super::spec::{ProjectionSpec, Spec};
+use super::weight::WeightFormat;
+use crate::formats::{Checkpoint, Tensor};
+
+/// A format for each projection and for the LM head.
+pub struct DecodingFormats {
+    /// By the name of each projection's first tensor.
+    projections: HashMap<String, WeightFormat>,
+    pub(super) head: WeightFormat,
+}
+
+fn first_name(projection: &ProjectionSpec) -> String {
+    projection.layers().swap_remove(0).name
+}
+
+impl DecodingFormats {
+    /// The formats that hold a checkpoint's weights in the fewest bytes. Finding them reads the weights.
+    pub fn smallest(spec: &Spec, checkpoint: &Checkpoint) -> Self {
+        let quantized = |tensor: &Tensor| tensor.grid().map(WeightFormat::Quantized);
+        let head = checkpoint.get(&spec.head.name).and_then(|tensor| {
+            quantized(tensor).filter(|format| format.supports(spec.hidden_size) && format.holds(checkpoint, tensor))
+        });
+        let own = Self::chosen(spec, |projection| {
+            let format = checkpoint.get(&first_name(projection)).and_then(quantized);
+            format
+                .filter(|&own| fits(own, projection, checkpoint))
+                .unwrap_or_else(|| smallest_format(projection, checkpoint))
+        });
+        Self { head: head.unwrap_or(own.head), ..own }
+    }
+
+    /// The formats that `choose` gives for the projections, whatever a checkpoint holds, and a dense head.
+    pub fn chosen(spec: &Spec, choose: impl Fn(&ProjectionSpec) -> WeightFormat) -> Self {
+        let projections = spec.projections().map(|projection| (first_name(projection), choose(projection))).collect();
+        Self { projections, head: WeightFormat::Dense }
+    }
+
+    pub(super) fn placement(&self, projection: &ProjectionSpec) -> Placement {
+        Placement::Fixed(self.projections[&first_name(projection)])
+    }
+}
