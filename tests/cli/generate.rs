@@ -92,6 +92,51 @@ fn bench_times_both_sides_and_says_when_a_model_is_dense() {
 }
 
 #[test]
+fn bench_gives_each_format_its_bytes_and_its_share_of_a_copy() {
+    let sandbox = Sandbox::new();
+    let found = sandbox.json("bench tiny --batch 1,3 --prefill 8");
+    let formats = found["formats"].as_array().unwrap();
+    assert!(formats.iter().map(|own| &own["format"]).eq(["dense", "2:4", "int8", "fp8", "int4", "iq4"]), "{found}");
+    assert_eq!(formats[1]["decoding"][1]["tokens_per_second"], found["decoding"][1]["sparse"]);
+    // With a scale for each 64 weights, int4 sheds 11.75 bits of each weight outside `down_proj`.
+    assert_eq!(number(&found["dense_bytes"]) - number(&formats[4]["weight_bytes"]), 4.0 * 32_768.0 * 11.75 / 8.0);
+    for own in formats {
+        let steps_per_second = number(&own["decoding"][1]["tokens_per_second"]) / 3.0;
+        let share = steps_per_second * number(&own["weight_bytes"]) / number(&found["copy_bytes_per_second"]);
+        assert_eq!(number(&own["decoding"][1]["share_of_copy"]), share);
+    }
+    let [table, _] = sandbox.succeed("bench tiny --weights int3 --batch 2 --prefill 8");
+    let rows: Vec<_> = table.lines().skip(2).filter_map(|line| line.split(' ').next()).collect();
+    assert!(rows == ["dense", "2:4", "int3", "Tokens"] && table.contains("batch 2"), "{table}");
+}
+
+#[test]
+fn a_quantized_lm_head_stays_so_whether_or_not_it_is_the_token_table() {
+    for is_tied in [true, false] {
+        let sandbox = Sandbox::new();
+        sandbox.set_config("eos_token_id", json!(null));
+        if !is_tied {
+            sandbox.set_config("tie_word_embeddings", json!(false));
+            sandbox.edit_tensors("tiny", |tensors| {
+                // Its rows are moved by one, so that a mix-up with the table shows.
+                let mut head = tensors["model.embed_tokens.weight"].clone();
+                head.bytes.rotate_left(2 * 64);
+                tensors.insert("lm_head.weight".into(), head);
+            });
+        }
+        let [kept, small] = ["keep", "int8"].map(|embeddings| {
+            let flags = format!("--embeddings {embeddings} --format packed --output {embeddings}");
+            sandbox.succeed(&format!("quantize --model tiny --method rtn {flags}"));
+            sandbox.json(&format!("bench {embeddings} --weights int4 --batch 1 --prefill 8"))["formats"][3].clone()
+        });
+        assert_eq!(small["format"], "stored");
+        assert_eq!(number(&kept["weight_bytes"]) - number(&small["weight_bytes"]), 767.0 * 64.0 * 7.5 / 8.0);
+        let write = |flag: &str| sandbox.json(&format!("generate int8 --prompt Once --max-tokens 8{flag}"));
+        assert_eq!(write("")["token_ids"], write(" --dense")["token_ids"], "tied: {is_tied}");
+    }
+}
+
+#[test]
 fn a_report_has_curves_and_what_generate_writes() {
     let sandbox = Sandbox::new();
     let report = sandbox.json(&format!("{QUICK} --effort max --epochs 2 --distill-tokens 1024 --output out"));
@@ -111,8 +156,8 @@ fn a_report_has_curves_and_what_generate_writes() {
 fn quantized_weights_stay_so_and_write_what_their_expanded_copy_does() {
     let sandbox = Sandbox::new();
     sandbox.set_config("eos_token_id", json!(null));
-    // The longer prompt is too many tokens to expand the weights in registers.
-    let prompts = ["Once".to_owned(), "a.".repeat(30)];
+    // The longer prompt is too many tokens to expand fp8 in registers.
+    let prompts = ["Once".to_owned(), "a.".repeat(35)];
     for flags in ["quantize --weights int3", "quantize --weights iq4", "quantize --weights fp8", "--weights int8"] {
         sandbox.succeed(&format!("{flags} {QUICK} --format packed --output small --force"));
         for prompt in &prompts {

@@ -2,6 +2,7 @@
 //! missing GPU fails it instead.
 
 mod families;
+mod gemv;
 mod gradients;
 mod huge;
 mod parity;
@@ -35,6 +36,9 @@ fn main() -> ExitCode {
             gradients::add_to(&mut suite);
             solvers::add_to(&mut suite);
             weights::add_to(&mut suite);
+        }
+        if matches!(target, Target::Cpu(_)) {
+            gemv::add_to(&mut suite);
         }
         if target.is_gpu() {
             suite.add("more_than_2_to_the_32_elements", huge::six_kernels_index_in_64_bits);

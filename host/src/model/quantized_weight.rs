@@ -6,7 +6,7 @@ use tb_kernels::ops::{Decompress, QuantizedLinear};
 use super::transfer::Transfer;
 use crate::device::{Arena, Engine, View};
 use crate::formats::{Checkpoint, Quantized, Tensor, values};
-use crate::types::{DType, Grid, Matrix, Precision, Result};
+use crate::types::{DType, Grid, Matrix, Precision, Result, WeightType};
 
 /// The weights that are rounded at once, few enough for the allocator to reuse their buffers.
 const ROUNDED_WEIGHTS: u64 = 1 << 21;
@@ -68,8 +68,13 @@ impl QuantizedWeight {
     }
 
     /// The most tokens for which expanding weights in registers is faster than expanding them once for a GEMM.
-    pub(super) fn few_tokens(engine: &Engine) -> u64 {
-        if engine.info().is_gpu { 48 } else { 8 }
+    pub(super) fn few_tokens(self, engine: &Engine) -> u64 {
+        match self.grid.weights {
+            _ if engine.info().is_gpu => 48,
+            WeightType::Fp8 => 64,
+            // A CPU multiplies the other types in integers, which keeps up with its GEMM.
+            _ => u64::MAX,
+        }
     }
 
     pub(super) fn multiply(self, engine: &Engine, input: Matrix, out: Matrix, accumulate: bool) -> Result<()> {

@@ -193,9 +193,7 @@ impl Weight {
         staging: Matrix,
     ) -> Result<()> {
         match self {
-            Self::Quantized(own)
-                if policy == KernelPolicy::LowLatency && input.rows <= QuantizedWeight::few_tokens(engine) =>
-            {
+            Self::Quantized(own) if policy == KernelPolicy::LowLatency && input.rows <= own.few_tokens(engine) => {
                 own.multiply(engine, input, out, accumulate)
             }
             Self::Quantized(own) => {

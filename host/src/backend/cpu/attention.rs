@@ -5,16 +5,16 @@ use std::ops::Range;
 
 use tb_kernels::Matrix;
 use tb_kernels::math::{exp, exp_of_normal, ln, tanh};
-use tb_kernels::ops::{Attention, AttentionDecode};
+use tb_kernels::ops::Attention;
 
-use super::convert::{narrow, widen_row};
+use super::convert::narrow;
 use super::microkernel::{self, Extent};
 use super::reduce::reduce;
 use super::tier::Tier;
 use super::tile::{self, ROWS, SIDE, Scratch};
 use crate::device::rows::row_mut;
 
-const MAX_HEAD_DIM: usize = Attention::MAX_HEAD_DIM as usize;
+pub const MAX_HEAD_DIM: usize = Attention::MAX_HEAD_DIM as usize;
 const _: () = assert!(MAX_HEAD_DIM <= SIDE, "a head must fit the width of a tile");
 
 /// Queries that go through both GEMMs together. Their scores stay in cache, and few of them lie above the diagonal.
@@ -93,42 +93,6 @@ unsafe fn attend(tier: Tier, op: &Attention, head: u64, first_query: u64, scratc
     }
 }
 
-/// Attends from one new token of each sequence to its KV cache. A task takes the query heads of one GQA group.
-///
-/// # Safety
-///
-/// `op` meets its contract, its matrices are allocated in host memory, and no output overlaps another argument.
-pub unsafe fn decode(tier: Tier, op: &AttentionDecode) {
-    tier.for_each(
-        op.groups(),
-        u64::from(op.capacity) * u64::from(op.head_dim),
-        #[inline(always)]
-        // SAFETY: the caller guarantees the contract, and tasks have different queries.
-        |group| unsafe {
-            let ([queries, keys, values, out], head_dim) = (op.group(group), op.head_dim as usize);
-            let ([mut query, mut line], mut scores) = ([[0.0; MAX_HEAD_DIM]; 2], [0.0; SIDE]);
-            let padded = head_dim.next_multiple_of(LANES);
-            for row in 0..queries.rows {
-                let (mut softmax, mut sums) = (OnlineSoftmax::START, [0.0; MAX_HEAD_DIM]);
-                widen_row(&queries, row, 0, &mut query[..head_dim]);
-                for first in (0..keys.rows).step_by(SIDE) {
-                    let scores = &mut scores[..token_tile(keys, first).rows as usize];
-                    for (key, score) in (first..).zip(scores.iter_mut()) {
-                        widen_row(&keys, key, 0, &mut line[..head_dim]);
-                        *score = dot(&query[..padded], &line[..padded]);
-                    }
-                    softmax.update(scores, op.scale, op.cap, &mut sums[..head_dim]);
-                    for (key, weight) in (first..).zip(scores.iter()) {
-                        widen_row(&values, key, 0, &mut line[..head_dim]);
-                        sums[..padded].iter_mut().zip(line).for_each(|(sum, value)| *sum = weight.mul_add(value, *sum));
-                    }
-                }
-                softmax.finish(&sums, row_mut(&out, row));
-            }
-        },
-    );
-}
-
 /// The rows of a head from token `first` on, as many as fit a tile.
 #[inline(always)]
 pub fn token_tile(head: Matrix, first: u64) -> Matrix {
@@ -177,33 +141,19 @@ pub fn softmax_exp(power: f32) -> f32 {
     exp_of_normal(if power < -60.0 { -60.0 } else { power })
 }
 
-/// Partial sums in a dot product. The number is the same on every tier, so the order of additions is too.
-const LANES: usize = 8;
-const _: () = assert!(MAX_HEAD_DIM.is_multiple_of(LANES), "a head that is padded to whole lanes must fit its buffer");
-
-/// The dot product of two slices whose length [`LANES`] divides.
-#[inline(always)]
-fn dot(a: &[f32], b: &[f32]) -> f32 {
-    let mut lanes = [0.0; LANES];
-    for (a, b) in a.as_chunks::<LANES>().0.iter().zip(b.as_chunks::<LANES>().0) {
-        (0..LANES).for_each(|lane| lanes[lane] = a[lane].mul_add(b[lane], lanes[lane]));
-    }
-    lanes.iter().sum()
-}
-
 /// One query's largest score so far, and its sum of `exp(score - max)`.
 #[derive(Clone, Copy)]
-struct OnlineSoftmax {
+pub struct OnlineSoftmax {
     max: f32,
     total: f32,
 }
 
 impl OnlineSoftmax {
-    const START: Self = Self { max: f32::NEG_INFINITY, total: 0.0 };
+    pub const START: Self = Self { max: f32::NEG_INFINITY, total: 0.0 };
 
     /// Turns scores into unnormalized probabilities, and rescales the earlier sums to the new maximum.
     #[inline(always)]
-    fn update(&mut self, scores: &mut [f32], scale: f32, cap: f32, sums: &mut [f32]) {
+    pub fn update(&mut self, scores: &mut [f32], scale: f32, cap: f32, sums: &mut [f32]) {
         soft_cap(scores, cap / scale);
         let max = self.max.max(scale * reduce(scores, f32::NEG_INFINITY, |a, b| if b > a { b } else { a }));
         let rescale = exp(self.max - max);
@@ -215,7 +165,7 @@ impl OnlineSoftmax {
     }
 
     #[inline(always)]
-    fn finish(&self, sums: &[f32], out: &mut [u16]) {
+    pub fn finish(&self, sums: &[f32], out: &mut [u16]) {
         out.iter_mut().zip(sums).for_each(|(out, sum)| *out = narrow(sum / self.total));
     }
 }

@@ -4,8 +4,10 @@
 //! compute in f32 also all add in the same order.
 
 mod amx;
+mod array;
 mod attention;
 mod attention_backward;
+mod attention_decode;
 mod bf16_dot;
 mod convert;
 mod elementwise;

@@ -10,7 +10,8 @@ use super::pack_bf16::{Line, PackedB};
 use super::pack_int16::PackedInt16;
 use super::tier::Tier;
 use super::{
-    attention, attention_backward, elementwise, gemm, gemm_int16, gemv, generic, losses, masks, solvers, spmm, tile,
+    attention, attention_backward, attention_decode, elementwise, gemm, gemm_int16, gemv, generic, losses, masks,
+    solvers, spmm, tile,
 };
 use crate::backend::host::{F32_FMA, Processor};
 use crate::device::{self, Op};
@@ -107,7 +108,7 @@ impl Cpu {
     unsafe fn linear(&self, op: &Linear) -> Result<()> {
         // SAFETY: the caller guarantees the contract, and each kernel gets a weight format that it reads.
         unsafe {
-            if op.out.rows <= gemv::MAX_TOKENS {
+            if op.out.rows <= gemv::max_tokens(self.tier, op) {
                 gemv::linear(self.tier, op, &mut lock(&self.gemv_input));
             } else if op.indices.is_present() {
                 spmm::run(self.tier, op);
@@ -176,7 +177,7 @@ macro_rules! define_dispatch {
                     Op::AdmmProject(op) => solvers::admm_project(tier, op),
                     Op::Attention(op) => attention::run(tier, op),
                     Op::AttentionBackward(op) => attention_backward::run(tier, op),
-                    Op::AttentionDecode(op) => attention::decode(tier, op),
+                    Op::AttentionDecode(op) => attention_decode::run(tier, op),
                     Op::BlockObs(op) => solvers::block_obs(tier, op),
                     // One tile is too little work to repay a faster version.
                     Op::CholeskyTile(_) => op.run_reference(),

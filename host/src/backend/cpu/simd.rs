@@ -4,7 +4,8 @@
 use std::arch::aarch64::*;
 #[cfg(target_arch = "x86_64")]
 use std::arch::x86_64::*;
-use std::array::from_fn;
+
+use super::array::array_of;
 
 /// A SIMD register of f32.
 pub trait Vector: Copy {
@@ -193,18 +194,18 @@ impl Int16Vector for PortableInt16 {
 
     #[inline(always)]
     unsafe fn splat(pair: [u16; 2]) -> Self {
-        Self(from_fn(|index| (pair[index % 2] as i16).into()))
+        Self(array_of(|index| (pair[index % 2] as i16).into()))
     }
 
     #[inline(always)]
     unsafe fn load(pairs: &[[u16; 2]], index: usize) -> Self {
         let members = &pairs.as_flattened()[16 * index..][..16];
-        Self(from_fn(|index| (members[index] as i16).into()))
+        Self(array_of(|index| (members[index] as i16).into()))
     }
 
     #[inline(always)]
     unsafe fn add_products(self, a: Self, b: Self) -> Self {
-        Self(from_fn(|index| self.0[index].wrapping_add(a.0[index] * b.0[index])))
+        Self(array_of(|index| self.0[index].wrapping_add(a.0[index] * b.0[index])))
     }
 
     #[inline(always)]

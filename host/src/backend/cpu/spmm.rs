@@ -5,7 +5,7 @@ use tb_kernels::ops::Linear;
 use super::convert::{store_row, widen_pair};
 use super::simd::{Vector, prefetch};
 use super::tier::{Instructions, Tier};
-use super::tile::{self, ROWS, SIDE, Scratch};
+use super::tile::{self, PREFETCH_ROWS, ROWS, SIDE, Scratch};
 use crate::device::rows::row;
 use crate::types::{DType, Matrix};
 
@@ -25,27 +25,25 @@ pub unsafe fn run(tier: Tier, op: &Linear) {
     unsafe {
         match tier.instructions() {
             #[cfg(target_arch = "x86_64")]
-            Instructions::Avx512 => in_tasks::<std::arch::x86_64::__m512, 8>(tier, op),
+            Instructions::Avx512 => in_tasks::<std::arch::x86_64::__m512, 2, 4, 8>(tier, op),
             #[cfg(target_arch = "x86_64")]
-            Instructions::Avx2 => in_tasks::<std::arch::x86_64::__m256, 8>(tier, op),
+            Instructions::Avx2 => in_tasks::<std::arch::x86_64::__m256, 4, 6, 8>(tier, op),
             #[cfg(target_arch = "aarch64")]
-            Instructions::Neon => in_tasks::<std::arch::aarch64::float32x4_t, 16>(tier, op),
-            Instructions::Scalar => in_tasks::<f32, 16>(tier, op),
+            Instructions::Neon => in_tasks::<std::arch::aarch64::float32x4_t, 8, 12, 16>(tier, op),
+            Instructions::Scalar => in_tasks::<f32, 8, 16, 16>(tier, op),
         }
     }
 }
 
-/// Cuts the output into tasks of `VECTORS` vectors of tokens.
+/// Cuts the output into tasks. Each takes the fewest vectors of tokens that hold its own, of the three numbers given.
 ///
 /// # Safety
 ///
 /// `op` meets its contract, its matrices are allocated in host memory, and no output overlaps another argument.
 /// `op.indices` is present, and the CPU has the instructions of `V`.
-unsafe fn in_tasks<V: Vector, const VECTORS: usize>(tier: Tier, op: &Linear) {
-    const { assert!(VECTORS * V::LANES <= SIDE, "a task's tokens must fit a tile") };
-    const { assert!((VECTORS * V::LANES).is_multiple_of(8), "tokens are transposed eight at a time") };
-    let tokens = (VECTORS * V::LANES) as u64;
-    let (batches, threads) = (op.out.rows.div_ceil(tokens), rayon::current_num_threads() as u64);
+unsafe fn in_tasks<V: Vector, const FEW: usize, const SOME: usize, const MOST: usize>(tier: Tier, op: &Linear) {
+    let (tokens, threads) = ((MOST * V::LANES) as u64, rayon::current_num_threads() as u64);
+    let batches = op.out.rows.div_ceil(tokens);
     let most_features = ((ROWS * SIDE) as u64 / tokens / 8 * 8).min(768);
     let parts = op.out.cols.div_ceil(most_features).max(threads.div_ceil(batches));
     let features = op.out.cols.div_ceil(parts);
@@ -66,7 +64,14 @@ unsafe fn in_tasks<V: Vector, const VECTORS: usize>(tier: Tier, op: &Linear) {
             tile::with_scratch(
                 #[inline(always)]
                 // SAFETY: the caller guarantees the contract, and tasks have different parts of the output.
-                |scratch| unsafe { one_task::<V, VECTORS>(tier, &own, scratch) },
+                |scratch| unsafe {
+                    match (rows as usize).div_ceil(V::LANES) {
+                        // One feature's few sums would wait on the latency of their FMAs.
+                        vectors if vectors <= FEW => one_task::<V, FEW, 2>(tier, &own, scratch),
+                        vectors if vectors <= SOME => one_task::<V, SOME, 1>(tier, &own, scratch),
+                        _ => one_task::<V, MOST, 1>(tier, &own, scratch),
+                    }
+                },
             );
         },
     );
@@ -79,7 +84,13 @@ unsafe fn in_tasks<V: Vector, const VECTORS: usize>(tier: Tier, op: &Linear) {
 /// `op` meets its contract, its matrices are allocated in host memory, and no output overlaps another argument.
 /// `op.indices` is present, and the CPU has the instructions of `V`. No other thread uses `op.out`.
 #[inline(always)]
-unsafe fn one_task<V: Vector, const VECTORS: usize>(tier: Tier, op: &Linear, scratch: &mut Scratch) {
+unsafe fn one_task<V: Vector, const VECTORS: usize, const FEATURES: usize>(
+    tier: Tier,
+    op: &Linear,
+    scratch: &mut Scratch,
+) {
+    const { assert!(VECTORS * V::LANES <= SIDE, "a task's tokens must fit a tile") };
+    const { assert!((VECTORS * V::LANES).is_multiple_of(8), "tokens are transposed eight at a time") };
     let (Scratch { tiles: [sums, inputs, lines, ..], .. }, tokens) = (scratch, VECTORS * V::LANES);
     let (sums, inputs) = (sums.as_flattened_mut(), &mut inputs.as_flattened_mut()[..STEP * tokens]);
     let out_tiles = || {
@@ -89,7 +100,7 @@ unsafe fn one_task<V: Vector, const VECTORS: usize>(tier: Tier, op: &Linear, scr
     };
     // SAFETY: the caller guarantees the contract, and every window lies inside its matrix.
     unsafe {
-        sums[..op.out.cols as usize * tokens].fill(0.0);
+        sums[..(op.out.cols as usize).next_multiple_of(FEATURES) * tokens].fill(0.0);
         for (left, old) in out_tiles().filter(|_| op.accumulate) {
             tile::for_each_piece(
                 tier,
@@ -108,27 +119,8 @@ unsafe fn one_task<V: Vector, const VECTORS: usize>(tier: Tier, op: &Linear, scr
                 #[inline(always)]
                 |row, col, values| inputs[row * tokens + col..][..8].copy_from_slice(values),
             );
-            for (feature, sums) in (0..op.out.cols).zip(sums.chunks_exact_mut(tokens)) {
-                prefetch(op.weights.at(feature + 4, (step * STEP / 2) as u64) as usize);
-                prefetch(op.indices.at(feature + 4, (step * STEP / 16) as u64) as usize);
-                let words = &bytemuck::cast_slice::<_, [u32; STEP / 4]>(row::<u16>(&op.weights, feature))[step];
-                let mut indices = bytemuck::cast_slice::<_, u64>(row::<u16>(&op.indices, feature))[step];
-                let mut registers = [V::splat(0.0); VECTORS];
-                for (j, register) in registers.iter_mut().enumerate() {
-                    *register = V::load(sums, j);
-                }
-                for (&word, group) in words.iter().zip(inputs.chunks_exact(4 * tokens)) {
-                    for weight in widen_pair(word) {
-                        let (weight, own) = (V::splat(weight), &group[(indices & 3) as usize * tokens..][..tokens]);
-                        for (j, register) in registers.iter_mut().enumerate() {
-                            *register = register.add_product(weight, V::load(own, j));
-                        }
-                        indices >>= 2;
-                    }
-                }
-                for (j, register) in registers.into_iter().enumerate() {
-                    register.store(sums, j);
-                }
+            for (top, sums) in (0..op.out.cols).step_by(FEATURES).zip(sums.chunks_exact_mut(FEATURES * tokens)) {
+                add_products::<V, VECTORS, FEATURES>(op, top, step, inputs, sums);
             }
         }
         let address = sums.as_ptr().expose_provenance() as u64;
@@ -139,6 +131,52 @@ unsafe fn one_task<V: Vector, const VECTORS: usize>(tier: Tier, op: &Linear, scr
             for (token, line) in (0..out.rows).zip(&*lines) {
                 store_row(&out, token, line);
             }
+        }
+    }
+}
+
+/// Adds one step's products to the sums of the features from `top` on. Inputs and sums run along the tokens.
+///
+/// # Safety
+///
+/// The weights and indices of `op` are in host memory and have this step, and the CPU has the instructions of `V`.
+#[inline(always)]
+unsafe fn add_products<V: Vector, const VECTORS: usize, const FEATURES: usize>(
+    op: &Linear,
+    top: u64,
+    step: usize,
+    inputs: &[f32],
+    sums: &mut [f32],
+) {
+    let tokens = VECTORS * V::LANES;
+    // SAFETY: the caller guarantees the instructions and the matrices, and only their own rows are read.
+    unsafe {
+        let (mut words, mut indices) = ([&[0; STEP / 4]; FEATURES], [0; FEATURES]);
+        for (own, feature) in (0..FEATURES).zip(top..) {
+            prefetch(op.weights.at(feature + PREFETCH_ROWS, (step * STEP / 2) as u64) as usize);
+            prefetch(op.indices.at(feature + PREFETCH_ROWS, (step * STEP / 16) as u64) as usize);
+            // The last row stands in for one past it, whose sums nothing reads.
+            let feature = feature.min(op.out.cols - 1);
+            words[own] = &bytemuck::cast_slice::<_, [u32; STEP / 4]>(row::<u16>(&op.weights, feature))[step];
+            indices[own] = bytemuck::cast_slice::<_, u64>(row::<u16>(&op.indices, feature))[step];
+        }
+        let mut registers = [[V::splat(0.0); VECTORS]; FEATURES];
+        for (index, register) in registers.as_flattened_mut().iter_mut().enumerate() {
+            *register = V::load(sums, index);
+        }
+        for (word, group) in (0..STEP / 4).zip(inputs.chunks_exact(4 * tokens)) {
+            for own in 0..FEATURES {
+                for weight in widen_pair(words[own][word]) {
+                    let (weight, input) = (V::splat(weight), &group[(indices[own] & 3) as usize * tokens..][..tokens]);
+                    for (index, register) in registers[own].iter_mut().enumerate() {
+                        *register = register.add_product(weight, V::load(input, index));
+                    }
+                    indices[own] >>= 2;
+                }
+            }
+        }
+        for (index, register) in registers.as_flattened().iter().enumerate() {
+            register.store(sums, index);
         }
     }
 }

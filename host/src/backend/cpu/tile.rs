@@ -3,9 +3,9 @@
 //! Tiles of A and of C are row-major. A tile of B is cut into panels of [`PANEL`] columns, each stored along K, so that
 //! the micro-kernel reads it in one stream. The code calls the K dimension the depth.
 
-use std::array::from_fn;
 use std::cell::RefCell;
 
+use super::array::array_of;
 use super::convert::widen_row;
 use super::simd::prefetch;
 #[cfg(target_arch = "x86_64")]
@@ -66,7 +66,7 @@ pub fn with_scratch(work: impl FnOnce(&mut Scratch)) {
 }
 
 /// How many rows ahead of the one being read a prefetch goes.
-const PREFETCH_ROWS: u64 = 8;
+pub const PREFETCH_ROWS: u64 = 8;
 
 /// Prefetches one row, which need not exist. A tile's rows are too short and too far apart for the hardware prefetcher.
 #[inline(always)]
@@ -173,5 +173,5 @@ pub fn transposed(tier: Tier, lines: &[[f32; ROWS]; 8], left: usize) -> [[f32; 8
             ])
         };
     }
-    from_fn(|col| from_fn(|row| lines[row][left + col]))
+    array_of(|col| array_of(|row| lines[row][left + col]))
 }

@@ -1,20 +1,18 @@
 //! The formats that are multiplied in f32: dense and packed 2:4 weights in bf16, and fp8.
 
-use std::array::from_fn;
-
 use bytemuck::cast;
 
-use super::format::{Format, ZERO_HALF, widening};
-
-use super::register::{LANES, Lanes, Place, Register};
+use super::format::{Format, Tile, widening, widening_lane};
+use super::register::{LANES, Lanes, Place, Register, Table};
 use super::scales::Scales;
+use crate::backend::cpu::array::array_of;
 use crate::types::Matrix;
 
 /// Widens the inputs of words that hold `MEMBERS` weights. One vector then has the same member of each word.
 #[inline(always)]
 fn deinterleave<const MEMBERS: usize>(inputs: &[u16]) -> [Lanes; MEMBERS] {
     let inputs = &inputs[..MEMBERS * LANES];
-    from_fn(|member| from_fn(|lane| u32::from(inputs[lane * MEMBERS + member]) << 16))
+    array_of(|member| array_of(|lane| u32::from(inputs[lane * MEMBERS + member]) << 16))
 }
 
 /// Every weight, in bf16.
@@ -23,6 +21,7 @@ pub struct Dense(pub Matrix);
 
 impl Format for Dense {
     const STEP: usize = 2 * LANES;
+    const TILE: Tile = Tile { tokens: 5, rows: 2 };
     type Inputs = [Lanes; 2];
     type Weights<V: Register> = [V; 2];
 
@@ -57,9 +56,22 @@ pub struct Sparse {
     pub indices: Matrix,
 }
 
+/// For each byte of indices, the control that gathers and widens the inputs of its four weights. Computing one takes
+/// more registers than AVX2 can spare.
+static CONTROLS: Table = {
+    let (mut table, mut at) = ([[0; 4]; 256], 0);
+    while at < 4 * 256 {
+        let (byte, kept) = (at / 4, at % 4);
+        table[byte][kept] = widening_lane((kept / 2 * 4 + (byte >> (2 * kept) & 3)) as u32);
+        at += 1;
+    }
+    Table(table)
+};
+
 impl Format for Sparse {
     const STEP: usize = 4 * LANES;
-    /// Runs 0 and 2 of eight inputs, and then runs 1 and 3. A run is its low bytes followed by its high bytes.
+    const TILE: Tile = Tile { tokens: 8, rows: 1 };
+    /// Runs 0 and 2 of eight inputs, and then runs 1 and 3.
     type Inputs = [Lanes; 2];
     /// For each of those vectors, the weights and the control that gathers their inputs.
     type Weights<V: Register> = [[V; 2]; 2];
@@ -67,8 +79,7 @@ impl Format for Sparse {
     #[inline(always)]
     fn arrange(inputs: &[u16]) -> Self::Inputs {
         let runs = inputs.as_chunks::<8>().0;
-        let planes = |run: [u16; 8]| [run.map(|bits| bits as u8), run.map(|bits| (bits >> 8) as u8)];
-        cast([planes(runs[0]), planes(runs[2]), planes(runs[1]), planes(runs[3])])
+        cast([runs[0], runs[2], runs[1], runs[3]])
     }
 
     #[inline(always)]
@@ -79,14 +90,10 @@ impl Format for Sparse {
     #[inline(always)]
     unsafe fn expand<V: Register>(&self, words: V, side: Place, step: u64) -> [[V; 2]; 2] {
         // SAFETY: a step has four bytes of indices, one for each run, and `words` is proof of the instructions.
-        let indices = unsafe { V::load_repeated::<4>(side.advanced(4 * step)) };
-        // A lane gets its index for the first vector in both high bytes, and that for the second in both low ones.
-        let copies = indices.shuffle(words.with(from_fn(|lane| 0x0000_0101 + 0x0202_0202 * (lane as u32 / 4))));
-        let members = copies.shift_right(from_fn(|lane| 2 * (lane as u32 % 4))).and(0x0303_0303);
-        let groups = words.with(from_fn(|lane| (0x0800 + 0x0404 * (lane as u32 / 2 % 2)) << 16 | ZERO_HALF));
+        let control = |run: u64| unsafe { V::look_up(&CONTROLS, side.advanced(4 * step + run)) };
         [
-            [words.shuffle(words.with(widening([0, 1, 2, 3, 0, 1, 2, 3]))), members.or(groups)],
-            [words.shuffle(words.with(widening([4, 5, 6, 7, 4, 5, 6, 7]))), members.shift_left(16).or(groups)],
+            [words.shuffle(words.with(widening([0, 1, 2, 3, 0, 1, 2, 3]))), control(0)],
+            [words.shuffle(words.with(widening([4, 5, 6, 7, 4, 5, 6, 7]))), control(1)],
         ]
     }
 
@@ -117,6 +124,7 @@ fn e4m3<V: Register>(words: V) -> V {
 
 impl Format for Fp8 {
     const STEP: usize = 4 * LANES;
+    const TILE: Tile = Tile { tokens: 8, rows: 1 };
     type Inputs = [Lanes; 4];
     type Weights<V: Register> = [V; 4];
 
@@ -134,11 +142,10 @@ impl Format for Fp8 {
     unsafe fn expand<V: Register>(&self, words: V, side: Place, step: u64) -> [V; 4] {
         // SAFETY: the caller guarantees the scales of this step.
         let scales = unsafe { self.scales.of_lanes::<V, 4>(words, side, step) };
-        let mut weights = [words; 4];
-        for (member, weight) in (0..).zip(&mut weights) {
-            *weight = e4m3(words.shift_left(24 - 8 * member)).multiply(scales);
-        }
-        weights
+        array_of(
+            #[inline(always)]
+            |member| e4m3(words.shift_left(24 - 8 * member as u32)).multiply(scales),
+        )
     }
 
     #[inline(always)]

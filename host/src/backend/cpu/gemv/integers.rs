@@ -3,14 +3,13 @@
 //! The four or eight inputs of one word of codes share a power of two that takes the largest of them to 15 bits. bf16
 //! has 8, so only an input that is over 128 times smaller than that neighbour is rounded at all.
 
-use std::array::from_fn;
-
 use bytemuck::{Pod, Zeroable, cast};
 use tb_kernels::Levels;
 
-use super::format::Format;
+use super::format::{Format, Tile};
 use super::register::{LANES, Lanes, Place, Register};
 use super::scales::Scales;
+use crate::backend::cpu::array::array_of;
 use crate::types::Matrix;
 
 /// The inputs of a step as integers. The weights are unsigned, each with an offset added to its level.
@@ -36,14 +35,15 @@ impl<const PAIRS: usize> Int16Inputs<PAIRS> {
         /// An f32 that this is added to is rounded to an integer, which is then in its low bits.
         const ROUNDER: f32 = 12_582_912.0;
         let inputs = &inputs[..2 * PAIRS * LANES];
-        let bits = |member: usize| -> Lanes { from_fn(|lane| u32::from(inputs[2 * PAIRS * lane + member]) << 16) };
+        let bits = |member: usize| -> Lanes { array_of(|lane| u32::from(inputs[2 * PAIRS * lane + member]) << 16) };
         // The floor keeps the unit and its inverse normal.
         let mut exponents = [15; LANES];
         for member in 0..2 * PAIRS {
-            exponents.iter_mut().zip(bits(member)).for_each(|(top, bits)| *top = (bits >> 23 & 0xff).max(*top));
+            let bits = bits(member);
+            exponents = array_of(|lane| (bits[lane] >> 23 & 0xff).max(exponents[lane]));
         }
         let unit = |exponent: u32| if exponent == 0xff { f32::NAN.to_bits() } else { (exponent - 14) << 23 };
-        let mut own = Self { units: exponents.map(unit), ..Self::zeroed() };
+        let mut own = Self { units: array_of(|lane| unit(exponents[lane])), ..Self::zeroed() };
         for member in 0..2 * PAIRS {
             for (lane, bits) in bits(member).into_iter().enumerate() {
                 let scaled = f32::from_bits(bits) * f32::from_bits((2 * 127 + 14 - exponents[lane]) << 23);
@@ -68,7 +68,7 @@ impl<const PAIRS: usize> Int16Inputs<PAIRS> {
 /// The even and the odd bytes, each as an i16.
 #[inline(always)]
 fn widen_bytes<V: Register>(bytes: V) -> [V; 2] {
-    [bytes.and(0x00ff_00ff), bytes.shuffle(bytes.with(from_fn(|lane| 0x8003_8001 + 0x0004_0004 * (lane as u32 % 4))))]
+    [bytes.and(0x00ff_00ff), bytes.shuffle(bytes.with(array_of(|lane| 0x8003_8001 + 0x0004_0004 * (lane as u32 % 4))))]
 }
 
 /// Codes of 4 bits: int3 and int4, or else iq4, whose levels come from a table.
@@ -80,6 +80,7 @@ pub struct Nibbles<const IS_IQ4: bool> {
 
 impl<const IS_IQ4: bool> Format for Nibbles<IS_IQ4> {
     const STEP: usize = 8 * LANES;
+    const TILE: Tile = Tile { tokens: 5, rows: 1 };
     type Inputs = Int16Inputs<4>;
     type Weights<V: Register> = ([V; 4], V);
 
@@ -97,7 +98,7 @@ impl<const IS_IQ4: bool> Format for Nibbles<IS_IQ4> {
     unsafe fn expand<V: Register>(&self, words: V, side: Place, step: u64) -> ([V; 4], V) {
         let (mut low, mut high) = (words.and(0x0f0f_0f0f), words.shift_right([4; LANES]).and(0x0f0f_0f0f));
         if IS_IQ4 {
-            let table = words.with(cast::<[u8; 32], _>(from_fn(|field| (Levels::IQ4[field % 16] + 128.0) as u8)));
+            let table = words.with(cast::<[u8; 32], _>(array_of(|field| (Levels::IQ4[field % 16] + 128.0) as u8)));
             (low, high) = (table.shuffle(low), table.shuffle(high));
         }
         let ([first, third], [second, fourth]) = (widen_bytes(low), widen_bytes(high));
@@ -120,6 +121,7 @@ pub struct Bytes {
 
 impl Format for Bytes {
     const STEP: usize = 4 * LANES;
+    const TILE: Tile = Tile { tokens: 5, rows: 1 };
     type Inputs = Int16Inputs<2>;
     type Weights<V: Register> = ([V; 2], V);
 

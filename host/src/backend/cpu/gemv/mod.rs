@@ -9,6 +9,7 @@ mod register;
 mod scales;
 mod task;
 
+use rayon::prelude::*;
 use tb_kernels::Levels;
 use tb_kernels::ops::{Linear, QuantizedLinear};
 
@@ -20,14 +21,21 @@ use self::task::{MAX_ROWS, Task};
 use super::pack_bf16::Line;
 use super::tier::Tier;
 use crate::device::rows::row;
-use crate::types::Matrix;
-
-/// With more tokens than this, a GEMM is faster on bf16 weights.
-pub const MAX_TOKENS: u64 = 8;
+use crate::types::{CpuTier, Matrix};
 
 /// The bytes of weights in a task. A task starts its streams of rows cold, so it should be long; the upper bound lets
 /// cores of unequal speed finish together, and keeps the weights in L2 for a second tile of tokens.
 const TASK_BYTES: [u64; 2] = [32 << 10, 256 << 10];
+
+/// The most tokens for which [`linear`] is faster than the GEMM or the SpMM of the same weights.
+pub fn max_tokens(tier: Tier, op: &Linear) -> u64 {
+    match tier.name() {
+        _ if op.indices.is_present() => 20,
+        // Their GEMMs multiply bf16 as it is.
+        CpuTier::Amx | CpuTier::Avx512Bf16 => 8,
+        _ => 128,
+    }
+}
 
 /// Computes a linear layer with dense or packed 2:4 weights.
 ///
@@ -74,25 +82,25 @@ unsafe fn run<F: Format>(tier: Tier, format: F, layer: &Linear, scratch: &mut Ve
         return;
     }
     // Tiles of nearly equal size, since a small one would expand the weights for little.
-    let tile = tokens.div_ceil(tokens.div_ceil(task::max_tokens(tier)));
+    let tile = tokens.div_ceil(tokens.div_ceil(task::max_tokens::<F>(tier)));
     let bytes = tokens * steps * size_of::<F::Inputs>();
     scratch.resize(scratch.len().max(bytes.div_ceil(size_of::<Line>())), bytemuck::Zeroable::zeroed());
-    let inputs = bytemuck::cast_slice_mut(&mut bytemuck::cast_slice_mut::<_, u8>(scratch)[..bytes]);
-    tier.run(
-        #[inline(always)]
-        || {
-            for (first, inputs) in (0..).step_by(tile).zip(inputs.chunks_mut(tile * steps)) {
-                let count = inputs.len() / steps;
+    let inputs: &mut [F::Inputs] = bytemuck::cast_slice_mut(&mut bytemuck::cast_slice_mut::<_, u8>(scratch)[..bytes]);
+    inputs.par_chunks_mut(tile * steps).enumerate().for_each(|(index, inputs)| {
+        let count = inputs.len() / steps;
+        tier.run(
+            #[inline(always)]
+            || {
                 for token in 0..count {
                     // SAFETY: the caller guarantees a bf16 input, and it has this row.
-                    let values = unsafe { row::<u16>(&layer.input, first + token as u64) };
+                    let values = unsafe { row::<u16>(&layer.input, (index * tile + token) as u64) };
                     for (step, values) in values.chunks_exact(F::STEP).enumerate() {
                         inputs[step * count + token] = F::arrange(values);
                     }
                 }
-            }
-        },
-    );
+            },
+        );
+    });
     let (weight_bytes, threads) = (layer.out.cols * steps as u64 * STEP_BYTES, rayon::current_num_threads() as u64);
     let tasks = weight_bytes.div_ceil(TASK_BYTES[1]).next_multiple_of(threads).min(weight_bytes / TASK_BYTES[0]).max(1);
     let features = layer.out.cols.div_ceil(tasks).next_multiple_of(MAX_ROWS);

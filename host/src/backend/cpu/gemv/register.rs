@@ -4,10 +4,11 @@
 
 #[cfg(target_arch = "x86_64")]
 use std::arch::x86_64::*;
-use std::array::from_fn;
 use std::ptr::with_exposed_provenance;
 
 use bytemuck::cast;
+
+use crate::backend::cpu::array::array_of;
 
 /// The 32-bit lanes that a register has for each row.
 pub const LANES: usize = 8;
@@ -37,6 +38,24 @@ impl Place {
     }
 }
 
+/// Four lanes for each value of a byte.
+#[repr(align(64))]
+pub struct Table(pub [[u32; 4]; 256]);
+
+impl Table {
+    /// The entries for the bytes 0 and 2 of one row.
+    ///
+    /// # Safety
+    ///
+    /// Those bytes are readable.
+    #[inline(always)]
+    unsafe fn entries(&self, place: Place) -> [[u32; 4]; 2] {
+        // SAFETY: the caller guarantees the bytes.
+        let [low, high] = unsafe { [place.pointer::<u8>().read(), place.advanced(2).pointer::<u8>().read()] };
+        [self.0[usize::from(low)], self.0[usize::from(high)]]
+    }
+}
+
 /// Lanes that each instruction takes as its own type. Only the constructors are unsafe, so a value is proof that the
 /// CPU has the instructions.
 pub trait Register: Copy {
@@ -63,6 +82,13 @@ pub trait Register: Copy {
     ///
     /// The CPU has this type's instructions, and those bytes are readable.
     unsafe fn load_repeated<const BYTES: usize>(place: Place) -> Self;
+
+    /// Loads the table's entries for the bytes 0 and 2 of each row.
+    ///
+    /// # Safety
+    ///
+    /// The CPU has this type's instructions, and those bytes are readable.
+    unsafe fn look_up(table: &Table, place: Place) -> Self;
 
     /// As [`Self::new`], on the proof of this register.
     #[inline(always)]
@@ -158,6 +184,15 @@ impl Register for Avx2 {
         })
     }
 
+    #[inline(always)]
+    unsafe fn look_up(table: &Table, place: Place) -> Self {
+        // SAFETY: the caller guarantees the instructions and the bytes.
+        unsafe {
+            let [low, high] = table.entries(place);
+            Self(_mm256_set_m128i(cast(high), cast(low)))
+        }
+    }
+
     lane_wise!(
         _mm256_and_si256,
         _mm256_or_si256,
@@ -222,6 +257,12 @@ impl Register for Avx512 {
         unsafe { Self::join(Avx2::load_repeated::<BYTES>(place), Avx2::load_repeated::<BYTES>(second)) }
     }
 
+    #[inline(always)]
+    unsafe fn look_up(table: &Table, place: Place) -> Self {
+        // SAFETY: the caller guarantees the instructions and the bytes of both rows.
+        unsafe { Self::join(Avx2::look_up(table, place), Avx2::look_up(table, place.advanced(place.gap))) }
+    }
+
     lane_wise!(
         _mm512_and_si512,
         _mm512_or_si512,
@@ -261,7 +302,7 @@ impl Portable {
 
     #[inline(always)]
     fn of_floats(value: impl Fn(usize) -> f32) -> Self {
-        Self(from_fn(|lane| value(lane).to_bits()))
+        Self(array_of(|lane| value(lane).to_bits()))
     }
 }
 
@@ -283,40 +324,46 @@ impl Register for Portable {
     unsafe fn load_repeated<const BYTES: usize>(place: Place) -> Self {
         // SAFETY: the caller guarantees the bytes.
         let bytes = unsafe { place.pointer::<[u8; BYTES]>().read() };
-        Self(cast::<[u8; 32], _>(from_fn(|index| bytes[index % BYTES])))
+        Self(cast::<[u8; 32], _>(array_of(|index| bytes[index % BYTES])))
+    }
+
+    #[inline(always)]
+    unsafe fn look_up(table: &Table, place: Place) -> Self {
+        // SAFETY: the caller guarantees the bytes.
+        Self(cast(unsafe { table.entries(place) }))
     }
 
     #[inline(always)]
     fn and(self, mask: u32) -> Self {
-        Self(from_fn(|lane| self.0[lane] & mask))
+        Self(array_of(|lane| self.0[lane] & mask))
     }
 
     #[inline(always)]
     fn or(self, other: Self) -> Self {
-        Self(from_fn(|lane| self.0[lane] | other.0[lane]))
+        Self(array_of(|lane| self.0[lane] | other.0[lane]))
     }
 
     #[inline(always)]
     fn shift_left(self, count: u32) -> Self {
-        Self(from_fn(|lane| self.0[lane] << count))
+        Self(array_of(|lane| self.0[lane] << count))
     }
 
     #[inline(always)]
     fn shift_right(self, counts: Lanes) -> Self {
-        Self(from_fn(|lane| self.0[lane] >> counts[lane]))
+        Self(array_of(|lane| self.0[lane] >> counts[lane]))
     }
 
     #[inline(always)]
     fn shuffle(self, control: Self) -> Self {
         let (bytes, control): ([[u8; 16]; 2], [[u8; 16]; 2]) = (cast(self.0), cast(control.0));
-        Self(cast([look_up(bytes[0], control[0]), look_up(bytes[1], control[1])]))
+        Self(cast([pick(bytes[0], control[0]), pick(bytes[1], control[1])]))
     }
 
     #[inline(always)]
     fn add_pairs(self, a: Self, b: Self) -> Self {
         let (a, b): ([i16; 2 * LANES], [i16; 2 * LANES]) = (cast(a.0), cast(b.0));
         let product = |index: usize| i32::from(a[index]) * i32::from(b[index]);
-        Self(from_fn(|lane| self.0[lane].wrapping_add_signed(product(2 * lane) + product(2 * lane + 1))))
+        Self(array_of(|lane| self.0[lane].wrapping_add_signed(product(2 * lane) + product(2 * lane + 1))))
     }
 
     #[inline(always)]
@@ -341,18 +388,18 @@ impl Register for Portable {
 
     #[inline(always)]
     fn totals(self) -> [f32; 2] {
-        let four: [f32; 4] = from_fn(|lane| self.float(lane) + self.float(lane + 4));
+        let four: [f32; 4] = array_of(|lane| self.float(lane) + self.float(lane + 4));
         [(four[0] + four[2]) + (four[1] + four[3]); 2]
     }
 }
 
 /// The bytes of a table at some indices, or 0 for an index past its end.
 #[inline(always)]
-fn look_up(table: [u8; 16], indices: [u8; 16]) -> [u8; 16] {
+fn pick(table: [u8; 16], indices: [u8; 16]) -> [u8; 16] {
     // The compiler vectorizes the other lane-wise loops for NEON, but does not find `tbl`.
     #[cfg(target_arch = "aarch64")]
     // SAFETY: every such CPU has NEON.
     return cast(unsafe { std::arch::aarch64::vqtbl1q_u8(cast(table), cast(indices)) });
     #[cfg(not(target_arch = "aarch64"))]
-    indices.map(|index| table.get(usize::from(index)).copied().unwrap_or(0))
+    array_of(|byte| table.get(usize::from(indices[byte])).copied().unwrap_or(0))
 }

@@ -1,12 +1,11 @@
 //! The scales of quantized weights, spread over the lanes of a step.
 
-use std::array::from_fn;
-
 use tb_kernels::group_shift;
 use tb_kernels::ops::QuantizedLinear;
 
 use super::format::widening;
 use super::register::{LANES, Place, Register};
+use crate::backend::cpu::array::array_of;
 use crate::types::Matrix;
 
 #[derive(Clone, Copy)]
@@ -35,8 +34,8 @@ impl Scales {
         unsafe {
             match (MEMBERS * LANES) >> self.shift {
                 0 | 1 => V::load_repeated::<2>(first).and(0xffff_0000),
-                2 => V::load_repeated::<4>(first).shuffle(words.with(widening(from_fn(|lane| lane as u32 / 4)))),
-                _ => V::load_repeated::<8>(first).shuffle(words.with(widening(from_fn(|lane| lane as u32 / 2)))),
+                2 => V::load_repeated::<4>(first).shuffle(words.with(widening(array_of(|lane| lane as u32 / 4)))),
+                _ => V::load_repeated::<8>(first).shuffle(words.with(widening(array_of(|lane| lane as u32 / 2)))),
             }
         }
     }

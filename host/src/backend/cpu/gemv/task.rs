@@ -35,8 +35,8 @@ macro_rules! unrolled {
 }
 
 /// The most tokens in a tile.
-pub fn max_tokens(tier: Tier) -> usize {
-    if has_32_registers(tier) { 8 } else { 4 }
+pub fn max_tokens<F: Format>(tier: Tier) -> usize {
+    if has_32_registers(tier) { 8 } else { F::TILE.tokens }
 }
 
 /// The first CPUs with AVX-512 lack VNNI, and run the AVX2 code.
@@ -124,8 +124,31 @@ impl<F: Format> Task<'_, F> {
             match self.tokens() {
                 1 => self.in_tiles::<V, 1, 4>(),
                 2 => self.in_tiles::<V, 2, 2>(),
-                3 => self.in_tiles::<V, 3, 2>(),
-                _ => self.in_tiles::<V, 4, 2>(),
+                3 => self.in_formats_tiles::<V, 3>(),
+                4 => self.in_formats_tiles::<V, 4>(),
+                5 => self.in_formats_tiles::<V, 5>(),
+                6 => self.in_formats_tiles::<V, 6>(),
+                7 => self.in_formats_tiles::<V, 7>(),
+                _ => self.in_formats_tiles::<V, 8>(),
+            }
+        }
+    }
+
+    /// Takes as many rows as [`Format::TILE`] has. The constant conditions keep unused tiles from being compiled.
+    ///
+    /// # Safety
+    ///
+    /// The CPU has the instructions of `V`, the task is as [`Self::run`] requires, and it has `TOKENS` tokens.
+    #[inline(always)]
+    unsafe fn in_formats_tiles<V: Register, const TOKENS: usize>(&self) {
+        // SAFETY: the caller guarantees the task and the instructions.
+        unsafe {
+            if const { TOKENS > F::TILE.tokens } {
+                unreachable!("`max_tokens` bounds a task")
+            } else if const { F::TILE.rows == 2 } {
+                self.in_tiles::<V, TOKENS, 2>();
+            } else {
+                self.in_tiles::<V, TOKENS, 1>();
             }
         }
     }
