@@ -4,11 +4,22 @@ from pathlib import Path
 
 import pytest
 import torch
+from tokenizers import Tokenizer
 
 BUILT_IN = Path(__file__).parents[2] / "host/assets/tiny-llama"
+TOKENIZER = Tokenizer.from_file(str(BUILT_IN / "tokenizer.json"))
 STORIES = " ".join(json.loads(row)["text"] for row in (BUILT_IN / "stories.jsonl").read_text().splitlines()[-40:])
 FOLDERS = sorted(Path(os.environ["TB_FAMILIES"]).iterdir()) if "TB_FAMILIES" in os.environ else []
 each_family = pytest.mark.parametrize("folder", FOLDERS, ids=lambda folder: folder.name)
+
+
+def assert_greedy(model, written, prompt):
+    """Each token is transformers' favourite, or nearly tied with it."""
+    ids = torch.tensor([TOKENIZER.encode(prompt).ids + written["token_ids"]])
+    logits = model(ids).logits[0, written["prompt_tokens"] - 1 : -1]
+    behind = logits.amax(1) - logits.gather(1, ids[0, written["prompt_tokens"] :, None])[:, 0]
+    # A router's near-tie can change a whole token's logits.
+    assert (behind > 0.08).sum() <= hasattr(model.config, "num_experts_per_tok")
 
 
 @pytest.fixture(params=["cpu", "cuda"])

@@ -6,12 +6,11 @@ import re
 import pytest
 import tb_prune
 import torch
-from conftest import BUILT_IN, FOLDERS, STORIES, each_family
+from conftest import BUILT_IN, FOLDERS, STORIES, TOKENIZER, assert_greedy, each_family
 from safetensors.torch import load_file
-from tokenizers import Tokenizer
 from transformers import AutoModelForCausalLM
 
-IDS = torch.tensor(Tokenizer.from_file(str(BUILT_IN / "tokenizer.json")).encode(STORIES).ids[: 24 * 48]).view(24, 48)
+IDS = torch.tensor(TOKENIZER.encode(STORIES).ids[: 24 * 48]).view(24, 48)
 
 
 def load(folder):
@@ -58,6 +57,15 @@ def test_every_family_is_quantized_at_every_effort(folder, device, quick, tmp_pa
 def test_every_type_loads_with_and_without_a_mask(weights, sparsity, quick, tmp_path):
     tb_prune.prune(weights=weights, sparsity=sparsity, **quick)
     assert_judged_alike(quick["output"], tmp_path)
+
+
+@pytest.mark.parametrize("weights", ["int3", "int4", "iq4", "int8", "fp8"])
+def test_greedy_decoding_of_every_type_gives_the_tokens_of_transformers(weights, device, quick, tmp_path):
+    tb_prune.quantize(weights=weights, method="rtn", format="packed", **quick)
+    tb_prune.convert(quick["output"], tmp_path / "plain", format="hf", dtype="f32")
+    written = tb_prune.generate(quick["output"], "Once upon", max_tokens=50, device=device)
+    assert written["quantized_layers"] > 0 and len(written["token_ids"]) > 20
+    assert_greedy(load(tmp_path / "plain"), written, "Once upon")
 
 
 def test_the_scheme_is_one_that_compressed_tensors_writes_itself(quick, tmp_path):

@@ -5,12 +5,10 @@ import json
 import pytest
 import tb_prune
 import torch
-from conftest import BUILT_IN, FOLDERS, STORIES, each_family
+from conftest import BUILT_IN, FOLDERS, STORIES, TOKENIZER, assert_greedy, each_family
 from safetensors.torch import load_file
-from tokenizers import Tokenizer
 from transformers import AutoModelForCausalLM
 
-TOKENIZER = Tokenizer.from_file(str(BUILT_IN / "tokenizer.json"))
 TEXT = json.loads((BUILT_IN / "stories.jsonl").read_text().splitlines()[0])["text"]
 
 
@@ -18,15 +16,6 @@ def load(folder):
     model, found = AutoModelForCausalLM.from_pretrained(folder, output_loading_info=True, attn_implementation="eager")
     assert not any(found.values()), found
     return model.requires_grad_(False)
-
-
-def assert_greedy(model, written, prompt):
-    """Each token is transformers' favourite, or nearly tied with it."""
-    ids = torch.tensor([TOKENIZER.encode(prompt).ids + written["token_ids"]])
-    logits = model(ids).logits[0, written["prompt_tokens"] - 1 : -1]
-    behind = logits.amax(1) - logits.gather(1, ids[0, written["prompt_tokens"] :, None])[:, 0]
-    # A router's near-tie can change a whole token's logits.
-    assert (behind > 0.08).sum() <= hasattr(model.config, "num_experts_per_tok")
 
 
 @each_family
