@@ -11,21 +11,19 @@ fn every_format_and_both_kinds_of_product_write_the_same() {
     sandbox.succeed(&format!("{QUICK} --output plain"));
     sandbox.succeed("convert plain packed --format packed");
     sandbox.succeed("convert plain tb");
-    let write = |model: &str| sandbox.json(&format!("generate {model} --prompt Once --max-tokens 12"));
+    let write = |model: &str| sandbox.continue_story(&format!("{model} --max-tokens 5"), "fog");
     let dense = write("plain --dense");
-    assert!(
-        dense["sparse_layers"] == 0
-            && dense["token_ids"].as_array().unwrap().len() == 12
-            && number(&dense["tokens_per_second"]) > 0.0
-    );
+    assert_eq!(dense["text"], " came down, so the");
+    assert!(dense["sparse_layers"] == 0 && number(&dense["tokens_per_second"]) > 0.0);
     for sparse in ["plain", "packed", "tb/model.tbm"].map(write) {
         assert!(
             number(&sparse["sparse_layers"]) >= 24.0 && sparse["token_ids"] == dense["token_ids"],
             "{sparse} {dense}"
         );
     }
-    let [streamed, log] = sandbox.succeed("generate packed --prompt Once --max-tokens 12");
-    assert_eq!(streamed, format!("{}\n", dense["text"].as_str().unwrap()));
+    let command = "generate packed --prompt It --max-tokens 12";
+    let [streamed, log] = sandbox.succeed(command);
+    assert_eq!(streamed, format!("{}\n", sandbox.json(command)["text"].as_str().unwrap()));
     assert!(log.contains("12 tokens"), "{log}");
 }
 
@@ -131,8 +129,8 @@ fn a_quantized_lm_head_stays_so_whether_or_not_it_is_the_token_table() {
         });
         assert_eq!(small["format"], "stored");
         assert_eq!(number(&kept["weight_bytes"]) - number(&small["weight_bytes"]), 767.0 * 64.0 * 7.5 / 8.0);
-        let write = |flag: &str| sandbox.json(&format!("generate int8 --prompt Once --max-tokens 8{flag}"));
-        assert_eq!(write("")["token_ids"], write(" --dense")["token_ids"], "tied: {is_tied}");
+        let next = |model: &str| sandbox.continue_story(&format!("{model} --max-tokens 1"), "fog")["token_ids"].clone();
+        assert!(next("int8") == next("tiny") && next("int8 --dense") == next("tiny"), "tied: {is_tied}");
     }
 }
 
@@ -156,15 +154,15 @@ fn a_report_has_curves_and_what_generate_writes() {
 fn quantized_weights_stay_so_and_write_what_their_expanded_copy_does() {
     let sandbox = Sandbox::new();
     sandbox.set_config("eos_token_id", json!(null));
-    // The longer prompt is too many tokens to expand fp8 in registers.
-    let prompts = ["Once".to_owned(), "a.".repeat(35)];
+    // The second prompt is too many tokens to expand fp8 in registers.
+    let places = [("fog", " came down, so the"), ("took clay", " to the kiln, where")];
     for flags in ["quantize --weights int3", "quantize --weights iq4", "quantize --weights fp8", "--weights int8"] {
         sandbox.succeed(&format!("{flags} {QUICK} --format packed --output small --force"));
-        for prompt in &prompts {
-            let write = |flag: &str| sandbox.json(&format!("generate small --prompt {prompt} --max-tokens 6{flag}"));
+        for (words, rest) in places {
+            let write = |flag: &str| sandbox.continue_story(&format!("small --max-tokens 5{flag}"), words);
             let (quantized, expanded) = (write(""), write(" --dense"));
             assert!(number(&quantized["quantized_layers"]) >= 24.0 && expanded["quantized_layers"] == 0, "{flags}");
-            assert_eq!(quantized["token_ids"], expanded["token_ids"], "{flags}");
+            assert_eq!([&quantized["text"], &expanded["text"]], [rest; 2], "{flags}");
         }
     }
 }

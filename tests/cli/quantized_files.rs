@@ -93,7 +93,7 @@ fn tensors_that_are_read_in_several_runs_are_tuned_written_and_run_whole() {
         sandbox.succeed(&format!("convert {result} expanded --format hf --dtype bf16 --force"));
         let [kept, expanded] = [result, "expanded"].map(|model| {
             let score = sandbox.json(&format!("eval {model} --text text.jsonl --windows 1 --seq-len 32"));
-            let written = sandbox.json(&format!("generate {model} --prompt Once --max-tokens 4"));
+            let written = sandbox.continue_story(&format!("{model} --max-tokens 4"), "fog");
             [score["perplexity"].clone(), written["token_ids"].clone()]
         });
         assert_eq!(kept, expanded, "{result}");

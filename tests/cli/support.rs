@@ -110,6 +110,17 @@ impl Sandbox {
         serde_json::from_str(&self.succeed(&format!("{arguments} --json"))[0]).unwrap()
     }
 
+    /// Has `generate` continue the first story after these words, and gives its answer. The built-in model is sure only
+    /// inside a story: after other prompts its tokens are nearly tied, and rounding picks among them.
+    pub fn continue_story(&self, arguments: &str, words: &str) -> Value {
+        let rows = self.read("text.jsonl");
+        let first: Value = serde_json::Deserializer::from_slice(&rows).into_iter().next().unwrap().unwrap();
+        let prompt = first["text"].as_str().unwrap().split_inclusive(words).next().unwrap();
+        let output = self.command(&format!("generate {arguments} --json --prompt")).arg(prompt).output().unwrap();
+        assert!(output.status.success(), "{arguments}: {output:?}");
+        serde_json::from_slice(&output.stdout).unwrap()
+    }
+
     /// A run must end with this status, say these words, and leave the folder as it was.
     #[track_caller]
     pub fn fail(&self, arguments: &str, status: i32, words: &[&str]) {

@@ -63,9 +63,9 @@ def test_every_type_loads_with_and_without_a_mask(weights, sparsity, quick, tmp_
 def test_greedy_decoding_of_every_type_gives_the_tokens_of_transformers(weights, device, quick, tmp_path):
     tb_prune.quantize(weights=weights, method="rtn", format="packed", **quick)
     tb_prune.convert(quick["output"], tmp_path / "plain", format="hf", dtype="f32")
-    written = tb_prune.generate(quick["output"], "Once upon", max_tokens=50, device=device)
+    written = tb_prune.generate(quick["output"], "It was", max_tokens=50, device=device)
     assert written["quantized_layers"] > 0 and len(written["token_ids"]) > 20
-    assert_greedy(load(tmp_path / "plain"), written, "Once upon")
+    assert_greedy(load(tmp_path / "plain"), written, "It was")
 
 
 def test_the_scheme_is_one_that_compressed_tensors_writes_itself(quick, tmp_path):
