@@ -30,9 +30,11 @@ const TASK_BYTES: [u64; 2] = [32 << 10, 256 << 10];
 /// The most tokens for which [`linear`] is faster than the GEMM or the SpMM of the same weights.
 pub fn max_tokens(tier: Tier, op: &Linear) -> u64 {
     match tier.name() {
+        _ if op.indices.is_present() && task::has_32_registers(tier) => 48,
         _ if op.indices.is_present() => 20,
-        // Their GEMMs multiply bf16 as it is.
-        CpuTier::Amx | CpuTier::Avx512Bf16 => 8,
+        // These two GEMMs multiply bf16 as it is, so they overtake sooner.
+        CpuTier::Amx => 8,
+        CpuTier::Avx512Bf16 => 64,
         _ => 128,
     }
 }

@@ -41,7 +41,7 @@ pub fn max_tokens<F: Format>(tier: Tier) -> usize {
 
 /// The first CPUs with AVX-512 lack VNNI, and run the AVX2 code.
 #[cfg_attr(not(target_arch = "x86_64"), expect(unused_variables, reason = "only x86 has several kinds of registers"))]
-fn has_32_registers(tier: Tier) -> bool {
+pub fn has_32_registers(tier: Tier) -> bool {
     #[cfg(target_arch = "x86_64")]
     return tier.instructions() == Instructions::Avx512 && is_x86_feature_detected!("avx512vnni");
     #[cfg(not(target_arch = "x86_64"))]
