@@ -144,9 +144,9 @@ fn a_report_has_curves_and_what_generate_writes() {
         (5, &json!("distillation"), &json!(2.0))
     );
     for (model, key) in [("tiny", "dense"), ("out", "pruned")] {
-        let mut command = sandbox.command(&format!("generate {model} --dense --max-tokens 24 --prompt"));
-        let written = command.arg(first["prompt"].as_str().unwrap()).output().unwrap().stdout;
-        assert_eq!(String::from_utf8(written).unwrap(), format!("{}\n", first[key].as_str().unwrap()));
+        let command = format!("generate {model} --dense --max-tokens 24 --prompt");
+        let [written, _] = sandbox.succeed_with(&command, &[first["prompt"].as_str().unwrap()]);
+        assert_eq!(written, format!("{}\n", first[key].as_str().unwrap()));
     }
 }
 

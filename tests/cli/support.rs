@@ -100,9 +100,14 @@ impl Sandbox {
 
     /// Gives stdout and stderr of a run that must succeed.
     pub fn succeed(&self, arguments: &str) -> [String; 2] {
-        let Output { status, stdout, stderr } = self.run(arguments);
+        self.succeed_with(arguments, &[])
+    }
+
+    /// As `succeed`, with further arguments that are not split at their spaces.
+    pub fn succeed_with(&self, arguments: &str, whole: &[&str]) -> [String; 2] {
+        let Output { status, stdout, stderr } = self.command(arguments).args(whole).output().unwrap();
         let streams = [stdout, stderr].map(|bytes| String::from_utf8(bytes).unwrap());
-        assert!(status.success(), "{arguments}: {streams:?}");
+        assert!(status.success(), "{arguments} {whole:?}: {streams:?}");
         streams
     }
 
@@ -116,9 +121,8 @@ impl Sandbox {
         let rows = self.read("text.jsonl");
         let first: Value = serde_json::Deserializer::from_slice(&rows).into_iter().next().unwrap().unwrap();
         let prompt = first["text"].as_str().unwrap().split_inclusive(words).next().unwrap();
-        let output = self.command(&format!("generate {arguments} --json --prompt")).arg(prompt).output().unwrap();
-        assert!(output.status.success(), "{arguments}: {output:?}");
-        serde_json::from_slice(&output.stdout).unwrap()
+        serde_json::from_str(&self.succeed_with(&format!("generate {arguments} --json --prompt"), &[prompt])[0])
+            .unwrap()
     }
 
     /// A run must end with this status, say these words, and leave the folder as it was.
