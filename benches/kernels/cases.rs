@@ -140,12 +140,14 @@ impl Cases {
     fn quantized_linear(&mut self, levels: Levels, features: u64, k: u64) {
         let words = k * u64::from(levels.field_bits()) / 32;
         let bytes = features * (4 * words + 2 * k / 64);
-        let packed = |a: &mut Arena| (a.matrix(U32, features, words), a.matrix(Bf16, features, k / 64));
+        let packed = |a: &mut Arena| {
+            (a.matrix(U32, features, words), a.matrix(Bf16, features, (k / 64).next_multiple_of(8)).cols_in(0..k / 64))
+        };
         for tokens in [1, 8, 16] {
             self.add(format!("{levels:?} {tokens} x {features} x {k}"), Work::Bytes(bytes), |a| {
                 let ((codes, scales), input, out) =
                     (packed(a), a.matrix(Bf16, tokens, k), a.matrix(Bf16, tokens, features));
-                QuantizedLinear { input, codes, scales, out, levels, accumulate: false }
+                QuantizedLinear { input, codes, indices: Matrix::ABSENT, scales, out, levels, accumulate: false }
             });
         }
         self.add(format!("{levels:?} {features} x {k}"), Work::Bytes(bytes + 2 * features * k), |a| {

@@ -1,4 +1,5 @@
-//! Times every kernel beside its baseline: `cargo bench -p tb-prune --bench kernels [-- NAME...]`.
+//! Times every kernel beside its baseline: `cargo bench -p tb-prune --bench kernels [-- NAME...]`. A name is
+//! that of an operation, or on a GPU `layers`.
 //!
 //! It uses the first GPU, on LLaMA-2-7B's shapes, or else the CPU on smaller ones. Each kernel is checked first. Inputs
 //! are random and larger than the caches, and a kernel and its baseline take turns, so both meet the same clocks.
@@ -6,6 +7,7 @@
 mod baselines;
 mod cases;
 mod cpu_baselines;
+mod layers;
 
 use std::time::{Duration, Instant};
 
@@ -53,7 +55,8 @@ fn main() -> Result<()> {
             }
             measure(&mut engine, case, baselines.as_ref())?;
         }
-        Ok(())
+        let is_wanted = wanted.is_empty() || wanted.iter().any(|name| name == "layers");
+        baselines.filter(|_| is_wanted).map_or(Ok(()), |gpu| layers::measure(&mut engine, &gpu))
     })
 }
 

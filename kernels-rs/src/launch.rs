@@ -18,6 +18,10 @@ pub trait Entry: Copy {
 
 /// A kernel that every supported card, and the simulator, can run.
 pub trait Kernel: Entry {
+    /// Whether [`Self::run`] starts loading a layer's weights before it calls `wait_for_prior_grid`, which it then does
+    /// itself. Such a kernel must not overlap one that writes those weights.
+    const READS_WEIGHTS_EARLY: bool = false;
+
     /// The code of one thread.
     ///
     /// # Safety
@@ -142,7 +146,9 @@ macro_rules! entry {
             {
                 $crate::intrinsics::hopper::launch_dependent_grids();
                 $crate::Kernel::prefetch(&args);
-                $crate::intrinsics::hopper::wait_for_prior_grid();
+                if !<$args as $crate::Kernel>::READS_WEIGHTS_EARLY {
+                    $crate::intrinsics::wait_for_prior_grid();
+                }
             }
             $crate::Kernel::run(&args);
         });
@@ -154,14 +160,14 @@ macro_rules! entry {
 /// `run` is an `unsafe fn(&Args, Params)` that exists only in the sm_90a build.
 macro_rules! tma_entry {
     (
-        $name:ident: $args:ty, threads = $threads:expr, cluster = $cluster:expr, shared = $shared:expr,
+        $name:ident: $args:ty, threads = $threads:expr, resident = $resident:expr, cluster = $cluster:expr, shared = $shared:expr,
         blocks = |$this:ident| $blocks:expr, run = $run:path
     ) => {
         launch_shape!($name: $args, threads = $threads, shared = $shared, blocks = |$this| $blocks);
 
         #[cfg(target_feature = "sm_90a")]
         ptx_entry!($name(args: $args) {
-            $crate::intrinsics::launch_bounds::<{ $threads }, 1>();
+            $crate::intrinsics::launch_bounds::<{ $threads }, { $resident }>();
             $crate::intrinsics::hopper::cluster_size::<{ $cluster }>();
             $run(&args, $crate::intrinsics::hopper::params_of!($name));
         });

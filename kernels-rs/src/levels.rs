@@ -52,6 +52,8 @@ impl Levels {
         [-127.0, -104.0, -83.0, -65.0, -49.0, -35.0, -22.0, -10.0, 1.0, 13.0, 25.0, 38.0, 53.0, 69.0, 89.0, 113.0];
     /// The smallest and the largest magnitude of a scale.
     pub const SCALES: [f32; 2] = [1.0 / 16_777_216.0, 65_280.0];
+    /// A scale that a [`QuantizedLinear`](crate::ops::QuantizedLinear) takes has a magnitude below this.
+    pub const SCALE_LIMIT: f32 = 16_777_216.0;
     /// The smallest and the largest unit of a super-block, whose scales are multiples of it.
     pub const UNITS: [f32; 2] = [4.0 / 16_777_216.0, 2048.0];
     /// The largest magnitude of such a multiple.

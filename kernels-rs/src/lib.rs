@@ -24,7 +24,9 @@ extern crate std;
 #[macro_use]
 mod launch;
 mod activation;
+mod expander;
 mod flash;
+mod gemv_fusion;
 mod intrinsics;
 mod levels;
 pub mod math;
@@ -37,14 +39,18 @@ mod scheduler;
 mod select;
 #[cfg(not(target_arch = "nvptx64"))]
 pub mod simulator;
+mod stream_k;
 mod thin;
 mod tile_gemm;
 mod tma;
+mod weight_tile;
 
 pub use activation::Activation;
+pub use gemv_fusion::Fusion;
 pub use launch::{Entry, Kernel, PerItem, PerRow};
 pub use levels::{Levels, group_shift};
 pub use matrix::{CHUNK, DType, Matrix};
 pub use reduce::{RowReducer, RowThreads, SLOTS, SingleThread, sum_of_slots};
 pub use select::{MAX_GROUP, Nm, highest_two, score_key};
+pub use stream_k::Workspace;
 pub use tma::TensorMap;

@@ -40,12 +40,15 @@ pub trait Pipeline: Copy {
     /// Blocks of a cluster that multicast into each other's stages. A stage is free once all of them have read it.
     const CLUSTER: u32;
 
+    /// Warps whose first thread fills a part of each stage.
+    const PRODUCER_WARPS: u32 = 1;
+
     /// The offset after the last stage.
     const STAGES_END: u32 = Self::STAGES_AT + Self::STAGES * Self::STAGE_BYTES;
     /// The offset after the last barrier.
     const BARRIERS_END: u32 = Self::BARRIERS_AT + 2 * Self::STAGES * BARRIER_BYTES;
-    /// Threads of a block that has the consumers and one more warp for the producer.
-    const THREADS: u32 = (Self::CONSUMER_WARPS + 1) * WARP;
+    /// Threads of a block that has the consumers and the producers.
+    const THREADS: u32 = (Self::CONSUMER_WARPS + Self::PRODUCER_WARPS) * WARP;
 }
 
 /// The shared memory up to the end of a ring's barriers. A layout that the hardware cannot run fails to compile.
@@ -116,12 +119,12 @@ mod roles {
     #[inline(always)]
     pub unsafe fn init<P: Pipeline>() {
         for sequence in 0..P::STAGES {
-            Stage::<P>::at(sequence).full().init(1);
+            Stage::<P>::at(sequence).full().init(P::PRODUCER_WARPS);
             Stage::<P>::at(sequence).empty().init(P::CLUSTER * P::CONSUMER_WARPS);
         }
     }
 
-    /// Runs a kernel that has one ring: the first warps `consume`, each with its number, and one more `produce`s.
+    /// Runs a kernel that has one ring: the first warps `consume` and the others `produce`, each with its number.
     ///
     /// # Safety
     ///
@@ -129,7 +132,7 @@ mod roles {
     /// [`shared_bytes`](super::shared_bytes). All roles of the cluster take the same number of stages.
     #[inline(always)]
     pub unsafe fn warp_specialize<P: Pipeline>(
-        produce: impl FnOnce(Producer<P>),
+        produce: impl FnOnce(Producer<P>, u32),
         consume: impl FnOnce(Consumer<P>, u32),
     ) {
         if thread_index() == 0 {
@@ -140,13 +143,13 @@ mod roles {
         if warp < P::CONSUMER_WARPS {
             consume(Consumer::new(), warp);
         } else if lane() == 0 {
-            produce(Producer::new());
+            produce(Producer::new(), warp - P::CONSUMER_WARPS);
         }
         // A block's barriers must outlive the last arrival from the other blocks of its cluster.
         sync_cluster();
     }
 
-    /// The role that fills stages. One thread of each block has it.
+    /// The role that fills stages. One thread of each of [`Pipeline::PRODUCER_WARPS`] warps has it.
     pub struct Producer<P>(Stage<P>);
 
     impl<P: Pipeline> Producer<P> {
@@ -159,8 +162,8 @@ mod roles {
         ///
         /// # Safety
         ///
-        /// The ring is initialized, and this is its only producer in the block. TMA loads of exactly `bytes`, with
-        /// those that other blocks multicast, then complete on the stage's [`full`](Stage::full) barrier.
+        /// The ring is initialized, and each of its producers takes every stage. This one's TMA loads of exactly
+        /// `bytes`, with those that other blocks multicast, then complete on the stage's [`full`](Stage::full) barrier.
         #[inline(always)]
         pub unsafe fn acquire(&mut self, bytes: u32) -> Stage<P> {
             let stage = self.0;

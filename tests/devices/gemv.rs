@@ -86,8 +86,11 @@ fn multiply(engine: &mut Engine, weights: Weights, values: &[f32]) -> Vec<f32> {
         Weights::Sparse => (INPUTS / 2, (INPUTS / 32).next_multiple_of(4)),
         Weights::Quantized(levels) => (INPUTS / 32, INPUTS * u64::from(levels.field_bits()) / 32),
     };
-    let (floats, words) =
-        (arena.matrix(DType::Bf16, OUTPUTS, float_cols), arena.matrix(DType::U32, OUTPUTS, word_cols));
+    let (padded, words) = (
+        arena.matrix(DType::Bf16, OUTPUTS, float_cols.next_multiple_of(8)),
+        arena.matrix(DType::U32, OUTPUTS, word_cols),
+    );
+    let floats = padded.cols_in(0..float_cols);
     engine.reserve(arena).unwrap();
     let mut word = || match weights {
         Weights::Sparse => (0..8).fold(0, |word, _| word << 4 | [0x4, 0x8, 0x9, 0xc, 0xd, 0xe][rng.usize(..6)]),
@@ -96,7 +99,7 @@ fn multiply(engine: &mut Engine, weights: Weights, values: &[f32]) -> Vec<f32> {
         _ => rng.u32(..),
     };
     engine.upload(words, &Vec::from_iter((0..OUTPUTS * word_cols).map(|_| word()))).unwrap();
-    put(engine, floats, &random(3, OUTPUTS * float_cols));
+    put(engine, padded, &random(3, OUTPUTS * padded.cols));
     put(engine, input, values);
     let dense = Linear { input, weights: floats, indices: Matrix::ABSENT, out, accumulate: false };
     match weights {
@@ -105,9 +108,15 @@ fn multiply(engine: &mut Engine, weights: Weights, values: &[f32]) -> Vec<f32> {
             let indices = words.reused(DType::U16, OUTPUTS, 2 * word_cols).cols_in(0..INPUTS / 16);
             engine.run(Linear { indices, ..dense })
         }
-        Weights::Quantized(levels) => {
-            engine.run(QuantizedLinear { input, codes: words, scales: floats, out, levels, accumulate: false })
-        }
+        Weights::Quantized(levels) => engine.run(QuantizedLinear {
+            input,
+            codes: words,
+            indices: Matrix::ABSENT,
+            scales: floats,
+            out,
+            levels,
+            accumulate: false,
+        }),
     }
     .unwrap();
     get(engine, out)

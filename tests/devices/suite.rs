@@ -20,7 +20,7 @@ impl Target {
         match self {
             Self::Cpu(name) => Ok(Engine::new(Host::new(Cpu::new(Tier::find(name).ok_or("this CPU lacks the tier")?)))),
             Self::Emulated(name) => Ok(Engine::new(Host::new(Cpu::new(Tier::emulated(name))))),
-            Self::Simulated => Ok(Engine::new(Host::new(SimulatedGpu))),
+            Self::Simulated => Ok(Engine::new(Host::new(SimulatedGpu::default()))),
             #[cfg(feature = "cuda")]
             Self::Cuda(name) => {
                 use tb_prune_host::internals::cuda::{Build, Cuda};

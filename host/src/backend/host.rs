@@ -33,6 +33,16 @@ pub trait Processor {
     /// The operation meets its contract, its matrices are allocated in host memory, none that it writes overlaps
     /// another, and no other thread uses them during the call.
     unsafe fn execute(&self, op: &Op) -> Result<()>;
+
+    /// Computes a list of operations.
+    ///
+    /// # Safety
+    ///
+    /// Each meets the contract of [`Self::execute`].
+    unsafe fn execute_all(&self, ops: &[Op]) -> Result<()> {
+        // SAFETY: the caller guarantees that contract.
+        ops.iter().try_for_each(|op| unsafe { self.execute(op) })
+    }
 }
 
 /// A [`Processor`] with an arena.
@@ -82,6 +92,11 @@ impl<P: Processor> Device for Host<P> {
     unsafe fn execute(&self, op: &Op) -> Result<()> {
         // SAFETY: the caller guarantees a valid operation in the arena, which is host memory.
         unsafe { self.processor.execute(op) }
+    }
+
+    unsafe fn repeat(&self, _: u64, ops: &[Op]) -> Result<()> {
+        // SAFETY: the caller guarantees valid operations in the arena, which is host memory.
+        unsafe { self.processor.execute_all(ops) }
     }
 
     unsafe fn upload(&self, address: u64, bytes: &[u8]) -> Result<()> {

@@ -1,8 +1,9 @@
 //! A GPU simulated on the host.
 
+use std::cell::Cell;
 use std::sync::atomic::{AtomicBool, Ordering};
 
-use tb_kernels::{Kernel, simulator};
+use tb_kernels::{Kernel, Workspace, simulator};
 
 use super::gpu::{self, Launcher};
 use super::host::Processor;
@@ -10,12 +11,27 @@ use crate::device::Op;
 use crate::types::Result;
 
 /// Runs the kernels of the sm_80 build thread by thread on the host, to test them without a GPU.
-pub struct SimulatedGpu;
+pub struct SimulatedGpu {
+    /// Its pieces of 16 bytes, which kernels write through their addresses.
+    workspace: Vec<Cell<u128>>,
+}
+
+/// The count is this low so that small tests reach the kernels meant for large problems.
+const MULTIPROCESSORS: u32 = 3;
+
+impl Default for SimulatedGpu {
+    fn default() -> Self {
+        Self { workspace: vec![Cell::new(0); Workspace::bytes(MULTIPROCESSORS) as usize / 16] }
+    }
+}
 
 impl Launcher for SimulatedGpu {
     fn multiprocessors(&self) -> u32 {
-        // The count is this low so that small tests reach the kernels meant for large problems.
-        2
+        MULTIPROCESSORS
+    }
+
+    fn workspace(&self) -> Workspace {
+        Workspace::at(self.workspace.as_ptr().expose_provenance() as u64, MULTIPROCESSORS)
     }
 
     fn shared_bytes(&self) -> u32 {
@@ -39,5 +55,10 @@ impl Processor for SimulatedGpu {
     unsafe fn execute(&self, op: &Op) -> Result<()> {
         // SAFETY: the caller guarantees a valid operation whose matrices lie in the arena.
         unsafe { gpu::execute(self, op) }
+    }
+
+    unsafe fn execute_all(&self, ops: &[Op]) -> Result<()> {
+        // SAFETY: the caller guarantees valid operations whose matrices lie in the arena.
+        unsafe { gpu::execute_all(self, ops) }
     }
 }

@@ -6,7 +6,7 @@ use serde::Serialize;
 
 use super::devices;
 use super::pool::in_pool;
-use crate::device::Arena;
+use crate::device::{Arena, DeviceInfo};
 use crate::evaluation::require_finite;
 use crate::formats::{Checkpoint, Source};
 use crate::inference::{Throughput, ThroughputBench, Workload};
@@ -87,7 +87,7 @@ pub struct BatchSpeed {
 #[derive(Clone, Debug, PartialEq, Serialize)]
 #[non_exhaustive]
 pub struct FormatSpeed {
-    /// `dense`, `2:4`, a type of weights, or `stored` for a quantized model as `generate` runs it.
+    /// `dense`, `2:4`, a type of weights, on a GPU also after `2:4 `, or `stored` for a quantized model as `generate` runs it.
     pub format: String,
     /// The bytes of the weights that a token is multiplied with; for a mixture, those of all experts.
     pub weight_bytes: u64,
@@ -122,18 +122,27 @@ pub struct Benchmark {
 }
 
 /// The formats to time, by their names. All but `stored` have a dense LM head.
-fn formats(job: &BenchJob, spec: &Spec, checkpoint: &Checkpoint) -> Vec<(String, DecodingFormats)> {
+fn formats(
+    job: &BenchJob,
+    spec: &Spec,
+    checkpoint: &Checkpoint,
+    device: &DeviceInfo,
+) -> Vec<(String, DecodingFormats)> {
     use WeightType::*;
     let mut all = Vec::from(
         [("dense", WeightFormat::Dense), ("2:4", WeightFormat::Sparse24)]
             .map(|(name, format)| (name.to_owned(), DecodingFormats::chosen(spec, |_| format))),
     );
     for &weights in if job.weights.is_empty() { &[Int8, Fp8, Int4, Iq4][..] } else { &job.weights } {
-        let usual = DecodingFormats::chosen(spec, |own| WeightFormat::Quantized(Grid::usual(weights, own.inputs)));
-        all.push((weights.to_string(), usual));
+        let usual =
+            |format: fn(Grid) -> _| DecodingFormats::chosen(spec, |own| format(Grid::usual(weights, own.inputs)));
+        all.push((weights.to_string(), usual(WeightFormat::Quantized)));
+        if device.is_gpu && weights != Iq4 {
+            all.push((format!("2:4 {weights}"), usual(WeightFormat::SparseQuantized)));
+        }
     }
     if checkpoint.tensors().iter().any(|tensor| tensor.grid().is_some()) {
-        all.push(("stored".to_owned(), DecodingFormats::smallest(spec, checkpoint)));
+        all.push(("stored".to_owned(), DecodingFormats::smallest(spec, checkpoint, device)));
     }
     all
 }
@@ -177,7 +186,7 @@ pub fn bench(job: &BenchJob, observer: &dyn Observer) -> Result<Benchmark> {
 
         let mut arena = Arena::default();
         let workload = Workload { prefill: prefill_tokens, context: context_tokens, steps, batches };
-        let (names, formats): (Vec<_>, Vec<_>) = formats(job, spec, &checkpoint).into_iter().unzip();
+        let (names, formats): (Vec<_>, Vec<_>) = formats(job, spec, &checkpoint, engine.info()).into_iter().unzip();
         let bench = ThroughputBench::new(&mut arena, spec, workload, &formats);
         if arena.peak() > engine.room() {
             let [needed, room] = [arena.peak(), engine.room()].map(human_bytes);

@@ -105,7 +105,7 @@ pub fn generate(job: &GenerateJob, observer: &dyn Observer) -> Result<Generation
         let (mut engine, mut arena) = (devices::open(job.device, observer)?, Arena::default());
         let formats = match job.dense {
             true => DecodingFormats::chosen(spec, |_| WeightFormat::Dense),
-            false => DecodingFormats::smallest(spec, &checkpoint),
+            false => DecodingFormats::smallest(spec, &checkpoint, engine.info()),
         };
         let generator = Generator::new(&mut arena, spec, &formats, prompt_tokens, prompt_tokens + most);
         if arena.peak() > engine.room() {
@@ -145,7 +145,9 @@ pub fn generate(job: &GenerateJob, observer: &dyn Observer) -> Result<Generation
             token_ids,
             prompt_tokens,
             sparse_layers: layers_in(|format| format == WeightFormat::Sparse24),
-            quantized_layers: layers_in(|format| matches!(format, WeightFormat::Quantized(_))),
+            quantized_layers: layers_in(|format| {
+                matches!(format, WeightFormat::Quantized(_) | WeightFormat::SparseQuantized(_))
+            }),
             device: engine.info().id.clone(),
         })
     })

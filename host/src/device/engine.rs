@@ -228,7 +228,7 @@ fn span(matrix: &Matrix) -> Option<u64> {
 }
 
 /// Whether two matrices share memory. The answer is exact for equal row strides, and conservative otherwise.
-fn overlap(a: &Matrix, b: &Matrix) -> bool {
+pub fn overlap(a: &Matrix, b: &Matrix) -> bool {
     let (first, second) = if a.address <= b.address { (a, b) } else { (b, a) };
     let gap = second.address - first.address;
     if span(second) == Some(0) || span(first) <= Some(gap) {

@@ -49,10 +49,7 @@ pub trait Device {
     /// # Safety
     ///
     /// Each operation meets its contract, its matrices lie in the arena, and none that it writes overlaps another.
-    unsafe fn repeat(&self, _number: u64, ops: &[Op]) -> Result<()> {
-        // SAFETY: the caller guarantees the contract of `execute` for each operation.
-        ops.iter().try_for_each(|op| unsafe { self.execute(op) })
-    }
+    unsafe fn repeat(&self, number: u64, ops: &[Op]) -> Result<()>;
 
     /// Copies from the host.
     ///

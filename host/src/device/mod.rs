@@ -11,6 +11,7 @@ pub(crate) mod rows;
 mod view;
 
 pub use arena::Arena;
+pub(crate) use engine::overlap;
 pub use engine::{Engine, Recording};
 pub use interface::{Device, DeviceInfo};
 pub use ops::{Access, Op};

@@ -92,8 +92,8 @@ impl Quantized {
     /// Its codes as the [fields](Levels::level_of_field) of a device's kernels.
     pub fn fields(&self) -> Vec<u8> {
         let weights = if self.grid.weights == WeightType::Int3 { WeightType::Int4 } else { self.grid.weights };
-        // Fields are whole bytes or halves, so any even width gives the same stream.
-        BitStream::new(weights, self.grid.group_size as usize, 1).pack(&self.codes)
+        // Fields are whole bytes or halves, so any even width that divides their number gives the same stream.
+        BitStream::new(weights, 1 << self.codes.len().trailing_zeros().min(10), 1).pack(&self.codes)
     }
 
     /// The unit of each of its super-blocks, unless the scales of one have none.

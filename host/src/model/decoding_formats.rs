@@ -6,6 +6,7 @@ use super::parameter::Placement;
 use super::projection::{fits, smallest_format};
 use super::spec::{ProjectionSpec, Spec};
 use super::weight::WeightFormat;
+use crate::device::DeviceInfo;
 use crate::formats::{Checkpoint, Tensor};
 
 /// A format for each projection and for the LM head.
@@ -21,15 +22,18 @@ fn first_name(projection: &ProjectionSpec) -> String {
 
 impl DecodingFormats {
     /// The formats that hold a checkpoint's weights in the fewest bytes. Finding them reads the weights.
-    pub fn smallest(spec: &Spec, checkpoint: &Checkpoint) -> Self {
+    ///
+    /// On a CPU, quantized weights keep their zeros, because its integer dot products gain nothing from 2:4.
+    pub fn smallest(spec: &Spec, checkpoint: &Checkpoint, device: &DeviceInfo) -> Self {
         let quantized = |tensor: &Tensor| tensor.grid().map(WeightFormat::Quantized);
         let head = checkpoint.get(&spec.head.name).and_then(|tensor| {
             quantized(tensor).filter(|format| format.supports(spec.hidden_size) && format.holds(checkpoint, tensor))
         });
         let own = Self::chosen(spec, |projection| {
-            let format = checkpoint.get(&first_name(projection)).and_then(quantized);
-            format
-                .filter(|&own| fits(own, projection, checkpoint))
+            let grid = checkpoint.get(&first_name(projection)).and_then(Tensor::grid);
+            let sparse = grid.filter(|_| device.is_gpu).map(WeightFormat::SparseQuantized);
+            (sparse.into_iter().chain(grid.map(WeightFormat::Quantized)))
+                .find(|&own| fits(own, projection, checkpoint))
                 .unwrap_or_else(|| smallest_format(projection, checkpoint))
         });
         Self { head: head.unwrap_or(own.head), ..own }

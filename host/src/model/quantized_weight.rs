@@ -1,7 +1,9 @@
 //! Weights that stay quantized on the device.
 
 use half::bf16;
+use rayon::prelude::*;
 use tb_kernels::ops::{Decompress, QuantizedLinear};
+use tb_kernels::{Levels, highest_two};
 
 use super::transfer::Transfer;
 use crate::device::{Arena, Engine, View};
@@ -11,37 +13,53 @@ use crate::types::{DType, Grid, Matrix, Precision, Result, WeightType};
 /// The weights that are rounded at once, few enough for the allocator to reuse their buffers.
 const ROUNDED_WEIGHTS: u64 = 1 << 21;
 
-/// Codes and scales, as [`QuantizedLinear`] takes them.
+/// Codes and scales, and for 2:4 the indices, as [`QuantizedLinear`] takes them.
 #[derive(Clone, Copy)]
 pub struct QuantizedWeight {
     pub(super) grid: Grid,
     pub(super) codes: Matrix,
+    pub(super) indices: Matrix,
     pub(super) scales: Matrix,
 }
 
 impl QuantizedWeight {
     /// Whether the kernels take a layer of so many inputs on this grid.
-    pub(super) fn supports(grid: Grid, inputs: u64) -> bool {
-        let is_usual_group = grid.group_size.is_power_of_two() && grid.group_size >= QuantizedLinear::SMALLEST_GROUP;
-        inputs.is_multiple_of(QuantizedLinear::STEP) && (is_usual_group || grid.group_size == inputs)
+    pub(super) fn supports(grid: Grid, is_sparse: bool, inputs: u64) -> bool {
+        let fields = grid.group_size >> u32::from(is_sparse);
+        let is_usual_group = grid.group_size.is_power_of_two() && fields >= QuantizedLinear::SMALLEST_GROUP;
+        // No level of iq4 is 0.
+        let has_zero = grid.weights != WeightType::Iq4;
+        inputs.is_multiple_of(QuantizedLinear::STEP)
+            && (is_usual_group || grid.group_size == inputs)
+            && (has_zero || !is_sparse)
     }
 
-    /// Whether a tensor is on this grid, with scales that bf16 holds. Those of another quantizer may need more bits.
+    /// Whether a tensor is on this grid, with scales that the kernels take. Those of another quantizer may need more bits.
     pub(super) fn holds(grid: Grid, checkpoint: &Checkpoint, tensor: &Tensor) -> bool {
-        tensor.grid() == Some(grid) && checkpoint.all_scales(tensor, |scale| bf16::from_f32(scale).to_f32() == scale)
+        let fits = |scale: f32| bf16::from_f32(scale).to_f32() == scale && scale.abs() < Levels::SCALE_LIMIT;
+        tensor.grid() == Some(grid) && checkpoint.all_scales(tensor, fits)
     }
 
-    pub(super) fn new(arena: &mut Arena, grid: Grid, outputs: u64, inputs: u64) -> Self {
-        let words = inputs * u64::from(grid.weights.levels().field_bits()) / 32;
-        let codes = arena.matrix(DType::U32, outputs, words);
-        Self { grid, codes, scales: arena.matrix(DType::Bf16, outputs, inputs / grid.group_size) }
+    pub(super) fn new(arena: &mut Arena, grid: Grid, is_sparse: bool, outputs: u64, inputs: u64) -> Self {
+        let words = (inputs >> u32::from(is_sparse)) * u64::from(grid.weights.levels().field_bits()) / 32;
+        let mut padded = |dtype, cols: u64| arena.matrix(dtype, outputs, cols.next_multiple_of(8)).cols_in(0..cols);
+        let indices = if is_sparse { padded(DType::U16, inputs / 16) } else { Matrix::ABSENT };
+        let scales = padded(DType::Bf16, inputs / grid.group_size);
+        Self { grid, codes: arena.matrix(DType::U32, outputs, words), indices, scales }
     }
 
     pub(super) fn rows_in(self, rows: std::ops::Range<u64>) -> Self {
-        Self { codes: self.codes.rows_in(rows.clone()), scales: self.scales.rows_in(rows), ..self }
+        let [codes, indices, scales] = [self.codes, self.indices, self.scales].map(|all| all.rows_if_any(rows.clone()));
+        Self { codes, indices, scales, ..self }
     }
 
-    /// Fills it from a tensor. One on another grid, or on none, is rounded to the nearest levels.
+    /// The fields in a row.
+    pub(super) fn fields(self) -> u64 {
+        self.codes.cols * 32 / u64::from(self.grid.weights.levels().field_bits())
+    }
+
+    /// Fills it from a tensor. One on another grid, or on none, is rounded to the nearest levels. For 2:4,
+    /// the two largest codes of every four are kept.
     pub(super) fn load(
         self,
         engine: &Engine,
@@ -50,11 +68,14 @@ impl QuantizedWeight {
         tensor: &Tensor,
     ) -> Result<()> {
         let mut top = 0;
-        let mut upload = |run: Quantized| {
-            let Self { codes, scales, .. } = self.rows_in(top..top + run.codes.len() as u64 / tensor.width());
+        let mut upload = |mut run: Quantized| {
+            let Self { codes, indices, scales, .. } = self.rows_in(top..top + run.codes.len() as u64 / tensor.width());
             top += codes.rows;
+            if indices.is_present() {
+                transfer.upload_strided(engine, &keep_two_of_four(&mut run.codes), indices)?;
+            }
             transfer.upload(engine, &run.fields(), DType::U32, codes)?;
-            transfer.upload(engine, &values::encode(Precision::Bf16, &run.scales), DType::Bf16, scales)
+            transfer.upload_strided(engine, &values::encode(Precision::Bf16, &run.scales), scales)
         };
         if tensor.grid() == Some(self.grid) {
             return checkpoint.quantized_runs(tensor).try_for_each(upload);
@@ -70,7 +91,7 @@ impl QuantizedWeight {
     /// The most tokens for which expanding weights in registers is faster than expanding them once for a GEMM.
     pub(super) fn few_tokens(self, engine: &Engine) -> u64 {
         match self.grid.weights {
-            _ if engine.info().is_gpu => 48,
+            _ if engine.info().is_gpu => 512,
             WeightType::Fp8 => 64,
             // A CPU multiplies the other types in integers, which keeps up with its GEMM.
             _ => u64::MAX,
@@ -78,13 +99,30 @@ impl QuantizedWeight {
     }
 
     pub(super) fn multiply(self, engine: &Engine, input: Matrix, out: Matrix, accumulate: bool) -> Result<()> {
-        let Self { grid, codes, scales } = self;
-        engine.run(QuantizedLinear { input, codes, scales, out, levels: grid.weights.levels(), accumulate })
+        let Self { grid, codes, indices, scales } = self;
+        engine.run(QuantizedLinear { input, codes, indices, scales, out, levels: grid.weights.levels(), accumulate })
     }
 
-    /// Writes the weights in bf16.
+    /// Writes the fields in bf16.
     pub(super) fn expand(self, engine: &Engine, weights: Matrix) -> Result<()> {
-        let Self { grid, codes, scales } = self;
+        let Self { grid, codes, scales, .. } = self;
         engine.run(Decompress { codes, scales, weights, levels: grid.weights.levels() })
     }
+}
+
+/// Leaves the two largest of every four codes, and gives their indices. Eight divides their number.
+fn keep_two_of_four(codes: &mut Vec<i8>) -> Vec<u8> {
+    let of_group = |group: &[i8; 4]| {
+        let mask = highest_two(group.map(|code| code.unsigned_abs().into()));
+        let [first, second] = [mask.trailing_zeros(), mask.ilog2()];
+        ([group[first as usize], group[second as usize]], (first | second << 2) as u8)
+    };
+    let of_two_groups = |groups: &[[i8; 4]; 2]| {
+        let [(first, low), (second, high)] = groups.each_ref().map(of_group);
+        ([first, second], low | high << 4)
+    };
+    let eights = codes.as_chunks().0.as_chunks().0.par_iter().with_min_len(1024);
+    let (kept, indices): (Vec<_>, _) = eights.map(of_two_groups).unzip();
+    *codes = kept.into_flattened().into_flattened();
+    indices
 }

@@ -21,6 +21,8 @@ pub enum WeightFormat {
     Sparse24,
     /// Codes of 4 or 8 bits, and a bf16 scale for each group.
     Quantized(Grid),
+    /// The same for two weights of every four, each with a 2-bit index.
+    SparseQuantized(Grid),
 }
 
 /// Weights of outputs x inputs.
@@ -35,7 +37,7 @@ pub enum Weight {
         /// Their places in their groups.
         indices: Matrix,
     },
-    /// In [`WeightFormat::Quantized`].
+    /// In [`WeightFormat::Quantized`] or [`WeightFormat::SparseQuantized`].
     Quantized(QuantizedWeight),
 }
 
@@ -70,7 +72,8 @@ impl WeightFormat {
         match self {
             Self::Dense => true,
             Self::Sparse24 => inputs.is_multiple_of(Linear::STEP),
-            Self::Quantized(grid) => QuantizedWeight::supports(grid, inputs),
+            Self::Quantized(grid) => QuantizedWeight::supports(grid, false, inputs),
+            Self::SparseQuantized(grid) => QuantizedWeight::supports(grid, true, inputs),
         }
     }
 
@@ -80,6 +83,9 @@ impl WeightFormat {
             Self::Dense => true,
             Self::Sparse24 => checkpoint.has_pattern(tensor, Pattern::TWO_OF_FOUR),
             Self::Quantized(grid) => QuantizedWeight::holds(grid, checkpoint, tensor),
+            Self::SparseQuantized(grid) => {
+                [Self::Quantized(grid), Self::Sparse24].iter().all(|own| own.holds(checkpoint, tensor))
+            }
         }
     }
 }
@@ -89,7 +95,10 @@ impl Weight {
     pub fn new(arena: &mut Arena, format: WeightFormat, outputs: u64, inputs: u64) -> Self {
         match format {
             WeightFormat::Dense => Self::Dense(arena.matrix(DType::Bf16, outputs, inputs)),
-            WeightFormat::Quantized(grid) => Self::Quantized(QuantizedWeight::new(arena, grid, outputs, inputs)),
+            WeightFormat::Quantized(grid) => Self::Quantized(QuantizedWeight::new(arena, grid, false, outputs, inputs)),
+            WeightFormat::SparseQuantized(grid) => {
+                Self::Quantized(QuantizedWeight::new(arena, grid, true, outputs, inputs))
+            }
             WeightFormat::Sparse24 => {
                 // The kernels need each row of indices to start on 16 bytes.
                 let (index_words, stride) = (inputs / 16, (inputs / 16).next_multiple_of(8));
@@ -109,6 +118,7 @@ impl Weight {
         match self {
             Self::Dense(_) => WeightFormat::Dense,
             Self::Sparse24 { .. } => WeightFormat::Sparse24,
+            Self::Quantized(own) if own.indices.is_present() => WeightFormat::SparseQuantized(own.grid),
             Self::Quantized(own) => WeightFormat::Quantized(own.grid),
         }
     }
@@ -129,7 +139,7 @@ impl Weight {
         match self {
             Self::Dense(weights) => weights.bytes() as u64,
             Self::Sparse24 { values, indices } => (values.bytes() + indices.bytes()) as u64,
-            Self::Quantized(own) => (own.codes.bytes() + own.scales.bytes()) as u64,
+            Self::Quantized(own) => (own.codes.bytes() + own.indices.bytes() + own.scales.bytes()) as u64,
         }
     }
 
@@ -198,13 +208,17 @@ impl Weight {
             }
             Self::Quantized(own) => {
                 // Whole tiles of the GEMM, if there is room for one.
-                let fitting = staging.cols / input.cols;
+                let fitting = staging.cols / own.fields();
                 let step = if (256..out.cols).contains(&fitting) { fitting / 256 * 256 } else { fitting };
                 (0..out.cols).step_by(step as usize).try_for_each(|top| {
                     let features = top..out.cols.min(top + step);
-                    let dense = staging.reused(DType::Bf16, features.end - top, input.cols);
-                    own.rows_in(features.clone()).expand(engine, dense)?;
-                    Self::Dense(dense).apply(engine, policy, input, out.cols_in(features), accumulate, Matrix::ABSENT)
+                    let (part, values) =
+                        (own.rows_in(features.clone()), staging.reused(DType::Bf16, features.end - top, own.fields()));
+                    part.expand(engine, values)?;
+                    let indices = part.indices;
+                    let expanded =
+                        if indices.is_present() { Self::Sparse24 { values, indices } } else { Self::Dense(values) };
+                    expanded.apply(engine, policy, input, out.cols_in(features), accumulate, Matrix::ABSENT)
                 })
             }
             Self::Sparse24 { values, indices } => {

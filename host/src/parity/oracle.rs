@@ -63,25 +63,32 @@ fn gemm(image: &Image, op: Gemm, small_integers: bool) -> Intervals {
 
 /// Expands packed weights, and bounds the layer as the GEMM that it equals.
 fn linear(image: &Image, op: Linear, small_integers: bool) -> Intervals {
-    let mut weights = rows(image, op.weights, false);
-    for (feature, row) in (0..op.indices.rows).zip(&mut weights) {
-        for (kept, weight) in (0..).zip(std::mem::replace(row, vec![0.0; op.input.cols as usize])) {
-            let member = image.word(op.indices, (feature, kept / 8)) >> (kept % 8 * 2) & 3;
+    let weights = with_zeros(image, op.indices, rows(image, op.weights, false));
+    product(image, op.as_gemm(), &weights, Rounding::AsGemm, small_integers)
+}
+
+/// Spreads kept weights by their 2:4 indices, if there are any.
+fn with_zeros(image: &Image, indices: Matrix, mut weights: Vec<Vec<f64>>) -> Vec<Vec<f64>> {
+    for (feature, row) in (0..indices.rows).zip(&mut weights) {
+        for (kept, weight) in (0..).zip(std::mem::replace(row, vec![0.0; 2 * row.len()])) {
+            let member = image.word(indices, (feature, kept / 8)) >> (kept % 8 * 2) & 3;
             row[kept as usize / 2 * 4 + member as usize] = weight;
         }
     }
-    product(image, op.as_gemm(), &weights, Rounding::AsGemm, small_integers)
+    weights
 }
 
 /// The same for quantized weights. A device either rounds those to bf16, or the inputs to int16.
 fn quantized_linear(image: &Image, op: QuantizedLinear, small_integers: bool, uses_int16: bool) -> Intervals {
+    let fields = op.input.cols >> u32::from(op.indices.is_present());
     let weight = |feature, col| {
-        let scale = image.value(op.scales, (feature, col / (op.input.cols / op.scales.cols)));
+        let scale = image.value(op.scales, (feature, col / (fields / op.scales.cols)));
         f64::from(packed_level(op.levels, col, |index| image.word(op.codes, (feature, index))) * scale)
     };
-    let weights = (0..op.out.cols).map(|feature| (0..op.input.cols).map(|col| weight(feature, col)).collect());
+    let weights = (0..op.out.cols).map(|feature| (0..fields).map(|col| weight(feature, col)).collect());
+    let weights = with_zeros(image, op.indices, weights.collect());
     let rounding = if uses_int16 { Rounding::RunsOfAToInt16 } else { Rounding::BToBf16 };
-    product(image, op.expanded(Matrix::ABSENT).as_gemm(), &Vec::from_iter(weights), rounding, small_integers)
+    product(image, op.expanded(Matrix::ABSENT).as_gemm(), &weights, rounding, small_integers)
 }
 
 /// What a product may round before it multiplies.

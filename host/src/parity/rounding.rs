@@ -80,14 +80,15 @@ pub fn build(b: &mut Builder, name: &str, [rows, cols, depth]: [u64; 3]) -> Opti
         }
         .into(),
         "Decompress" => {
-            let width = (1 + cols / 64) * QuantizedLinear::STEP;
+            let width = (1 + cols / 32) * QuantizedLinear::STEP / 2;
             let [codes, scales] = packed(b, levels, rows, width);
             Decompress { codes, scales, weights: b.output(Bf16, rows, width), levels }.into()
         }
         "QuantizedLinear" => {
-            let Linear { input, out, accumulate, .. } = linear(b, rows % 41, cols, depth);
-            let [codes, scales] = packed(b, levels, out.cols, input.cols);
-            QuantizedLinear { input, codes, scales, out, levels, accumulate }.into()
+            let Linear { input, indices, out, accumulate, .. } = linear(b, rows, cols, depth);
+            let indices = if b.rng.bool() { indices } else { Matrix::ABSENT };
+            let [codes, scales] = packed(b, levels, out.cols, input.cols >> u32::from(indices.is_present()));
+            QuantizedLinear { input, codes, indices, scales, out, levels, accumulate }.into()
         }
         "CodeStep" => CodeStep {
             gradient: b.input(F32, rows, width),

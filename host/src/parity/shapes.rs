@@ -92,13 +92,13 @@ pub fn attention_backward(b: &mut Builder, rows: u64, cols: u64, depth: u64) -> 
 
 pub fn linear(b: &mut Builder, rows: u64, features: u64, depth: u64) -> Linear {
     b.finite_values();
-    let (tokens, depth) = (b.pick(&[rows, rows, rows % 9, rows % 40]), (1 + depth / 16) * Linear::STEP);
+    let (tokens, depth) = (b.pick(&[rows, rows % 140, rows % 9, rows % 40]), (1 + depth / 16) * Linear::STEP);
     let features = if b.aligned && b.rng.u32(..4) > 0 { features.next_multiple_of(8) } else { features };
     let (dtype, accumulate) = b.pick(&[(Bf16, false), (F32, false), (F32, true)]);
     let out = if accumulate { b.input(dtype, tokens, features) } else { b.output(dtype, tokens, features) };
     b.aligned = true;
     let word = |b: &mut Builder, _| (0..4).map(|group| b.pick(&[4, 8, 9, 12, 13, 14]) << (4 * group)).sum();
-    let indices = if b.rng.u32(..4) > 0 { b.matrix(U16, features, depth / 16, word) } else { Matrix::ABSENT };
+    let indices = if b.rng.u32(..3) > 0 { b.matrix(U16, features, depth / 16, word) } else { Matrix::ABSENT };
     let weights = b.input(Bf16, features, if indices.is_present() { depth / 2 } else { depth });
     Linear { input: b.input(Bf16, tokens, depth), weights, indices, out, accumulate }
 }

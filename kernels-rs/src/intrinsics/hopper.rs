@@ -138,6 +138,16 @@ pub struct Corner {
 pub struct Tma(u64);
 
 impl Tma {
+    /// Starts fetching the tensor map, which the first load would otherwise wait for.
+    ///
+    /// # Safety
+    ///
+    /// It is the address of a tensor map.
+    #[inline(always)]
+    pub unsafe fn prefetch(self) {
+        asm!("prefetch.tensormap [{}];", in(reg64) self.0, options(nostack));
+    }
+
     /// Starts loading a box into shared memory. Its bytes count toward the barrier `full`.
     ///
     /// # Safety
@@ -233,16 +243,6 @@ pub unsafe fn stmatrix_transposed(row_address: u32, [a, b, c, d]: [u32; 4]) {
     );
 }
 
-/// # Safety
-///
-/// `address` is a valid shared address of 2 bytes.
-#[inline(always)]
-pub unsafe fn load_shared_16(address: u32) -> u32 {
-    let value;
-    asm!("ld.shared.u16 {}, [{}];", out(reg32) value, in(reg32) address, options(nostack));
-    value
-}
-
 /// Waits at one of the block's numbered barriers, which so many threads pass. Number 0 is `sync_block`'s.
 ///
 /// # Safety
@@ -288,17 +288,10 @@ pub unsafe fn setmaxnreg_inc<const TOTAL: u32>() {
 ///
 /// # Safety
 ///
-/// A kernel that overlaps this one calls [`wait_for_prior_grid`] before it uses memory that this one does.
+/// A kernel that overlaps this one calls `wait_for_prior_grid` before it uses memory that this one does.
 #[inline(always)]
 pub unsafe fn launch_dependent_grids() {
     asm!("griddepcontrol.launch_dependents;", options(nostack));
-}
-
-/// Waits until the kernel before this one has finished, and its stores can be seen.
-#[inline(always)]
-pub fn wait_for_prior_grid() {
-    // SAFETY: it only waits.
-    unsafe { asm!("griddepcontrol.wait;", options(nostack)) };
 }
 
 /// Starts bringing whole 16-byte pieces into L2, to be read once.
@@ -313,14 +306,4 @@ pub unsafe fn prefetch(address: u64, bytes: u32) {
         "cp.async.bulk.prefetch.L2.global.L2::cache_hint [{}], {}, policy; }}",
         in(reg64) address, in(reg32) bytes, options(nostack)
     );
-}
-
-/// Starts bringing one cache line into L2.
-///
-/// # Safety
-///
-/// `address` is allocated.
-#[inline(always)]
-pub unsafe fn prefetch_line(address: u64) {
-    asm!("prefetch.global.L2 [{}];", in(reg64) address, options(nostack));
 }

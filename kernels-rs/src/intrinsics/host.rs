@@ -55,11 +55,14 @@ pub fn fma_bf16x2(a: u32, b: u32, c: u32) -> u32 {
 
 pub fn permute(low: u32, high: u32, places: u32) -> u32 {
     let bytes = (u64::from(high) << 32 | u64::from(low)).to_le_bytes();
-    u32::from_le_bytes(from_fn(|index| bytes[places as usize >> (4 * index) & 15]))
+    u32::from_le_bytes(from_fn(|index| {
+        let place = places as usize >> (4 * index);
+        if place & 8 == 0 { bytes[place & 7] } else { (bytes[place & 7] as i8 >> 7) as u8 }
+    }))
 }
 
-pub fn and_or(word: u32, mask: u32, bits: u32) -> u32 {
-    word & mask | bits
+pub fn both_halves(bits: u32) -> u32 {
+    bits & 0xffff | bits << 16
 }
 
 macro_rules! global_access {
@@ -226,8 +229,57 @@ pub unsafe fn load_64(address: u64) -> [u32; 2] {
     [load_32(address), load_32(address + 4)]
 }
 
+/// # Safety
+///
+/// The element at `address` is allocated, aligned to its size, and not used by another thread.
+pub unsafe fn add_to_global(address: u64, term: f32) {
+    store_32(address, (f32::from_bits(load_32(address)) + term).to_bits());
+}
+
+/// # Safety
+///
+/// The word at `address` is allocated and aligned.
+pub unsafe fn load_acquire(address: u64) -> u32 {
+    let flag = load_32(address);
+    assert!(flag != 0, "blocks run in order here, so a flag that is not set yet never will be");
+    flag
+}
+
+/// # Safety
+///
+/// `address` is a valid shared address of 2 bytes.
+pub unsafe fn load_shared_16(address: u32) -> u32 {
+    assert!(address.is_multiple_of(2), "a GPU faults on this misaligned load");
+    load_shared(address & !3) >> (address % 4 * 8) & 0xffff
+}
+
+/// # Safety
+///
+/// `address` is a valid shared address of 16 bytes.
+pub unsafe fn store_shared_128(address: u32, words: [u32; 4]) {
+    assert!(address.is_multiple_of(16), "a GPU faults on this misaligned store");
+    (0..).zip(words).for_each(|(index, word)| store_shared(address + 4 * index, word));
+}
+
+/// # Safety
+///
+/// The contract of `cp_async` holds for so many bytes.
+pub unsafe fn stream_async(destination: u32, source: u64, inside: bool) {
+    cp_async(destination, source, if inside { 16 } else { 0 });
+}
+
+/// # Safety
+///
+/// `address` is allocated.
+pub unsafe fn prefetch_line(_address: u64) {}
+
+pub fn wait_for_prior_grid() {}
+
 pub fn fast_reciprocal(x: f32) -> f32 {
     x.recip()
 }
 
-pub use self::{block_index as fresh_block_index, load_128 as stream_128, thread_index as fresh_thread_index};
+pub use self::{
+    block_index as fresh_block_index, load_128 as stream_128, load_128 as load_128_from_l2, store_32 as store_release,
+    thread_index as fresh_thread_index,
+};

@@ -51,6 +51,22 @@ pub unsafe fn shuffle_xor(value: f32, distance: u32) -> f32 {
     f32::from_bits(shuffle(value.to_bits(), lane() ^ distance))
 }
 
+/// The most groups that [`cp_async_wait_for`] leaves on their way.
+pub const MAX_PENDING: u32 = 5;
+
+/// [`cp_async_wait`] for a number that need not be a constant.
+#[inline(always)]
+pub fn cp_async_wait_for(pending: u32) {
+    match pending {
+        0 => cp_async_wait::<0>(),
+        1 => cp_async_wait::<1>(),
+        2 => cp_async_wait::<2>(),
+        3 => cp_async_wait::<3>(),
+        4 => cp_async_wait::<4>(),
+        MAX_PENDING.. => cp_async_wait::<{ MAX_PENDING as usize }>(),
+    }
+}
+
 /// An array of `f32` in shared memory, by its address.
 #[derive(Clone, Copy)]
 pub struct SharedFloats(pub u32);

@@ -164,6 +164,73 @@ pub unsafe fn store_128(address: u64, [a, b, c, d]: [u32; 4]) {
     );
 }
 
+/// Adds to an f32 without waiting for its old value. A subnormal term or sum may become 0.
+///
+/// # Safety
+///
+/// The element at `address` is allocated, aligned to its size, and not used by another thread.
+#[inline(always)]
+pub unsafe fn add_to_global(address: u64, term: f32) {
+    asm!("red.global.add.f32 [{}], {};", in(reg64) address, in(reg32) term, options(nostack));
+}
+
+/// Stores a flag. Whoever [acquires](load_acquire) it sees all stores that this thread has made or seen.
+///
+/// # Safety
+///
+/// The word at `address` is allocated and aligned.
+#[inline(always)]
+pub unsafe fn store_release(address: u64, value: u32) {
+    asm!("st.release.gpu.global.u32 [{}], {};", in(reg64) address, in(reg32) value, options(nostack));
+}
+
+/// Loads a flag that another block [releases](store_release).
+///
+/// # Safety
+///
+/// The word at `address` is allocated and aligned.
+#[inline(always)]
+pub unsafe fn load_acquire(address: u64) -> u32 {
+    let value;
+    asm!("ld.acquire.gpu.global.u32 {}, [{}];", out(reg32) value, in(reg64) address, options(nostack));
+    value
+}
+
+/// [`load_128`] of what another block has written meanwhile.
+///
+/// # Safety
+///
+/// The 16 bytes at `address` are allocated and aligned, and this warp has acquired their writer's flag.
+#[inline(always)]
+pub unsafe fn load_128_from_l2(address: u64) -> [u32; 4] {
+    let (a, b, c, d);
+    asm!(
+        "ld.global.cg.v4.u32 {{{}, {}, {}, {}}}, [{}];",
+        out(reg32) a, out(reg32) b, out(reg32) c, out(reg32) d, in(reg64) address, options(nostack)
+    );
+    [a, b, c, d]
+}
+
+/// Starts bringing one cache line into L2.
+///
+/// # Safety
+///
+/// `address` is allocated.
+#[inline(always)]
+pub unsafe fn prefetch_line(address: u64) {
+    asm!("prefetch.global.L2 [{}];", in(reg64) address, options(nostack));
+}
+
+/// Waits until the kernel before this one has finished, and its stores can be seen. Only on Hopper can it still run.
+#[inline(always)]
+pub fn wait_for_prior_grid() {
+    // SAFETY: it only waits.
+    #[cfg(target_feature = "sm_90a")]
+    unsafe {
+        asm!("griddepcontrol.wait;", options(nostack))
+    };
+}
+
 /// The address of the block's shared memory, a multiple of 1024.
 #[inline(always)]
 pub fn shared_base() -> u32 {
@@ -214,6 +281,27 @@ pub unsafe fn load_shared_128(address: u32) -> [u32; 4] {
     [a, b, c, d]
 }
 
+/// # Safety
+///
+/// `address` is a valid shared address of 2 bytes.
+#[inline(always)]
+pub unsafe fn load_shared_16(address: u32) -> u32 {
+    let value;
+    asm!("ld.shared.u16 {}, [{}];", out(reg32) value, in(reg32) address, options(nostack));
+    value
+}
+
+/// # Safety
+///
+/// `address` is a valid shared address of 16 bytes.
+#[inline(always)]
+pub unsafe fn store_shared_128(address: u32, [a, b, c, d]: [u32; 4]) {
+    asm!(
+        "st.shared.v4.u32 [{}], {{{}, {}, {}, {}}};",
+        in(reg32) address, in(reg32) a, in(reg32) b, in(reg32) c, in(reg32) d, options(nostack)
+    );
+}
+
 /// Adds one to a word of shared memory, atomically.
 ///
 /// # Safety
@@ -235,6 +323,21 @@ pub unsafe fn cp_async(destination: u32, source: u64, bytes: u32) {
     asm!(
         "cp.async.cg.shared.global [{}], [{}], 16, {};",
         in(reg32) destination, in(reg64) source, in(reg32) bytes, options(nostack)
+    );
+}
+
+/// [`cp_async`] of 16 bytes that are read only once, or of zeros if they are not `inside` their matrix.
+///
+/// # Safety
+///
+/// The contract of [`cp_async`] holds for so many bytes.
+#[inline(always)]
+pub unsafe fn stream_async(destination: u32, source: u64, inside: bool) {
+    asm!(
+        "{{ .reg .pred outside; .reg .b64 policy; setp.eq.u32 outside, {}, 0;",
+        "createpolicy.fractional.L2::evict_first.b64 policy, 1.0;",
+        "cp.async.cg.shared.global.L2::cache_hint.L2::128B [{}], [{}], 16, outside, policy; }}",
+        in(reg32) u32::from(inside), in(reg32) destination, in(reg64) source, options(nostack)
     );
 }
 
@@ -332,12 +435,13 @@ pure_instruction!(
     fma_bf16x2(a: u32, b: u32, c: u32) -> u32 = "fma.rn.bf16x2 {}, {}, {}, {};"
 );
 pure_instruction!(
-    /// `prmt`: each of the four lowest nibbles of `places`, which are below 8, picks a byte of the two words.
+    /// `prmt`: each of the four lowest nibbles of `places` picks a byte of the two words by its three low bits. Its
+    /// fourth bit fills the byte with its sign.
     permute(low: u32, high: u32, places: u32) -> u32 = "prmt.b32 {}, {}, {}, {};"
 );
 pure_instruction!(
-    /// `word & mask | bits` as one instruction. The assembler makes two of it if both are constants.
-    and_or(word: u32, mask: u32, bits: u32) -> u32 = "lop3.b32 {}, {}, {}, {}, 0xea;"
+    /// The low half of `bits` in both halves, in a form that the assembler folds into the instruction that reads it.
+    both_halves(bits: u32) -> u32 = "{{ .reg .b16 l, h; mov.b32 {{l, h}}, {1}; mov.b32 {0}, {{l, l}}; }}"
 );
 pure_instruction!(
     /// Widens the low half of `bits`.

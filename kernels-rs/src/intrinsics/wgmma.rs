@@ -44,6 +44,12 @@ pub fn pin<const N: usize>(sums: &mut [f32; N]) {
 /// One `wgmma` with so many accumulators. It takes their operand kind, a macro that names each, the text before and
 /// after their list, and the other operands.
 macro_rules! wgmma {
+    (8 $($rest:tt)*) => {
+        wgmma!([1 2 3 4 5 6 7] $($rest)*)
+    };
+    (16 $($rest:tt)*) => {
+        wgmma!([1 2 3 4 5 6 7 8 9 10 11 12 13 14 15] $($rest)*)
+    };
     (32 $($rest:tt)*) => {
         wgmma!([1 2 3 4 5 6 7 8 9 10 11 12 13 14 15 16 17 18 19 20 21 22 23 24 25 26 27 28 29 30 31] $($rest)*)
     };
@@ -197,5 +203,54 @@ pub unsafe fn wgmma_64x128_from_registers(tiles: [&mut [[f32; 4]; 8]; 2], a: [u3
     wgmma!(
         64 inout sum, "wgmma.mma_async.sync.aligned.m64n128k16", "{{{p}, {q}, {r}, {s}}}, {b}, 1, 1, 1, 1;",
         p = in(reg32) a[0], q = in(reg32) a[1], r = in(reg32) a[2], s = in(reg32) a[3], b = in(reg64) b
+    );
+}
+
+/// One `wgmma` whose N is a constant parameter, on the first `N / 2` accumulators.
+macro_rules! wgmma_of_width {
+    ($width:ident, $($rest:tt)*) => {
+        match $width {
+            16 => wgmma!(8 inout $($rest)*),
+            32 => wgmma!(16 inout $($rest)*),
+            64 => wgmma!(32 inout $($rest)*),
+            _ => wgmma!(64 inout $($rest)*),
+        }
+    };
+}
+
+/// Starts adding an m64nNk16 `wgmma`, with a fragment of A in registers and a K-major `b` in shared memory. `N` is 16,
+/// 32, 64 or 128.
+///
+/// # Safety
+///
+/// The whole warpgroup calls it after a [`wgmma_fence`], with the descriptor of filled rows. The accumulators are not
+/// used, and no operand is changed, until [`wgmma_wait`] has covered its batch.
+#[inline(always)]
+pub unsafe fn wgmma_from_registers<const N: u32>(sums: &mut [[f32; 4]; 16], a: [u32; 4], b: u64) {
+    macro_rules! sum(($index:literal) => { sums[$index / 4][$index % 4] });
+    wgmma_of_width!(
+        N, sum, "wgmma.mma_async.sync.aligned.m64n{n}k16", "{{{p}, {q}, {r}, {s}}}, {b}, 1, 1, 1, 0;",
+        n = const N, p = in(reg32) a[0], q = in(reg32) a[1], r = in(reg32) a[2], s = in(reg32) a[3], b = in(reg64) b
+    );
+}
+
+/// The same for the kept half of a 2:4 fragment of 32 steps of K, with indices as `mma_sparse` takes them.
+///
+/// # Safety
+///
+/// The contract of [`wgmma_from_registers`] holds, and the two indices of each group of four rise.
+#[inline(always)]
+pub unsafe fn wgmma_sparse_from_registers<const N: u32, const PAIR: u32>(
+    sums: &mut [[f32; 4]; 16],
+    a: [u32; 4],
+    b: u64,
+    indices: u32,
+) {
+    macro_rules! sum(($index:literal) => { sums[$index / 4][$index % 4] });
+    wgmma_of_width!(
+        N, sum, "wgmma.mma_async.sp.sync.aligned.m64n{n}k32",
+        "{{{p}, {q}, {r}, {s}}}, {b}, {indices}, {pair}, 1, 1, 1, 0;",
+        n = const N, p = in(reg32) a[0], q = in(reg32) a[1], r = in(reg32) a[2], s = in(reg32) a[3], b = in(reg64) b,
+        indices = in(reg32) indices, pair = const PAIR
     );
 }

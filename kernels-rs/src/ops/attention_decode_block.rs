@@ -120,7 +120,7 @@ where
         let [_, keys, values, _] = self.0.group(u64::from(fresh_block_index()) / self.queries_in_group());
         for col in [0, 64, 128, 192] {
             if u64::from(thread_index()) < keys.rows && col < keys.cols {
-                [keys, values].iter().for_each(|head| hopper::prefetch_line(head.at(thread_index().into(), col)));
+                [keys, values].iter().for_each(|head| prefetch_line(head.at(thread_index().into(), col)));
             }
         }
     }

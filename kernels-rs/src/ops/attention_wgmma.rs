@@ -95,7 +95,7 @@ impl AttentionPlan {
 
 macro_rules! entries {
     ($($name:ident: $panels:literal;)*) => {$(
-        tma_entry!($name: AttentionWgmma<$panels>, threads = THREADS, cluster = 1,
+        tma_entry!($name: AttentionWgmma<$panels>, threads = THREADS, resident = 1, cluster = 1,
             shared = pipeline::shared_bytes::<Values>(), blocks = |this| this.0.scheduler.blocks(), run = device::run);
     )*};
 }

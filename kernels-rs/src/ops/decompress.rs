@@ -3,7 +3,8 @@ use crate::intrinsics::fma;
 use crate::levels::{Levels, group_shift};
 use crate::matrix::{CHUNK, DType, Matrix, chunk_of};
 
-/// Expands the weights of a [`QuantizedLinear`](super::QuantizedLinear): `weight = fma(level, scale, 0)`.
+/// Expands the fields of a [`QuantizedLinear`](super::QuantizedLinear): `weight = fma(level, scale, 0)`. Those of 2:4
+/// weights become the values of a packed [`Linear`](super::Linear).
 #[repr(C)]
 #[derive(Clone, Copy, Debug)]
 pub struct Decompress {
@@ -11,7 +12,7 @@ pub struct Decompress {
     pub codes: Matrix,
     /// rows x groups, bf16, as for that operation.
     pub scales: Matrix,
-    /// Output: rows x K, bf16.
+    /// Output: a bf16 for each field.
     pub weights: Matrix,
     /// The levels that the codes name.
     pub levels: Levels,

@@ -124,7 +124,7 @@ impl GemmPlan {
 
 macro_rules! entries {
     ($($name:ident: $a:literal, $b:literal;)*) => {$(
-        tma_entry!($name: GemmWgmma<$a, $b>, threads = Operands::THREADS, cluster = CLUSTER,
+        tma_entry!($name: GemmWgmma<$a, $b>, threads = Operands::THREADS, resident = 1, cluster = CLUSTER,
             shared = pipeline::shared_bytes::<Operands>(), blocks = |this| this.0.scheduler.blocks(),
             run = device::run);
     )*};
@@ -161,7 +161,7 @@ mod device {
         let b = params.tensor_map::<{ offset_of!(GemmPlan, b) }>();
         let out = params.tensor_map::<{ offset_of!(GemmPlan, out) }>();
         warp_specialize(
-            |producer| produce::<A_MN_MAJOR, B_MN_MAJOR>(plan, producer, a, b),
+            |producer, _| produce::<A_MN_MAJOR, B_MN_MAJOR>(plan, producer, a, b),
             |consumer, warp| consume::<A_MN_MAJOR, B_MN_MAJOR>(plan, consumer, warp, out),
         );
     }

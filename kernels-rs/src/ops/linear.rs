@@ -1,4 +1,7 @@
 use super::{Epilogue, Gemm};
+use crate::expander::SHRUNK;
+use crate::intrinsics::add_to_global;
+use crate::levels::Levels;
 use crate::matrix::{DType, Matrix};
 
 /// A layer's GEMM for inference, `input weightsᵀ` with f32 sums, from dense or packed 2:4 weights.
@@ -57,6 +60,39 @@ impl Linear {
             return self.out.known(DType::Bf16).set(token, feature, sum);
         }
         let out = self.out.known(DType::F32);
-        out.set(token, feature, if self.accumulate { out.get(token, feature) + sum } else { sum });
+        if self.accumulate { add_to_global(out.at(token, feature), sum) } else { out.set(token, feature, sum) }
+    }
+}
+
+/// A [`Linear`] or a [`QuantizedLinear`](super::QuantizedLinear), for the kernels that take both.
+#[repr(C)]
+#[derive(Clone, Copy, Debug)]
+pub struct AnyLinear {
+    /// With scales, its weights are the codes.
+    pub linear: Linear,
+    /// Optional.
+    pub scales: Matrix,
+    /// Unused without scales.
+    pub levels: Levels,
+}
+
+impl AnyLinear {
+    /// The bits of a stored weight, and whether only the kept ones of 2:4 are stored.
+    #[inline]
+    pub fn format(&self) -> (u32, bool) {
+        (if self.scales.is_present() { self.levels.field_bits() } else { 16 }, self.linear.indices.is_present())
+    }
+
+    /// What the sums of the tensor cores are multiplied by.
+    #[inline(always)]
+    pub(crate) fn factor(&self) -> f32 {
+        if self.scales.is_present() { SHRUNK } else { 1.0 }
+    }
+}
+
+impl From<Linear> for AnyLinear {
+    #[inline]
+    fn from(linear: Linear) -> Self {
+        Self { linear, scales: Matrix::ABSENT, levels: Levels::Int8 }
     }
 }

@@ -95,7 +95,7 @@ impl LinearWgmma {
     }
 }
 
-tma_entry!(linear_wgmma: LinearWgmma, threads = Tokens::THREADS, cluster = CLUSTER,
+tma_entry!(linear_wgmma: LinearWgmma, threads = Tokens::THREADS, resident = 1, cluster = CLUSTER,
     shared = pipeline::shared_bytes::<Tokens>(), blocks = |this| this.scheduler.blocks(), run = device::run);
 
 #[cfg(target_feature = "sm_90a")]
@@ -116,7 +116,7 @@ mod device {
     #[inline(always)]
     pub unsafe fn run(plan: &LinearWgmma, params: Params) {
         warp_specialize(
-            |producer| produce(plan, producer, params),
+            |producer, _| produce(plan, producer, params),
             |consumer, warp| consume(plan, consumer, warp, params.tensor_map::<{ offset_of!(LinearWgmma, out) }>()),
         );
     }

@@ -53,7 +53,7 @@ impl PerRow for Norm {
             let x = input.load(0, col);
             add_inside(&input, col, sums, |i, sum| fma(x[i] - mean, x[i] - mean, sum));
         });
-        run.finish::<T>(mean, squares);
+        run.finish::<T>([mean, run.scale(squares)]);
     }
 }
 
@@ -81,7 +81,7 @@ pub(super) fn place_of_run(index: u64, cols: u64, width: u64) -> RunPlace {
 impl Norm {
     /// This operation, cut down to one run.
     #[inline(always)]
-    fn run_at(&self, index: u64) -> Self {
+    pub(crate) fn run_at(&self, index: u64) -> Self {
         let (width, place) = (self.gain.cols, place_of_run(index, self.out.cols, self.gain.cols));
         let input = if self.input.is_present() { self.input } else { self.out };
         let [input, out, normalized] =
@@ -89,22 +89,65 @@ impl Norm {
         Self { input, out, normalized, scales: run_of(self.scales.known(DType::F32), place, 1), ..*self }
     }
 
-    /// Normalizes and stores an operation of one run, given its mean and its sum of squares.
+    /// The scale of an operation of one run, from its sum of squares.
+    #[inline(always)]
+    fn scale(&self, squares: f32) -> f32 {
+        1.0 / sqrt(squares / self.input.cols as f32 + self.epsilon)
+    }
+
+    /// The mean and the scale of an operation of one run, whose input is f32.
+    ///
+    /// # Safety
+    ///
+    /// The whole block of [`SLOTS`] threads calls it, with a live input, and has a word of shared memory for each.
+    #[inline(always)]
+    pub(crate) unsafe fn statistics_by_block(&self) -> [f32; 2] {
+        let input = self.input.known(DType::F32);
+        let mean = if self.centers { sum_by_block(&input, |sum, x| sum + x) / input.cols as f32 } else { 0.0 };
+        [mean, self.scale(sum_by_block(&input, |sum, x| fma(x - mean, x - mean, sum)))]
+    }
+
+    /// Starts bringing the gain and the bias into L2.
+    ///
+    /// # Safety
+    ///
+    /// They are allocated.
+    #[inline(always)]
+    pub(crate) unsafe fn prefetch_by_block(&self) {
+        let col = u64::from(thread_index()) * 32;
+        for row in [self.gain, self.bias].map(|row| row.known(DType::F32)) {
+            if col < row.cols {
+                prefetch_line(row.at(0, col));
+            }
+        }
+    }
+
+    /// `x * scale` and the result, for a chunk of an operation of one run.
+    ///
+    /// # Safety
+    ///
+    /// The matrices that it reads are live, and have that column.
+    #[inline(always)]
+    pub(crate) unsafe fn results(&self, col: u64, [mean, scale]: [f32; 2]) -> ([f32; CHUNK], [f32; CHUNK]) {
+        let (x, gain) = (self.input.load(0, col), self.gain.known(DType::F32).load(0, col));
+        let normalized = chunk_of(|i| (x[i] - mean) * scale);
+        let mut result = chunk_of(|i| normalized[i] * (gain[i] + self.offset));
+        if self.bias.is_present() {
+            let bias = self.bias.known(DType::F32).load(0, col);
+            result = chunk_of(|i| result[i] + bias[i]);
+        }
+        (normalized, result)
+    }
+
+    /// Normalizes and stores an operation of one run.
     ///
     /// # Safety
     ///
     /// The matrices are live, and just the threads of one `T` call it for this run.
     #[inline(always)]
-    unsafe fn finish<T: RowThreads>(&self, mean: f32, squares: f32) {
-        let scale = 1.0 / sqrt(squares / self.input.cols as f32 + self.epsilon);
+    unsafe fn finish<T: RowThreads>(&self, [mean, scale]: [f32; 2]) {
         T::for_chunks(self.input.cols, |col| {
-            let (x, gain) = (self.input.load(0, col), self.gain.known(DType::F32).load(0, col));
-            let normalized = chunk_of(|i| (x[i] - mean) * scale);
-            let mut result = chunk_of(|i| normalized[i] * (gain[i] + self.offset));
-            if self.bias.is_present() {
-                let bias = self.bias.known(DType::F32).load(0, col);
-                result = chunk_of(|i| result[i] + bias[i]);
-            }
+            let (normalized, result) = self.results(col, [mean, scale]);
             if self.out.dtype == DType::F32 {
                 let old = self.out.known(DType::F32).load(0, col);
                 self.out.known(DType::F32).store(0, col, chunk_of(|i| old[i] + result[i]));
@@ -135,8 +178,7 @@ impl Kernel for NormByBlock {
     unsafe fn run(&self) {
         let mut run = self.0.run_at(block_index().into());
         run.input = run.input.known(DType::F32);
-        let mean = if run.centers { sum_by_block(&run.input, |sum, x| sum + x) / run.input.cols as f32 } else { 0.0 };
-        run.finish::<Block>(mean, sum_by_block(&run.input, |sum, x| fma(x - mean, x - mean, sum)));
+        run.finish::<Block>(run.statistics_by_block());
     }
 }
 

@@ -148,7 +148,7 @@ impl Processor for Cpu {
         match op {
             // AMX runs only where the user named it, so it gets every bf16 GEMM.
             Op::Gemm(op) => op.allow_int16 && self.tier.name() != CpuTier::Amx,
-            Op::QuantizedLinear(op) => op.levels != Levels::Fp8,
+            Op::QuantizedLinear(op) => op.levels != Levels::Fp8 && !op.indices.is_present(),
             _ => false,
         }
     }
@@ -190,6 +190,8 @@ macro_rules! define_dispatch {
                     Op::NmMask24(op) => masks::two_of_four(tier, op),
                     Op::Norm(op) => elementwise::norm(tier, op),
                     Op::Overlap(op) => solvers::overlap(tier, op),
+                    // A model keeps the zeros of quantized weights on a CPU, whose integer dot products gain nothing from 2:4.
+                    Op::QuantizedLinear(layer) if layer.indices.is_present() => op.run_reference(),
                     Op::QuantizedLinear(op) => gemv::quantized_linear(tier, op, &mut lock(&cpu.gemv_input)),
                     Op::SparseGptSweep(op) => solvers::sparsegpt_sweep(tier, op),
                     $(#[allow(unreachable_patterns)] Op::$item(op) => generic::per_item(tier, op),)*

@@ -95,6 +95,7 @@ forward! {
     cuStreamWaitEvent(stream: Pointer, event: Pointer, flags: c_uint);
     cuMemGetInfo_v2(free: Pointer, total: Pointer);
     cuMemAlloc_v2(address: Pointer, bytes: usize);
+    cuMemsetD8_v2(address: u64, value: u8, bytes: usize);
     cuMemFree_v2(address: u64);
     cuMemAllocHost_v2(address: Pointer, bytes: usize);
     cuMemFreeHost(address: Pointer);
@@ -186,6 +187,11 @@ pub unsafe fn launch(
 /// Encodes the TMA tensor map of a matrix, for boxes of `box_rows`. Those of bf16 or f32 are 128 bytes wide and
 /// swizzled, and those of u16 indices are 16 bytes wide.
 pub fn tensor_map(matrix: &Matrix, box_rows: u32) -> CudaResult<TensorMap> {
+    tensor_map_of_width(matrix, box_rows, if matrix.dtype == DType::U16 { 16 } else { 128 })
+}
+
+/// The same for boxes of 16, 32, 64 or 128 bytes, each with the swizzle of that width.
+pub fn tensor_map_of_width(matrix: &Matrix, box_rows: u32, box_bytes: u32) -> CudaResult<TensorMap> {
     #[repr(align(64))]
     struct Aligned(TensorMap);
     type Pair<T> = *const [T; 2];
@@ -204,24 +210,24 @@ pub fn tensor_map(matrix: &Matrix, box_rows: u32) -> CudaResult<TensorMap> {
         c_uint,
         c_uint,
     ) -> c_uint;
+    const UINT8: c_uint = 0;
     const FLOAT32: c_uint = 7;
     const BFLOAT16: c_uint = 9;
     const NOT_INTERLEAVED: c_uint = 0;
-    const NO_SWIZZLE: c_uint = 0;
-    const SWIZZLE_128: c_uint = 3;
     const L2_PROMOTION_256: c_uint = 3;
     const PAD_WITH_ZEROS: c_uint = 0;
     static ENCODE: OnceLock<Option<Encode>> = OnceLock::new();
 
     // SAFETY: the signature is the one in the driver's header.
     let encode = ENCODE.get_or_init(|| unsafe { find("cuTensorMapEncodeTiled") }).ok_or(CudaError::NotSupported)?;
-    let (box_bytes, swizzle) = if matrix.dtype == DType::U16 { (16, NO_SWIZZLE) } else { (128, SWIZZLE_128) };
+    // The driver numbers the swizzles from none, for 16 bytes, up.
+    let swizzle = (box_bytes / 16).ilog2();
     let mut map = Aligned(TensorMap([0; 16]));
     // SAFETY: every pointer is to a live value of the length that rank 2 needs.
     check(status(Some(unsafe {
         encode(
             &mut map.0,
-            if matrix.dtype == DType::F32 { FLOAT32 } else { BFLOAT16 },
+            [UINT8, BFLOAT16, FLOAT32][matrix.dtype.bytes().ilog2() as usize],
             2,
             matrix.address,
             &[matrix.cols, matrix.rows],

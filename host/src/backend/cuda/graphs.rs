@@ -1,6 +1,6 @@
 //! Replays a repeated sequence of launches as one CUDA graph.
 
-use std::cell::{Cell, RefCell};
+use std::cell::RefCell;
 use std::ptr::null_mut;
 
 use cust::stream::Stream;
@@ -14,7 +14,6 @@ use crate::types::Result;
 #[derive(Default)]
 pub struct Graphs {
     last: RefCell<Option<(u64, Option<Graph>)>>,
-    is_capturing: Cell<bool>,
 }
 
 struct Graph(CUgraphExec);
@@ -27,16 +26,13 @@ impl Drop for Graph {
 }
 
 impl Graphs {
-    pub fn is_capturing(&self) -> bool {
-        self.is_capturing.get()
-    }
-
     /// Launches recording `number`. The first time, its kernels are launched one by one, which also loads them.
-    pub fn launch(&self, number: u64, stream: &Stream, launch_each: impl Fn() -> Result<()>) -> Result<()> {
+    /// `launch_each` is told whether they are being captured.
+    pub fn launch(&self, number: u64, stream: &Stream, launch_each: impl Fn(bool) -> Result<()>) -> Result<()> {
         let mut last = self.last.borrow_mut();
         let Some((_, known)) = last.as_mut().filter(|(known, _)| *known == number) else {
             *last = Some((number, None));
-            return launch_each();
+            return launch_each(false);
         };
         let graph = match known {
             Some(graph) => graph,
@@ -46,15 +42,13 @@ impl Graphs {
         check(unsafe { sys::cuGraphLaunch(graph.0, stream.as_inner()) }).doing("starting a graph")
     }
 
-    fn capture(&self, stream: &Stream, launch_each: impl Fn() -> Result<()>) -> Result<Graph> {
+    fn capture(&self, stream: &Stream, launch_each: impl Fn(bool) -> Result<()>) -> Result<Graph> {
         const DOING: &str = "making a graph";
         let (mode, mut graph) = (CUstreamCaptureMode::CU_STREAM_CAPTURE_MODE_THREAD_LOCAL, null_mut());
         // SAFETY: the capture ends on every path, and its graph is destroyed once, after its last use.
         unsafe {
             check(sys::cuStreamBeginCapture_v2(stream.as_inner(), mode)).doing(DOING)?;
-            self.is_capturing.set(true);
-            let launched = launch_each();
-            self.is_capturing.set(false);
+            let launched = launch_each(true);
             check(sys::cuStreamEndCapture(stream.as_inner(), &mut graph)).doing(DOING)?;
             let executable = launched.and_then(|()| instantiate(graph).map(Graph).doing(DOING));
             sys::cuGraphDestroy(graph);

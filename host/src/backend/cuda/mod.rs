@@ -7,7 +7,7 @@ mod kernels;
 mod memory;
 mod pinned;
 
-use std::cell::RefCell;
+use std::cell::{Cell, RefCell};
 use std::ffi::c_void;
 
 use cust::context::Context;
@@ -23,10 +23,10 @@ pub use kernels::Build;
 use kernels::Kernels;
 use memory::CardMemory;
 use pinned::PinnedStaging;
-use tb_kernels::ops::{AttentionPlan, AttentionWgmma, Gemm, GemmPlan, GemmWgmma, LinearWgmma};
-use tb_kernels::{Entry, Kernel};
+use tb_kernels::ops::{AnyLinear, AttentionPlan, AttentionWgmma, Gemm, GemmPlan, GemmWgmma, LinearWgmma, StreamWgmma};
+use tb_kernels::{Entry, Kernel, Workspace};
 
-use super::gpu::{self, Launcher, by_layout};
+use super::gpu::{self, Launcher, by_format, by_layout};
 use super::host_memory::free_host_bytes;
 use crate::device::{Device, DeviceInfo, Op};
 use crate::types::{Error, Result, human_bytes};
@@ -44,12 +44,13 @@ pub struct Cuda {
     shared_bytes: u32,
     /// Dropped before the kernels and the arena, which its graph refers to.
     graphs: Graphs,
-    /// Whether a graph's kernels may start before their predecessors end.
-    overlaps: bool,
+    /// Whether the kernels that are being launched may start before their predecessors end.
+    overlaps: Cell<bool>,
     kernels: Kernels,
     arena: Option<DeviceBuffer<u8>>,
     /// Holds the partial results of a split-K GEMM.
-    workspace: DeviceBuffer<u8>,
+    split_k_workspace: DeviceBuffer<u8>,
+    stream_k_workspace: DeviceBuffer<u8>,
     staging: RefCell<PinnedStaging>,
     stream: Stream,
     /// The stream for uploads that run beside the kernels.
@@ -102,7 +103,10 @@ impl Cuda {
         let context = Context::new(card).doing("opening it")?;
         let workspace_bytes = if build == Build::Sm90a { GemmPlan::WORKSPACE_BYTES } else { 0 };
         // SAFETY: any bytes are a valid `u8`, and the host never reads device memory directly.
-        let workspace = unsafe { DeviceBuffer::uninitialized(workspace_bytes as usize) }.doing("opening it")?;
+        let split_k_workspace = unsafe { DeviceBuffer::uninitialized(workspace_bytes as usize) }.doing("opening it")?;
+        let multiprocessors = attribute(DeviceAttribute::MultiprocessorCount)? as u32;
+        let stream_k_workspace =
+            DeviceBuffer::zeroed(Workspace::bytes(multiprocessors) as usize).doing("opening it")?;
         let staging = PinnedStaging::new().doing("pinning memory")?.into();
         let memory = CardMemory {
             free: mem_get_info().doing("describing itself")?.0 as u64,
@@ -122,13 +126,14 @@ impl Cuda {
                 free_bytes: Some(memory.usable(free_host_bytes())),
                 has_own_memory: !memory.is_unified,
             },
-            multiprocessors: attribute(DeviceAttribute::MultiprocessorCount)? as u32,
+            multiprocessors,
             shared_bytes: pretended.unwrap_or(shared_bytes),
             graphs: Graphs::default(),
-            overlaps: build == Build::Sm90a,
+            overlaps: Cell::new(false),
             kernels: Kernels::new(build),
             arena: None,
-            workspace,
+            split_k_workspace,
+            stream_k_workspace,
             staging,
             stream: Stream::new(StreamFlags::DEFAULT, None).doing("opening a stream")?,
             copy_stream: Stream::new(StreamFlags::NON_BLOCKING, None).doing("opening a stream")?,
@@ -169,7 +174,7 @@ impl Cuda {
     ///
     /// The GEMM meets the contract of [`Kernel::run`], and [`GemmPlan`] supports it.
     unsafe fn launch_gemm(&self, gemm: &Gemm) -> Result<()> {
-        let workspace = self.workspace.as_device_ptr().as_raw();
+        let workspace = self.split_k_workspace.as_device_ptr().as_raw();
         let (plan, reduction) =
             GemmPlan::new(gemm, self.multiprocessors, workspace, driver::tensor_map).doing("planning a GEMM")?;
         // SAFETY: the caller's contract, and both were planned from this GEMM and this workspace.
@@ -196,9 +201,13 @@ impl Launcher for Cuda {
         self.shared_bytes
     }
 
+    fn workspace(&self) -> Workspace {
+        Workspace::at(self.stream_k_workspace.as_device_ptr().as_raw(), self.multiprocessors)
+    }
+
     unsafe fn launch<K: Kernel>(&self, kernel: &K) -> Result<()> {
         // SAFETY: the caller's contract, and every `Kernel` of the Hopper build waits for its predecessor.
-        unsafe { self.start(kernel, self.overlaps && self.graphs.is_capturing()) }
+        unsafe { self.start(kernel, self.overlaps.get()) }
     }
 
     unsafe fn launch_native(&self, op: &Op) -> Option<Result<()>> {
@@ -221,6 +230,27 @@ impl Launcher for Cuda {
             }
         })
     }
+
+    unsafe fn launch_native_stream_k(&self, op: &AnyLinear) -> Option<Result<()>> {
+        if op.linear.out.rows <= gpu::knob("K_MMA", 0) {
+            return None;
+        }
+        macro_rules! narrowest {
+            ($($tokens:literal)*) => {
+                by_format!(op, |BITS, IS_SPARSE| match op.linear.out.rows.min(128) {
+                    _ if self.kernels.build() != Build::Sm90a => None,
+                    $(..=$tokens if StreamWgmma::<BITS, IS_SPARSE, $tokens>::supports(op) => {
+                        let (count, encode) = (self.multiprocessors, driver::tensor_map_of_width);
+                        let plan = StreamWgmma::<BITS, IS_SPARSE, $tokens>::new(op, count, self.workspace(), encode);
+                        // SAFETY: the caller's contract, and the kernel waits for its predecessor as a `Kernel` does.
+                        Some(plan.doing("planning a GEMM").and_then(|plan| unsafe { self.start(&plan, self.overlaps.get()) }))
+                    })*
+                    _ => None,
+                })
+            };
+        }
+        narrowest!(16 32 64 128)
+    }
 }
 
 impl Device for Cuda {
@@ -242,8 +272,13 @@ impl Device for Cuda {
     }
 
     unsafe fn repeat(&self, number: u64, ops: &[Op]) -> Result<()> {
-        // SAFETY: the caller meets the same contract.
-        self.graphs.launch(number, &self.stream, || ops.iter().try_for_each(|op| unsafe { self.execute(op) }))
+        self.graphs.launch(number, &self.stream, |is_captured| {
+            self.overlaps.set(is_captured && self.kernels.build() == Build::Sm90a && gpu::keeps_its_weights(ops));
+            // SAFETY: the caller meets the same contract.
+            let launched = unsafe { gpu::execute_all(self, ops) };
+            self.overlaps.set(false);
+            launched
+        })
     }
 
     unsafe fn upload(&self, address: u64, bytes: &[u8]) -> Result<()> {

@@ -39,12 +39,25 @@ impl Operation for Gemm {
     }
 }
 
+/// Whether rows start on 16 bytes, and less than 4 GiB apart.
+pub(super) fn has_usual_rows(matrix: &Matrix) -> bool {
+    matrix.has_aligned_rows() && matrix.stride < 1 << 30
+}
+
+/// The input that a feature's `stored`-th weight multiplies, by optional 2:4 indices.
+pub(super) fn input_of(indices: Matrix, feature: u64, stored: u64) -> u64 {
+    match indices.is_present() {
+        true => stored / 2 * 4 + u64::from(indices.word(feature, stored / 8) >> (stored % 8 * 2) & 3),
+        false => stored,
+    }
+}
+
 impl Operation for Linear {
     fn is_valid(&self) -> bool {
         let (depth, features) = (self.input.cols, self.out.cols);
         depth > 0
             && depth.is_multiple_of(Linear::STEP)
-            && [self.input, self.weights, self.indices].iter().all(Matrix::has_aligned_rows)
+            && [self.input, self.weights, self.indices].iter().all(has_usual_rows)
             && is(self.input, &[Bf16], (self.out.rows, depth))
             && is(self.weights, &[Bf16], (features, if self.indices.is_present() { depth / 2 } else { depth }))
             && absent_or(self.indices, &[U16], (features, depth / 16))
@@ -55,10 +68,7 @@ impl Operation for Linear {
     unsafe fn reference(self) {
         let Self { input, weights, indices, out, accumulate } = self;
         out.put_all(|token, feature| {
-            let depth = |kept: u64| match indices.is_present() {
-                true => kept / 2 * 4 + u64::from(indices.word(feature, kept / 8) >> (kept % 8 * 2) & 3),
-                false => kept,
-            };
+            let depth = |stored: u64| input_of(indices, feature, stored);
             let start = if accumulate { out.value(token, feature) } else { 0.0 };
             (0..weights.cols)
                 .fold(start, |sum, kept| weights.value(feature, kept).mul_add(input.value(token, depth(kept)), sum))

@@ -9,6 +9,7 @@ use tb_kernels::ops::*;
 use super::checks::{FLOAT, absent_or, all, is, shape};
 use super::elements::Elements;
 use super::operation::Operation;
+use super::products::{has_usual_rows, input_of};
 use crate::types::DType::{Bf16, F32, U8, U32};
 use crate::types::Matrix;
 
@@ -196,11 +197,11 @@ impl Operation for Dequantize {
     }
 }
 
-/// Whether these are the packed codes and the scales of a layer of this shape.
+/// Whether these are the packed codes and the scales of so many rows of so many fields.
 fn are_packed(codes: Matrix, scales: Matrix, levels: Levels, (rows, width): (u64, u64)) -> bool {
     let size = width / scales.cols.max(1);
     (1..1 << 30).contains(&width)
-        && width.is_multiple_of(QuantizedLinear::STEP)
+        && width.is_multiple_of(QuantizedLinear::STEP / 2)
         && is(codes, &[U32], (rows, width * u64::from(levels.field_bits()) / 32))
         && is(scales, &[Bf16], (rows, width / size.max(1)))
         && size * scales.cols == width
@@ -224,20 +225,20 @@ impl Operation for Decompress {
 
 impl Operation for QuantizedLinear {
     fn is_valid(&self) -> bool {
-        are_packed(self.codes, self.scales, self.levels, (self.out.cols, self.input.cols))
-            && [self.input, self.codes].iter().all(Matrix::has_aligned_rows)
-            && is(self.input, &[Bf16], (self.out.rows, self.input.cols))
-            && is(self.out, if self.accumulate { &[F32] } else { &[F32, Bf16] }, shape(self.out))
-            && self.out.cols.max(self.out.rows) < 1 << 30
+        let fields = self.input.cols >> u32::from(self.indices.is_present());
+        are_packed(self.codes, self.scales, self.levels, (self.out.cols, fields))
+            && [self.codes, self.scales].iter().all(has_usual_rows)
+            && self.expanded(Matrix { cols: fields, stride: fields, dtype: Bf16, ..self.codes }).is_valid()
     }
 
     unsafe fn reference(self) {
-        let Self { input, codes, scales, out, levels, accumulate } = self;
+        let Self { input, codes, indices, scales, out, levels, accumulate } = self;
+        let fields = input.cols >> u32::from(indices.is_present());
         out.put_all(|token, feature| {
-            (0..input.cols).fold(if accumulate { out.value(token, feature) } else { 0.0 }, |sum, col| {
-                let scale = scales.value(feature, col / (input.cols / scales.cols));
-                let level = packed_level(levels, col, |index| codes.word(feature, index));
-                (level * scale).mul_add(input.value(token, col), sum)
+            (0..fields).fold(if accumulate { out.value(token, feature) } else { 0.0 }, |sum, field| {
+                let scale = scales.value(feature, field / (fields / scales.cols));
+                let level = packed_level(levels, field, |index| codes.word(feature, index));
+                (level * scale).mul_add(input.value(token, input_of(indices, feature, field)), sum)
             })
         });
     }

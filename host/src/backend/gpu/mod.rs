@@ -1,7 +1,13 @@
 //! Which kernel computes which operation, on a real GPU and on the simulated one alike.
 
-use tb_kernels::Kernel;
+mod fusion;
+mod linear;
+
+pub(super) use fusion::execute_all;
 use tb_kernels::ops::*;
+use tb_kernels::{Kernel, Workspace};
+#[cfg(feature = "cuda")]
+pub(super) use {fusion::keeps_its_weights, linear::by_format, linear::knob};
 
 use crate::device::Op;
 use crate::types::{DType, Result};
@@ -13,6 +19,9 @@ pub(super) trait Launcher {
 
     /// The shared memory of one SM.
     fn shared_bytes(&self) -> u32;
+
+    /// The memory in which the blocks of a stream-K kernel hand their sums on.
+    fn workspace(&self) -> Workspace;
 
     /// Launches one kernel with the grid that it asks for.
     ///
@@ -30,10 +39,16 @@ pub(super) trait Launcher {
     unsafe fn launch_native(&self, _: &Op) -> Option<Result<()>> {
         None
     }
-}
 
-/// Up to this many tokens, the kernels that read weights straight into registers are the faster ones.
-const THIN_TOKENS: u64 = 32;
+    /// The same for a linear layer that stream-K suits.
+    ///
+    /// # Safety
+    ///
+    /// The layer meets its contract, its matrices lie in the arena, and its output overlaps no other.
+    unsafe fn launch_native_stream_k(&self, _: &AnyLinear) -> Option<Result<()>> {
+        None
+    }
+}
 
 /// Calls `$launch` with the instance of a GEMM kernel that matches the layouts of both operands.
 macro_rules! by_layout {
@@ -69,10 +84,9 @@ macro_rules! define_execute {
                     Op::CholeskyTile(op) => gpu.launch(op),
                     Op::Gemm(op) => gemm(gpu, op),
                     Op::GptqSweep(op) => gpu.launch(op),
-                    Op::Linear(op) => linear(gpu, op),
+                    Op::Linear(op) => linear::run(gpu, &(*op).into()),
                     Op::Norm(op) if prefers_block_per_row(op) => gpu.launch(&NormByBlock(*op)),
-                    Op::QuantizedLinear(op) if op.out.rows <= 8 => gpu.launch(&QuantizedThin::<1>(*op)),
-                    Op::QuantizedLinear(op) => gpu.launch(&QuantizedThin::<2>(*op)),
+                    Op::QuantizedLinear(op) => linear::run(gpu, &(*op).into()),
                     Op::SparseGptSweep(op) => gpu.launch(op),
                     $(Op::$item(op) => gpu.launch(op),)*
                     $(Op::$row(op) => gpu.launch(op),)*
@@ -106,25 +120,6 @@ unsafe fn gemm(gpu: &impl Launcher, op: &Gemm) -> Result<()> {
                 64 => by_layout!(op, GemmMma<64>(*op), gpu.launch),
                 _ => by_layout!(op, GemmMma<32>(*op), gpu.launch),
             }),
-        }
-    }
-}
-
-/// Picks a linear layer's kernel by the number of tokens, and by whether its weights are packed 2:4.
-///
-/// # Safety
-///
-/// The operation meets its contract, its matrices lie in the arena, and none that it writes overlaps another.
-unsafe fn linear(gpu: &impl Launcher, op: &Linear) -> Result<()> {
-    // SAFETY: the caller guarantees the contract, and each kernel gets the weight format that it is built for.
-    unsafe {
-        match (op.indices.is_present(), op.out.rows) {
-            (false, ..=8) => gpu.launch(&LinearThin::<false, 1>(*op)),
-            (true, ..=8) => gpu.launch(&LinearThin::<true, 1>(*op)),
-            (false, ..=THIN_TOKENS) => gpu.launch(&LinearThin::<false, 2>(*op)),
-            (true, ..=THIN_TOKENS) => gpu.launch(&LinearThin::<true, 2>(*op)),
-            (false, _) => gemm(gpu, &op.as_gemm()),
-            (true, _) => gpu.launch_native(&Op::Linear(*op)).unwrap_or_else(|| gpu.launch(&LinearMma(*op))),
         }
     }
 }

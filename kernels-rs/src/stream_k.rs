@@ -1,0 +1,231 @@
+//! Stream-K, for a linear layer of too few tiles to fill the card in whole waves.
+//!
+//! Whole waves of tiles are dealt out as usual. The steps along K of all other tiles are laid end to end, and each
+//! worker, which is a block or a cluster, gets an equal share of them:
+//!
+//! ```text
+//!   tiles     |    0    |    1    |    2    |
+//!   workers   |  0  |  1  |  2  |  3  |  4  |
+//! ```
+//!
+//! The worker that has a tile's last step owns the tile. The others leave their sums in a workspace, and the owner adds
+//! them in a fixed order, so no result depends on timing. A worker starts with the part that it hands on and ends with
+//! the one that it owns. It thus waits only for earlier workers, and only for what they do first.
+
+use core::ops::Range;
+
+use crate::intrinsics::*;
+use crate::matrix::DType;
+use crate::ops::AnyLinear;
+use crate::scheduler::{GemmTile, GemmTiles, TileOrder};
+
+/// The warps of a block that have sums. Each has 16 features of all the tile's tokens.
+pub const WARPS: u32 = 8;
+/// The features of a block.
+pub const FEATURES: u32 = 16 * WARPS;
+/// The most tokens in a tile.
+pub const MAX_TOKENS: u32 = 128;
+/// A lane's sums. Each four are two tokens of an eight, for the warp's feature `lane / 4` and for the one eight on.
+pub type Sums = [[f32; 4]; MAX_TOKENS as usize / 8];
+
+/// The most shares that a tile is cut into, since its owner reads all their sums.
+const MAX_SPLITS: u32 = 4;
+/// The fewest steps of K in a share. Fewer take less time than handing the sums on.
+const MIN_DEPTH: u32 = 512;
+
+/// Where blocks hand their sums on: a slot and a flag for each warp. The flags are 0 between kernels.
+#[repr(C)]
+#[derive(Clone, Copy, Debug)]
+pub struct Workspace {
+    sums: u64,
+    flags: u64,
+}
+
+impl Workspace {
+    const BLOCK_SUMS_BYTES: u64 = 4 * (FEATURES * MAX_TOKENS) as u64;
+
+    /// Its size on a card, a multiple of 16.
+    pub fn bytes(multiprocessors: u32) -> u64 {
+        u64::from(multiprocessors) * (Self::BLOCK_SUMS_BYTES + 4 * u64::from(WARPS))
+    }
+
+    /// The workspace in [so many](Self::bytes) zeros, which start on 16 bytes.
+    pub fn at(address: u64, multiprocessors: u32) -> Self {
+        Self { sums: address, flags: address + u64::from(multiprocessors) * Self::BLOCK_SUMS_BYTES }
+    }
+}
+
+/// The schedule of a grid whose workers are `CLUSTER` blocks, side by side along the features.
+#[repr(C)]
+#[derive(Clone, Copy, Debug)]
+pub struct StreamK {
+    workspace: Workspace,
+    tiles: GemmTiles,
+    /// The steps of a tile.
+    steps: u32,
+    cluster: u32,
+    workers: u32,
+    waves: u32,
+    /// The steps of a worker outside the waves. It is at most a tile's.
+    share: u32,
+}
+
+/// Some steps of one tile.
+pub struct Part {
+    /// Its column counts the features of one block.
+    pub tile: GemmTile,
+    pub steps: Range<u32>,
+    /// How many workers before this one have the tile's earlier steps.
+    helpers: u32,
+}
+
+impl StreamK {
+    /// Plans for tiles of so many tokens, which advance by `depth` along K.
+    pub fn new(op: &AnyLinear, [tokens, depth, cluster]: [u32; 3], multiprocessors: u32, workspace: Workspace) -> Self {
+        let (out, steps) = (op.linear.out, (op.linear.input.cols as u32).div_ceil(depth));
+        let (rows, cols) = ((out.rows as u32).div_ceil(tokens), (out.cols as u32).div_ceil(cluster * FEATURES));
+        let (tiles, available) = (GemmTiles { rows, cols, lower_only: false }, (multiprocessors / cluster).max(1));
+        let (waves, left) = (tiles.count() / available, tiles.count() % available * steps);
+        let share = left.div_ceil(available).max(steps.div_ceil(MAX_SPLITS)).max(MIN_DEPTH / depth).min(steps);
+        let workers = if waves > 0 { available } else { left.div_ceil(share) };
+        Self { workspace, tiles, steps, cluster, workers, waves, share }
+    }
+
+    /// Blocks in the grid.
+    #[inline]
+    pub fn blocks(&self) -> u64 {
+        (self.workers * self.cluster).into()
+    }
+
+    /// Visits the parts that a block computes, none of which is empty.
+    #[inline(always)]
+    pub fn for_parts_of(&self, block: u32, mut visit: impl FnMut(Part)) {
+        let (steps, share, cluster) = (self.steps.max(1), self.share.max(1), self.cluster.max(1));
+        let (worker, whole) = (block / cluster, self.waves * self.workers);
+        let (start, end) = (worker * share, ((worker + 1) * share).min((self.tiles.count() - whole) * steps));
+        // The last start of a tile in this share, or else the share's own.
+        let cut = (end / steps * steps).max(start);
+        for turn in 0..self.waves + 2 {
+            let (first, last) = if turn == 0 { (cut, end) } else { (start, cut) };
+            let (index, from, count) = match turn == 0 || turn > self.waves {
+                true => (whole + first / steps, first % steps, last.saturating_sub(first)),
+                false => ((turn - 1) * self.workers + worker, 0, steps),
+            };
+            if count > 0 {
+                let GemmTile { row, col } = self.tiles.tile(index);
+                let tile = GemmTile { row, col: col * cluster + block % cluster };
+                visit(Part { tile, steps: from..from + count, helpers: from.div_ceil(share) });
+            }
+        }
+    }
+
+    /// Hands a warp's sums of a part on. If it owns the tile, it adds those of the others, and stores the result.
+    ///
+    /// # Safety
+    ///
+    /// The whole warp calls it with its number, once for each of its block's parts and in their order. The output is
+    /// live, and the workspace is this grid's alone.
+    #[inline(always)]
+    pub unsafe fn finish<const TOKENS: u32>(&self, op: &AnyLinear, part: &Part, warp: u32, sums: &mut Sums) {
+        let (eights, Workspace { sums: slots, flags }) = (TOKENS as usize / 8, self.workspace);
+        let number = |back: u32| u64::from((block_index() - back * self.cluster) * WARPS + warp);
+        let own = slots + u64::from(16 * (fresh_thread_index() % WARP));
+        let slot = |back: u32, eight: usize| own + number(back) * u64::from(64 * TOKENS) + 512 * eight as u64;
+        if part.steps.end < self.steps {
+            (0..eights).for_each(|eight| store_128(slot(0, eight), sums[eight].map(f32::to_bits)));
+            sync_warp();
+            if lane() == 0 {
+                store_release(flags + 4 * number(0), 1);
+            }
+            return;
+        }
+        if lane() < part.helpers {
+            let flag = flags + 4 * number(lane() + 1);
+            while load_acquire(flag) == 0 {}
+            store_32(flag, 0);
+        }
+        sync_warp();
+        // Narrow tiles have the registers to await several helpers' sums at once.
+        let (at_once, mut added) = (
+            match TOKENS {
+                16 => MAX_SPLITS,
+                32 | 64 => 2,
+                _ => 1,
+            },
+            0,
+        );
+        while added < part.helpers {
+            let mut others = [[[0; 4]; MAX_TOKENS as usize / 8]; MAX_SPLITS as usize];
+            for (helper, eight) in (0..at_once as usize * eights).map(|index| (index / eights, index % eights)) {
+                if added + (helper as u32) < part.helpers {
+                    others[helper][eight] = load_128_from_l2(slot(added + helper as u32 + 1, eight));
+                }
+            }
+            for (helper, index) in (0..at_once as usize * 4 * eights).map(|at| (at / (4 * eights), at % (4 * eights))) {
+                sums[index / 4][index % 4] += f32::from_bits(others[helper][index / 4][index % 4]);
+            }
+            added += at_once;
+        }
+        let (token, feature) = (part.tile.row * TOKENS, part.tile.col * FEATURES + 16 * warp);
+        match (op.linear.out.dtype, op.linear.accumulate) {
+            (DType::Bf16, _) => {
+                store::<TOKENS>(op, DType::Bf16, [token, feature], sums, |at, sum| store_16(at, pack_bf16(sum, 0.0)))
+            }
+            (_, false) => {
+                store::<TOKENS>(op, DType::F32, [token, feature], sums, |at, sum| store_32(at, sum.to_bits()))
+            }
+            (_, true) => store::<TOKENS>(op, DType::F32, [token, feature], sums, |at, sum| add_to_global(at, sum)),
+        }
+    }
+}
+
+/// Gives `put` the address and the value of each of a lane's outputs, from a warp's first token and feature on.
+#[inline(always)]
+fn store<const TOKENS: u32>(op: &AnyLinear, dtype: DType, corner: [u32; 2], sums: &Sums, put: impl Fn(u64, f32)) {
+    let (out, factor) = (op.linear.out.known(dtype), op.factor());
+    let (token, feature) = (corner[0] + lane() % 4 * 2, corner[1] + lane() / 4);
+    let (mut row, pitch) = (out.at(token.into(), feature.into()), out.stride * dtype.bytes());
+    let tokens = [0, 8].map(|below| if feature + below < out.cols as u32 { out.rows as i32 - token as i32 } else { 0 });
+    for (eight, odd) in (0..TOKENS as usize / 4).map(|index| (index / 2, index % 2)) {
+        for half in 0..2 {
+            if ((8 * eight + odd) as i32) < tokens[half] {
+                put(row + 8 * half as u64 * dtype.bytes(), sums[eight][2 * half + odd] * factor);
+            }
+        }
+        row += pitch * if odd == 0 { 1 } else { 7 };
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use std::collections::BTreeMap;
+    use std::vec::Vec;
+
+    use super::*;
+    use crate::Matrix;
+    use crate::ops::Linear;
+
+    #[test]
+    fn each_step_is_taken_once_and_each_owner_knows_its_helpers() {
+        let shapes = (1..60).flat_map(|tiles| [1, 3, 4, 9, 32, 43].map(|steps| (tiles, steps)));
+        for ((tiles, steps), multiprocessors) in shapes.flat_map(|shape| [1, 7, 132].map(|count| (shape, count))) {
+            let [input, out] = [256 * steps, 128 * tiles].map(|cols| Matrix { rows: 17, cols, ..Matrix::ABSENT });
+            let linear = Linear { input, weights: Matrix::ABSENT, indices: Matrix::ABSENT, out, accumulate: false };
+            let plan = StreamK::new(&linear.into(), [16, 256, 1], multiprocessors, Workspace { sums: 0, flags: 0 });
+            let mut taken = BTreeMap::<_, Vec<_>>::new();
+            for block in 0..plan.blocks() as u32 {
+                let mut turn = 0;
+                plan.for_parts_of(block, |part| {
+                    assert!(turn == 0 || part.steps.end == plan.steps, "only a first part is handed on");
+                    let earlier = taken.entry(part.tile).or_default();
+                    assert!(earlier.iter().map(|(block, _)| *block).eq(block - part.helpers..block), "{plan:?}");
+                    assert_eq!(earlier.last().map_or(0, |(_, end)| *end), part.steps.start, "{plan:?}");
+                    earlier.push((block, part.steps.end));
+                    turn += 1;
+                });
+            }
+            assert!(plan.blocks() <= multiprocessors.into() && taken.len() as u64 == 2 * tiles, "{plan:?}");
+            assert!(taken.values().all(|parts| parts.last().unwrap().1 == plan.steps), "{plan:?}");
+        }
+    }
+}
