@@ -1,4 +1,4 @@
-"""What PyTorch needs for the same work: SparseGPT as its paper describes it, and attention."""
+"""What PyTorch needs for the same work: SparseGPT as its paper describes it, attention, and low-bit products."""
 
 import json
 import time
@@ -24,6 +24,12 @@ def seconds(work: Callable[[], object], repeats: int = 1) -> float:
         work()
     wait()
     return (time.perf_counter() - start) / repeats
+
+
+def median_microseconds(work: Callable[[], object]) -> float:
+    """In rounds as long as those of the kernels' benchmark."""
+    repeats = int(0.015 / min(seconds(work, 2) for _ in range(2))) + 1
+    return sorted(seconds(work, repeats) for _ in range(7))[3] * 1e6
 
 
 def sweep(weights: Tensor, hessian: Tensor) -> Tensor:
@@ -99,3 +105,31 @@ def attention_microseconds(head_width: int) -> list[float]:
             passes = (attend, partial(torch.autograd.grad, attend(), inputs, slope, retain_graph=True))
             times.append([sorted(seconds(work, 8) for _ in range(7))[3] * 1e6 for work in passes])
     return [min(column) for column in zip(*times, strict=True)]
+
+
+def fp8_microseconds(tokens: int, features: int, depth: int) -> float:
+    """cuBLAS's quickest fp8 product, which has one scale for each operand and does not widen its sums."""
+    inputs, weights = (torch.randn(rows, depth, device="cuda").to(torch.float8_e4m3fn) for rows in (tokens, features))
+    one = torch.ones((), device="cuda")
+    return median_microseconds(
+        partial(torch._scaled_mm, inputs, weights.T, one, one, out_dtype=torch.bfloat16, use_fast_accum=True)
+    )
+
+
+def int4_block_microseconds(tokens: int) -> float:
+    """The layers of a block of LLaMA-2-7B by `_weight_int4pack_mm`, as one graph like ours, with its best packing."""
+    times = []
+    for inner_tiles in (2, 4, 8):
+        calls = []
+        for features, depth in 4 * [(12288, 4096), (4096, 4096), (22016, 4096), (4096, 11008)]:
+            codes = torch.randint(256, (features, depth // 2), device="cuda", dtype=torch.uint8)
+            scales = torch.randn(depth // 64, features, 2, device="cuda", dtype=torch.bfloat16)
+            inputs = torch.randn(tokens, depth, device="cuda", dtype=torch.bfloat16)
+            packed = torch._convert_weight_to_int4pack(codes, inner_tiles)
+            calls.append(partial(torch._weight_int4pack_mm, inputs, packed, 64, scales))
+        calls[0]()
+        with torch.cuda.graph(graph := torch.cuda.CUDAGraph()):
+            for call in calls:
+                call()
+        times.append(median_microseconds(graph.replay) / 4)
+    return min(times)

@@ -22,14 +22,9 @@ import cusparselt
 import pytorch_baselines
 import random_model
 
-GPU_PARTS = ["products", "attention", "sparse", "decoding", "fast", "balanced", "quantize", "formats", "70b", "scaling"]
-# The quickest job that gives each format. Speed does not depend on how well the weights were chosen.
-FORMATS = {
-    "2:4": "--method magnitude",
-    "int4": "quantize --method rtn",
-    "iq4": "quantize --method rtn --weights iq4",
-    "2:4 with int4": "--method magnitude --weights int4 --samples 1 --seq-len 64",
-}
+GPU_PARTS = "products attention sparse fp8 layers decoding fast balanced quantize 70b scaling".split()
+# Where the table of `layers` has the microseconds of int4.
+INT4_COLUMN = 10
 
 
 @dataclass(frozen=True)
@@ -79,34 +74,23 @@ class Bench:
             theirs = cusparselt.microseconds(*map(int, found.groups()[:3])) if found else 0
             print(line + (f"; {theirs / float(found[4]):.0%} of cuSPARSELt ({theirs:.1f} µs)" if found else ""))
 
+    def fp8(self) -> None:
+        for line in self.time_kernels("Fp8Linear").splitlines():
+            if found := re.search(r"(dense|packed) (\d+) x (\d+) x (\d+) +([\d.]+)", line):
+                shape, is_dense = [int(side) for side in found.groups()[1:4]], found[1] == "dense"
+                theirs = pytorch_baselines.fp8_microseconds(*shape) if is_dense else cusparselt.microseconds(*shape, True)
+                line += f"{theirs / float(found[5]):.0%} of {'cuBLAS' if is_dense else 'cuSPARSELt'} ({theirs:.1f} µs)"
+            print(line)
+
+    def layers(self) -> None:
+        print(table := self.time_kernels("layers"))
+        for tokens in (1, 16):
+            row = next(line.split() for line in table.splitlines() if line.split()[:1] == [str(tokens)])
+            ours, theirs = float(row[INT4_COLUMN]), pytorch_baselines.int4_block_microseconds(tokens)
+            print(f"int4, {tokens} tokens: {ours} µs, PyTorch {theirs:.1f}: {theirs / ours:.2f}x")
+
     def decoding(self, model: Path) -> None:
-        found = json.loads(subprocess.check_output([self.program, "bench", model, "--json", "-q"]))
-        for rates in [found["prefill"], *found["decoding"]]:
-            case = f"batch {rates['batch']}" if "batch" in rates else f"prefill of {found['prefill_tokens']}"
-            print(
-                f"{case}: {rates['dense']:.1f} tokens a second, sparse {rates['sparse']:.1f}: {rates['speed_up']:.2f}x"
-            )
-        for side in ("dense", "sparse"):
-            share = found[f"{side}_bytes"] * found["decoding"][0][side] / found["copy_bytes_per_second"]
-            print(
-                f"{side}, batch 1: {share:.0%} of a copy's {found['copy_bytes_per_second'] / 1e9:.0f} GB/s", flush=True
-            )
-
-    def formats(self, model: Path) -> None:
-        """Prints the speed of `generate` for the dense model and for each packed format of it."""
-
-        def rate(folder: Path) -> float:
-            command = [self.program, "generate", str(folder), "--prompt", "Once", "--json", "-q"]
-            return float(json.loads(subprocess.check_output(command))["tokens_per_second"])
-
-        dense, output = rate(model), self.folder / "output"
-        print(f"dense: {dense:.1f} tokens a second")
-        for name, flags in FORMATS.items():
-            command = [self.program, *flags.split(), "-q", "--model", model, "--format", "packed", "--output", output]
-            subprocess.run(list(map(str, command)), check=True, stdout=subprocess.DEVNULL)
-            own, size = rate(output), sum(file.stat().st_size for file in output.glob("*.safetensors"))
-            print(f"{name}, {size / 1e9:.2f} GB: {own:.1f} tokens a second: {own / dense:.2f}x", flush=True)
-            shutil.rmtree(output)
+        subprocess.run([self.program, "bench", model, "-q"], check=True)
 
     def against_sparsegpt(self, model: Path, flags: str, device: str) -> None:
         report = self.job(model, f"{flags} --device {device}")
@@ -138,6 +122,10 @@ def main() -> None:
                 bench.attention()
             elif part == "sparse":
                 bench.sparse()
+            elif part == "fp8":
+                bench.fp8()
+            elif part == "layers":
+                bench.layers()
             elif part == "decoding":
                 bench.decoding(bench.model("7b", arguments.blocks))
             elif part in ("fast", "balanced"):
@@ -145,8 +133,6 @@ def main() -> None:
             elif part == "quantize":
                 for effort in ("fast", "balanced"):
                     bench.job(bench.model("7b", arguments.blocks), f"quantize --effort {effort}")
-            elif part == "formats":
-                bench.formats(bench.model("7b", arguments.blocks))
             elif part == "70b":
                 bench.job(bench.model("70b", 2), "--effort fast --max-memory 24GiB")
             elif part == "scaling":

@@ -67,7 +67,7 @@ impl Cases {
             divisor: EhapImportance::UNDIVIDED,
         });
         self.add(label(""), Work::Bytes(size + n / 4), |a| NmMask24 { scores: row(a), mask: a.matrix(U8, 1, n / 4) });
-        for (kept, m) in [(2, 4), (8, 16)] {
+        for (kept, m) in [(2, 4), (3, 6), (4, 8), (6, 12), (8, 16)] {
             let (pattern, label) = (Nm { n: kept, m }, label(&format!(", {kept}:{m}")));
             let mask = |a: &mut Arena| a.matrix(pattern.mask_dtype(), 1, n / u64::from(m));
             let mask_size = n / u64::from(m) * pattern.mask_dtype().bytes();
@@ -153,6 +153,20 @@ impl Cases {
         self.add(format!("{levels:?} {features} x {k}"), Work::Bytes(bytes + 2 * features * k), |a| {
             let (codes, scales) = packed(a);
             Decompress { codes, scales, weights: a.matrix(Bf16, features, k), levels }
+        });
+    }
+
+    /// The work is the dense FLOPs.
+    fn fp8_linear(&mut self, is_packed: bool, tokens: u64, features: u64, k: u64) {
+        let label = format!("{} {tokens} x {features} x {k}", if is_packed { "packed" } else { "dense" });
+        self.add(label, Work::Flops(2 * tokens * features * k), |a| Fp8Linear {
+            input: a.matrix(U32, tokens, k / 4),
+            input_scales: a.matrix(F32, tokens, 1),
+            codes: a.matrix(U32, features, if is_packed { k / 8 } else { k / 4 }),
+            indices: a.optional(is_packed, U16, features, k / 16),
+            scales: a.matrix(Bf16, features, 1),
+            out: a.matrix(Bf16, tokens, features),
+            accumulate: false,
         });
     }
 
@@ -251,13 +265,13 @@ impl Cases {
                     cap,
                 }
             });
-            for sequences in [tokens / 128, 1] {
+            for (sequences, context) in [(tokens / 128, 512), (1, 512), (1, 8192)] {
                 self.add(
-                    format!("{sequences} x 512 x {width}, heads of {head_dim}"),
-                    Work::Bytes(4 * sequences * 512 * width),
+                    format!("{sequences} x {context} x {width}, heads of {head_dim}"),
+                    Work::Bytes(4 * sequences * context * width),
                     |a| {
                         let [[queries, out], [keys, values]] =
-                            [1, 512].map(|rows| [(); 2].map(|()| a.matrix(Bf16, sequences * rows, width)));
+                            [1, context].map(|rows| [(); 2].map(|()| a.matrix(Bf16, sequences * rows, width)));
                         // Nearly all random positions lie beyond the cache, and so stand for its last.
                         let (positions, small_batch) = (a.matrix(U32, sequences, 1), sequences == 1);
                         AttentionDecode {
@@ -266,7 +280,7 @@ impl Cases {
                             values,
                             positions,
                             out,
-                            capacity: 512,
+                            capacity: context as u32,
                             head_dim,
                             scale: 0.1,
                             sliding_window,
@@ -277,6 +291,11 @@ impl Cases {
                 );
             }
         }
+        self.add(format!("{tokens} x {width}"), Work::Bytes(3 * count), |a| RoundToFp8 {
+            input: stream(a, Bf16),
+            codes: a.matrix(U32, tokens, width / 4),
+            scales: a.matrix(F32, tokens, 1),
+        });
         self.add(format!("{tokens} x {inner}"), Work::Bytes(6 * tokens * inner), |a| {
             let [gate, up, out] = [(); 3].map(|()| a.matrix(Bf16, tokens, inner));
             Activate { gate, up, out, function: Activation::Silu }
@@ -565,9 +584,12 @@ pub fn all(is_gpu: bool) -> Vec<Case> {
         cases.quantized_linear(levels, if is_gpu { 6 * inner } else { 98_304 }, width);
     }
     for many in if is_gpu { vec![2048, tokens] } else { vec![tokens] } {
-        [[width, width], [3 * width, width], [2 * inner, width], [width, inner]]
-            .into_iter()
-            .for_each(|[features, k]| cases.linear(true, many, features, k));
+        for [features, k] in [[width, width], [3 * width, width], [2 * inner, width], [width, inner]] {
+            cases.linear(true, many, features, k);
+            // A CPU has only a plain loop for fp8 inputs.
+            let many = if is_gpu { many } else { 8 };
+            [false, true].into_iter().for_each(|is_packed| cases.fp8_linear(is_packed, many, features, k));
+        }
     }
     cases.convolution(tokens / 256);
     cases.transformer(tokens, width, inner);

@@ -133,6 +133,8 @@ fn randomize(engine: &Engine, matrix: Matrix) {
                 [(); 2]
                     .map(|()| [0, 4].map(|shift| [4u8, 8, 9, 12, 13, 14][rng.usize(..6)] << shift).iter().sum::<u8>()),
             ),
+            // Codes, of which none is the NaN of fp8.
+            DType::U32 if matrix.cols > 1 && matrix.rows > 1 => bytes.extend((rng.u32(..) & 0xbfbf_bfbf).to_le_bytes()),
             integer => bytes.extend(&rng.u32(..cases::VOCABULARY as u32).to_le_bytes()[..integer.bytes() as usize]),
         }
     }

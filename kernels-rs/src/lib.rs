@@ -44,6 +44,7 @@ mod thin;
 mod tile_gemm;
 mod tma;
 mod weight_tile;
+mod workspace;
 
 pub use activation::Activation;
 pub use gemv_fusion::Fusion;
@@ -52,5 +53,5 @@ pub use levels::{Levels, group_shift};
 pub use matrix::{CHUNK, DType, Matrix};
 pub use reduce::{RowReducer, RowThreads, SLOTS, SingleThread, sum_of_slots};
 pub use select::{MAX_GROUP, Nm, highest_two, score_key};
-pub use stream_k::Workspace;
 pub use tma::TensorMap;
+pub use workspace::Workspace;

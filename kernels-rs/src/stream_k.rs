@@ -18,13 +18,15 @@ use crate::intrinsics::*;
 use crate::matrix::DType;
 use crate::ops::AnyLinear;
 use crate::scheduler::{GemmTile, GemmTiles, TileOrder};
+use crate::workspace::Workspace;
 
 /// The warps of a block that have sums. Each has 16 features of all the tile's tokens.
-pub const WARPS: u32 = 8;
+pub const WARPS: u32 = Workspace::WARPS;
 /// The features of a block.
 pub const FEATURES: u32 = 16 * WARPS;
 /// The most tokens in a tile.
 pub const MAX_TOKENS: u32 = 128;
+const _: () = assert!(4 * FEATURES * MAX_TOKENS <= Workspace::BLOCK_BYTES, "a block can hand all its sums on");
 /// A lane's sums. Each four are two tokens of an eight, for the warp's feature `lane / 4` and for the one eight on.
 pub type Sums = [[f32; 4]; MAX_TOKENS as usize / 8];
 
@@ -32,28 +34,6 @@ pub type Sums = [[f32; 4]; MAX_TOKENS as usize / 8];
 const MAX_SPLITS: u32 = 4;
 /// The fewest steps of K in a share. Fewer take less time than handing the sums on.
 const MIN_DEPTH: u32 = 512;
-
-/// Where blocks hand their sums on: a slot and a flag for each warp. The flags are 0 between kernels.
-#[repr(C)]
-#[derive(Clone, Copy, Debug)]
-pub struct Workspace {
-    sums: u64,
-    flags: u64,
-}
-
-impl Workspace {
-    const BLOCK_SUMS_BYTES: u64 = 4 * (FEATURES * MAX_TOKENS) as u64;
-
-    /// Its size on a card, a multiple of 16.
-    pub fn bytes(multiprocessors: u32) -> u64 {
-        u64::from(multiprocessors) * (Self::BLOCK_SUMS_BYTES + 4 * u64::from(WARPS))
-    }
-
-    /// The workspace in [so many](Self::bytes) zeros, which start on 16 bytes.
-    pub fn at(address: u64, multiprocessors: u32) -> Self {
-        Self { sums: address, flags: address + u64::from(multiprocessors) * Self::BLOCK_SUMS_BYTES }
-    }
-}
 
 /// The schedule of a grid whose workers are `CLUSTER` blocks, side by side along the features.
 #[repr(C)]
@@ -127,24 +107,15 @@ impl StreamK {
     /// live, and the workspace is this grid's alone.
     #[inline(always)]
     pub unsafe fn finish<const TOKENS: u32>(&self, op: &AnyLinear, part: &Part, warp: u32, sums: &mut Sums) {
-        let (eights, Workspace { sums: slots, flags }) = (TOKENS as usize / 8, self.workspace);
-        let number = |back: u32| u64::from((block_index() - back * self.cluster) * WARPS + warp);
-        let own = slots + u64::from(16 * (fresh_thread_index() % WARP));
-        let slot = |back: u32, eight: usize| own + number(back) * u64::from(64 * TOKENS) + 512 * eight as u64;
+        let eights = TOKENS as usize / 8;
+        let first_slot = |back: u32| self.workspace.slot(block_index() - back * self.cluster, warp);
         if part.steps.end < self.steps {
-            (0..eights).for_each(|eight| store_128(slot(0, eight), sums[eight].map(f32::to_bits)));
-            sync_warp();
-            if lane() == 0 {
-                store_release(flags + 4 * number(0), 1);
-            }
-            return;
+            let own = first_slot(0);
+            (0..eights)
+                .for_each(|eight| store_128(own + Workspace::SLOT_BYTES * eight as u64, sums[eight].map(f32::to_bits)));
+            return self.workspace.publish(warp);
         }
-        if lane() < part.helpers {
-            let flag = flags + 4 * number(lane() + 1);
-            while load_acquire(flag) == 0 {}
-            store_32(flag, 0);
-        }
-        sync_warp();
+        self.workspace.collect(warp, part.helpers, self.cluster);
         // Narrow tiles have the registers to await several helpers' sums at once.
         let (at_once, mut added) = (
             match TOKENS {
@@ -156,9 +127,12 @@ impl StreamK {
         );
         while added < part.helpers {
             let mut others = [[[0; 4]; MAX_TOKENS as usize / 8]; MAX_SPLITS as usize];
-            for (helper, eight) in (0..at_once as usize * eights).map(|index| (index / eights, index % eights)) {
-                if added + (helper as u32) < part.helpers {
-                    others[helper][eight] = load_128_from_l2(slot(added + helper as u32 + 1, eight));
+            for helper in 0..at_once {
+                if added + helper < part.helpers {
+                    let first = first_slot(added + helper + 1);
+                    for eight in 0..eights {
+                        others[helper as usize][eight] = load_128_from_l2(first + Workspace::SLOT_BYTES * eight as u64);
+                    }
                 }
             }
             for (helper, index) in (0..at_once as usize * 4 * eights).map(|at| (at / (4 * eights), at % (4 * eights))) {
@@ -211,7 +185,7 @@ mod tests {
         for ((tiles, steps), multiprocessors) in shapes.flat_map(|shape| [1, 7, 132].map(|count| (shape, count))) {
             let [input, out] = [256 * steps, 128 * tiles].map(|cols| Matrix { rows: 17, cols, ..Matrix::ABSENT });
             let linear = Linear { input, weights: Matrix::ABSENT, indices: Matrix::ABSENT, out, accumulate: false };
-            let plan = StreamK::new(&linear.into(), [16, 256, 1], multiprocessors, Workspace { sums: 0, flags: 0 });
+            let plan = StreamK::new(&linear.into(), [16, 256, 1], multiprocessors, Workspace::at(0, 0));
             let mut taken = BTreeMap::<_, Vec<_>>::new();
             for block in 0..plan.blocks() as u32 {
                 let mut turn = 0;

@@ -3,8 +3,8 @@
 
 use crate::matrix::Matrix;
 
-/// The driver's description of a matrix for TMA. Its boxes are 128 bytes wide with the swizzle of a `Panel`, but those
-/// of a u16 matrix of 2:4 indices are 16 bytes wide and not swizzled.
+/// The driver's description of a matrix for TMA. Its boxes have the swizzle of their width, which for 128 bytes is that
+/// of a `Panel`.
 ///
 /// A kernel takes its tensor maps as the first fields of its argument, where they are aligned to 64 bytes.
 #[repr(C, align(16))]

@@ -144,8 +144,9 @@ impl<T: Tiling> WeightTile<T> {
     /// The tile is filled and quantized, and has that field in the 16 rows from `top` on. 16 divides `top`.
     #[inline(always)]
     pub unsafe fn expanders(self, levels: Levels, top: u32, field: u32) -> [Expander; 2] {
-        let group = ((self.step * T::FIELDS + field) >> self.shift) % SCALES;
-        self.own_rows(2, top, 0).map(|row| Expander::new(levels, load_shared_16(row + 2 * group)))
+        // Two terms, of which only one changes from tile to tile and only the other from field to field.
+        let [first, within] = [((self.step * T::FIELDS) >> self.shift) % SCALES, field >> self.shift];
+        self.own_rows(2, top, 0).map(|row| Expander::new(levels, load_shared_16(row + 2 * first + 2 * within)))
     }
 
     /// The A fragments of 16 rows, from the `first` run of 32 fields on. Those past the tile's end are 0.

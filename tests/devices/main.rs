@@ -2,6 +2,7 @@
 //! missing GPU fails it instead.
 
 mod families;
+mod fusion;
 mod gemv;
 mod gradients;
 mod huge;
@@ -39,6 +40,9 @@ fn main() -> ExitCode {
         }
         if matches!(target, Target::Cpu(_)) {
             gemv::add_to(&mut suite);
+        }
+        if target.is_gpu() || target == Target::Simulated {
+            fusion::add_to(&mut suite);
         }
         if target.is_gpu() {
             suite.add("more_than_2_to_the_32_elements", huge::six_kernels_index_in_64_bits);

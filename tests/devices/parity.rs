@@ -56,6 +56,11 @@ pub fn add_to(suite: &mut Suite) {
             ("Linear", [2300, 2200, 70], 16),
             ("Linear", [300, 500, 1400], 16),
             ("QuantizedLinear", [17, 300, 3000], 32),
+            ("QuantizedLinear", [139, 9000, 20], 12),
+            ("Fp8Linear", [2300, 2200, 20], 6),
+            ("Fp8Linear", [300, 500, 400], 8),
+            // Several blocks share such a context.
+            ("AttentionDecode", [3500, 7, 1], 24),
             ("Attention", [1100, 7, 1], 16),
             ("AttentionBackward", [700, 7, 1], 10),
         ] {

@@ -2,7 +2,7 @@
 
 use half::bf16;
 use rayon::prelude::*;
-use tb_kernels::ops::{Decompress, QuantizedLinear};
+use tb_kernels::ops::{Decompress, Fp8Linear, QuantizedLinear, RoundToFp8};
 use tb_kernels::{Levels, highest_two};
 
 use super::transfer::Transfer;
@@ -103,11 +103,43 @@ impl QuantizedWeight {
         engine.run(QuantizedLinear { input, codes, indices, scales, out, levels: grid.weights.levels(), accumulate })
     }
 
+    /// Whether so many tokens are multiplied faster once they are fp8 too. Fewer wait for the weights in any case.
+    pub(super) fn takes_fp8_inputs(self, engine: &Engine, input: Matrix, out: Matrix) -> bool {
+        let is_fp8 = self.grid.weights == WeightType::Fp8 && self.scales.cols == 1;
+        engine.info().has_fp8 && is_fp8 && input.rows > 256 && out.has_aligned_rows() && out.cols.is_multiple_of(8)
+    }
+
+    /// Rounds the tokens to fp8 and multiplies them, as many at a time as fit in `staging`.
+    pub(super) fn multiply_in_fp8(
+        self,
+        engine: &Engine,
+        tokens: Matrix,
+        out: Matrix,
+        accumulate: bool,
+        staging: Matrix,
+    ) -> Result<()> {
+        let (Self { codes, indices, scales, .. }, words) = (self, tokens.cols / 4);
+        let step = in_whole_tiles(staging.bytes() as u64 / (4 * (words + 1)), tokens.rows);
+        (0..tokens.rows).step_by(step as usize).try_for_each(|top| {
+            let [tokens, out] = [tokens, out].map(|all| all.rows_in(top..all.rows.min(top + step)));
+            let input = staging.reused(DType::U32, tokens.rows, words);
+            let rest = staging.cols_in(2 * tokens.rows * words..staging.cols);
+            let input_scales = rest.reused(DType::F32, tokens.rows, 1);
+            engine.run(RoundToFp8 { input: tokens, codes: input, scales: input_scales })?;
+            engine.run(Fp8Linear { input, input_scales, codes, indices, scales, out, accumulate })
+        })
+    }
+
     /// Writes the fields in bf16.
     pub(super) fn expand(self, engine: &Engine, weights: Matrix) -> Result<()> {
         let Self { grid, codes, scales, .. } = self;
         engine.run(Decompress { codes, scales, weights, levels: grid.weights.levels() })
     }
+}
+
+/// How many of `all` rows to take at once, if so many fit: whole tiles of a GEMM, if there is room for one.
+pub(super) fn in_whole_tiles(fitting: u64, all: u64) -> u64 {
+    if (256..all).contains(&fitting) { fitting / 256 * 256 } else { fitting }
 }
 
 /// Leaves the two largest of every four codes, and gives their indices. Eight divides their number.

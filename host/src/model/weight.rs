@@ -6,7 +6,7 @@ use std::ops::Range;
 
 use tb_kernels::ops::{Compress, Gemm, Linear};
 
-use super::quantized_weight::QuantizedWeight;
+use super::quantized_weight::{QuantizedWeight, in_whole_tiles};
 use super::transfer::{Transfer, dtype_of};
 use crate::device::{Arena, DeviceInfo, Engine, View};
 use crate::formats::{Checkpoint, StoredWeight, Tensor};
@@ -192,7 +192,7 @@ impl Weight {
     /// Computes `input weightsᵀ` into `out`, or with `accumulate` adds it to an f32 `out`.
     ///
     /// This is the one place where a forward pass chooses its GEMM kernel. For many tokens, quantized weights are
-    /// expanded first, as many rows at a time as fit in `staging`. Other formats need no such room.
+    /// expanded first, as many rows at a time as fit in `staging`, or fp8 inputs are put there. Other formats need no such room.
     pub fn apply(
         self,
         engine: &Engine,
@@ -203,13 +203,14 @@ impl Weight {
         staging: Matrix,
     ) -> Result<()> {
         match self {
+            Self::Quantized(own) if policy == KernelPolicy::LowLatency && own.takes_fp8_inputs(engine, input, out) => {
+                own.multiply_in_fp8(engine, input, out, accumulate, staging)
+            }
             Self::Quantized(own) if policy == KernelPolicy::LowLatency && input.rows <= own.few_tokens(engine) => {
                 own.multiply(engine, input, out, accumulate)
             }
             Self::Quantized(own) => {
-                // Whole tiles of the GEMM, if there is room for one.
-                let fitting = staging.cols / own.fields();
-                let step = if (256..out.cols).contains(&fitting) { fitting / 256 * 256 } else { fitting };
+                let step = in_whole_tiles(staging.cols / own.fields(), out.cols);
                 (0..out.cols).step_by(step as usize).try_for_each(|top| {
                     let features = top..out.cols.min(top + step);
                     let (part, values) =

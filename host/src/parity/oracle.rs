@@ -3,7 +3,8 @@
 use std::f64::consts::{LN_2, LOG2_E};
 
 use rayon::prelude::*;
-use tb_kernels::ops::{Attention, AttentionBackward, AttentionDecode, Gemm, Linear, QuantizedLinear};
+use tb_kernels::Levels;
+use tb_kernels::ops::{Attention, AttentionBackward, AttentionDecode, Fp8Linear, Gemm, Linear, QuantizedLinear};
 
 use super::image::{Image, decode, encode, places};
 use crate::device::{Op, packed_level};
@@ -25,6 +26,7 @@ pub fn tolerances(image: &Image, op: Op, small_integers: bool, uses_int16: bool)
         }
         Op::Linear(op) => vec![("out", linear(image, op, small_integers))],
         Op::QuantizedLinear(op) => vec![("out", quantized_linear(image, op, small_integers, uses_int16))],
+        Op::Fp8Linear(op) => vec![("out", fp8_linear(image, op, small_integers))],
         Op::Attention(op) => attention(image, op),
         Op::AttentionDecode(op) => attention_decode(image, op),
         Op::AttentionBackward(op) => attention_backward(image, op),
@@ -89,6 +91,26 @@ fn quantized_linear(image: &Image, op: QuantizedLinear, small_integers: bool, us
     let weights = with_zeros(image, op.indices, weights.collect());
     let rounding = if uses_int16 { Rounding::RunsOfAToInt16 } else { Rounding::BToBf16 };
     product(image, op.expanded(Matrix::ABSENT).as_gemm(), &weights, rounding, small_integers)
+}
+
+/// The same for fp8 by fp8, whose sums have fewer bits than an f32.
+fn fp8_linear(image: &Image, op: Fp8Linear, small_integers: bool) -> Intervals {
+    let numbers = |codes: Matrix| -> Vec<Vec<f64>> {
+        let number = |row, col| packed_level(Levels::Fp8, col, |index| image.word(codes, (row, index))).into();
+        (0..codes.rows).map(|row| (0..4 * codes.cols).map(|col| number(row, col)).collect()).collect()
+    };
+    let (inputs, weights) = (numbers(op.input), with_zeros(image, op.indices, numbers(op.codes)));
+    let share = if small_integers { 0.0 } else { op.tolerance() };
+    let element = |(token, feature): (u64, u64)| {
+        let old = if op.accumulate { image.value(op.out, (token, feature)).into() } else { 0.0 };
+        let scale = f64::from(image.value(op.input_scales, (token, 0)) * image.value(op.scales, (feature, 0)));
+        let (sum, size) = dot(&inputs[token as usize], &weights[feature as usize]);
+        let rounding = if small_integers { 0.0 } else { F32_STEP * f64::abs(old) };
+        // Around -0 an interval holds both zeros, either of which a scaled sum may be.
+        let exact = Some(old + scale * sum).filter(|&exact| exact != 0.0).unwrap_or(-0.0);
+        interval(op.out.dtype, exact, share * scale.abs() * size + rounding)
+    };
+    Vec::from_iter(places(op.out)).into_par_iter().map(element).collect()
 }
 
 /// What a product may round before it multiplies.

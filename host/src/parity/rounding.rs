@@ -90,6 +90,25 @@ pub fn build(b: &mut Builder, name: &str, [rows, cols, depth]: [u64; 3]) -> Opti
             let [codes, scales] = packed(b, levels, out.cols, input.cols >> u32::from(indices.is_present()));
             QuantizedLinear { input, codes, indices, scales, out, levels, accumulate }.into()
         }
+        "RoundToFp8" => {
+            b.finite_values();
+            b.aligned = true;
+            let (width, factor) = (8 * cols * b.pick(&[1, 3]), b.pick(&[1.0, 1.0, 1e-36, 0.0, 1e37]));
+            // A wide range of sizes reaches the subnormal numbers of e4m3.
+            let value = |b: &mut Builder, _| encode(Bf16, b.scalar() * factor * b.pick(&[1.0, 1.0, 1e-2, 1e-4, 1e-5]));
+            let (input, scales) = (b.matrix(Bf16, rows % 20, width, value), b.output(F32, rows % 20, 1));
+            RoundToFp8 { input, codes: b.output(U32, input.rows, width / 4), scales }.into()
+        }
+        "Fp8Linear" => {
+            let Linear { input, weights, indices, out, accumulate } = linear(b, rows, cols, depth);
+            let is_exact = b.values == Values::SmallIntegers;
+            // 0, 1 or 2, whose sums are exact in 14 bits, or else any number up to 30.
+            let byte = |b: &mut Builder| if is_exact { b.pick(&[0, 0x38, 0x40]) } else { b.rng.u8(..0x60) } | b.pick(&[0, 0x80]);
+            let [input, codes] = [input, weights]
+                .map(|own| b.matrix(U32, own.rows, own.cols / 4, |b, _| u32::from_le_bytes([(); 4].map(|()| byte(b)))));
+            let (input_scales, scales) = (b.input(F32, out.rows, 1), b.input(Bf16, out.cols, 1));
+            Fp8Linear { input, input_scales, codes, indices, scales, out, accumulate }.into()
+        }
         "CodeStep" => CodeStep {
             gradient: b.input(F32, rows, width),
             scales: b.input(F32, rows, groups),

@@ -307,3 +307,17 @@ pub unsafe fn prefetch(address: u64, bytes: u32) {
         in(reg64) address, in(reg32) bytes, options(nostack)
     );
 }
+
+/// Rounds two numbers to the nearest finite ones of e4m3, in the low bytes of the result.
+#[inline(always)]
+pub fn pack_e4m3(low: f32, high: f32) -> u32 {
+    let pair: u16;
+    // SAFETY: the instruction touches only its own registers.
+    unsafe {
+        asm!(
+            "cvt.rn.satfinite.e4m3x2.f32 {}, {}, {};",
+            out(reg16) pair, in(reg32) high, in(reg32) low, options(pure, nomem, nostack)
+        )
+    };
+    pair.into()
+}

@@ -61,6 +61,11 @@ pub fn permute(low: u32, high: u32, places: u32) -> u32 {
     }))
 }
 
+#[inline(always)]
+pub fn add_if_above(sum: u32, term: u32, a: f32, b: f32) -> u32 {
+    sum.wrapping_add(if (a > b) | (a.is_nan() & !b.is_nan()) { term } else { 0 })
+}
+
 pub fn both_halves(bits: u32) -> u32 {
     bits & 0xffff | bits << 16
 }
@@ -272,6 +277,15 @@ pub unsafe fn stream_async(destination: u32, source: u64, inside: bool) {
 ///
 /// `address` is allocated.
 pub unsafe fn prefetch_line(_address: u64) {}
+
+/// # Safety
+///
+/// The 8 bytes at `address` are allocated, aligned to their size, and not used by another thread.
+pub unsafe fn store_64(address: u64, [a, b]: [u32; 2]) {
+    assert!(address.is_multiple_of(8), "a GPU faults on this misaligned store");
+    store_32(address, a);
+    store_32(address + 4, b);
+}
 
 pub fn wait_for_prior_grid() {}
 

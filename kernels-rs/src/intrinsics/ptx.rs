@@ -164,6 +164,14 @@ pub unsafe fn store_128(address: u64, [a, b, c, d]: [u32; 4]) {
     );
 }
 
+/// # Safety
+///
+/// The 8 bytes at `address` are allocated, aligned to their size, and not used by another thread.
+#[inline(always)]
+pub unsafe fn store_64(address: u64, [a, b]: [u32; 2]) {
+    asm!("st.global.v2.u32 [{}], {{{}, {}}};", in(reg64) address, in(reg32) a, in(reg32) b, options(nostack));
+}
+
 /// Adds to an f32 without waiting for its old value. A subnormal term or sum may become 0.
 ///
 /// # Safety
@@ -442,6 +450,11 @@ pure_instruction!(
 pure_instruction!(
     /// The low half of `bits` in both halves, in a form that the assembler folds into the instruction that reads it.
     both_halves(bits: u32) -> u32 = "{{ .reg .b16 l, h; mov.b32 {{l, h}}, {1}; mov.b32 {0}, {{l, l}}; }}"
+);
+pure_instruction!(
+    /// `sum + term` if `a` is above `b`, and else `sum`. NaN is above every number, and not above itself.
+    add_if_above(sum: u32, term: u32, a: f32, b: f32) -> u32 = "{{ .reg .pred p; .reg .b32 s; setp.num.f32 p, {4}, {4};
+        setp.gtu.and.f32 p, {3}, {4}, p; mov.b32 s, {1}; @p add.u32 s, s, {2}; mov.b32 {0}, s; }}"
 );
 pure_instruction!(
     /// Widens the low half of `bits`.

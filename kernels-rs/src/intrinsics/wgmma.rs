@@ -41,8 +41,8 @@ pub fn pin<const N: usize>(sums: &mut [f32; N]) {
     }
 }
 
-/// One `wgmma` with so many accumulators. It takes their operand kind, a macro that names each, the text before and
-/// after their list, and the other operands.
+/// One `wgmma` with so many accumulators. It takes their operand kind, a macro that names each, the type of A and B
+/// unless it is bf16, the text before and after their list, and the other operands.
 macro_rules! wgmma {
     (8 $($rest:tt)*) => {
         wgmma!([1 2 3 4 5 6 7] $($rest)*)
@@ -67,9 +67,12 @@ macro_rules! wgmma {
             106 107 108 109 110 111 112 113 114 115 116 117 118 119 120 121 122 123 124 125 126 127
         ] $($rest)*)
     };
-    ([$($index:literal)*] $use:ident $sum:ident, $before:literal, $after:literal, $($operands:tt)*) => {
+    ([$($index:literal)*] $use:ident $sum:ident, $($rest:tt)*) => {
+        wgmma!([$($index)*] $use $sum of "bf16", $($rest)*)
+    };
+    ([$($index:literal)*] $use:ident $sum:ident of $type:literal, $before:literal, $after:literal, $($operands:tt)*) => {
         asm!(
-            concat!($before, ".f32.bf16.bf16 {{{0}", $(", {", $index, "}",)* "}}, ", $after),
+            concat!($before, ".f32.", $type, ".", $type, " {{{0}", $(", {", $index, "}",)* "}}, ", $after),
             $use(reg32) $sum!(0), $($use(reg32) $sum!($index),)* $($operands)*, options(nostack)
         )
     };
@@ -118,6 +121,37 @@ pub unsafe fn wgmma_sparse_64x256<const PAIR: u32>(
         "{a}, {b}, {indices}, {pair}, p, 1, 1, 0, 0; }}",
         a = in(reg64) a, b = in(reg64) b, accumulate = in(reg32) u32::from(accumulate),
         indices = in(reg32) indices, pair = const PAIR
+    );
+}
+
+/// Starts an m64n256k32 `wgmma` of K-major operands of e4m3.
+///
+/// # Safety
+///
+/// The contract of [`wgmma_64x256`] holds.
+#[inline(always)]
+pub unsafe fn wgmma_fp8_64x256(sums: &mut [f32; 128], a: u64, b: u64, accumulate: bool) {
+    macro_rules! sum(($index:literal) => { sums[$index] });
+    wgmma!(
+        128 inout sum of "e4m3", "{{ .reg .pred p; setp.ne.u32 p, {accumulate}, 0; wgmma.mma_async.sync.aligned.m64n256k32",
+        "{a}, {b}, p, 1, 1; }}", a = in(reg64) a, b = in(reg64) b, accumulate = in(reg32) u32::from(accumulate)
+    );
+}
+
+/// The same for 64 steps of K, where `a` is packed 2:4. Of each four lanes, the even ones give their row's indices and
+/// the odd ones those of eight rows further down. The first two give those of K = 0 to 31, and the others the rest.
+///
+/// # Safety
+///
+/// The contract of [`wgmma_sparse_64x256`] holds.
+#[inline(always)]
+pub unsafe fn wgmma_sparse_fp8_64x256(sums: &mut [f32; 128], a: u64, b: u64, indices: u32, accumulate: bool) {
+    macro_rules! sum(($index:literal) => { sums[$index] });
+    wgmma!(
+        128 inout sum of "e4m3",
+        "{{ .reg .pred p; setp.ne.u32 p, {accumulate}, 0; wgmma.mma_async.sp.sync.aligned.m64n256k64",
+        "{a}, {b}, {indices}, 0, p, 1, 1; }}",
+        a = in(reg64) a, b = in(reg64) b, accumulate = in(reg32) u32::from(accumulate), indices = in(reg32) indices
     );
 }
 

@@ -4,123 +4,230 @@ use super::{Attention, AttentionDecode};
 use crate::flash::soft_capped;
 use crate::intrinsics::*;
 use crate::matrix::{CHUNK, Matrix, chunk_of};
+use crate::workspace::Workspace;
 use crate::{Entry, Kernel};
 
-/// Any [`AttentionDecode`] of heads up to `64 CHUNKS` wide, with a block for each query, so that a long KV cache is
-/// fetched by many warps at once.
+/// Any [`AttentionDecode`] of heads up to `8 LANES` wide, with a block for each query, so that many warps fetch its KV
+/// cache at once. In a small batch, several blocks split a long context.
 ///
-/// Eight lanes share a key, and keep an online softmax of their own. Their results are merged in a fixed order.
-#[repr(transparent)]
+/// `LANES` lanes share a key, and keep an online softmax of their own. All results are merged in a fixed order.
+#[repr(C)]
 #[derive(Clone, Copy, Debug)]
-pub struct DecodeByBlock<const CHUNKS: usize>(pub AttentionDecode);
+pub struct DecodeByBlock<const LANES: u32> {
+    op: AttentionDecode,
+    workspace: Workspace,
+    /// The blocks of each query.
+    splits: u32,
+}
 
-const LANES_PER_KEY: u32 = 8;
+const WARPS: u32 = Workspace::WARPS;
+const THREADS: u32 = WARPS * WARP;
+const MAX_SPLITS: u32 = 8;
+/// The fewest keys in a block's part. Fewer take less time than merging two blocks does.
+const MIN_KEYS: u32 = 384;
+/// The keys, and the values, that a lane has in flight.
+const IN_FLIGHT: usize = 8;
 /// For each warp in shared memory: its sums, its largest score and its total.
-const PITCH: u32 = 256 + 2;
-const _: () = assert!(LANES_PER_KEY == 8, "the shuffles are written out for this many lanes");
-const _: () = assert!(PITCH - 2 >= Attention::MAX_HEAD_DIM, "a warp's sums have room for the widest head");
+const PITCH: u32 = THREADS + 2;
+const _: () = assert!(THREADS >= Attention::MAX_HEAD_DIM, "the merge has a thread for each channel");
 
-entry!(attention_decode_block_128: DecodeByBlock<2>, threads = 512, resident = 1, shared = 16 * PITCH * 4,
-    blocks = |this| this.0.groups() * this.queries_in_group());
-entry!(attention_decode_block_256: DecodeByBlock<4>, threads = 256, resident = 1, shared = 8 * PITCH * 4,
-    blocks = |this| this.0.groups() * this.queries_in_group());
+macro_rules! entries {
+    ($($name:ident: $lanes:literal;)*) => {$(
+        entry!($name: DecodeByBlock<$lanes>, threads = THREADS, resident = 2, shared = WARPS * PITCH * 4,
+            blocks = |this| this.queries() * u64::from(this.splits));
+    )*};
+}
 
-impl<const CHUNKS: usize> DecodeByBlock<CHUNKS> {
+entries! {
+    attention_decode_block_64: 8;
+    attention_decode_block_128: 16;
+    attention_decode_block_256: 32;
+}
+
+/// A softmax over some keys, applied to one channel of their values.
+#[derive(Clone, Copy)]
+struct Partial {
+    /// The largest score, in base 2. It is finite, so that no keys have a weight of 0 and not NaN.
+    max: f32,
+    total: f32,
+    sum: f32,
+}
+
+impl Partial {
+    const EMPTY: Self = Self { max: f32::MIN, total: 0.0, sum: 0.0 };
+
     #[inline(always)]
-    fn queries_in_group(&self) -> u64 {
-        self.0.gqa_ratio().clamp(1, AttentionDecode::GROUP)
-    }
-
-    /// This lane's part of a row, or zeros if there is no such row. It stays bf16, because widening would wait for the
-    /// load.
-    ///
-    /// # Safety
-    ///
-    /// `head` is a live matrix of bf16.
-    #[inline(always)]
-    unsafe fn part(head: &Matrix, row: u64) -> [[u32; CHUNK]; CHUNKS] {
-        core::array::from_fn(|chunk| {
-            let col = u64::from(Self::first_channel(chunk));
-            if row < head.rows && col < head.cols { head.load_words(row, col) } else { [0; CHUNK] }
+    fn merged<const COUNT: usize>(parts: [Self; COUNT]) -> Self {
+        let max = parts.iter().fold(f32::MIN, |max, part| max.max(part.max));
+        parts.iter().fold(Self { max, ..Self::EMPTY }, |all, part| {
+            let factor = fast_exp2(part.max - max);
+            Self { max, total: fma(part.total, factor, all.total), sum: fma(part.sum, factor, all.sum) }
         })
-    }
-
-    #[inline(always)]
-    fn first_channel(chunk: usize) -> u32 {
-        (chunk as u32 * LANES_PER_KEY + lane() % LANES_PER_KEY) * CHUNK as u32
     }
 }
 
-impl<const CHUNKS: usize> Kernel for DecodeByBlock<CHUNKS>
-where
-    Self: Entry,
-{
+impl<const LANES: u32> DecodeByBlock<LANES> {
+    /// The keys that the block takes at once.
+    const ROUND: u32 = THREADS / LANES;
+
+    /// Plans an operation whose heads it holds.
+    pub fn new(op: &AttentionDecode, multiprocessors: u32, workspace: Workspace) -> Self {
+        let whole = Self { op: *op, workspace, splits: 1 };
+        let most = MAX_SPLITS.min(op.capacity.min(op.sliding_window) / MIN_KEYS);
+        let idle = if op.small_batch { u64::from(multiprocessors) / whole.queries().max(1) } else { 1 };
+        Self { splits: (idle as u32).min(most).max(1), ..whole }
+    }
+
     #[inline(always)]
-    unsafe fn run(&self) {
-        const { assert!(64 * CHUNKS as u32 <= Self::THREADS, "the merge has a thread for each channel") };
-        let (op, members) = (&self.0, self.queries_in_group() as u32);
-        let ([queries, keys, values, out], row) =
-            (op.group((block_index() / members).into()), u64::from(block_index() % members));
-        if row >= queries.rows {
-            return;
-        }
-        let (query, mut sums) = (Self::part(&queries, row), [[0.0; CHUNK]; CHUNKS]);
-        let fetch =
-            |first: u64| [&keys, &values].map(|head| Self::part(head, first + u64::from(lane() / LANES_PER_KEY)));
-        // Finite, so that lanes that see no key have weights of 0 and not NaN.
-        let (mut max, mut total, mut first) = (f32::MIN, 0.0, u64::from(warp() * (WARP / LANES_PER_KEY)));
-        let mut next = fetch(first);
-        while first < keys.rows {
-            let own = first + u64::from(lane() / LANES_PER_KEY);
-            first += u64::from(Self::THREADS / LANES_PER_KEY);
-            let [key, value] = core::mem::replace(&mut next, fetch(first));
-            let [query, key, value] = [query, key, value].map(|part| part.map(|words| keys.widen(words)));
-            let dot = (0..CHUNKS * CHUNK)
-                .fold(0.0, |sum, i| fma(query[i / CHUNK][i % CHUNK], key[i / CHUNK][i % CHUNK], sum));
-            let dot = [1, 2, 4].into_iter().fold(dot, |sum, distance| sum + shuffle_xor(sum, distance));
-            let score = if op.cap != 0.0 { soft_capped(dot, op.cap / op.scale) } else { dot } * (op.scale * LOG2_E);
-            if own < keys.rows {
-                let (factor, weight) = (fast_exp2(max - max.max(score)), fast_exp2(score - max.max(score)));
-                (max, total) = (max.max(score), fma(total, factor, weight));
-                for chunk in 0..CHUNKS {
-                    sums[chunk] = chunk_of(|i| fma(weight, value[chunk][i], sums[chunk][i] * factor));
+    fn queries_in_group(&self) -> u64 {
+        self.op.gqa_ratio().clamp(1, AttentionDecode::GROUP)
+    }
+
+    fn queries(&self) -> u64 {
+        self.op.groups() * self.queries_in_group()
+    }
+
+    /// The block's row in its group's matrices, those matrices, and which of its query's blocks it is.
+    ///
+    /// # Safety
+    ///
+    /// The positions are allocated.
+    #[inline(always)]
+    unsafe fn own_query(&self) -> (u64, [Matrix; 4], u32) {
+        let (splits, members) = (self.splits.max(1), self.queries_in_group() as u32);
+        let (query, split) = (fresh_block_index() / splits, fresh_block_index() % splits);
+        ((query % members).into(), self.op.group((query / members).into()), split)
+    }
+
+    /// This lane's eight channels of so many rows that lie a round apart, with zeros for those from `end` on. They stay
+    /// bf16, because widening would wait for the loads.
+    ///
+    /// # Safety
+    ///
+    /// `head` is a live matrix of bf16 that has `end` rows.
+    #[inline(always)]
+    unsafe fn rows<const COUNT: usize>(head: &Matrix, first: u32, end: u32) -> [[u32; CHUNK]; COUNT] {
+        let (col, mut rows) = (u64::from(lane() % LANES) * CHUNK as u64, [[0; CHUNK]; COUNT]);
+        let (row, end) = (|turn: usize| first + turn as u32 * Self::ROUND, if col < head.cols { end } else { 0 });
+        // One test for all rows keeps their loads together.
+        if head.has_aligned_rows() && head.cols.is_multiple_of(CHUNK as u64) {
+            for turn in 0..COUNT {
+                if row(turn) < end {
+                    let [a, b, c, d] = load_128(head.at(row(turn).into(), col));
+                    rows[turn] = [a, b, c, d, 0, 0, 0, 0];
+                }
+            }
+        } else {
+            for turn in 0..COUNT {
+                if row(turn) < end {
+                    rows[turn] = head.load_words(row(turn).into(), col);
                 }
             }
         }
+        rows
+    }
 
-        let warp_max = [8, 16].into_iter().fold(max, |max, distance| max.max(shuffle_xor(max, distance)));
-        let factor = fast_exp2(max - warp_max);
-        let joined =
-            |value: f32| [8, 16].into_iter().fold(value * factor, |sum, distance| sum + shuffle_xor(sum, distance));
-        let of_warp = |warp: u32| SharedFloats(shared_base()).skip(warp * PITCH);
-        let (sums, total) = (sums.map(|chunk| chunk.map(joined)), joined(total));
-        if lane() < LANES_PER_KEY {
-            for i in 0..CHUNKS * CHUNK {
-                of_warp(warp()).set(Self::first_channel(i / CHUNK) + (i % CHUNK) as u32, sums[i / CHUNK][i % CHUNK]);
+    /// Attends to the keys from `start` to `end`. Each thread gets the result for the channel of its number.
+    ///
+    /// # Safety
+    ///
+    /// The whole block calls it, with live matrices of bf16 that have those rows.
+    #[inline(always)]
+    unsafe fn attend(&self, [queries, keys, values]: [Matrix; 3], row: u32, [start, end]: [u32; 2]) -> Partial {
+        let (op, [query]) = (&self.op, Self::rows(&queries, row, row + 1));
+        let (mut max, mut total, mut sums, mut first) = (f32::MIN, 0.0, [0.0; CHUNK], start);
+        while first < end {
+            let own = first + thread_index() / LANES;
+            let [key, value] = [Self::rows::<IN_FLIGHT>(&keys, own, end), Self::rows(&values, own, end)];
+            let mut scores = [0.0; IN_FLIGHT];
+            for turn in 0..IN_FLIGHT {
+                let (query, key) = (keys.widen(query), keys.widen(key[turn]));
+                let dot = (0..CHUNK).fold(0.0, |sum, i| fma(query[i], key[i], sum));
+                scores[turn] = (0..LANES.ilog2()).fold(dot, |sum, bit| sum + shuffle_xor(sum, 1 << bit));
             }
+            if op.cap != 0.0 {
+                scores = scores.map(|dot| soft_capped(dot, op.cap / op.scale));
+            }
+            for turn in 0..IN_FLIGHT {
+                let is_inside = own + turn as u32 * Self::ROUND < end;
+                scores[turn] = select(is_inside, scores[turn] * (op.scale * LOG2_E), f32::NEG_INFINITY);
+            }
+            let new_max = scores.iter().fold(max, |max, &score| max.max(score));
+            let factor = fast_exp2(max - new_max);
+            (max, total, sums) = (new_max, total * factor, chunk_of(|i| sums[i] * factor));
+            for turn in 0..IN_FLIGHT {
+                let (weight, value) = (fast_exp2(scores[turn] - max), values.widen(value[turn]));
+                (total, sums) = (total + weight, chunk_of(|i| fma(weight, value[i], sums[i])));
+            }
+            first += IN_FLIGHT as u32 * Self::ROUND;
+        }
+
+        let other_keys = || (LANES.ilog2()..WARP.ilog2()).map(|bit| 1 << bit);
+        let warp_max = other_keys().fold(max, |max, distance| max.max(shuffle_xor(max, distance)));
+        let factor = fast_exp2(max - warp_max);
+        let joined = |value: f32| other_keys().fold(value * factor, |sum, distance| sum + shuffle_xor(sum, distance));
+        let of_warp = |warp: u32| SharedFloats(shared_base()).skip(warp * PITCH);
+        let (sums, total) = (sums.map(joined), joined(total));
+        if lane() < LANES {
+            (0..CHUNK).for_each(|i| of_warp(warp()).set(lane() * CHUNK as u32 + i as u32, sums[i]));
         }
         if lane() == 0 {
             of_warp(warp()).set(PITCH - 2, warp_max);
             of_warp(warp()).set(PITCH - 1, total);
         }
         sync_block();
+        Partial::merged::<{ WARPS as usize }>(core::array::from_fn(|warp| {
+            let ([max, total], channel) = (of_warp(warp as u32).get2(PITCH - 2), thread_index() % (8 * LANES));
+            Partial { max, total, sum: of_warp(warp as u32).get(channel) }
+        }))
+    }
+}
+
+impl<const LANES: u32> Kernel for DecodeByBlock<LANES>
+where
+    Self: Entry,
+{
+    #[inline(always)]
+    unsafe fn run(&self) {
+        let (row, [queries, keys, values, out], split) = self.own_query();
+        let (count, workspace) = (keys.rows as u32, self.workspace);
+        let parts = (count / MIN_KEYS).min(self.splits).max(1);
+        if row >= queries.rows || split >= parts {
+            return;
+        }
+        let ends = [split, split + 1].map(|part| (part * count.div_ceil(parts)).min(count));
+        let mut result = self.attend([queries, keys, values], row as u32, ends);
+        if split + 1 < parts {
+            let words = [result.max, result.total, result.sum, 0.0].map(f32::to_bits);
+            store_128(workspace.slot(block_index(), warp()), words);
+            return workspace.publish(warp());
+        }
+        if split > 0 {
+            workspace.collect(warp(), split, 1);
+            let mut all = [Partial::EMPTY; MAX_SPLITS as usize];
+            all[0] = result;
+            for back in 1..MAX_SPLITS {
+                if back <= split {
+                    let words = load_128_from_l2(workspace.slot(block_index() - back, warp()));
+                    let [max, total, sum, _] = words.map(f32::from_bits);
+                    all[back as usize] = Partial { max, total, sum };
+                }
+            }
+            result = Partial::merged(all);
+        }
         if u64::from(thread_index()) < out.cols {
-            let warps = || (0..Self::THREADS / WARP).map(of_warp);
-            let max = warps().fold(f32::MIN, |max, warp| max.max(warp.get(PITCH - 2)));
-            let sum_of =
-                |index| warps().fold(0.0, |sum, warp| fma(warp.get(index), fast_exp2(warp.get(PITCH - 2) - max), sum));
-            out.set(row, thread_index().into(), sum_of(thread_index()) / sum_of(PITCH - 1));
+            out.set(row, thread_index().into(), result.sum / result.total);
         }
     }
 
     /// Prefetches the start of the KV cache, whose rows would otherwise each wait behind the next GEMM's weights.
-    #[cfg(target_feature = "sm_90a")]
     #[inline(always)]
     unsafe fn prefetch(&self) {
-        let [_, keys, values, _] = self.0.group(u64::from(fresh_block_index()) / self.queries_in_group());
+        let (_, [_, keys, values, _], split) = self.own_query();
+        let row = u64::from(split * THREADS + thread_index());
         for col in [0, 64, 128, 192] {
-            if u64::from(thread_index()) < keys.rows && col < keys.cols {
-                [keys, values].iter().for_each(|head| prefetch_line(head.at(thread_index().into(), col)));
+            if row < keys.rows && col < keys.cols {
+                [keys, values].iter().for_each(|head| prefetch_line(head.at(row, col)));
             }
         }
     }

@@ -1,5 +1,5 @@
 use crate::PerItem;
-use crate::matrix::{CHUNK, Matrix, chunk_of};
+use crate::matrix::{CHUNK, DType, Matrix, chunk_of};
 
 /// Lays out the inputs of a convolution as the rows of a GEMM. What lies in the padding is 0.
 #[repr(C)]
@@ -19,32 +19,29 @@ per_item_entry!(im2col: Im2col);
 impl PerItem for Im2col {
     #[inline(always)]
     fn extent(&self) -> (u64, u64) {
-        self.patches.chunks()
+        self.geometry.extent(self.images.rows, self.geometry.axes.map(|axis| axis.places()))
     }
 
     #[inline(always)]
-    unsafe fn item(&self, row: u64, index: u64) {
-        let (Geometry { channels, axes: [down, across] }, col) = (self.geometry, index * CHUNK as u64);
-        let (image, [y, x]) = split(row, down.places(), across.places());
-        let (mut tap_y, [mut tap_x, mut channel]) = split(col, across.taps, channels);
-        let value = |_| {
-            let (y, x) = (down.pixel(y, tap_y as u32), across.pixel(x, tap_x));
-            let is_inside = tap_y < down.taps.into() && y < down.pixels && x < across.pixels;
-            let value = if is_inside {
-                self.images.get(image, ((channel * down.pixels + y) * across.pixels + x).into())
-            } else {
-                0.0
+    unsafe fn item(&self, image: u64, index: u64) {
+        let Geometry { channels, axes: [down, across] } = self.geometry;
+        let (places, area) = ([down.places(), across.places()], down.pixels * across.pixels);
+        let Some((place, [y, x], channel)) = self.geometry.locate(index, places) else { return };
+        let row = image * u64::from(places[0] * places[1]) + u64::from(place);
+        for (tap_y, tap_x) in (0..down.taps).flat_map(|y| (0..across.taps).map(move |x| (y, x))) {
+            let (y, x) = (down.pixel(y, tap_y), across.pixel(x, tap_x));
+            // Past the last channel, that one is read again and not stored.
+            let col = |i: usize| (channel + i as u32).min(channels - 1) * area + y * across.pixels + x;
+            let load = |dtype| chunk_of(|i| self.images.known(dtype).get(image, col(i).into()));
+            let values = match self.images.dtype {
+                _ if y >= down.pixels || x >= across.pixels => [0.0; CHUNK],
+                DType::F16 => load(DType::F16),
+                DType::Bf16 => load(DType::Bf16),
+                _ => load(DType::F32),
             };
-            channel += 1;
-            if channel == channels {
-                (channel, tap_x) = (0, tap_x + 1);
-            }
-            if tap_x == across.taps {
-                (tap_x, tap_y) = (0, tap_y + 1);
-            }
-            value
-        };
-        self.patches.store(row, col, chunk_of(value));
+            let first = (tap_y * across.taps + tap_x) * channels;
+            self.patches.window(row, first.into(), 1, channels.into()).store(0, channel.into(), values);
+        }
     }
 }
 
@@ -89,10 +86,25 @@ impl Axis {
     }
 }
 
-/// Splits a flat index into three, of which the two inner ones have these lengths.
-#[inline(always)]
-pub(super) fn split(index: u64, middle: u32, inner: u32) -> (u64, [u32; 2]) {
-    let area = (u64::from(middle) * u64::from(inner)).max(1);
-    let rest = (index % area) as u32;
-    (index / area, [rest / inner.max(1), rest % inner.max(1)])
+/// Images run along their pixels and patches along their channels. So a warp takes this many neighbouring positions of
+/// four chunks of channels, and uses whole sectors of both.
+const NEIGHBOURS: u32 = 8;
+
+impl Geometry {
+    /// The extent of a kernel that has an item for each chunk of channels at each position of a grid.
+    #[inline(always)]
+    pub(super) fn extent(&self, images: u64, [lines, length]: [u32; 2]) -> (u64, u64) {
+        (
+            images,
+            u64::from((lines * length).next_multiple_of(NEIGHBOURS)) * u64::from(self.channels.div_ceil(CHUNK as u32)),
+        )
+    }
+
+    /// Such an item's position, as a number and along both axes, and its first channel.
+    #[inline(always)]
+    pub(super) fn locate(&self, index: u64, [lines, length]: [u32; 2]) -> Option<(u32, [u32; 2], u32)> {
+        let (chunks, run) = (self.channels.div_ceil(CHUNK as u32).max(1), (index / u64::from(NEIGHBOURS)) as u32);
+        let (position, channel) = (run / chunks * NEIGHBOURS + index as u32 % NEIGHBOURS, run % chunks * CHUNK as u32);
+        (position < lines * length).then_some((position, [position / length.max(1), position % length.max(1)], channel))
+    }
 }

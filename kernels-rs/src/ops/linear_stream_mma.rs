@@ -7,8 +7,9 @@ use crate::expander::for_levels;
 use crate::intrinsics::*;
 use crate::launch::PORTABLE_SHARED_BYTES;
 use crate::panel::{self, Panel, swizzle};
-use crate::stream_k::{self, FEATURES, Part, StreamK, Sums, Workspace};
+use crate::stream_k::{self, FEATURES, Part, StreamK, Sums};
 use crate::weight_tile::{Tiling, WeightTile};
+use crate::workspace::Workspace;
 use crate::{DType, Entry, Kernel};
 
 /// The kernel for fields of `BITS`, and tiles of `TOKENS`.

@@ -9,9 +9,10 @@ use crate::launch::MAX_SHARED_BYTES;
 use crate::matrix::Matrix;
 use crate::panel;
 use crate::pipeline::{self, Pipeline};
-use crate::stream_k::{self, FEATURES, StreamK, Workspace};
+use crate::stream_k::{self, FEATURES, StreamK};
 use crate::tma::{self, TensorMap};
 use crate::weight_tile::{Tiling, WeightTile};
+use crate::workspace::Workspace;
 
 /// The kernel for fields of `BITS`, and tiles of `TOKENS`.
 #[repr(C)]

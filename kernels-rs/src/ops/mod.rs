@@ -30,6 +30,7 @@ mod embed_backward;
 mod fill;
 mod fisher_accumulate;
 mod fisher_diagonal;
+mod fp8_linear;
 mod gather_columns;
 mod gather_rows;
 mod gemm;
@@ -57,6 +58,7 @@ mod optimizer_step;
 mod overlap;
 mod quantized_linear;
 mod rope;
+mod round_to_fp8;
 mod row_dot;
 mod sample;
 mod scale_columns;
@@ -95,6 +97,7 @@ pub use embed_backward::EmbedBackward;
 pub use fill::Fill;
 pub use fisher_accumulate::FisherAccumulate;
 pub use fisher_diagonal::FisherDiagonal;
+pub use fp8_linear::Fp8Linear;
 pub use gather_columns::GatherColumns;
 pub use gather_rows::GatherRows;
 pub use gemm::{Epilogue, Gemm};
@@ -122,6 +125,7 @@ pub use optimizer_step::OptimizerStep;
 pub use overlap::Overlap;
 pub use quantized_linear::QuantizedLinear;
 pub use rope::Rope;
+pub use round_to_fp8::RoundToFp8;
 pub use row_dot::RowDot;
 pub use sample::Sample;
 pub use scale_columns::ScaleColumns;
@@ -163,6 +167,7 @@ macro_rules! with_operations {
                 Fill(=> out);
                 FisherAccumulate(gradients => fisher);
                 FisherDiagonal(gradients => fisher);
+                Fp8Linear(input, input_scales, codes, indices, scales => out);
                 GatherColumns(source, order => out);
                 GatherRows(table, picks, weights => out);
                 Im2col(images => patches);
@@ -200,6 +205,7 @@ macro_rules! with_operations {
                 GptqSweep(factor, order, scales, layer => weights, errors);
                 Linear(input, weights, indices => out);
                 QuantizedLinear(input, codes, indices, scales => out);
+                RoundToFp8(input => codes, scales);
                 SparseGptSweep(factor => weights, errors, mask);
             }
         }

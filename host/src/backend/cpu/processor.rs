@@ -193,6 +193,8 @@ macro_rules! define_dispatch {
                     // A model keeps the zeros of quantized weights on a CPU, whose integer dot products gain nothing from 2:4.
                     Op::QuantizedLinear(layer) if layer.indices.is_present() => op.run_reference(),
                     Op::QuantizedLinear(op) => gemv::quantized_linear(tier, op, &mut lock(&cpu.gemv_input)),
+                    // Only a GPU's fp8 products need it.
+                    Op::RoundToFp8(_) => op.run_reference(),
                     Op::SparseGptSweep(op) => solvers::sparsegpt_sweep(tier, op),
                     $(#[allow(unreachable_patterns)] Op::$item(op) => generic::per_item(tier, op),)*
                     $(#[allow(unreachable_patterns)] Op::$row(op) => generic::per_row(tier, op),)*

@@ -11,7 +11,7 @@ use libloading::Library;
 use tb_kernels::TensorMap;
 
 use super::errors::UNNAMED_CODE;
-use crate::types::{DType, Matrix};
+use crate::types::Matrix;
 
 /// A function of the driver.
 ///
@@ -184,10 +184,9 @@ pub unsafe fn launch(
     })
 }
 
-/// Encodes the TMA tensor map of a matrix, for boxes of `box_rows`. Those of bf16 or f32 are 128 bytes wide and
-/// swizzled, and those of u16 indices are 16 bytes wide.
+/// Encodes the TMA tensor map of a matrix, for swizzled boxes of `box_rows` by 128 bytes.
 pub fn tensor_map(matrix: &Matrix, box_rows: u32) -> CudaResult<TensorMap> {
-    tensor_map_of_width(matrix, box_rows, if matrix.dtype == DType::U16 { 16 } else { 128 })
+    tensor_map_of_width(matrix, box_rows, 128)
 }
 
 /// The same for boxes of 16, 32, 64 or 128 bytes, each with the swizzle of that width.

@@ -50,7 +50,7 @@ pub struct Cuda {
     arena: Option<DeviceBuffer<u8>>,
     /// Holds the partial results of a split-K GEMM.
     split_k_workspace: DeviceBuffer<u8>,
-    stream_k_workspace: DeviceBuffer<u8>,
+    workspace: DeviceBuffer<u8>,
     staging: RefCell<PinnedStaging>,
     stream: Stream,
     /// The stream for uploads that run beside the kernels.
@@ -105,8 +105,7 @@ impl Cuda {
         // SAFETY: any bytes are a valid `u8`, and the host never reads device memory directly.
         let split_k_workspace = unsafe { DeviceBuffer::uninitialized(workspace_bytes as usize) }.doing("opening it")?;
         let multiprocessors = attribute(DeviceAttribute::MultiprocessorCount)? as u32;
-        let stream_k_workspace =
-            DeviceBuffer::zeroed(Workspace::bytes(multiprocessors) as usize).doing("opening it")?;
+        let workspace = DeviceBuffer::zeroed(Workspace::bytes(multiprocessors) as usize).doing("opening it")?;
         let staging = PinnedStaging::new().doing("pinning memory")?.into();
         let memory = CardMemory {
             free: mem_get_info().doing("describing itself")?.0 as u64,
@@ -123,6 +122,7 @@ impl Cuda {
                 arithmetic: format!("{name}, {build}"),
                 is_gpu: true,
                 packs_from: if build == Build::Sm90a { 2048 } else { u64::MAX },
+                has_fp8: build == Build::Sm90a,
                 free_bytes: Some(memory.usable(free_host_bytes())),
                 has_own_memory: !memory.is_unified,
             },
@@ -133,7 +133,7 @@ impl Cuda {
             kernels: Kernels::new(build),
             arena: None,
             split_k_workspace,
-            stream_k_workspace,
+            workspace,
             staging,
             stream: Stream::new(StreamFlags::DEFAULT, None).doing("opening a stream")?,
             copy_stream: Stream::new(StreamFlags::NON_BLOCKING, None).doing("opening a stream")?,
@@ -166,6 +166,14 @@ impl Cuda {
         let shape = driver::Launch { blocks, threads: E::THREADS, shared_bytes: E::SHARED_BYTES, may_overlap };
         // SAFETY: the entry takes this one struct, which the driver copies; the rest is the caller's contract.
         unsafe { driver::launch(function, shape, &self.stream, &mut pointers) }.doing(E::NAME)
+    }
+
+    /// # Safety
+    ///
+    /// The contract of [`Self::launch_entry`] holds for the plan, if there is one.
+    unsafe fn launch_planned<E: Entry>(&self, plan: CudaResult<E>) -> Result<()> {
+        // SAFETY: the caller meets the same contract.
+        unsafe { self.launch_entry(&plan.doing("planning a GEMM")?) }
     }
 
     /// Launches a GEMM by `wgmma`, and its split-K reduction if it has one.
@@ -202,7 +210,7 @@ impl Launcher for Cuda {
     }
 
     fn workspace(&self) -> Workspace {
-        Workspace::at(self.stream_k_workspace.as_device_ptr().as_raw(), self.multiprocessors)
+        Workspace::at(self.workspace.as_device_ptr().as_raw(), self.multiprocessors)
     }
 
     unsafe fn launch<K: Kernel>(&self, kernel: &K) -> Result<()> {
@@ -211,15 +219,21 @@ impl Launcher for Cuda {
     }
 
     unsafe fn launch_native(&self, op: &Op) -> Option<Result<()>> {
-        let (count, encode) = (self.multiprocessors, driver::tensor_map);
+        let (count, encode, of_width) = (self.multiprocessors, driver::tensor_map, driver::tensor_map_of_width);
         // SAFETY: the caller's contract, and each kernel is planned from an operation that it supports.
         Some(unsafe {
             match op {
                 _ if self.kernels.build() != Build::Sm90a => return None,
                 Op::Gemm(op) if GemmPlan::supports(op) => self.launch_gemm(op),
-                Op::Linear(op) if LinearWgmma::supports(op) => LinearWgmma::new(op, count, encode)
-                    .doing("planning a GEMM")
-                    .and_then(|plan| self.launch_entry(&plan)),
+                Op::Linear(op) if LinearWgmma::<false, true>::supports(op) => {
+                    self.launch_planned(LinearWgmma::new(op, count, of_width))
+                }
+                Op::Fp8Linear(op) if LinearWgmma::<true, false>::supports(&op.codes_as_linear()) => {
+                    self.launch_planned(LinearWgmma::<true, false>::for_fp8(op, count, of_width))
+                }
+                Op::Fp8Linear(op) if LinearWgmma::<true, true>::supports(&op.codes_as_linear()) => {
+                    self.launch_planned(LinearWgmma::<true, true>::for_fp8(op, count, of_width))
+                }
                 Op::Attention(op) if AttentionPlan::supports(op) => AttentionPlan::new(op, count, encode)
                     .doing("planning attention")
                     .and_then(|plan| match op.head_dim {

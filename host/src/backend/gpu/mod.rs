@@ -20,7 +20,7 @@ pub(super) trait Launcher {
     /// The shared memory of one SM.
     fn shared_bytes(&self) -> u32;
 
-    /// The memory in which the blocks of a stream-K kernel hand their sums on.
+    /// The memory in which the blocks of a kernel hand partial results on.
     fn workspace(&self) -> Workspace;
 
     /// Launches one kernel with the grid that it asks for.
@@ -82,13 +82,15 @@ macro_rules! define_execute {
                     Op::AttentionDecode(op) => attention_decode(gpu, op),
                     Op::BlockObs(op) => gpu.launch(op),
                     Op::CholeskyTile(op) => gpu.launch(op),
+                    Op::Fp8Linear(layer) => gpu.launch_native(op).unwrap_or_else(|| gpu.launch(layer)),
                     Op::Gemm(op) => gemm(gpu, op),
                     Op::GptqSweep(op) => gpu.launch(op),
                     Op::Linear(op) => linear::run(gpu, &(*op).into()),
                     Op::Norm(op) if prefers_block_per_row(op) => gpu.launch(&NormByBlock(*op)),
                     Op::QuantizedLinear(op) => linear::run(gpu, &(*op).into()),
+                    Op::RoundToFp8(op) => gpu.launch(op),
                     Op::SparseGptSweep(op) => gpu.launch(op),
-                    $(Op::$item(op) => gpu.launch(op),)*
+                    $(#[allow(unreachable_patterns)] Op::$item(op) => gpu.launch(op),)*
                     $(Op::$row(op) => gpu.launch(op),)*
                 }
             }
@@ -146,13 +148,15 @@ unsafe fn attention(gpu: &impl Launcher, op: &Attention) -> Result<()> {
 ///
 /// The operation meets its contract, its matrices lie in the arena, and none that it writes overlaps another.
 unsafe fn attention_decode(gpu: &impl Launcher, op: &AttentionDecode) -> Result<()> {
+    let (count, workspace) = (gpu.multiprocessors(), gpu.workspace());
     // SAFETY: the caller guarantees the contract, and each kernel gets a `head_dim` and options that it supports.
     unsafe {
         match (op.has_warp_per_group(), op.head_dim) {
             (true, ..=64) => gpu.launch(&FlashDecode::<1>(*op)),
             (true, _) => gpu.launch(&FlashDecode::<2>(*op)),
-            (false, ..=128) => gpu.launch(&DecodeByBlock::<2>(*op)),
-            (false, _) => gpu.launch(&DecodeByBlock::<4>(*op)),
+            (false, ..=64) => gpu.launch(&DecodeByBlock::<8>::new(op, count, workspace)),
+            (false, ..=128) => gpu.launch(&DecodeByBlock::<16>::new(op, count, workspace)),
+            (false, _) => gpu.launch(&DecodeByBlock::<32>::new(op, count, workspace)),
         }
     }
 }

@@ -244,6 +244,54 @@ impl Operation for QuantizedLinear {
     }
 }
 
+impl Operation for RoundToFp8 {
+    fn is_valid(&self) -> bool {
+        let (tokens, width) = shape(self.input);
+        is(self.input, &[Bf16], (tokens, width.min(1 << 30) / 8 * 8))
+            && is(self.codes, &[U32], (tokens, width / 4))
+            && is(self.scales, &[F32], (tokens, 1))
+            && [self.input, self.codes].iter().all(Matrix::has_aligned_rows)
+    }
+
+    unsafe fn reference(self) {
+        let Self { input, codes, scales } = self;
+        scales.put_all(|row, _| {
+            (0..input.cols).map(|col| input.value(row, col).abs()).fold(Self::SMALLEST_RANGE, f32::max) / Self::LARGEST
+        });
+        for (row, index) in (0..codes.rows).flat_map(|row| (0..codes.cols).map(move |index| (row, index))) {
+            let bytes = [0, 1, 2, 3].map(|member| {
+                let x = input.value(row, 4 * index + member) * scales.value(row, 0).recip();
+                nearest(Levels::Fp8, x.abs()).0 as u8 | u8::from(x.is_sign_negative()) << 7
+            });
+            codes.put_word(row, index, u32::from_le_bytes(bytes));
+        }
+    }
+}
+
+impl Operation for Fp8Linear {
+    fn is_valid(&self) -> bool {
+        let in_bf16 = |codes: Matrix| Matrix { cols: 4 * codes.cols, stride: 4 * codes.cols, dtype: Bf16, ..codes };
+        [self.input, self.codes]
+            .iter()
+            .all(|own| is(*own, &[U32], (own.rows, own.cols.min(1 << 30))) && has_usual_rows(own))
+            && is(self.input_scales, &[F32], (self.out.rows, 1))
+            && is(self.scales, &[Bf16], (self.out.cols, 1))
+            && Linear { input: in_bf16(self.input), weights: in_bf16(self.codes), ..self.codes_as_linear() }.is_valid()
+    }
+
+    unsafe fn reference(self) {
+        let Self { input, input_scales, codes, indices, scales, out, accumulate } = self;
+        let number = |all: Matrix, row, col| packed_level(Levels::Fp8, col, |index| all.word(row, index));
+        out.put_all(|token, feature| {
+            let sum = (0..4 * codes.cols).fold(0.0, |sum, stored| {
+                number(codes, feature, stored).mul_add(number(input, token, input_of(indices, feature, stored)), sum)
+            });
+            let scaled = sum * (input_scales.value(token, 0) * scales.value(feature, 0));
+            if accumulate { out.value(token, feature) + scaled } else { scaled }
+        });
+    }
+}
+
 impl Operation for CodeStep {
     fn is_valid(&self) -> bool {
         scales_chunks(self.scales, self.codes)
