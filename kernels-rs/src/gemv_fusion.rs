@@ -13,7 +13,7 @@ const USUAL_GAP: u32 = 8;
 #[repr(C)]
 #[derive(Clone, Copy, Debug)]
 pub struct Fusion {
-    norm: Norm,
+    pub(crate) norm: Norm,
     bias: AddBias,
     activate: Activate,
     rope: Rope,
@@ -88,12 +88,6 @@ impl Fusion {
         let is_free = !self.activate.out.is_present() && !self.rope.heads.is_present();
         let fits = gap > 0 && gap.is_multiple_of(USUAL_GAP.into()) && layer.out.cols.is_multiple_of(2 * gap);
         (is_free && fits).then_some(Self { gap: gap as u32, ..self })
-    }
-
-    /// The norm, if there is one.
-    #[inline(always)]
-    pub(crate) fn norm(&self) -> Option<&Norm> {
-        self.norm.out.is_present().then_some(&self.norm)
     }
 
     /// Stores the sums of a feature and of its partner, and all that follows from them.

@@ -165,21 +165,28 @@ pub fn write(source: &Checkpoint, folder: &Path) -> Result<()> {
         Some(scheme) => scheme.parts(tensor),
         None => vec![(tensor.name.clone(), tensor.stored, tensor.shape.clone())],
     };
-    let (mut total_bytes, mut codes, mut scales) = (0, Vec::new(), Vec::new());
+    let mut total_bytes = 0;
     for (number, shard) in source.shards.iter().enumerate() {
         let tensors = || source.tensors().iter().filter(|tensor| tensor.shard == number);
         let parts: Vec<_> = tensors().flat_map(parts_of).collect();
         total_bytes += write_shard(&folder.join(&shard.name), &shard.metadata, &parts, |put| {
             tensors().try_for_each(|tensor| {
                 let Some(scheme) = scheme_of(tensor) else { return put(&plain_bytes(source, tensor, None)?) };
-                codes.clear();
-                scales.clear();
-                for run in source.quantized_runs(tensor) {
-                    codes.extend(scheme.stream(tensor.width()).pack(&run.codes));
-                    scales.extend(exact_scales(tensor, &run, tensor.precision().unwrap_or(Precision::F32))?);
+                let (stream, precision) = (scheme.stream(tensor.width()), tensor.precision().unwrap_or(Precision::F32));
+                let stored = source
+                    .stored_codes(tensor)
+                    .filter(|own| own.bytes.len() == tensor.rows() as usize * stream.row_bytes);
+                match stored.as_ref().and_then(|own| Some((own.bytes, own.scales_as(precision)?))) {
+                    Some((codes, scales)) => put(codes).and_then(|()| put(&scales))?,
+                    None => {
+                        let (mut codes, mut scales) = (Vec::new(), Vec::new());
+                        for run in source.quantized_runs(tensor) {
+                            codes.extend(stream.pack(&run.codes));
+                            scales.extend(exact_scales(tensor, &run, precision)?);
+                        }
+                        put(&codes).and_then(|()| put(&scales))?;
+                    }
                 }
-                put(&codes)?;
-                put(&scales)?;
                 scheme.1.map_or(Ok(()), |_| put(bytemuck::cast_slice(&tensor.shape)))
             })
         })?;

@@ -6,11 +6,35 @@ use std::ops::Range;
 use super::quantized::{BitStream, Quantized, QuantizedParts};
 use super::tensor::{Encoding, SparseWeight, StoredWeight};
 use super::{Checkpoint, Tensor, packed, values};
-use crate::types::{Pattern, Precision};
+use crate::types::{Grid, Pattern, Precision};
 
 /// The weights that are unpacked at once. The allocator reuses buffers of this size, whereas it maps larger ones anew,
 /// and their page faults cost far more than the unpacking.
 const RUN_WEIGHTS: u64 = 1 << 21;
+
+/// A quantized tensor whose codes lie in its file as a plain bit stream, which other formats and devices can copy.
+pub struct StoredCodes<'a> {
+    /// Its type and group size.
+    pub grid: Grid,
+    /// A code for each weight, in rows that may be padded.
+    pub bytes: &'a [u8],
+    scales: &'a [u8],
+    scale_type: Precision,
+}
+
+impl StoredCodes<'_> {
+    /// Its scales in a float type, if that holds every one exactly.
+    pub fn scales_as(&self, precision: Precision) -> Option<Cow<'_, [u8]>> {
+        let converted = values::convert(self.scale_type, self.scales, precision);
+        (values::convert(precision, &converted, self.scale_type) == self.scales).then_some(converted)
+    }
+
+    /// Whether another holds the same codes in the same bytes, and the same scales.
+    pub fn equals(&self, other: &Self) -> bool {
+        let has_same_scales = || other.scales_as(self.scale_type).is_some_and(|scales| scales == self.scales);
+        self.grid == other.grid && self.bytes == other.bytes && has_same_scales()
+    }
+}
 
 impl Checkpoint {
     /// The values of one of its tensors, zeros included, in rows of its [width](Tensor::width).
@@ -62,13 +86,21 @@ impl Checkpoint {
         (0..rows).step_by(step as usize).map_while(move |top| self.quantized_rows(tensor, top..rows.min(top + step)))
     }
 
+    /// One of its tensors as it is stored, if that is quantized and keeps the codes of its zeros.
+    pub fn stored_codes(&self, tensor: &Tensor) -> Option<StoredCodes<'_>> {
+        let Encoding::Quantized(parts @ QuantizedParts { indices: None, .. }) = &tensor.encoding else { return None };
+        let bytes = &self.shards[tensor.shard].map[tensor.range.clone()];
+        Some(StoredCodes { grid: parts.grid, bytes, scales: self.scales(tensor, parts), scale_type: parts.scale_type })
+    }
+
+    fn scales(&self, tensor: &Tensor, parts: &QuantizedParts) -> &[u8] {
+        &self.shards[parts.scale_shard.unwrap_or(tensor.shard)].map[parts.scales.clone()]
+    }
+
     /// Whether a tensor is quantized, and every one of its scales passes a test. It reads no codes that lie apart.
     pub fn all_scales(&self, tensor: &Tensor, test: impl Fn(f32) -> bool) -> bool {
         let scales = match &tensor.encoding {
-            Encoding::Quantized(QuantizedParts { scales, scale_shard, scale_type, .. }) => {
-                let map = &self.shards[scale_shard.unwrap_or(tensor.shard)].map;
-                Some(values::decode(*scale_type, &map[scales.clone()]))
-            }
+            Encoding::Quantized(parts) => Some(values::decode(parts.scale_type, self.scales(tensor, parts))),
             Encoding::Gguf(parts) => parts.unordered_scales(&self.shards[tensor.shard].map),
             _ => None,
         };
@@ -77,8 +109,8 @@ impl Checkpoint {
 
     fn quantized_rows(&self, tensor: &Tensor, rows: Range<u64>) -> Option<Quantized> {
         let map = &self.shards[tensor.shard].map;
-        let QuantizedParts { grid, scales, scale_shard, scale_type, indices } = match &tensor.encoding {
-            Encoding::Quantized(parts) => parts.clone(),
+        let parts = match &tensor.encoding {
+            Encoding::Quantized(parts) => parts,
             Encoding::Gguf(parts) => return parts.quantized(map, tensor),
             _ => return None,
         };
@@ -87,16 +119,16 @@ impl Checkpoint {
             let [start, end] = [rows.start, rows.end].map(|row| part.start + row as usize * row_bytes(part));
             start..end
         };
-        let sparse = indices.zip(tensor.pattern);
+        let (grid, sparse) = (parts.grid, parts.indices.as_ref().zip(tensor.pattern));
         let width = sparse.as_ref().map_or(tensor.width(), |&(_, pattern)| pattern.kept_of(tensor.width())) as usize;
         let stream = BitStream { weights: grid.weights, width, row_bytes: row_bytes(&tensor.range) };
         let mut codes = stream.unpack(&map[of_rows(&tensor.range)]);
         if let Some((indices, pattern)) = sparse {
             let layout = packed::Layout::of_codes(tensor, pattern);
-            codes = bytemuck::cast_vec(layout.unpack(bytemuck::cast_slice(&codes), &map[of_rows(&indices)]));
+            codes = bytemuck::cast_vec(layout.unpack(bytemuck::cast_slice(&codes), &map[of_rows(indices)]));
         }
-        let scale_map = &self.shards[scale_shard.unwrap_or(tensor.shard)].map;
-        Some(Quantized { grid, codes, scales: values::decode(scale_type, &scale_map[of_rows(&scales)]) })
+        let scales = &self.shards[parts.scale_shard.unwrap_or(tensor.shard)].map[of_rows(&parts.scales)];
+        Some(Quantized { grid, codes, scales: values::decode(parts.scale_type, scales) })
     }
 
     /// One of its tensors in the form that its file holds it in.

@@ -33,6 +33,7 @@ use std::path::Path;
 pub use builtin::{BUILT_IN, BUILT_IN_TEXT};
 pub use chat::{chat_opening, chat_prompt};
 pub use checkpoint::Checkpoint;
+pub use contents::StoredCodes;
 pub use corpus::{Corpus, exercise_text_readers, local_text_files};
 pub use destination::{Destination, Replace, is_tb_file};
 pub use hf_writer::HfWriter;

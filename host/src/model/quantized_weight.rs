@@ -25,13 +25,9 @@ pub struct QuantizedWeight {
 impl QuantizedWeight {
     /// Whether the kernels take a layer of so many inputs on this grid.
     pub(super) fn supports(grid: Grid, is_sparse: bool, inputs: u64) -> bool {
-        let fields = grid.group_size >> u32::from(is_sparse);
-        let is_usual_group = grid.group_size.is_power_of_two() && fields >= QuantizedLinear::SMALLEST_GROUP;
         // No level of iq4 is 0.
-        let has_zero = grid.weights != WeightType::Iq4;
-        inputs.is_multiple_of(QuantizedLinear::STEP)
-            && (is_usual_group || grid.group_size == inputs)
-            && (has_zero || !is_sparse)
+        QuantizedLinear::takes_groups(inputs, grid.group_size, is_sparse)
+            && !(is_sparse && grid.weights == WeightType::Iq4)
     }
 
     /// Whether a tensor is on this grid, with scales that the kernels take. Those of another quantizer may need more bits.

@@ -1,10 +1,10 @@
 //! Copies between a checkpoint and the device, which converts the values' type on the way.
 
-use tb_kernels::ops::Convert;
+use tb_kernels::ops::{Convert, Decompress, QuantizedLinear};
 
 use crate::device::{Arena, Engine, View};
-use crate::formats::{Checkpoint, Tensor};
-use crate::types::{DType, Error, Matrix, Result};
+use crate::formats::{Checkpoint, StoredCodes, Tensor};
+use crate::types::{DType, Error, Matrix, Precision, Result, WeightType};
 
 /// A tensor's type, if a device can compute with it.
 pub(super) fn dtype_of(tensor: &Tensor) -> Result<DType> {
@@ -42,9 +42,38 @@ impl Transfer {
     pub fn load(&self, engine: &Engine, checkpoint: &Checkpoint, name: &str, out: Matrix) -> Result<()> {
         let tensor = checkpoint.require(name)?;
         let dtype = dtype_of(tensor)?;
+        // An f16 tensor's weights are rounded to f16 first.
+        let stored = checkpoint.stored_codes(tensor).filter(|_| out.dtype == DType::Bf16 && dtype != DType::F16);
+        if let Some(expanded) =
+            stored.and_then(|own| self.expand(engine, &own, out.reused(out.dtype, tensor.rows(), tensor.width())))
+        {
+            return expanded;
+        }
         checkpoint.try_runs(tensor, |first, run| {
             self.upload(engine, run, dtype, out.flat().cols_in(first..first + run.len() as u64 / dtype.bytes()))
         })
+    }
+
+    /// Uploads integer codes as they are and expands them on the device, or returns `None` if its kernel cannot.
+    fn expand(&self, engine: &Engine, stored: &StoredCodes, out: Matrix) -> Option<Result<()>> {
+        let StoredCodes { grid, bytes, .. } = *stored;
+        let (levels, groups) = (grid.weights.levels(), out.cols / grid.group_size);
+        let words = out.cols * u64::from(levels.field_bits()) / 32;
+        let is_integer = !matches!(grid.weights, WeightType::Int3 | WeightType::Fp8);
+        let step = self.buffer.cols / (words + groups).max(1);
+        if !is_integer || !QuantizedLinear::takes_groups(out.cols, grid.group_size, false) || step == 0 {
+            return None;
+        }
+        let scales = stored.scales_as(Precision::Bf16)?;
+        let pieces = bytes.chunks((4 * step * words) as usize).zip(scales.chunks((2 * step * groups) as usize));
+        Some((0..).step_by(step as usize).zip(pieces).try_for_each(|(top, (code_bytes, scale_bytes))| {
+            let weights = out.rows_in(top..out.rows.min(top + step));
+            let codes = self.buffer.reused(DType::U32, weights.rows, words);
+            let scales = self.buffer.cols_in(step * words..self.buffer.cols).reused(DType::Bf16, weights.rows, groups);
+            engine.upload(codes, code_bytes)?;
+            engine.upload(scales, scale_bytes)?;
+            engine.run(Decompress { codes, scales, weights, levels })
+        }))
     }
 
     /// Fills a gapless matrix with a tensor's rows from `first` on.

@@ -166,6 +166,9 @@ fn reads_back(source: &Checkpoint, tensor: &Tensor, written: &Checkpoint, copy: 
     match copy.grid() {
         _ if copy.shape != tensor.shape => return false,
         Some(_) if source.is_gguf() || written.is_gguf() => return written.quantized(copy) == source.quantized(tensor),
+        Some(_) if written.stored_codes(copy).zip(source.stored_codes(tensor)).is_some_and(|(a, b)| a.equals(&b)) => {
+            return true;
+        }
         Some(_) => return written.quantized_runs(copy).eq(source.quantized_runs(tensor)),
         None => {}
     }

@@ -130,8 +130,8 @@ impl<const BITS: u32, const IS_SPARSE: bool> Gemv<BITS, IS_SPARSE> {
         let col = |index: u32| u64::from(index) * CHUNK as u64;
         for token in 0..input.rows as u32 {
             let mut first = thread_index();
-            if let Some(norm) = self.fusion.norm() {
-                let mut run = norm.run_at(token.into());
+            if self.fusion.norm.out.is_present() {
+                let mut run = self.fusion.norm.run_at(token.into());
                 run.input = run.input.known(DType::F32);
                 let statistics = run.statistics_by_block();
                 while col(first) < input.cols {
@@ -256,9 +256,7 @@ where
             cp_async_commit();
         };
         (0..self.stages).for_each(&mut fetch_into);
-        if let Some(norm) = self.fusion.norm() {
-            norm.prefetch_by_block();
-        }
+        self.fusion.norm.prefetch_by_block();
         wait_for_prior_grid();
         self.stage_tokens();
 

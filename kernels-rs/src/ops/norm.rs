@@ -115,11 +115,9 @@ impl Norm {
     #[inline(always)]
     pub(crate) unsafe fn prefetch_by_block(&self) {
         let col = u64::from(thread_index()) * 32;
-        for row in [self.gain, self.bias].map(|row| row.known(DType::F32)) {
-            if col < row.cols {
-                prefetch_line(row.at(0, col));
-            }
-        }
+        let prefetch = |row: Matrix| (col < row.cols).then(|| prefetch_line(row.known(DType::F32).at(0, col)));
+        prefetch(self.gain);
+        prefetch(self.bias);
     }
 
     /// `x * scale` and the result, for a chunk of an operation of one run.

@@ -36,6 +36,13 @@ impl QuantizedLinear {
     /// The fewest fields that share a scale.
     pub const SMALLEST_GROUP: u64 = 16;
 
+    /// Whether it takes a layer of so many inputs in groups of this size, with or without 2:4 indices.
+    #[inline]
+    pub fn takes_groups(inputs: u64, size: u64, is_sparse: bool) -> bool {
+        let is_usual = size.is_power_of_two() && size >> u32::from(is_sparse) >= Self::SMALLEST_GROUP;
+        inputs.is_multiple_of(Self::STEP) && (is_usual || size == inputs)
+    }
+
     /// The layer that it equals, given its expanded fields.
     #[inline(always)]
     pub fn expanded(&self, weights: Matrix) -> Linear {

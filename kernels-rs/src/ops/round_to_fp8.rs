@@ -43,7 +43,8 @@ impl RoundToFp8 {
             let index = |turn: usize| first + turn as u32 * THREADS;
             let words: [_; IN_FLIGHT] =
                 core::array::from_fn(|turn| load_128(row + 16 * u64::from(index(turn).min(chunks - 1))));
-            for (turn, [a, b, c, d]) in words.into_iter().enumerate() {
+            for turn in 0..IN_FLIGHT {
+                let [a, b, c, d] = words[turn];
                 if index(turn) < chunks {
                     visit(index(turn), input.widen([a, b, c, d, 0, 0, 0, 0]));
                 }

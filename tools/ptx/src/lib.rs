@@ -43,7 +43,7 @@ impl Kernels {
 
     fn read_from(root: &Path) -> Result<Self> {
         let settings = Sha256::new()
-            .chain_update([toolchain::LIBRARY_FLAGS, toolchain::COMPILER_FLAGS].concat().join(" "))
+            .chain_update([&toolchain::LIBRARY_FLAGS[..], &toolchain::COMPILER_FLAGS].concat().join(" "))
             .chain_update(SourceFile::parse("finish.rs".into(), include_str!("finish.rs").into())?.digest)
             .chain_update(fs::read(root.join(PINNED_TOOLCHAIN))?);
         let units = sources::units(&root.join(SOURCES))?;

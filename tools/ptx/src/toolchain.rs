@@ -16,14 +16,17 @@ const TARGET: &str = "nvptx64-nvidia-cuda";
 pub const LIBRARY_FLAGS: [&str; 4] = ["--edition=2024", "--crate-type=rlib", "-Copt-level=3", "--cap-lints=allow"];
 
 /// For the kernels alone.
-pub const COMPILER_FLAGS: [&str; 4] = [
+pub const COMPILER_FLAGS: [&str; 6] = [
     "-Ccodegen-units=1",
     // An array stays in registers only if every loop over it is unrolled, and nothing is linked, so every call must
     // be inlined.
     "-Cllvm-args=-unroll-threshold=100000",
     "-Cllvm-args=-inline-threshold=100000",
+    "-Cllvm-args=-inline-cold-callsite-threshold=100000",
     // Emit no function that only the host calls.
     "-Zcross-crate-inline-threshold=always",
+    // Between two tests of one condition, this pass copies a barrier into both branches, where a split warp hangs.
+    "-Zmir-enable-passes=-JumpThreading",
 ];
 
 /// One build of the kernels.
