@@ -83,18 +83,29 @@ pub fn measure(engine: &mut Engine, gpu: &Baselines) -> Result<()> {
     };
     println!("The layers of a block, in µs and over dense cuBLAS");
     println!("tokens  cuBLAS{}", FORMATS.map(|(name, ..)| format!("{name:>14}")).concat());
-    let most: u64 = std::env::var("K_MOST").map_or(u64::MAX, |own| own.parse().unwrap());
-    for tokens in TOKENS.into_iter().filter(|&own| own <= most) {
-        let calls: Option<Vec<_>> = layers.iter().map(|own| gpu.gemm(engine, own.dense(tokens).as_gemm())).collect();
-        let theirs = calls.map_or(f64::NAN, |calls| seconds(&|| calls.iter().for_each(|call| call())));
-        print!("{tokens:6} {:7.1}", 1e6 * theirs);
-        for (_, levels, is_sparse) in FORMATS {
-            let all =
-                engine.record(|| layers.iter().try_for_each(|own| engine.run(own.op(tokens, levels, is_sparse))))?;
-            let ours = seconds(&|| engine.replay(&all).expect("the kernels run"));
-            print!(" {:7.1} {:4.2}x", 1e6 * ours, theirs / ours);
+    // EXPERIMENT
+    for set in std::env::var("K_SETS").unwrap_or_default().split(';') {
+        let pairs: Vec<_> = set.split(',').filter_map(|own| own.split_once('=')).collect();
+        pairs.iter().for_each(|(k, v)| unsafe { std::env::set_var(k, v) });
+        println!("{set}");
+        let some: Vec<u64> =
+            std::env::var("T").map_or(TOKENS.to_vec(), |own| own.split("+").map(|t| t.parse().unwrap()).collect());
+        for tokens in some {
+            let calls: Option<Vec<_>> =
+                layers.iter().map(|own| gpu.gemm(engine, own.dense(tokens).as_gemm())).collect();
+            let theirs = calls.map_or(f64::NAN, |calls| seconds(&|| calls.iter().for_each(|call| call())));
+            print!("{tokens:6} {:7.1}", 1e6 * theirs);
+            for (_, levels, is_sparse) in
+                FORMATS.into_iter().filter(|own| std::env::var("F").map_or(true, |f| f.split("+").any(|n| n == own.0)))
+            {
+                let all = engine
+                    .record(|| layers.iter().try_for_each(|own| engine.run(own.op(tokens, levels, is_sparse))))?;
+                let ours = seconds(&|| engine.replay(&all).expect("the kernels run"));
+                print!(" {:7.1} {:4.2}x", 1e6 * ours, theirs / ours);
+            }
+            println!();
         }
-        println!();
+        pairs.iter().for_each(|(k, _)| unsafe { std::env::remove_var(k) });
     }
     Ok(())
 }

@@ -9,6 +9,7 @@ mod cases;
 mod cpu_baselines;
 mod layers;
 
+use std::sync::OnceLock;
 use std::time::{Duration, Instant};
 
 use baselines::Baselines;
@@ -120,28 +121,35 @@ fn measure(engine: &mut Engine, case: &cases::Case, baselines: Option<&Baselines
 fn randomize(engine: &Engine, matrix: Matrix) {
     let count = (matrix.rows - 1) * matrix.stride + matrix.cols;
     let span = Matrix { rows: 1, cols: count, stride: count, ..matrix };
-    let mut rng = fastrand::Rng::with_seed(matrix.address);
-    let mut bytes = Vec::new();
-    for _ in 0..count.min(1 << 20) {
-        let value = 2.0 * (rng.f32() + rng.f32() + rng.f32() - 1.5);
-        match matrix.dtype {
-            DType::F32 => bytes.extend(value.to_le_bytes()),
-            DType::F16 => bytes.extend(half::f16::from_f32(value).to_le_bytes()),
-            DType::Bf16 => bytes.extend(half::bf16::from_f32(value).to_le_bytes()),
-            // Valid indices of packed weights.
-            DType::U16 => bytes.extend(
-                [(); 2]
-                    .map(|()| [0, 4].map(|shift| [4u8, 8, 9, 12, 13, 14][rng.usize(..6)] << shift).iter().sum::<u8>()),
-            ),
-            // Codes, of which none is the NaN of fp8.
-            DType::U32 if matrix.cols > 1 && matrix.rows > 1 => bytes.extend((rng.u32(..) & 0xbfbf_bfbf).to_le_bytes()),
-            integer => bytes.extend(&rng.u32(..cases::VOCABULARY as u32).to_le_bytes()[..integer.bytes() as usize]),
-        }
-    }
+    // Each matrix is another stretch of one pool, which is far quicker than fresh numbers.
+    static POOLS: [OnceLock<Vec<u8>>; 7] = [const { OnceLock::new() }; 7];
+    let are_codes = matrix.dtype == DType::U32 && matrix.rows > 1 && matrix.cols > 1;
+    let pool = POOLS[if are_codes { 6 } else { matrix.dtype as usize }].get_or_init(|| pool(matrix.dtype, are_codes));
+    let bytes = &pool[fastrand::Rng::with_seed(matrix.address).usize(..1 << 16) * matrix.dtype.bytes() as usize..];
     for first in (0..count).step_by(1 << 20) {
         let piece = span.cols_in(first..count.min(first + (1 << 20)));
         engine
             .upload(piece, &bytes[..(piece.cols * matrix.dtype.bytes()) as usize])
             .expect("the matrix is in the arena");
     }
+}
+
+/// Random values that are valid for any matrix of a type. Those of u32 are token ids, unless they `are_codes`.
+fn pool(dtype: DType, are_codes: bool) -> Vec<u8> {
+    let (mut rng, mut bytes) = (fastrand::Rng::with_seed(0), Vec::new());
+    for _ in 0..17 << 16 {
+        let value = 2.0 * (rng.f32() + rng.f32() + rng.f32() - 1.5);
+        let word = match dtype {
+            DType::F32 => value.to_bits(),
+            DType::F16 => half::f16::from_f32(value).to_bits().into(),
+            DType::Bf16 => half::bf16::from_f32(value).to_bits().into(),
+            // Valid indices of packed weights.
+            DType::U16 => (0..4).fold(0, |word, _| word << 4 | [4, 8, 9, 12, 13, 14][rng.usize(..6)]),
+            // None is the NaN of fp8.
+            _ if are_codes => rng.u32(..) & 0xbfbf_bfbf,
+            _ => rng.u32(..cases::VOCABULARY as u32),
+        };
+        bytes.extend(&word.to_le_bytes()[..dtype.bytes() as usize]);
+    }
+    bytes
 }

@@ -72,7 +72,9 @@ impl Expander {
     fn uneven(self, fields: u32, flipped: u32) -> [u32; 2] {
         // `prmt` looks among eight bytes. With a field's fourth bit set it gives a byte's sign, which here is 0.
         let [a, b, c, d] = IQ4_MAGNITUDES;
-        let levels = permute(c, d, flipped).wrapping_sub(permute(a, b, fields)).wrapping_add(0x8080_8080);
+        let levels = permute(in_register(c), d, flipped)
+            .wrapping_sub(permute(in_register(a), b, fields))
+            .wrapping_add(0x8080_8080);
         [0x4140, 0x4342].map(|places| self.integers(permute(levels, 0, places), [0, 0], 7))
     }
 
@@ -113,15 +115,4 @@ pub fn paired_like(levels: Levels, [a, b, c, d]: [u32; 4]) -> [u32; 4] {
     let is_int4 = matches!(levels, Levels::Int3 | Levels::Int4);
     let far = [permute(a, c, 0x5410), permute(a, c, 0x7632), permute(b, d, 0x5410), permute(b, d, 0x7632)];
     [(far[0], a), (far[1], b), (far[2], c), (far[3], d)].map(|(far, next)| if is_int4 { far } else { next })
-}
-
-/// Calls `work` in a branch of its own for each kind of levels that has fields of `BITS`.
-#[inline(always)]
-pub fn for_levels<const BITS: u32, T>(levels: Levels, mut work: impl FnMut(Levels) -> T) -> T {
-    match (BITS, levels) {
-        (4, Levels::Iq4) => work(Levels::Iq4),
-        (4, _) => work(Levels::Int4),
-        (8, Levels::Fp8) => work(Levels::Fp8),
-        _ => work(Levels::Int8),
-    }
 }

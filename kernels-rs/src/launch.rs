@@ -18,10 +18,6 @@ pub trait Entry: Copy {
 
 /// A kernel that every supported card, and the simulator, can run.
 pub trait Kernel: Entry {
-    /// Whether [`Self::run`] starts loading a layer's weights before it calls `wait_for_prior_grid`, which it then does
-    /// itself. Such a kernel must not overlap one that writes those weights.
-    const READS_WEIGHTS_EARLY: bool = false;
-
     /// The code of one thread.
     ///
     /// # Safety
@@ -98,6 +94,8 @@ macro_rules! ptx_entry {
 
 /// The most shared memory that Hopper gives a block.
 pub(crate) const MAX_SHARED_BYTES: u32 = 227 << 10;
+/// The most that lets two blocks share one of its multiprocessors.
+pub(crate) const HALF_SHARED_BYTES: u32 = 113 << 10;
 /// The shared memory that every card from Ampere on can give a block.
 pub(crate) const PORTABLE_SHARED_BYTES: u32 = 99 << 10;
 
@@ -146,9 +144,7 @@ macro_rules! entry {
             {
                 $crate::intrinsics::hopper::launch_dependent_grids();
                 $crate::Kernel::prefetch(&args);
-                if !<$args as $crate::Kernel>::READS_WEIGHTS_EARLY {
-                    $crate::intrinsics::wait_for_prior_grid();
-                }
+                $crate::intrinsics::wait_for_prior_grid();
             }
             $crate::Kernel::run(&args);
         });

@@ -26,6 +26,7 @@ mod launch;
 mod activation;
 mod expander;
 mod flash;
+mod gemv;
 mod gemv_fusion;
 mod intrinsics;
 mod levels;

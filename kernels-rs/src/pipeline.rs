@@ -69,7 +69,7 @@ mod roles {
 
     use super::{BARRIER_BYTES, Pipeline};
     use crate::intrinsics::hopper::*;
-    use crate::intrinsics::{lane, shared_base, thread_index, uniform_warp};
+    use crate::intrinsics::{lane, shared_base, sync_block, thread_index, uniform_warp};
     use crate::panel::Panel;
 
     /// One use of a stage of the ring `P`.
@@ -138,7 +138,11 @@ mod roles {
         if thread_index() == 0 {
             init::<P>();
         }
-        sync_cluster();
+        if P::CLUSTER > 1 {
+            sync_cluster()
+        } else {
+            sync_block()
+        }
         let warp = uniform_warp();
         if warp < P::CONSUMER_WARPS {
             consume(Consumer::new(), warp);
@@ -146,7 +150,9 @@ mod roles {
             produce(Producer::new(), warp - P::CONSUMER_WARPS);
         }
         // A block's barriers must outlive the last arrival from the other blocks of its cluster.
-        sync_cluster();
+        if P::CLUSTER > 1 {
+            meet_cluster();
+        }
     }
 
     /// The role that fills stages. One thread of each of [`Pipeline::PRODUCER_WARPS`] warps has it.

@@ -67,7 +67,8 @@ impl StreamK {
         let (tiles, available) = (GemmTiles { rows, cols, lower_only: false }, (multiprocessors / cluster).max(1));
         let (waves, left) = (tiles.count() / available, tiles.count() % available * steps);
         let share = left.div_ceil(available).max(steps.div_ceil(MAX_SPLITS)).max(MIN_DEPTH / depth).min(steps);
-        let workers = if waves > 0 { available } else { left.div_ceil(share) };
+        // Even idle blocks keep their places. Otherwise the next kernel would put two blocks on some multiprocessors.
+        let workers = if tiles.count() > 0 { available } else { 0 };
         Self { workspace, tiles, steps, cluster, workers, waves, share }
     }
 

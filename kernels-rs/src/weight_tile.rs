@@ -1,7 +1,8 @@
 //! A tile of a linear layer's weights in shared memory, in any format, and the `mma` fragments that it gives.
 //!
 //! The weights lie as they do in global memory, a row for each feature, so no format is repacked for a GPU. A tile has
-//! three parts: the fields, which may be bf16, then any 2:4 indices, then any scales. Each is swizzled as TMA does it.
+//! three parts: the fields, which may be bf16, then any 2:4 indices, then any scales. Each part is cut into boxes of at
+//! most 128 bytes a row, which are swizzled as TMA does it. A *run* is 32 fields of a row, and gives two fragments.
 
 use core::marker::PhantomData;
 
@@ -10,9 +11,10 @@ use crate::intrinsics::*;
 use crate::levels::{Levels, group_shift};
 use crate::matrix::{DType, Matrix};
 use crate::ops::{AnyLinear, Linear};
+use crate::tma::TensorMap;
 
-/// The scales of a row in a tile, which take 16 bytes.
-pub const SCALES: u32 = 8;
+/// The most bytes in a row of a box.
+const BOX_WIDTH: u32 = 128;
 
 /// The format and the shape of a kernel's tiles.
 pub trait Tiling: Copy {
@@ -22,21 +24,25 @@ pub trait Tiling: Copy {
     const IS_SPARSE: bool;
     /// Features.
     const ROWS: u32;
-    /// The most steps of K. A tile has fewer if a row's fields would pass 128 bytes.
+    /// The most steps of K.
     const MAX_DEPTH: u32;
+    /// The most boxes of fields. A tile has fewer steps of K if they would need more.
+    const BOXES: u32 = 1;
 
     /// The fields in a row.
     const FIELDS: u32 = {
-        let (wanted, fitting) = (Self::MAX_DEPTH >> Self::IS_SPARSE as u32, 1024 / Self::BITS);
+        let (wanted, fitting) = (Self::MAX_DEPTH >> Self::IS_SPARSE as u32, 8 * BOX_WIDTH * Self::BOXES / Self::BITS);
         if wanted < fitting { wanted } else { fitting }
     };
     /// Steps of K.
     const DEPTH: u32 = Self::FIELDS << Self::IS_SPARSE as u32;
+    /// The scales that a row has room for.
+    const SCALES: u32 = 8 * Self::BOXES;
     /// The bytes of a row in each of the three parts.
     const WIDTHS: [u32; 3] = [
         Self::FIELDS * Self::BITS / 8,
         if Self::IS_SPARSE { Self::DEPTH / 8 } else { 0 },
-        if Self::BITS < 16 { 2 * SCALES } else { 0 },
+        if Self::BITS < 16 { 2 * Self::SCALES } else { 0 },
     ];
     /// Where each part starts.
     const STARTS: [u32; 3] = [0, Self::ROWS * Self::WIDTHS[0], Self::ROWS * (Self::WIDTHS[0] + Self::WIDTHS[1])];
@@ -44,14 +50,24 @@ pub trait Tiling: Copy {
     const BYTES: u32 = Self::STARTS[2] + Self::ROWS * Self::WIDTHS[2];
 }
 
-/// The offset of a row's first 16 bytes. Its later ones are at this offset xor their place in the row, so that the
-/// same piece of eight rows lies in different banks.
-#[inline(always)]
-fn row_offset(width: u32, row: u32) -> u32 {
-    (row * width) ^ (row * width / 8 & width.saturating_sub(16))
+/// What a kernel is compiled for several times over, so that its main loop does not branch on it.
+#[derive(Clone, Copy)]
+pub struct Variant {
+    pub levels: Levels,
+    /// So many neighbouring fields share their scale, or more.
+    span: u32,
+    /// Read anew in each variant, whose addresses would otherwise all be computed ahead and held in registers.
+    pub lane: u32,
 }
 
-/// A tile's part of K.
+impl Variant {
+    #[inline(always)]
+    fn new(levels: Levels, span: u32) -> Self {
+        Self { levels, span, lane: fresh_thread_index() % WARP }
+    }
+}
+
+/// A tile's part of K. Its address is a multiple of 128, and of 1024 for TMA.
 #[derive(Clone, Copy)]
 pub struct WeightTile<T> {
     address: u32,
@@ -66,7 +82,44 @@ impl<T: Tiling> WeightTile<T> {
     /// Whether a tile has room for the scales of a layer that is in its format.
     #[inline]
     pub fn holds_scales(op: &AnyLinear) -> bool {
-        T::BITS == 16 || T::FIELDS >> Self::new(op, 0, 0).shift <= SCALES
+        T::BITS == 16 || T::FIELDS >> Self::new(op, 0, 0).shift <= T::SCALES
+    }
+
+    /// The tensor maps of the three parts, for boxes of so many rows. `encode` makes one for so many rows and bytes.
+    pub fn tensor_maps<E>(
+        op: &AnyLinear,
+        rows: u32,
+        encode: impl Fn(&Matrix, u32, u32) -> Result<TensorMap, E>,
+    ) -> Result<[TensorMap; 3], E> {
+        let map = |part: usize| match T::WIDTHS[part] {
+            0 => Ok(TensorMap([0; 16])),
+            width => encode(&Self::source(op, part), rows, width.min(BOX_WIDTH)),
+        };
+        Ok([map(0)?, map(1)?, map(2)?])
+    }
+
+    /// Calls `work` in a branch of its own for each variant of the format, and takes the layer's.
+    #[inline(always)]
+    pub fn specialized(op: &AnyLinear, mut work: impl FnMut(Variant)) {
+        let (shift, usual, other) = match T::BITS {
+            16 => return work(Variant::new(op.levels, 64)),
+            8 => (Self::new(op, 0, 0).shift, Levels::Int8, Levels::Fp8),
+            _ => (Self::new(op, 0, 0).shift, Levels::Int4, Levels::Iq4),
+        };
+        // Groups of 64 are the usual ones, and those of 32 are GGUF's.
+        let (wide, has_narrow) = (64 >> T::IS_SPARSE as u32, T::FIELDS <= 16 * T::SCALES);
+        macro_rules! by_span {
+            ($levels:expr) => {
+                if 1 << shift >= wide {
+                    work(Variant::new($levels, wide))
+                } else if !has_narrow || (T::BITS == 4 && !T::IS_SPARSE && shift == 5) {
+                    work(Variant::new($levels, 32))
+                } else {
+                    work(Variant::new($levels, 16))
+                }
+            };
+        }
+        if op.levels == other { by_span!(other) } else { by_span!(usual) }
     }
 
     #[inline(always)]
@@ -75,55 +128,75 @@ impl<T: Tiling> WeightTile<T> {
         Self { address, step, shift, tiling: PhantomData }
     }
 
-    /// The address of a part.
+    /// The matrix that a part comes from.
     #[inline(always)]
-    pub fn part(self, part: usize) -> u32 {
-        self.address + T::STARTS[part]
+    fn source(op: &AnyLinear, part: usize) -> Matrix {
+        match part {
+            0 => op.linear.weights.known(if T::BITS == 16 { DType::Bf16 } else { DType::U32 }),
+            1 => op.linear.indices.known(DType::U16),
+            _ => op.scales.known(DType::Bf16),
+        }
     }
 
-    /// For each part, the first byte of a row in global memory that the tile holds.
+    /// The first byte of a part's rows in global memory.
     #[inline(always)]
-    pub fn first_bytes(self) -> [u32; 3] {
-        let scales = ((self.step * T::FIELDS) >> self.shift) / SCALES;
-        [self.step * T::WIDTHS[0], self.step * T::WIDTHS[1], scales * T::WIDTHS[2]]
+    fn first_byte(self, part: usize) -> u32 {
+        T::WIDTHS[part] * if part == 2 { ((self.step * T::FIELDS) >> self.shift) / T::SCALES } else { self.step }
+    }
+
+    /// The address of a byte of a row. The same 16 bytes of eight rows lie in different banks.
+    #[inline(always)]
+    fn at(self, part: usize, row: u32, byte: u32) -> u32 {
+        let width = T::WIDTHS[part].clamp(16, BOX_WIDTH);
+        let own = (row % 8 * width) ^ ((row % 8 * width / 8) & (width - 16));
+        // The byte comes last, so that a row's addresses need not each have a register.
+        ((self.address + own) ^ (byte % width)) + (T::STARTS[part] + (byte / width * T::ROWS + row / 8 * 8) * width)
     }
 
     /// Starts the `cp.async`s that fill it. What lies past a row's end becomes 0, and a row past the last repeats that.
     ///
     /// # Safety
     ///
-    /// Each of `THREADS` calls it with its number, and a live layer of the tile's format. The tile lies in the block's
-    /// shared memory, and nothing uses it until all those threads have waited for their copies and for each other.
+    /// The whole block of `THREADS` calls it, with a live layer of the tile's format. The tile lies in the block's shared
+    /// memory, and nothing uses it until all threads have waited for their copies and for each other.
     #[inline(always)]
-    pub unsafe fn fill<const THREADS: u32>(self, op: &AnyLinear, thread: u32, feature_of: impl Fn(u32) -> u32) {
-        let fields = op.linear.weights.known(if T::BITS == 16 { DType::Bf16 } else { DType::U32 });
-        let parts = [fields, op.linear.indices.known(DType::U16), op.scales.known(DType::Bf16)];
+    pub unsafe fn fill<const THREADS: u32>(self, op: &AnyLinear, feature_of: impl Fn(u32) -> u32) {
         for part in 0..3 {
-            let (Matrix { address, cols, stride, dtype, .. }, width) = (parts[part], T::WIDTHS[part]);
+            let (Matrix { address, cols, stride, dtype, .. }, width) = (Self::source(op, part), T::WIDTHS[part]);
             let (pieces, [length, pitch]) = ((width / 16).max(1), [cols, stride].map(|n| (n * dtype.bytes()) as u32));
-            let (own_row, own_byte) = (thread / pieces, thread % pieces * 16);
-            let first = self.first_bytes()[part] + own_byte;
+            let (own_row, own_byte) = (thread_index() / pieces, thread_index() % pieces * 16);
+            let first = self.first_byte(part) + own_byte;
             for turn in 0..if width > 0 { (T::ROWS * pieces).div_ceil(THREADS) } else { 0 } {
                 let row = own_row + turn * (THREADS / pieces);
-                let feature = feature_of(row).min(fields.rows as u32 - 1);
+                let feature = feature_of(row).min(op.linear.weights.rows as u32 - 1);
                 let source = address + u64::from(first) + u64::from(feature) * u64::from(pitch);
-                let destination = self.part(part) + (row_offset(width, row) ^ own_byte);
-                if T::ROWS * pieces < THREADS && row >= T::ROWS {
-                    continue;
+                if T::ROWS * pieces >= THREADS || row < T::ROWS {
+                    match part {
+                        0 => stream_async(self.at(part, row, own_byte), source, first < length),
+                        _ => cp_async(self.at(part, row, own_byte), source, length.saturating_sub(first).min(16)),
+                    }
                 }
-                match part {
-                    0 => stream_async(destination, source, first < length),
-                    _ => cp_async(destination, source, length.saturating_sub(first).min(16)),
-                }
+            }
+        }
+    }
+
+    /// Gives `load` each box of its rows from `top` on: its part, its address, and its first column in its matrix.
+    #[cfg(target_feature = "sm_90a")]
+    #[inline(always)]
+    pub fn for_boxes(self, op: &AnyLinear, top: u32, load: impl Fn(usize, u32, u32)) {
+        for part in 0..3 {
+            for byte in (0..T::WIDTHS[part].div_ceil(BOX_WIDTH)).map(|index| index * BOX_WIDTH) {
+                let col = (self.first_byte(part) + byte) / Self::source(op, part).dtype.bytes() as u32;
+                load(part, self.at(part, 0, byte) + top * T::WIDTHS[part].min(BOX_WIDTH), col);
             }
         }
     }
 
     /// The address of a byte in the lane's upper row, among the 16 from `top` on, and in its lower row.
     #[inline(always)]
-    fn own_rows(self, part: usize, top: u32, byte: u32) -> [u32; 2] {
-        let width = T::WIDTHS[part];
-        let upper = self.part(part) + top * width + (row_offset(width, lane() / 4) ^ byte);
+    fn own_rows(self, lane: u32, part: usize, top: u32, byte: u32) -> [u32; 2] {
+        let width = T::WIDTHS[part].min(BOX_WIDTH);
+        let upper = self.at(part, lane / 4, byte) + top * width;
         [upper, upper + 8 * width]
     }
 
@@ -133,75 +206,75 @@ impl<T: Tiling> WeightTile<T> {
     ///
     /// The tile is filled, and has those bytes in the 16 rows from `top` on. 16 divides `top` and `byte`.
     #[inline(always)]
-    pub unsafe fn fields(self, top: u32, byte: u32) -> [[u32; 4]; 2] {
-        self.own_rows(0, top, byte).map(|address| load_shared_128(address))
+    pub unsafe fn fields(self, variant: Variant, top: u32, byte: u32) -> [[u32; 4]; 2] {
+        self.own_rows(variant.lane, 0, top, byte).map(|address| load_shared_128(address))
     }
 
-    /// The expanders of a field's group, in the lane's two rows.
+    /// The expanders of a field's group in the lane's two rows, given those of the fields just before it. `ahead` is a
+    /// constant: the distance from a field that starts a group, or that the tile has no scale before.
     ///
     /// # Safety
     ///
     /// The tile is filled and quantized, and has that field in the 16 rows from `top` on. 16 divides `top`.
     #[inline(always)]
-    pub unsafe fn expanders(self, levels: Levels, top: u32, field: u32) -> [Expander; 2] {
-        // Two terms, of which only one changes from tile to tile and only the other from field to field.
-        let [first, within] = [((self.step * T::FIELDS) >> self.shift) % SCALES, field >> self.shift];
-        self.own_rows(2, top, 0).map(|row| Expander::new(levels, load_shared_16(row + 2 * first + 2 * within)))
+    pub unsafe fn expanders(
+        self,
+        variant: Variant,
+        top: u32,
+        [first, ahead]: [u32; 2],
+        before: &mut [u32; 2],
+    ) -> [Expander; 2] {
+        if ahead.is_multiple_of(variant.span) {
+            // Of the two terms, only one changes from tile to tile and only the other from field to field.
+            let [earlier, within] =
+                [((self.step * T::FIELDS) >> self.shift) % T::SCALES, (first + ahead) >> self.shift];
+            let rows = match T::SCALES {
+                8 => self.own_rows(variant.lane, 2, top, 0).map(|row| row + 2 * earlier + 2 * within),
+                _ => self.own_rows(variant.lane, 2, top, 2 * (earlier + within)),
+            };
+            *before = rows.map(|address| load_shared_16(address));
+        }
+        before.map(|scale| Expander::new(variant.levels, scale))
     }
 
-    /// The A fragments of 16 rows, from the `first` run of 32 fields on. Those past the tile's end are 0.
+    /// The A fragments of one or two runs of 16 rows, from the `first` run on.
     ///
     /// # Safety
     ///
-    /// The whole warp calls it, with the layer's levels. The tile is filled, and has the rows from `top` on, which 16
-    /// divides. 4 divides `first`.
+    /// The whole warp calls it, with the layer's variant. The tile is filled, and has those runs in the rows from `top`
+    /// on, which 16 divides. `runs` divides `first`.
     #[inline(always)]
-    pub unsafe fn eight_fragments(self, levels: Levels, top: u32, first: u32) -> [[u32; 4]; 8] {
-        let (mut all, runs) = ([[0; 4]; 8], (T::FIELDS as usize / 32).min(4));
-        // One branch for all runs, so that the usual case loads and converts half as many scales.
-        if T::BITS < 16 && T::FIELDS <= 16 * SCALES && self.shift < 5 {
-            for run in 0..runs {
-                [all[2 * run], all[2 * run + 1]] = self.two_fragments(levels, true, top, first + run as u32);
-            }
-        } else {
-            for run in 0..runs {
-                [all[2 * run], all[2 * run + 1]] = self.two_fragments(levels, false, top, first + run as u32);
+    pub unsafe fn fragments(self, variant: Variant, top: u32, first: u32, runs: usize) -> [[u32; 4]; 4] {
+        let (mut all, mut scales, mut words) = ([[0; 4]; 4], [0; 2], [[0; 4]; 2]);
+        for index in 0..2 * runs {
+            let byte = (32 * first + 16 * index as u32) * T::BITS / 8;
+            if T::BITS == 16 {
+                let own = self.at(0, variant.lane % 16, byte + variant.lane / 16 * 16);
+                all[index] = ldmatrix::<false>(own + top * T::WIDTHS[0].min(BOX_WIDTH));
+            } else {
+                let expanders = self.expanders(variant, top, [32 * first, 16 * index as u32], &mut scales);
+                words = if T::BITS == 4 && index % 2 == 1 {
+                    words.map(|[_, _, c, d]| [c, d, 0, 0])
+                } else {
+                    self.fields(variant, top, byte)
+                };
+                let [upper, lower] = [expanders[0].own_pairs(words[0]), expanders[1].own_pairs(words[1])];
+                all[index] = [upper[0], lower[0], upper[1], lower[1]];
             }
         }
         all
     }
 
-    /// The fragments of one run, which has two scales if it `is_fine`.
+    /// The indices of both fragments of a run, as `mma.sp` takes them.
     ///
     /// # Safety
     ///
-    /// The contract of [`Self::eight_fragments`] holds, and the tile has that run.
+    /// The tile is filled and sparse, and has that run in the 16 rows from `top` on. 16 divides `top`.
     #[inline(always)]
-    unsafe fn two_fragments(self, levels: Levels, is_fine: bool, top: u32, index: u32) -> [[u32; 4]; 2] {
-        if T::BITS == 16 {
-            let own = row_offset(T::WIDTHS[0], lane() % 16) ^ (lane() / 16 * 16);
-            return [0, 32]
-                .map(|byte| ldmatrix::<false>(self.address + top * T::WIDTHS[0] + (own ^ (64 * index + byte))));
-        }
-        let (first, near) = (self.expanders(levels, top, 32 * index), self.fields(top, 4 * T::BITS * index));
-        let second = if is_fine { self.expanders(levels, top, 32 * index + 16) } else { first };
-        let far = if T::BITS == 4 { near.map(|[_, _, c, d]| [c, d, 0, 0]) } else { self.fields(top, 32 * index + 16) };
-        [(first, near), (second, far)].map(|(expanders, words)| {
-            let [upper, lower] = [0, 1].map(|row| expanders[row].own_pairs(words[row]));
-            [upper[0], lower[0], upper[1], lower[1]]
-        })
-    }
-
-    /// The indices of both fragments of the `index`-th run, as `mma.sp` takes them.
-    ///
-    /// # Safety
-    ///
-    /// The tile is filled and sparse, and has those fields in the 16 rows from `top` on. 16 divides `top`.
-    #[inline(always)]
-    pub unsafe fn indices(self, top: u32, index: u32) -> u32 {
+    pub unsafe fn indices(self, variant: Variant, top: u32, run: u32) -> u32 {
         // What lies past the row's end is 0, and all valid indices are at least the padding's.
         let [upper, lower] = self
-            .own_rows(1, top, 8 * index + lane() % 4 * 2)
+            .own_rows(variant.lane, 1, top, 8 * run + variant.lane % 4 * 2)
             .map(|address| load_shared_16(address).max(Linear::PADDING_INDICES));
         upper | lower << 16
     }

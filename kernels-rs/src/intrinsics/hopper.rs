@@ -4,6 +4,8 @@ use core::arch::asm;
 
 pub use super::wgmma::*;
 
+const TENSOR_MAP_BYTES: usize = 128;
+
 /// The generic address of a kernel's argument struct in parameter space, where TMA reads its tensor maps.
 #[derive(Clone, Copy)]
 pub struct Params(pub u64);
@@ -14,6 +16,12 @@ impl Params {
     pub fn tensor_map<const OFFSET: usize>(self) -> Tma {
         const { assert!(OFFSET.is_multiple_of(64), "a tensor map is aligned to 64 bytes") };
         Tma(self.0 + OFFSET as u64)
+    }
+
+    /// One of the tensor maps that the argument starts with.
+    #[inline(always)]
+    pub fn nth_tensor_map(self, index: usize) -> Tma {
+        Tma(self.0 + (index * TENSOR_MAP_BYTES) as u64)
     }
 }
 
@@ -47,6 +55,16 @@ pub fn cluster_size<const BLOCKS: u32>() {
 #[inline(always)]
 pub unsafe fn sync_cluster() {
     asm!("barrier.cluster.arrive;", "barrier.cluster.wait;", options(nostack));
+}
+
+/// [`sync_cluster`] that orders no accesses to memory, and so does not wait for this thread's stores.
+///
+/// # Safety
+///
+/// Every thread of the cluster calls it.
+#[inline(always)]
+pub unsafe fn meet_cluster() {
+    asm!("barrier.cluster.arrive.relaxed;", "barrier.cluster.wait;", options(nostack));
 }
 
 /// Lets TMA and `wgmma` see this thread's stores to shared memory.
@@ -158,6 +176,22 @@ impl Tma {
     pub unsafe fn load(self, destination: u32, corner: Corner, full: Mbarrier) {
         asm!(
             "cp.async.bulk.tensor.2d.shared::cluster.global.mbarrier::complete_tx::bytes [{}], [{}, {{{}, {}}}], [{}];",
+            in(reg32) destination, in(reg64) self.0, in(reg32) corner.col, in(reg32) corner.row, in(reg32) full.0,
+            options(nostack)
+        );
+    }
+
+    /// [`Self::load`] of what is read only once: it leaves L2 to the rest, other kernels' code included.
+    ///
+    /// # Safety
+    ///
+    /// The contract of [`Self::load`] holds.
+    #[inline(always)]
+    pub unsafe fn stream(self, destination: u32, corner: Corner, full: Mbarrier) {
+        asm!(
+            "{{ .reg .b64 policy; createpolicy.fractional.L2::evict_first.b64 policy, 1.0;",
+            "cp.async.bulk.tensor.2d.shared::cluster.global.mbarrier::complete_tx::bytes.L2::cache_hint",
+            "[{}], [{}, {{{}, {}}}], [{}], policy; }}",
             in(reg32) destination, in(reg64) self.0, in(reg32) corner.col, in(reg32) corner.row, in(reg32) full.0,
             options(nostack)
         );

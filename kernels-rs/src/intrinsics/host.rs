@@ -66,6 +66,10 @@ pub fn add_if_above(sum: u32, term: u32, a: f32, b: f32) -> u32 {
     sum.wrapping_add(if (a > b) | (a.is_nan() & !b.is_nan()) { term } else { 0 })
 }
 
+pub fn in_register(constant: u32) -> u32 {
+    constant
+}
+
 pub fn both_halves(bits: u32) -> u32 {
     bits & 0xffff | bits << 16
 }
@@ -285,6 +289,13 @@ pub unsafe fn store_64(address: u64, [a, b]: [u32; 2]) {
     assert!(address.is_multiple_of(8), "a GPU faults on this misaligned store");
     store_32(address, a);
     store_32(address + 4, b);
+}
+
+/// # Safety
+///
+/// The whole block of `THREADS` calls it. Only Hopper's kernels have more.
+pub unsafe fn sync_first<const THREADS: u32>() {
+    sync_block();
 }
 
 pub fn wait_for_prior_grid() {}

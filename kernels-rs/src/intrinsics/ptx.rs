@@ -50,6 +50,16 @@ pub unsafe fn sync_block() {
     nvptx::_syncthreads();
 }
 
+/// [`sync_block`] for some of the block's threads.
+///
+/// # Safety
+///
+/// The block's first `THREADS` call it, which are whole warps.
+#[inline(always)]
+pub unsafe fn sync_first<const THREADS: u32>() {
+    asm!("barrier.sync 1, {};", const THREADS, options(nostack));
+}
+
 /// # Safety
 ///
 /// The whole warp calls it.
@@ -334,7 +344,9 @@ pub unsafe fn cp_async(destination: u32, source: u64, bytes: u32) {
     );
 }
 
-/// [`cp_async`] of 16 bytes that are read only once, or of zeros if they are not `inside` their matrix.
+/// [`cp_async`] of 16 bytes of weights, or of zeros if they are not `inside` their matrix.
+///
+/// It gives L2 no hint to evict them first, because the assembler turns some such copies into illegal instructions.
 ///
 /// # Safety
 ///
@@ -342,9 +354,7 @@ pub unsafe fn cp_async(destination: u32, source: u64, bytes: u32) {
 #[inline(always)]
 pub unsafe fn stream_async(destination: u32, source: u64, inside: bool) {
     asm!(
-        "{{ .reg .pred outside; .reg .b64 policy; setp.eq.u32 outside, {}, 0;",
-        "createpolicy.fractional.L2::evict_first.b64 policy, 1.0;",
-        "cp.async.cg.shared.global.L2::cache_hint.L2::128B [{}], [{}], 16, outside, policy; }}",
+        "{{ .reg .pred outside; setp.eq.u32 outside, {}, 0; cp.async.cg.shared.global.L2::128B [{}], [{}], 16, outside; }}",
         in(reg32) u32::from(inside), in(reg32) destination, in(reg64) source, options(nostack)
     );
 }
@@ -455,6 +465,11 @@ pure_instruction!(
     /// `sum + term` if `a` is above `b`, and else `sum`. NaN is above every number, and not above itself.
     add_if_above(sum: u32, term: u32, a: f32, b: f32) -> u32 = "{{ .reg .pred p; .reg .b32 s; setp.num.f32 p, {4}, {4};
         setp.gtu.and.f32 p, {3}, {4}, p; mov.b32 s, {1}; @p add.u32 s, s, {2}; mov.b32 {0}, s; }}"
+);
+pure_instruction!(
+    /// A constant that the assembler keeps in a register, where it would otherwise move it into one for each use. The
+    /// whole warp must call it.
+    in_register(constant: u32) -> u32 = "shfl.sync.bfly.b32 {}, {}, 1, 31, -1;"
 );
 pure_instruction!(
     /// Widens the low half of `bits`.

@@ -18,6 +18,7 @@ pub struct DecodeByBlock<const LANES: u32> {
     workspace: Workspace,
     /// The blocks of each query.
     splits: u32,
+    blocks: u64,
 }
 
 const WARPS: u32 = Workspace::WARPS;
@@ -34,7 +35,7 @@ const _: () = assert!(THREADS >= Attention::MAX_HEAD_DIM, "the merge has a threa
 macro_rules! entries {
     ($($name:ident: $lanes:literal;)*) => {$(
         entry!($name: DecodeByBlock<$lanes>, threads = THREADS, resident = 2, shared = WARPS * PITCH * 4,
-            blocks = |this| this.queries() * u64::from(this.splits));
+            blocks = |this| this.blocks);
     )*};
 }
 
@@ -72,10 +73,14 @@ impl<const LANES: u32> DecodeByBlock<LANES> {
 
     /// Plans an operation whose heads it holds.
     pub fn new(op: &AttentionDecode, multiprocessors: u32, workspace: Workspace) -> Self {
-        let whole = Self { op: *op, workspace, splits: 1 };
+        let whole = Self { op: *op, workspace, splits: 1, blocks: 0 };
         let most = MAX_SPLITS.min(op.capacity.min(op.sliding_window) / MIN_KEYS);
         let idle = if op.small_batch { u64::from(multiprocessors) / whole.queries().max(1) } else { 1 };
-        Self { splits: (idle as u32).min(most).max(1), ..whole }
+        let splits = (idle as u32).min(most).max(1);
+        // Even idle blocks keep their places. Otherwise the next kernel would put two blocks on some multiprocessors.
+        let blocks =
+            (whole.queries() * u64::from(splits)).max(if whole.queries() > 0 { multiprocessors.into() } else { 0 });
+        Self { splits, blocks, ..whole }
     }
 
     #[inline(always)]
@@ -83,15 +88,21 @@ impl<const LANES: u32> DecodeByBlock<LANES> {
         self.op.gqa_ratio().clamp(1, AttentionDecode::GROUP)
     }
 
+    #[inline(always)]
     fn queries(&self) -> u64 {
         self.op.groups() * self.queries_in_group()
+    }
+
+    #[inline(always)]
+    fn is_idle(&self) -> bool {
+        u64::from(fresh_block_index() / self.splits.max(1)) >= self.queries()
     }
 
     /// The block's row in its group's matrices, those matrices, and which of its query's blocks it is.
     ///
     /// # Safety
     ///
-    /// The positions are allocated.
+    /// The positions are allocated, and the block is not idle.
     #[inline(always)]
     unsafe fn own_query(&self) -> (u64, [Matrix; 4], u32) {
         let (splits, members) = (self.splits.max(1), self.queries_in_group() as u32);
@@ -189,6 +200,9 @@ where
 {
     #[inline(always)]
     unsafe fn run(&self) {
+        if self.is_idle() {
+            return;
+        }
         let (row, [queries, keys, values, out], split) = self.own_query();
         let (count, workspace) = (keys.rows as u32, self.workspace);
         let parts = (count / MIN_KEYS).min(self.splits).max(1);
@@ -223,6 +237,9 @@ where
     /// Prefetches the start of the KV cache, whose rows would otherwise each wait behind the next GEMM's weights.
     #[inline(always)]
     unsafe fn prefetch(&self) {
+        if self.is_idle() {
+            return;
+        }
         let (_, [_, keys, values, _], split) = self.own_query();
         let row = u64::from(split * THREADS + thread_index());
         for col in [0, 64, 128, 192] {

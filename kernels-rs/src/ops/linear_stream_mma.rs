@@ -3,7 +3,6 @@
 //! The weights are the A operand, since only that can be sparse, so a block computes the transpose of its tile.
 
 use super::AnyLinear;
-use crate::expander::for_levels;
 use crate::intrinsics::*;
 use crate::launch::PORTABLE_SHARED_BYTES;
 use crate::panel::{self, Panel, swizzle};
@@ -75,7 +74,7 @@ impl<const BITS: u32, const IS_SPARSE: bool, const TOKENS: u32> StreamMma<BITS, 
     #[inline(always)]
     unsafe fn fill(&self, part: &Part, step: u32) {
         let ((tokens, weights), input) = (self.stage(step), self.op.linear.input.known(DType::Bf16));
-        weights.fill::<THREADS>(&self.op, thread_index(), |row| part.tile.col * FEATURES + row);
+        weights.fill::<THREADS>(&self.op, |row| part.tile.col * FEATURES + row);
         let pieces = Self::DEPTH / 8;
         for turn in 0..(TOKENS * pieces).div_ceil(THREADS) {
             let (row, piece) = (thread_index() / pieces + turn * (THREADS / pieces), thread_index() % pieces);
@@ -95,12 +94,15 @@ impl<const BITS: u32, const IS_SPARSE: bool, const TOKENS: u32> StreamMma<BITS, 
     #[inline(always)]
     unsafe fn multiply(&self, sums: &mut Sums, step: u32, sixteens: u32) {
         let ((tokens, weights), top) = (self.stage(step), 16 * warp());
-        let a = for_levels::<BITS, _>(
-            self.op.levels,
+        let (mut a, mut indices) = ([[[0; 4]; 4]; 2], [0; 2]);
+        WeightTile::<Self>::specialized(
+            &self.op,
             #[inline(always)]
-            |levels| weights.eight_fragments(levels, top, 0),
+            |variant| {
+                (0..Self::FIELDS / 64).for_each(|pair| a[pair as usize] = weights.fragments(variant, top, 2 * pair, 2));
+                indices = [0, 1].map(|run| if IS_SPARSE { weights.indices(variant, top, run) } else { 0 });
+            },
         );
-        let indices = [0, 1].map(|index| if IS_SPARSE { weights.indices(top, index) } else { 0 });
         for n in 0..TOKENS as usize / 16 {
             if n as u32 >= sixteens {
                 continue;
@@ -115,9 +117,9 @@ impl<const BITS: u32, const IS_SPARSE: bool, const TOKENS: u32> StreamMma<BITS, 
                 for (half, sums) in sums[2 * n..][..2].iter_mut().enumerate() {
                     let b = [near[half][0], near[half][1], far[half][0], far[half][1]];
                     match (IS_SPARSE, index % 2) {
-                        (false, _) => mma(sums, a[index], near[half]),
-                        (true, 0) => mma_sparse::<0>(sums, a[index], b, indices[index / 2 % 2]),
-                        (true, _) => mma_sparse::<1>(sums, a[index], b, indices[index / 2 % 2]),
+                        (false, _) => mma(sums, a[index / 4][index % 4], near[half]),
+                        (true, 0) => mma_sparse::<0>(sums, a[index / 4][index % 4], b, indices[index / 2 % 2]),
+                        (true, _) => mma_sparse::<1>(sums, a[index / 4][index % 4], b, indices[index / 2 % 2]),
                     }
                 }
             }

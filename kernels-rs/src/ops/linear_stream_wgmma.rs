@@ -1,7 +1,7 @@
 //! A linear layer of tens or hundreds of tokens in any format, by `wgmma`, for Hopper.
 //!
 //! The weights are the A operand, since only that can be sparse or come from registers, so a block computes the
-//! transpose of its tile. Its two warpgroups fall into turns: one expands weights while the other's are multiplied.
+//! transpose of its tile. A warp expands one batch of weights while the tensor cores multiply the batch before it.
 //! The weights have a producer of their own, which starts while the kernel before this one still computes the tokens.
 
 use super::AnyLinear;
@@ -18,8 +18,9 @@ use crate::workspace::Workspace;
 #[repr(C)]
 #[derive(Clone, Copy, Debug)]
 pub struct StreamWgmma<const BITS: u32, const IS_SPARSE: bool, const TOKENS: u32> {
-    /// The three parts of the weights, and then the tokens.
-    maps: [TensorMap; 4],
+    /// The three parts of the weights.
+    weights: [TensorMap; 3],
+    input: TensorMap,
     op: AnyLinear,
     schedule: StreamK,
 }
@@ -60,14 +61,10 @@ impl<const BITS: u32, const IS_SPARSE: bool, const TOKENS: u32> StreamWgmma<BITS
         workspace: Workspace,
         encode: impl Fn(&Matrix, u32, u32) -> Result<TensorMap, E>,
     ) -> Result<Self, E> {
-        let mut maps = [encode(&op.linear.input, TOKENS / Self::CLUSTER, panel::ROW_BYTES)?; 4];
-        for (part, matrix) in [op.linear.weights, op.linear.indices, op.scales].iter().enumerate() {
-            if Self::WIDTHS[part] > 0 {
-                maps[part] = encode(matrix, FEATURES, Self::WIDTHS[part])?;
-            }
-        }
+        let input = encode(&op.linear.input, TOKENS / Self::CLUSTER, panel::ROW_BYTES)?;
+        let weights = WeightTile::<Self>::tensor_maps(op, FEATURES, encode)?;
         let schedule = StreamK::new(op, [TOKENS, Self::DEPTH, Self::CLUSTER], multiprocessors, workspace);
-        Ok(Self { maps, op: *op, schedule })
+        Ok(Self { weights, input, op: *op, schedule })
     }
 }
 
@@ -92,15 +89,15 @@ entries! {
 
 #[cfg(target_feature = "sm_90a")]
 mod device {
+    use core::ops::Range;
+
     use super::*;
-    use crate::expander::for_levels;
     use crate::intrinsics::hopper::*;
     use crate::intrinsics::*;
     use crate::panel::Panel;
     use crate::pipeline::{Consumer, Producer, Stage, warp_specialize};
     use crate::stream_k::Sums;
-
-    const MAP_BYTES: usize = size_of::<TensorMap>();
+    use crate::weight_tile::Variant;
 
     impl<const BITS: u32, const IS_SPARSE: bool, const TOKENS: u32> StreamWgmma<BITS, IS_SPARSE, TOKENS> {
         /// # Safety
@@ -113,7 +110,7 @@ mod device {
             warp_specialize(
                 |producer, number| match number {
                     0 => self.load_weights(producer, params),
-                    _ => self.load_tokens(producer, params.tensor_map::<{ 3 * MAP_BYTES }>()),
+                    _ => self.load_tokens(producer, params.nth_tensor_map(3)),
                 },
                 |consumer, warp| self.consume(consumer, warp),
             );
@@ -135,21 +132,12 @@ mod device {
         /// Only one producer thread calls it, within [`Self::run`], with that function's `params`.
         #[inline(always)]
         unsafe fn load_weights(&self, mut producer: Producer<Self>, params: Params) {
-            let maps =
-                [params.tensor_map::<0>(), params.tensor_map::<MAP_BYTES>(), params.tensor_map::<{ 2 * MAP_BYTES }>()];
             self.schedule.for_parts_of(block_index(), |part| {
                 for step in part.steps {
-                    let stage = producer.acquire(Self::BYTES);
-                    let tile = self.weights(stage, step);
-                    let ([fields, indices, scales], row) = (tile.first_bytes(), part.tile.col * FEATURES);
-                    let col = fields / if BITS < 16 { 4 } else { 2 };
-                    maps[0].load(tile.part(0), Corner { row, col }, stage.full());
-                    if IS_SPARSE {
-                        maps[1].load(tile.part(1), Corner { row, col: indices / 2 }, stage.full());
-                    }
-                    if BITS < 16 {
-                        maps[2].load(tile.part(2), Corner { row, col: scales / 2 }, stage.full());
-                    }
+                    let (stage, row) = (producer.acquire(Self::BYTES), part.tile.col * FEATURES);
+                    self.weights(stage, step).for_boxes(&self.op, 0, |part, address, col| {
+                        params.nth_tensor_map(part).load(address, Corner { row, col }, stage.full());
+                    });
                 }
             });
         }
@@ -186,41 +174,100 @@ mod device {
             wait_for_prior_grid();
             self.schedule.for_parts_of(block_index(), |part| {
                 let mut sums = Sums::default();
-                for step in part.steps.clone() {
-                    let stage = consumer.wait();
-                    for first in (0..Self::FIELDS / 32).step_by(4) {
-                        self.multiply(&mut sums, stage, self.weights(stage, step), 16 * warp, first);
-                    }
-                    consumer.release::<0>();
-                }
+                WeightTile::<Self>::specialized(
+                    &self.op,
+                    #[inline(always)]
+                    |variant| {
+                        self.multiply(&mut consumer, &mut sums, variant, part.steps.clone(), 16 * warp);
+                    },
+                );
                 self.schedule.finish::<TOKENS>(&self.op, &part, warp, &mut sums);
             });
         }
 
-        /// Multiplies up to four times 32 fields, from the `first` such run on.
+        /// Whether a batch is expanded while the one before it is in flight. With 2:4 there are no registers for that.
+        const OVERLAPS: bool = !IS_SPARSE || BITS == 16;
+        /// The runs of fields in a batch. If batches overlap, a stage has at least two.
+        const RUNS: u32 = if BITS == 16 || (BITS == 8 && !IS_SPARSE && TOKENS <= 32) { 1 } else { 2 };
+
+        /// The main loop. No `wgmma` is in flight from one step to the next, because the assembler would keep that
+        /// one's registers for the whole kernel.
         ///
         /// # Safety
         ///
-        /// The whole warpgroup calls it on a full stage and its weights, each warp with its own first row.
+        /// The whole warpgroup calls it with the layer's variant and the next steps, each warp with its own first row.
         #[inline(always)]
-        unsafe fn multiply(&self, sums: &mut Sums, stage: Stage<Self>, tile: WeightTile<Self>, top: u32, first: u32) {
-            let runs = (Self::FIELDS as usize / 32).min(4);
-            let mut a = for_levels::<BITS, _>(
-                self.op.levels,
-                #[inline(always)]
-                |levels| tile.eight_fragments(levels, top, first),
-            );
-            let mut indices = [0; 4];
-            for run in 0..if IS_SPARSE { runs } else { 0 } {
-                indices[run] = tile.indices(top, first + run as u32);
-                pin_word(&mut indices[run]);
+        unsafe fn multiply(
+            &self,
+            consumer: &mut Consumer<Self>,
+            sums: &mut Sums,
+            variant: Variant,
+            steps: Range<u32>,
+            top: u32,
+        ) {
+            if !Self::OVERLAPS {
+                return steps.for_each(|step| {
+                    let stage = consumer.wait();
+                    for first in (0..Self::FIELDS / 32 / Self::RUNS).map(|index| index * Self::RUNS) {
+                        let batch = self.expand(variant, stage, step, [top, first]);
+                        sums[..TOKENS as usize / 8].iter_mut().for_each(pin);
+                        Self::start(sums, batch, stage, first);
+                        wgmma_wait::<0>();
+                        sums[..TOKENS as usize / 8].iter_mut().for_each(pin);
+                    }
+                    consumer.release::<0>();
+                });
             }
-            a[..2 * runs].iter_mut().for_each(pin_words);
+            let (mut step, mut stage) = (steps.start, consumer.wait());
+            let mut batch = self.expand(variant, stage, step, [top, 0]);
+            loop {
+                sums[..TOKENS as usize / 8].iter_mut().for_each(pin);
+                Self::start(sums, batch, stage, 0);
+                for first in (1..Self::FIELDS / 32 / Self::RUNS).map(|index| index * Self::RUNS) {
+                    Self::start(sums, self.expand(variant, stage, step, [top, first]), stage, first);
+                    wgmma_wait::<1>();
+                }
+                step += 1;
+                if step == steps.end {
+                    break;
+                }
+                stage = consumer.wait();
+                batch = self.expand(variant, stage, step, [top, 0]);
+                wgmma_wait::<0>();
+                consumer.release::<1>();
+            }
+            wgmma_wait::<0>();
             sums[..TOKENS as usize / 8].iter_mut().for_each(pin);
+            consumer.release::<0>();
+        }
+
+        /// The operands of the batch from the `first` run on.
+        ///
+        /// # Safety
+        ///
+        /// The whole warp calls it on the full stage of this step, with the layer's variant and its own first row.
+        #[inline(always)]
+        unsafe fn expand(&self, variant: Variant, stage: Stage<Self>, step: u32, [top, first]: [u32; 2]) -> Batch {
+            let (tile, runs) = (self.weights(stage, step), Self::RUNS as usize);
+            let mut batch = Batch { a: tile.fragments(variant, top, first, runs), indices: [0; 2] };
+            for run in 0..if IS_SPARSE { runs } else { 0 } {
+                batch.indices[run] = tile.indices(variant, top, first + run as u32);
+                pin_word(&mut batch.indices[run]);
+            }
+            batch.a[..2 * runs].iter_mut().for_each(pin_words);
+            batch
+        }
+
+        /// # Safety
+        ///
+        /// The whole warpgroup calls it on the full stage that the batch comes from, and waits for the `wgmma`s.
+        #[inline(always)]
+        unsafe fn start(sums: &mut Sums, Batch { a, indices }: Batch, stage: Stage<Self>, first: u32) {
             wgmma_fence();
-            for index in 0..2 * runs {
+            for index in 0..2 * Self::RUNS as usize {
                 let k16 = (2 * first + index as u32) << IS_SPARSE as u32;
-                let b = Self::tokens(stage, k16 / 4).descriptor::<false>(k16 % 4);
+                // All are offsets from the first descriptor, in its steps of 32 bytes.
+                let b = stage.panels().descriptor::<false>(k16 % 4 + k16 / 4 * TOKENS * panel::ROW_BYTES / 32);
                 match (IS_SPARSE, index % 2) {
                     (false, _) => wgmma_from_registers::<TOKENS>(sums, a[index], b),
                     (true, 0) => wgmma_sparse_from_registers::<TOKENS, 0>(sums, a[index], b, indices[index / 2]),
@@ -228,8 +275,13 @@ mod device {
                 }
             }
             wgmma_commit();
-            wgmma_wait::<0>();
-            sums[..TOKENS as usize / 8].iter_mut().for_each(pin);
         }
+    }
+
+    /// The A operands of the `wgmma`s that are started together.
+    #[derive(Clone, Copy)]
+    struct Batch {
+        a: [[u32; 4]; 4],
+        indices: [u32; 2],
     }
 }

@@ -99,7 +99,7 @@ impl Norm {
     ///
     /// # Safety
     ///
-    /// The whole block of [`SLOTS`] threads calls it, with a live input, and has a word of shared memory for each.
+    /// The block's first [`SLOTS`] threads call it, with a live input, and have a word of shared memory for each.
     #[inline(always)]
     pub(crate) unsafe fn statistics_by_block(&self) -> [f32; 2] {
         let input = self.input.known(DType::F32);
@@ -184,7 +184,7 @@ impl Kernel for NormByBlock {
 ///
 /// # Safety
 ///
-/// The whole block of [`SLOTS`] threads calls it, with a live row, and has a word of shared memory for each.
+/// The block's first [`SLOTS`] threads call it, with a live row, and have a word of shared memory for each.
 #[inline(always)]
 unsafe fn sum_by_block(row: &Matrix, add: impl Fn(f32, f32) -> f32) -> f32 {
     const IN_FLIGHT: usize = 16;
@@ -196,9 +196,9 @@ unsafe fn sum_by_block(row: &Matrix, add: impl Fn(f32, f32) -> f32) -> f32 {
         first += (IN_FLIGHT * SLOTS) as u64;
     }
     // The first barrier lets all threads finish reading the slots of an earlier sum.
-    sync_block();
+    sync_first::<{ SLOTS as u32 }>();
     slots.set(thread_index(), sum);
-    sync_block();
+    sync_first::<{ SLOTS as u32 }>();
     // Every warp folds all slots in the same order, so every thread gets the same total.
     Warp::sum(SLOTS as u64, |col, [own]| *own = chunk_of(|i| slots.get(col as u32 + i as u32)))[0]
 }

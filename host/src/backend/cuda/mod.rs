@@ -4,6 +4,7 @@ mod driver;
 mod errors;
 mod graphs;
 mod kernels;
+mod linear;
 mod memory;
 mod pinned;
 
@@ -23,10 +24,10 @@ pub use kernels::Build;
 use kernels::Kernels;
 use memory::CardMemory;
 use pinned::PinnedStaging;
-use tb_kernels::ops::{AnyLinear, AttentionPlan, AttentionWgmma, Gemm, GemmPlan, GemmWgmma, LinearWgmma, StreamWgmma};
-use tb_kernels::{Entry, Kernel, Workspace};
+use tb_kernels::ops::{AnyLinear, AttentionPlan, AttentionWgmma, Gemm, GemmPlan, GemmWgmma, LinearWgmma};
+use tb_kernels::{Entry, Fusion, Kernel, Workspace};
 
-use super::gpu::{self, Launcher, by_format, by_layout};
+use super::gpu::{self, Launcher, by_layout};
 use super::host_memory::free_host_bytes;
 use crate::device::{Device, DeviceInfo, Op};
 use crate::types::{Error, Result, human_bytes};
@@ -245,25 +246,14 @@ impl Launcher for Cuda {
         })
     }
 
+    unsafe fn launch_native_gemv(&self, op: &AnyLinear, fusion: Fusion) -> Option<Result<()>> {
+        // SAFETY: the caller meets the same contract.
+        (self.kernels.build() == Build::Sm90a).then(|| unsafe { self.gemv(op, fusion) })?
+    }
+
     unsafe fn launch_native_stream_k(&self, op: &AnyLinear) -> Option<Result<()>> {
-        if op.linear.out.rows <= gpu::knob("K_MMA", 0) {
-            return None;
-        }
-        macro_rules! narrowest {
-            ($($tokens:literal)*) => {
-                by_format!(op, |BITS, IS_SPARSE| match op.linear.out.rows.min(128) {
-                    _ if self.kernels.build() != Build::Sm90a => None,
-                    $(..=$tokens if StreamWgmma::<BITS, IS_SPARSE, $tokens>::supports(op) => {
-                        let (count, encode) = (self.multiprocessors, driver::tensor_map_of_width);
-                        let plan = StreamWgmma::<BITS, IS_SPARSE, $tokens>::new(op, count, self.workspace(), encode);
-                        // SAFETY: the caller's contract, and the kernel waits for its predecessor as a `Kernel` does.
-                        Some(plan.doing("planning a GEMM").and_then(|plan| unsafe { self.start(&plan, self.overlaps.get()) }))
-                    })*
-                    _ => None,
-                })
-            };
-        }
-        narrowest!(16 32 64 128)
+        // SAFETY: the caller meets the same contract.
+        (self.kernels.build() == Build::Sm90a).then(|| unsafe { self.stream_k(op) })?
     }
 }
 
@@ -287,7 +277,12 @@ impl Device for Cuda {
 
     unsafe fn repeat(&self, number: u64, ops: &[Op]) -> Result<()> {
         self.graphs.launch(number, &self.stream, |is_captured| {
-            self.overlaps.set(is_captured && self.kernels.build() == Build::Sm90a && gpu::keeps_its_weights(ops));
+            self.overlaps.set(
+                gpu::knob("K_OVERLAP", 1) == 1
+                    && is_captured
+                    && self.kernels.build() == Build::Sm90a
+                    && gpu::keeps_its_weights(ops),
+            );
             // SAFETY: the caller meets the same contract.
             let launched = unsafe { gpu::execute_all(self, ops) };
             self.overlaps.set(false);

@@ -40,6 +40,13 @@ pub(super) unsafe fn gemv(gpu: &impl Launcher, op: &AnyLinear, fusion: Fusion) -
     if op.linear.out.rows > knob("K_GEMV", 8) {
         return None;
     }
+    // SAFETY: the caller guarantees the contracts.
+    if let Some(launched) = unsafe { gpu.launch_native_gemv(op, fusion) } {
+        return Some(launched);
+    }
+    if knob("K_PORTABLE", 1) == 0 {
+        return None;
+    }
     by_format!(op, |BITS, IS_SPARSE| {
         let kernel = Gemv::<BITS, IS_SPARSE>::new(op, fusion, gpu.multiprocessors())?;
         // SAFETY: the caller guarantees the contracts, and the kernel is the one for this format.

@@ -5,7 +5,7 @@ mod linear;
 
 pub(super) use fusion::execute_all;
 use tb_kernels::ops::*;
-use tb_kernels::{Kernel, Workspace};
+use tb_kernels::{Fusion, Kernel, Workspace};
 #[cfg(feature = "cuda")]
 pub(super) use {fusion::keeps_its_weights, linear::by_format, linear::knob};
 
@@ -37,6 +37,16 @@ pub(super) trait Launcher {
     ///
     /// The operation meets its contract, its matrices lie in the arena, and none that it writes overlaps another.
     unsafe fn launch_native(&self, _: &Op) -> Option<Result<()>> {
+        None
+    }
+
+    /// The same for a linear layer of a few tokens, with the operations that are fused into it.
+    ///
+    /// # Safety
+    ///
+    /// All meet their contracts, and their matrices lie in the arena. What one of them writes overlaps only what
+    /// [`Fusion`] hands from one to the next.
+    unsafe fn launch_native_gemv(&self, _: &AnyLinear, _: Fusion) -> Option<Result<()>> {
         None
     }
 

@@ -1,0 +1,55 @@
+//! Plans and launches Hopper's kernels for linear layers of few tokens, which overlap the kernel before them.
+
+use cust::error::CudaResult;
+use tb_kernels::ops::{AnyLinear, GemvTma, StreamWgmma};
+use tb_kernels::{Entry, Fusion};
+
+use super::Cuda;
+use super::driver::tensor_map_of_width;
+use super::errors::Explain;
+use crate::backend::gpu::{Launcher, by_format};
+use crate::types::Result;
+
+impl Cuda {
+    /// # Safety
+    ///
+    /// The contract of [`Launcher::launch_native_gemv`] holds, and the build is Hopper's.
+    pub(super) unsafe fn gemv(&self, op: &AnyLinear, fusion: Fusion) -> Option<Result<()>> {
+        by_format!(op, |BITS, IS_SPARSE| {
+            let plan = GemvTma::<BITS, IS_SPARSE>::new(op, fusion, self.multiprocessors, tensor_map_of_width)?;
+            // SAFETY: the caller's contract, and the kernel is the one for this format.
+            Some(unsafe { self.launch_overlapping(plan) })
+        })
+    }
+
+    /// Launches the kernel with the narrowest tile that holds the tokens.
+    ///
+    /// # Safety
+    ///
+    /// The contract of [`Launcher::launch_native_stream_k`] holds, and the build is Hopper's.
+    pub(super) unsafe fn stream_k(&self, op: &AnyLinear) -> Option<Result<()>> {
+        macro_rules! narrowest {
+            ($($tokens:literal)*) => {
+                by_format!(op, |BITS, IS_SPARSE| {
+                    let (tokens, count) = (op.linear.out.rows.min(128), self.multiprocessors);
+                    $(if tokens <= $tokens && StreamWgmma::<BITS, IS_SPARSE, $tokens>::supports(op) {
+                        let plan = StreamWgmma::<BITS, IS_SPARSE, $tokens>::new(op, count, self.workspace(), tensor_map_of_width);
+                        // SAFETY: the caller's contract, and the kernel supports this layer.
+                        return Some(unsafe { self.launch_overlapping(plan) });
+                    })*
+                    None
+                })
+            };
+        }
+        narrowest!(16 32 64 128)
+    }
+
+    /// # Safety
+    ///
+    /// The contract of [`Self::launch_entry`] holds for the plan, and before it waits for its predecessor the kernel
+    /// reads only a layer's weights.
+    unsafe fn launch_overlapping<E: Entry>(&self, plan: CudaResult<E>) -> Result<()> {
+        // SAFETY: the caller's contract, and kernels overlap only where none writes such weights.
+        unsafe { self.start(&plan.doing("planning a layer")?, self.overlaps.get()) }
+    }
+}

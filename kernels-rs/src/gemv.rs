@@ -1,0 +1,320 @@
+//! A linear layer of a few tokens in any format, with the small operations around it, whatever loads its weights.
+//!
+//! Each multiprocessor has one block, which keeps the tokens in shared memory and takes 16 features at a time. Its warps
+//! split each tile of weights along K. Shared memory starts with their sums, then has a ring of tiles, then the tokens.
+
+use core::marker::PhantomData;
+
+use crate::expander::paired_like;
+use crate::gemv_fusion::Fusion;
+use crate::intrinsics::*;
+use crate::ops::AnyLinear;
+use crate::weight_tile::{Tiling, Variant, WeightTile};
+use crate::{CHUNK, DType, SLOTS};
+
+/// The warps that multiply, which are the block's first.
+pub const WARPS: u32 = 8;
+pub const THREADS: u32 = WARPS * WARP;
+const _: () = assert!(THREADS as usize == SLOTS, "a norm has a thread for each slot");
+/// The N of one `mma`.
+const MAX_TOKENS: u32 = 8;
+/// The warps' sums are kept for so many tokens and tiles together.
+const SUM_SLOTS: u32 = 8;
+/// The offset of the ring.
+pub const RING_AT: u32 = 4 * SUM_SLOTS * WARPS * 16;
+const _: () = assert!(SUM_SLOTS >= MAX_TOKENS && RING_AT >= 4 * THREADS, "there is room for a tile, and for a norm");
+/// A lane's inputs for one tile, 16 bytes for each 32 steps of K.
+type Inputs = [[u32; 4]; 8];
+/// A lane's sums, in parts that do not wait for each other.
+type Sums = [[f32; 4]; 4];
+
+/// The tiles for fields of `BITS`.
+#[derive(Clone, Copy, Debug)]
+pub struct Tiles<const BITS: u32, const IS_SPARSE: bool>;
+
+impl<const BITS: u32, const IS_SPARSE: bool> Tiling for Tiles<BITS, IS_SPARSE> {
+    const BITS: u32 = BITS;
+    const IS_SPARSE: bool = IS_SPARSE;
+    const ROWS: u32 = 16;
+    const MAX_DEPTH: u32 = 256 * WARPS;
+    const BOXES: u32 = WARPS;
+}
+
+/// What brings a block's tiles into shared memory, in the order of [`GemvPlan::for_tiles`] and along K.
+pub trait Feed {
+    /// Waits for the next tile, and gives its address.
+    ///
+    /// # Safety
+    ///
+    /// All [`THREADS`] call it, once for each tile.
+    unsafe fn wait(&mut self) -> u32;
+
+    /// Gives that tile back.
+    ///
+    /// # Safety
+    ///
+    /// All [`THREADS`] call it, after their last read of the tile.
+    #[inline(always)]
+    unsafe fn release(&mut self) {}
+}
+
+/// A layer and its grid.
+#[repr(C)]
+#[derive(Clone, Copy, Debug)]
+pub struct GemvPlan<T> {
+    pub op: AnyLinear,
+    fusion: Fusion,
+    pub blocks: u32,
+    /// The offset of the tokens in shared memory.
+    pub tokens_at: u32,
+    tiling: PhantomData<T>,
+}
+
+impl<T: Tiling> GemvPlan<T> {
+    /// Whether each lane expands 32 whole bytes of a row, which takes the fewest instructions. That leaves it with other
+    /// steps of K than `mma` expects, but a dot product may take its terms in any order.
+    const TAKES_WHOLE_WORDS: bool = T::BITS < 16 && !T::IS_SPARSE;
+    /// A warp's steps of K in a tile.
+    const WARP_DEPTH: u32 = T::DEPTH / WARPS;
+
+    /// Plans a layer in the tiles' format, with its tokens just before the `end` of shared memory. It gives the bytes that
+    /// are left for the ring too, or `None` if the layer has too many tokens or scales.
+    pub fn new(op: &AnyLinear, fusion: Fusion, multiprocessors: u32, end: u32) -> Option<(Self, u32)> {
+        let out = op.linear.out;
+        // Even idle blocks keep their places. Otherwise the next kernel would put two blocks on some multiprocessors.
+        let blocks = if out.rows * out.cols > 0 { multiprocessors } else { 0 };
+        let plan = Self { op: *op, fusion, blocks, tokens_at: 0, tiling: PhantomData };
+        let left = u64::from(end - RING_AT).checked_sub(out.rows * u64::from(plan.pitch()))? as u32;
+        let fits = out.rows <= MAX_TOKENS.into() && WeightTile::<T>::holds_scales(op);
+        fits.then_some((Self { tokens_at: RING_AT + left, ..plan }, left))
+    }
+
+    /// The tiles along the features.
+    #[inline(always)]
+    pub fn tiles(&self) -> u32 {
+        (self.op.linear.out.cols as u32).div_ceil(T::ROWS)
+    }
+
+    /// The tiles along K.
+    #[inline(always)]
+    pub fn steps(&self) -> u32 {
+        (self.op.linear.input.cols as u32).div_ceil(T::DEPTH)
+    }
+
+    /// Visits the numbers of this block's tiles of features.
+    #[inline(always)]
+    pub fn for_tiles(&self, mut visit: impl FnMut(u32)) {
+        let mut tile = block_index();
+        while tile < self.tiles() {
+            visit(tile);
+            tile += self.blocks;
+        }
+    }
+
+    /// The first of a tile's upper eight features and of its lower eight, which are their partners.
+    #[inline(always)]
+    pub fn first_features(&self, tile: u32) -> [u32; 2] {
+        let in_run = (self.fusion.gap / 8).max(1);
+        let upper = 8 * (tile + tile / in_run * in_run);
+        [upper, upper + self.fusion.gap]
+    }
+
+    /// The inputs of a token in shared memory, with zeros up to a warp's whole step.
+    #[inline(always)]
+    fn padded_depth(&self) -> u32 {
+        (self.op.linear.input.cols as u32).next_multiple_of(Self::WARP_DEPTH)
+    }
+
+    /// The bytes from one token to the next, which put two tokens in different banks.
+    #[inline(always)]
+    fn pitch(&self) -> u32 {
+        2 * self.padded_depth() + 64
+    }
+
+    #[inline(always)]
+    fn token_at(&self, token: u32) -> u32 {
+        shared_base() + self.tokens_at + token * self.pitch()
+    }
+
+    /// Puts a token's `index`-th eight inputs where the lanes find them as whole B fragments.
+    ///
+    /// # Safety
+    ///
+    /// The layer has that token, the inputs lie within its steps, and no other thread uses them before a barrier.
+    #[inline(always)]
+    unsafe fn place(&self, token: u32, index: u32, words: [u32; 4]) {
+        if !Self::TAKES_WHOLE_WORDS {
+            let first = self.token_at(token) + index / 4 * 64 + index % 4 * 4;
+            return (0..4).for_each(|lane| store_shared(first + 16 * lane as u32, words[lane]));
+        }
+        let (each, within) = (Self::WARP_DEPTH / 32, index % (Self::WARP_DEPTH / 8));
+        let place = index - within + within % each * 4 + within / each;
+        store_shared_128(self.token_at(token) + 16 * place, paired_like(self.op.levels, words));
+    }
+
+    /// Brings the tokens into shared memory, through the norm if there is one.
+    ///
+    /// # Safety
+    ///
+    /// All [`THREADS`] call it, under the contract of [`Self::run`].
+    #[inline(always)]
+    unsafe fn stage_tokens(&self) {
+        const IN_FLIGHT: usize = 6;
+        let (input, padded) = (self.op.linear.input.known(DType::Bf16), self.padded_depth() / CHUNK as u32);
+        let col = |index: u32| u64::from(index) * CHUNK as u64;
+        for token in 0..input.rows as u32 {
+            let mut first = thread_index();
+            if self.fusion.norm.out.is_present() {
+                let mut run = self.fusion.norm.run_at(token.into());
+                run.input = run.input.known(DType::F32);
+                let statistics = run.statistics_by_block();
+                while col(first) < input.cols {
+                    let (_, x) = run.results(col(first), statistics);
+                    let words = [0, 2, 4, 6].map(|pair| pack_bf16(x[pair], x[pair + 1]));
+                    self.place(token, first, words);
+                    if block_index() == 0 {
+                        store_128(input.at(token.into(), col(first)), words);
+                    }
+                    first += THREADS;
+                }
+            }
+            while first < padded {
+                let (index, mut words) = (|turn: usize| first + turn as u32 * THREADS, [[0; 4]; IN_FLIGHT]);
+                for turn in 0..IN_FLIGHT {
+                    if col(index(turn)) < input.cols {
+                        words[turn] = load_128(input.at(token.into(), col(index(turn))));
+                    }
+                }
+                for turn in 0..IN_FLIGHT {
+                    if index(turn) < padded {
+                        self.place(token, index(turn), words[turn]);
+                    }
+                }
+                first += IN_FLIGHT as u32 * THREADS;
+            }
+        }
+        sync_first::<THREADS>();
+    }
+
+    /// Multiplies a warp's part of a tile.
+    ///
+    /// # Safety
+    ///
+    /// The whole warp calls it on a filled tile, with its number and the layer's variant.
+    #[inline(always)]
+    unsafe fn multiply(sums: &mut Sums, variant: Variant, tile: WeightTile<T>, warp: u32, x: &Inputs) {
+        let runs = (T::FIELDS / WARPS / 32) as usize;
+        if Self::TAKES_WHOLE_WORDS {
+            let (byte, mut scales) = (32 * (4 * warp + variant.lane % 4), [0; 2]);
+            let words = [tile.fields(variant, 0, byte), tile.fields(variant, 0, byte + 16)];
+            for eight in 0..runs {
+                let expanders = tile.expanders(variant, 0, [byte * 8 / T::BITS, 8 * eight as u32], &mut scales);
+                let (word, x) = (eight * T::BITS as usize / 4, x[eight]);
+                let pairs = |row: usize| {
+                    expanders[row].all_pairs([words[word / 4][row][word % 4], words[word / 4][row][(word % 4) | 1]])
+                };
+                let [upper, lower] = [pairs(0), pairs(1)];
+                mma(&mut sums[eight % 2 * 2], [upper[0], lower[0], upper[1], lower[1]], [x[0], x[1]]);
+                mma(&mut sums[eight % 2 * 2 + 1], [upper[2], lower[2], upper[3], lower[3]], [x[2], x[3]]);
+            }
+            return;
+        }
+        for first in (0..runs / 2).map(|pair| 2 * pair) {
+            let a = tile.fragments(variant, 0, warp * runs as u32 + first as u32, 2);
+            for (even, run) in (0..2).map(|index| (2 * index, first + index)) {
+                if T::IS_SPARSE {
+                    let indices = tile.indices(variant, 0, warp * runs as u32 + run as u32);
+                    mma_sparse::<0>(&mut sums[even], a[even], x[2 * run], indices);
+                    mma_sparse::<1>(&mut sums[even + 1], a[even + 1], x[2 * run + 1], indices);
+                } else {
+                    mma(&mut sums[even], a[even], [x[run][0], x[run][1]]);
+                    mma(&mut sums[even + 1], a[even + 1], [x[run][2], x[run][3]]);
+                }
+            }
+        }
+    }
+
+    /// Where a warp has the sums of a pair of features.
+    #[inline(always)]
+    fn sums_at(slot: u32, warp: u32, pair: u32) -> SharedFloats {
+        SharedFloats(shared_base()).skip((slot * WARPS + warp) * 16 + 2 * pair)
+    }
+
+    /// Adds up the warps' sums in so many slots, in order, and stores them. The last slots are those of `tile`.
+    ///
+    /// # Safety
+    ///
+    /// All [`THREADS`] call it, under the contract of [`Self::run`], after each warp has filled those slots.
+    #[inline(always)]
+    unsafe fn store(&self, tile: u32, slots: u32) {
+        let (tokens, slot, pair) = ((self.op.linear.out.rows as u32).max(1), thread_index() / 8, thread_index() % 8);
+        sync_first::<THREADS>();
+        let mut sums = [0.0; 2];
+        if slot < slots {
+            let of_warps = (0..WARPS).map(|warp| Self::sums_at(slot, warp, pair).get2(0));
+            sums = of_warps.fold(sums, |sums, [upper, lower]| [sums[0] + upper, sums[1] + lower]);
+        }
+        sync_first::<THREADS>();
+        if slot < slots {
+            let feature = self.first_features(tile - (slots - 1 - slot) / tokens * self.blocks)[0] + pair;
+            self.fusion.finish(
+                &self.op.linear,
+                (slot % tokens).into(),
+                feature,
+                sums.map(|sum| sum * self.op.factor()),
+            );
+        }
+    }
+
+    /// Computes the block's features.
+    ///
+    /// # Safety
+    ///
+    /// The block's first [`THREADS`] call it, with the shared memory of the plan. The layer and what is fused into it
+    /// meet their contracts once the kernel before this one has ended.
+    #[inline(always)]
+    pub unsafe fn run(&self, mut feed: impl Feed) {
+        self.fusion.norm.prefetch_by_block();
+        wait_for_prior_grid();
+        if block_index() >= self.tiles() {
+            return;
+        }
+        self.stage_tokens();
+        let (warp, tokens, mut slots) = (uniform_warp(), self.op.linear.out.rows as u32, 0);
+        // The lanes of tokens that are not there skip their loads. No sum of another token depends on them.
+        let (own_inputs, mut x) = (self.token_at(lane() / 4) + lane() % 4 * 16, Inputs::default());
+        self.for_tiles(|tile| {
+            let mut sums = Sums::default();
+            WeightTile::<T>::specialized(
+                &self.op,
+                #[inline(always)]
+                |variant| {
+                    for step in 0..self.steps() {
+                        let first = step * T::DEPTH + warp * Self::WARP_DEPTH;
+                        let is_inside = first < self.op.linear.input.cols as u32;
+                        if is_inside && lane() / 4 < tokens {
+                            let load = |run: u32| x[run as usize] = load_shared_128(own_inputs + 2 * first + 64 * run);
+                            (0..Self::WARP_DEPTH / 32).for_each(load);
+                        }
+                        let weights = WeightTile::new(&self.op, feed.wait(), step);
+                        if is_inside {
+                            Self::multiply(&mut sums, variant, weights, warp, &x);
+                        }
+                        feed.release();
+                    }
+                },
+            );
+            for index in 0..4 {
+                let sum = (sums[0][index] + sums[1][index]) + (sums[2][index] + sums[3][index]);
+                let token = lane() % 4 * 2 + index as u32 % 2;
+                if token < tokens {
+                    Self::sums_at(slots + token, warp, lane() / 4).set(index as u32 / 2, sum);
+                }
+            }
+            slots += tokens;
+            if slots + tokens > SUM_SLOTS || tile + self.blocks >= self.tiles() {
+                self.store(tile, core::mem::take(&mut slots));
+            }
+        });
+    }
+}
