@@ -311,6 +311,10 @@ impl Cases {
             let [seeds, tokens] = [(); 2].map(|()| a.matrix(U32, slice, 1));
             Sample { logits: a.matrix(F32, slice, VOCABULARY), seeds, tokens, position: 1 }
         });
+        self.add(format!("1 x {VOCABULARY}"), Work::Bytes(4 * VOCABULARY), |a| {
+            let [tokens, positions, shown] = [(); 3].map(|()| a.matrix(U32, 1, 1));
+            Greedy { logits: a.matrix(F32, 1, VOCABULARY), tokens, positions, shown, position: 1 }
+        });
         self.add(format!("{slice} x {VOCABULARY}"), Work::Bytes(10 * slice * VOCABULARY), |a| {
             let [student, teacher, gradient] = [F32, F32, Bf16].map(|dtype| a.matrix(dtype, slice, VOCABULARY));
             KlDivergence { student, teacher, results: a.matrix(F32, slice, 2), gradient }

@@ -5,8 +5,8 @@
 
 use core::marker::PhantomData;
 
-use crate::expander::paired_like;
 use crate::gemv_fusion::Fusion;
+use crate::gemv_words::{self, START_SPAN};
 use crate::intrinsics::*;
 use crate::ops::AnyLinear;
 use crate::weight_tile::{Tiling, Variant, WeightTile};
@@ -71,8 +71,7 @@ pub struct GemvPlan<T> {
 }
 
 impl<T: Tiling> GemvPlan<T> {
-    /// Whether each lane expands 32 whole bytes of a row, which takes the fewest instructions. That leaves it with other
-    /// steps of K than `mma` expects, but a dot product may take its terms in any order.
+    /// Whether [`gemv_words`] multiplies. Otherwise the weights become the usual fragments.
     const TAKES_WHOLE_WORDS: bool = T::BITS < 16 && !T::IS_SPARSE;
     /// A warp's steps of K in a tile.
     const WARP_DEPTH: u32 = T::DEPTH / WARPS;
@@ -85,7 +84,8 @@ impl<T: Tiling> GemvPlan<T> {
         let blocks = if out.rows * out.cols > 0 { multiprocessors } else { 0 };
         let plan = Self { op: *op, fusion, blocks, tokens_at: 0, tiling: PhantomData };
         let left = u64::from(end - RING_AT).checked_sub(out.rows * u64::from(plan.pitch()))? as u32;
-        let fits = out.rows <= MAX_TOKENS.into() && WeightTile::<T>::holds_scales(op);
+        let most = if Self::TAKES_WHOLE_WORDS { gemv_words::MAX_TOKENS } else { MAX_TOKENS };
+        let fits = out.rows <= most.into() && WeightTile::<T>::holds_scales(op);
         fits.then_some((Self { tokens_at: RING_AT + left, ..plan }, left))
     }
 
@@ -119,16 +119,17 @@ impl<T: Tiling> GemvPlan<T> {
         [upper, upper + self.fusion.gap]
     }
 
-    /// The inputs of a token in shared memory, with zeros up to a warp's whole step.
+    /// The inputs of a token in shared memory, with zeros up to a whole number for each warp that stages them.
     #[inline(always)]
     fn padded_depth(&self) -> u32 {
-        (self.op.linear.input.cols as u32).next_multiple_of(Self::WARP_DEPTH)
+        (self.op.linear.input.cols as u32).next_multiple_of(WARP * CHUNK as u32)
     }
 
-    /// The bytes from one token to the next, which put two tokens in different banks.
+    /// The bytes from one token to the next, which put two tokens in different banks. Any starts follow its inputs.
     #[inline(always)]
     fn pitch(&self) -> u32 {
-        2 * self.padded_depth() + 64
+        let starts = if Self::TAKES_WHOLE_WORDS { 4 * self.padded_depth() / START_SPAN } else { 0 };
+        2 * self.padded_depth() + (starts | 64)
     }
 
     #[inline(always)]
@@ -140,7 +141,7 @@ impl<T: Tiling> GemvPlan<T> {
     ///
     /// # Safety
     ///
-    /// The layer has that token, the inputs lie within its steps, and no other thread uses them before a barrier.
+    /// The whole warp calls it, with consecutive inputs of a token of the layer. No other thread uses them before a barrier.
     #[inline(always)]
     unsafe fn place(&self, token: u32, index: u32, words: [u32; 4]) {
         if !Self::TAKES_WHOLE_WORDS {
@@ -149,54 +150,78 @@ impl<T: Tiling> GemvPlan<T> {
         }
         let (each, within) = (Self::WARP_DEPTH / 32, index % (Self::WARP_DEPTH / 8));
         let place = index - within + within % each * 4 + within / each;
-        store_shared_128(self.token_at(token) + 16 * place, paired_like(self.op.levels, words));
+        store_shared_128(self.token_at(token) + 16 * place, gemv_words::lifted(self.op.levels, words));
+        let start = gemv_words::start::<T>(self.op.levels, WeightTile::<T>::span(&self.op), words);
+        if index.is_multiple_of(2) {
+            store_shared(self.starts_at(token, index * CHUNK as u32), start.to_bits());
+        }
     }
 
-    /// Brings the tokens into shared memory, through the norm if there is one.
+    #[inline(always)]
+    fn starts_at(&self, token: u32, input: u32) -> u32 {
+        self.token_at(token) + 2 * self.padded_depth() + 4 * (input / START_SPAN)
+    }
+
+    /// Brings a token into shared memory.
     ///
     /// # Safety
     ///
-    /// All [`THREADS`] call it, under the contract of [`Self::run`].
+    /// All [`THREADS`] call it with a token of the layer, under the contract of [`Self::run`].
     #[inline(always)]
-    unsafe fn stage_tokens(&self) {
+    unsafe fn stage(&self, token: u32) {
         const IN_FLIGHT: usize = 6;
-        let (input, padded) = (self.op.linear.input.known(DType::Bf16), self.padded_depth() / CHUNK as u32);
-        let col = |index: u32| u64::from(index) * CHUNK as u64;
-        for token in 0..input.rows as u32 {
-            let mut first = thread_index();
-            if self.fusion.norm.out.is_present() {
-                let mut run = self.fusion.norm.run_at(token.into());
-                run.input = run.input.known(DType::F32);
-                let statistics = run.statistics_by_block();
-                while col(first) < input.cols {
-                    let (_, x) = run.results(col(first), statistics);
-                    let words = [0, 2, 4, 6].map(|pair| pack_bf16(x[pair], x[pair + 1]));
-                    self.place(token, first, words);
-                    if block_index() == 0 {
-                        store_128(input.at(token.into(), col(first)), words);
-                    }
-                    first += THREADS;
+        let (input, mut first) = (self.op.linear.input.known(DType::Bf16), fresh_thread_index());
+        let is_placed = |index: u32| index < self.padded_depth() / CHUNK as u32;
+        while is_placed(first) {
+            let (index, mut words) = (|turn: usize| first + turn as u32 * THREADS, [[0; 4]; IN_FLIGHT]);
+            for turn in 0..IN_FLIGHT {
+                let col = u64::from(index(turn)) * CHUNK as u64;
+                if col < input.cols {
+                    words[turn] = load_128(input.at(token.into(), col));
                 }
             }
-            while first < padded {
-                let (index, mut words) = (|turn: usize| first + turn as u32 * THREADS, [[0; 4]; IN_FLIGHT]);
-                for turn in 0..IN_FLIGHT {
-                    if col(index(turn)) < input.cols {
-                        words[turn] = load_128(input.at(token.into(), col(index(turn))));
-                    }
+            // A loop that is not unrolled, because code that runs once costs more to fetch than to run.
+            for _ in 0..IN_FLIGHT as u32 * u32::from(fresh_thread_index() < THREADS) {
+                if is_placed(first) {
+                    self.place(token, first, words[0]);
                 }
-                for turn in 0..IN_FLIGHT {
-                    if index(turn) < padded {
-                        self.place(token, index(turn), words[turn]);
-                    }
-                }
-                first += IN_FLIGHT as u32 * THREADS;
+                (words, first) = (core::array::from_fn(|turn| words[(turn + 1) % IN_FLIGHT]), first + THREADS);
             }
         }
-        sync_first::<THREADS>();
     }
 
-    /// Multiplies a warp's part of a tile.
+    /// The same through the norm, whose result the first block also stores.
+    ///
+    /// # Safety
+    ///
+    /// The contract of [`Self::stage`] holds, and there is a norm.
+    #[inline(always)]
+    unsafe fn stage_normed(&self, token: u32) {
+        let (run, mut index) = (self.fusion.norm.whole_row(token.into()), fresh_thread_index());
+        let col = |index: u32| u64::from(index) * CHUNK as u64;
+        // Two chunks are always on their way, the first while the statistics are found.
+        let fetch = |index: u32| run.aligned_operands(col(index).min(run.input.cols - CHUNK as u64));
+        let mut fetched = [fetch(index), fetch(index + THREADS)];
+        let statistics = run.statistics_by_block();
+        while index < self.padded_depth() / CHUNK as u32 {
+            let (operands, mut words) = (fetched[0], [0; 4]);
+            fetched[0] = fetched[1];
+            if col(index + 2 * THREADS) < run.input.cols {
+                fetched[1] = fetch(index + 2 * THREADS);
+            }
+            if col(index) < run.input.cols {
+                let (_, x) = run.results(col(index), operands, statistics);
+                words = [0, 2, 4, 6].map(|pair| pack_bf16(x[pair], x[pair + 1]));
+                if block_index() == 0 {
+                    store_128(run.out.known(DType::Bf16).at(0, col(index)), words);
+                }
+            }
+            self.place(token, index, words);
+            index += THREADS;
+        }
+    }
+
+    /// Multiplies a warp's part of a tile, as the usual fragments.
     ///
     /// # Safety
     ///
@@ -204,21 +229,6 @@ impl<T: Tiling> GemvPlan<T> {
     #[inline(always)]
     unsafe fn multiply(sums: &mut Sums, variant: Variant, tile: WeightTile<T>, warp: u32, x: &Inputs) {
         let runs = (T::FIELDS / WARPS / 32) as usize;
-        if Self::TAKES_WHOLE_WORDS {
-            let (byte, mut scales) = (32 * (4 * warp + variant.lane % 4), [0; 2]);
-            let words = [tile.fields(variant, 0, byte), tile.fields(variant, 0, byte + 16)];
-            for eight in 0..runs {
-                let expanders = tile.expanders(variant, 0, [byte * 8 / T::BITS, 8 * eight as u32], &mut scales);
-                let (word, x) = (eight * T::BITS as usize / 4, x[eight]);
-                let pairs = |row: usize| {
-                    expanders[row].all_pairs([words[word / 4][row][word % 4], words[word / 4][row][(word % 4) | 1]])
-                };
-                let [upper, lower] = [pairs(0), pairs(1)];
-                mma(&mut sums[eight % 2 * 2], [upper[0], lower[0], upper[1], lower[1]], [x[0], x[1]]);
-                mma(&mut sums[eight % 2 * 2 + 1], [upper[2], lower[2], upper[3], lower[3]], [x[2], x[3]]);
-            }
-            return;
-        }
         for first in (0..runs / 2).map(|pair| 2 * pair) {
             let a = tile.fragments(variant, 0, warp * runs as u32 + first as u32, 2);
             for (even, run) in (0..2).map(|index| (2 * index, first + index)) {
@@ -240,6 +250,32 @@ impl<T: Tiling> GemvPlan<T> {
         SharedFloats(shared_base()).skip((slot * WARPS + warp) * 16 + 2 * pair)
     }
 
+    /// Puts a warp's sums of a tile into the slots from `first` on.
+    ///
+    /// # Safety
+    ///
+    /// The whole warp calls it with its number, and there is a free slot for each token.
+    #[inline(always)]
+    unsafe fn keep(&self, sums: Sums, first: u32, warp: u32) {
+        let lane = fresh_thread_index() % WARP;
+        let put = |token: u32, half: usize, sum: f32| {
+            if token < self.op.linear.out.rows as u32 {
+                Self::sums_at(first + token, warp, lane / 4).set(half as u32, sum);
+            }
+        };
+        if Self::TAKES_WHOLE_WORDS {
+            // Two neighbours trade, so that each has the whole sum of one row.
+            let [upper, lower] = [sums[0][0] + sums[0][1], sums[0][2] + sums[0][3]];
+            let is_lower = lane % 2 == 1;
+            let sum = select(is_lower, lower, upper) + shuffle_xor(select(is_lower, upper, lower), 1);
+            return put(lane % 4 / 2, is_lower.into(), sum);
+        }
+        for index in 0..4 {
+            let sum = (sums[0][index] + sums[1][index]) + (sums[2][index] + sums[3][index]);
+            put(lane % 4 * 2 + index as u32 % 2, index / 2, sum);
+        }
+    }
+
     /// Adds up the warps' sums in so many slots, in order, and stores them. The last slots are those of `tile`.
     ///
     /// # Safety
@@ -247,7 +283,8 @@ impl<T: Tiling> GemvPlan<T> {
     /// All [`THREADS`] call it, under the contract of [`Self::run`], after each warp has filled those slots.
     #[inline(always)]
     unsafe fn store(&self, tile: u32, slots: u32) {
-        let (tokens, slot, pair) = ((self.op.linear.out.rows as u32).max(1), thread_index() / 8, thread_index() % 8);
+        let (tokens, slot, pair) =
+            ((self.op.linear.out.rows as u32).max(1), fresh_thread_index() / 8, fresh_thread_index() % 8);
         sync_first::<THREADS>();
         let mut sums = [0.0; 2];
         if slot < slots {
@@ -279,38 +316,45 @@ impl<T: Tiling> GemvPlan<T> {
         if block_index() >= self.tiles() {
             return;
         }
-        self.stage_tokens();
         let (warp, tokens, mut slots) = (uniform_warp(), self.op.linear.out.rows as u32, 0);
-        // The lanes of tokens that are not there skip their loads. No sum of another token depends on them.
-        let (own_inputs, mut x) = (self.token_at(lane() / 4) + lane() % 4 * 16, Inputs::default());
+        let position = self.fusion.position((thread_index() / 8 % tokens.max(1)).into());
+        for token in 0..tokens {
+            if self.fusion.norm.out.is_present() { self.stage_normed(token) } else { self.stage(token) }
+        }
+        self.fusion.prefetch_angles(position);
+        sync_first::<THREADS>();
+        // A lane that has no inputs keeps its zeros.
+        let mut x = Inputs::default();
         self.for_tiles(|tile| {
             let mut sums = Sums::default();
             WeightTile::<T>::specialized(
                 &self.op,
                 #[inline(always)]
                 |variant| {
+                    let lane = variant.lane;
+                    let (gives, token) =
+                        if Self::TAKES_WHOLE_WORDS { gemv_words::own_column(lane) } else { (true, lane / 4) };
+                    let own_inputs = self.token_at(token) + lane % 4 * 16;
+                    let own_starts = self.starts_at((lane % 4 / 2).min(tokens - 1), 0);
                     for step in 0..self.steps() {
                         let first = step * T::DEPTH + warp * Self::WARP_DEPTH;
                         let is_inside = first < self.op.linear.input.cols as u32;
-                        if is_inside && lane() / 4 < tokens {
+                        if is_inside && gives && token < tokens {
                             let load = |run: u32| x[run as usize] = load_shared_128(own_inputs + 2 * first + 64 * run);
                             (0..Self::WARP_DEPTH / 32).for_each(load);
                         }
                         let weights = WeightTile::new(&self.op, feed.wait(), step);
-                        if is_inside {
+                        if is_inside && Self::TAKES_WHOLE_WORDS {
+                            let starts = own_starts + 4 * (first / START_SPAN);
+                            gemv_words::multiply(&mut sums, variant, weights, warp, &x, starts);
+                        } else if is_inside {
                             Self::multiply(&mut sums, variant, weights, warp, &x);
                         }
                         feed.release();
                     }
                 },
             );
-            for index in 0..4 {
-                let sum = (sums[0][index] + sums[1][index]) + (sums[2][index] + sums[3][index]);
-                let token = lane() % 4 * 2 + index as u32 % 2;
-                if token < tokens {
-                    Self::sums_at(slots + token, warp, lane() / 4).set(index as u32 / 2, sum);
-                }
-            }
+            self.keep(sums, slots, warp);
             slots += tokens;
             if slots + tokens > SUM_SLOTS || tile + self.blocks >= self.tiles() {
                 self.store(tile, core::mem::take(&mut slots));

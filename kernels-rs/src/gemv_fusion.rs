@@ -53,7 +53,11 @@ impl Fusion {
 
     /// Adds a norm of f32 rows that computes the layer's input, if that is what this one does.
     pub fn with_norm(self, layer: &Linear, norm: Norm) -> Option<Self> {
-        let is_plain = norm.input.is_present() && !norm.normalized.is_present() && !norm.scales.is_present();
+        let is_plain = norm.input.is_present()
+            && norm.input.has_aligned_rows()
+            && norm.gain.has_aligned_rows()
+            && !norm.normalized.is_present()
+            && !norm.scales.is_present();
         let fits =
             norm.input.dtype == DType::F32 && norm.gain.cols == norm.out.cols && is_same(&norm.out, &layer.input);
         (is_plain && fits).then_some(Self { norm, ..self })
@@ -79,15 +83,39 @@ impl Fusion {
         self.with_gap(layer, rope.angles.cols / 2).filter(|_| fits).map(|this| Self { rope, ..this })
     }
 
-    /// Adds a store of some of the output's columns, if this is one.
+    /// Adds a store of some of the output's columns at the positions of the RoPE, if this is one.
     pub fn with_store(self, layer: &Linear, store: KvCacheStore) -> Option<Self> {
-        first_column(&store.source, &layer.out).map(|first| Self { store, first_cached: first as u32, ..self })
+        let first = first_column(&store.source, &layer.out).filter(|_| is_same(&store.positions, &self.rope.positions));
+        first.map(|first| Self { store, first_cached: first as u32, ..self })
     }
 
     fn with_gap(self, layer: &Linear, gap: u64) -> Option<Self> {
         let is_free = !self.activate.out.is_present() && !self.rope.heads.is_present();
         let fits = gap > 0 && gap.is_multiple_of(USUAL_GAP.into()) && layer.out.cols.is_multiple_of(2 * gap);
         (is_free && fits).then_some(Self { gap: gap as u32, ..self })
+    }
+
+    /// A token's position, if there is a RoPE.
+    ///
+    /// # Safety
+    ///
+    /// The positions are live, and have this token.
+    #[inline(always)]
+    pub(crate) unsafe fn position(&self, token: u64) -> u32 {
+        if self.rope.heads.is_present() { self.rope.positions.known(DType::U32).bits(token, 0) } else { 0 }
+    }
+
+    /// Starts bringing the angles of a position into L2. Each eight threads have the same one.
+    ///
+    /// # Safety
+    ///
+    /// The angles are allocated.
+    #[inline(always)]
+    pub(crate) unsafe fn prefetch_angles(&self, position: u32) {
+        let (angles, col) = (self.rope.angles.known(DType::F32), u64::from(thread_index() % 8 * 32));
+        if u64::from(position) < angles.rows && col < angles.cols && thread_index() < 64 {
+            prefetch_line(angles.at(position.into(), col));
+        }
     }
 
     /// Stores the sums of a feature and of its partner, and all that follows from them.
@@ -101,6 +129,7 @@ impl Fusion {
         if layer.out.dtype == DType::F32 {
             return (0..2).for_each(|half| layer.put(token, features[half], sums[half]));
         }
+        let position = self.position(token);
         let rounded = |value: f32| f32::from_bits(pack_bf16(0.0, value));
         let mut values = sums.map(rounded);
         for half in 0..2 {
@@ -114,7 +143,7 @@ impl Fusion {
         }
         if features[0] < self.rope.heads.cols {
             let angles = self.rope.angles.known(DType::F32);
-            let position = self.rope.positions.known(DType::U32).bits(token, 0) % (angles.rows as u32).max(1);
+            let position = position % (angles.rows as u32).max(1);
             let col = feature % self.gap.max(1);
             let ([x, y], [cos, sin]) =
                 (values, [col, col + self.gap].map(|col| angles.get(position.into(), col.into())));
@@ -126,7 +155,6 @@ impl Fusion {
             }
             let (store, col) = (&self.store, features[half].wrapping_sub(self.first_cached.into()));
             if col < store.source.cols {
-                let position = store.positions.known(DType::U32).bits(token, 0);
                 if position < store.capacity {
                     let row = token * u64::from(store.capacity) + u64::from(position);
                     store.cache.known(DType::Bf16).set(row, col, values[half]);

@@ -28,6 +28,7 @@ mod expander;
 mod flash;
 mod gemv;
 mod gemv_fusion;
+mod gemv_words;
 mod intrinsics;
 mod levels;
 pub mod math;

@@ -6,7 +6,7 @@
 
 use core::marker::PhantomData;
 
-use crate::expander::Expander;
+use crate::expander::scaled_pairs;
 use crate::intrinsics::*;
 use crate::levels::{Levels, group_shift};
 use crate::matrix::{DType, Matrix};
@@ -55,7 +55,7 @@ pub trait Tiling: Copy {
 pub struct Variant {
     pub levels: Levels,
     /// So many neighbouring fields share their scale, or more.
-    span: u32,
+    pub span: u32,
     /// Read anew in each variant, whose addresses would otherwise all be computed ahead and held in registers.
     pub lane: u32,
 }
@@ -98,28 +98,47 @@ impl<T: Tiling> WeightTile<T> {
         Ok([map(0)?, map(1)?, map(2)?])
     }
 
+    /// The spans that a kernel is compiled for, from the widest down. Groups of 64 are usual, and GGUF's have 32.
+    const SPANS: [u32; 3] = {
+        let narrowest = if T::FIELDS <= 16 * T::SCALES { 16 } else { 32 };
+        [64 >> T::IS_SPARSE as u32, if T::BITS == 4 { 32 } else { narrowest }, narrowest]
+    };
+
+    /// The span of a layer's variant.
+    #[inline(always)]
+    pub fn span(op: &AnyLinear) -> u32 {
+        let ([wide, middle, narrow], group) = (Self::SPANS, 1 << Self::new(op, 0, 0).shift);
+        if group >= wide {
+            wide
+        } else if group >= middle {
+            middle
+        } else {
+            narrow
+        }
+    }
+
     /// Calls `work` in a branch of its own for each variant of the format, and takes the layer's.
     #[inline(always)]
     pub fn specialized(op: &AnyLinear, mut work: impl FnMut(Variant)) {
-        let (shift, usual, other) = match T::BITS {
-            16 => return work(Variant::new(op.levels, 64)),
-            8 => (Self::new(op, 0, 0).shift, Levels::Int8, Levels::Fp8),
-            _ => (Self::new(op, 0, 0).shift, Levels::Int4, Levels::Iq4),
-        };
-        // Groups of 64 are the usual ones, and those of 32 are GGUF's.
-        let (wide, has_narrow) = (64 >> T::IS_SPARSE as u32, T::FIELDS <= 16 * T::SCALES);
+        let ([wide, middle, narrow], span) = (Self::SPANS, Self::span(op));
         macro_rules! by_span {
             ($levels:expr) => {
-                if 1 << shift >= wide {
+                if span == wide {
                     work(Variant::new($levels, wide))
-                } else if !has_narrow || (T::BITS == 4 && !T::IS_SPARSE && shift == 5) {
-                    work(Variant::new($levels, 32))
+                } else if middle != wide && (span == middle || middle == narrow) {
+                    work(Variant::new($levels, middle))
                 } else {
-                    work(Variant::new($levels, 16))
+                    work(Variant::new($levels, narrow))
                 }
             };
         }
-        if op.levels == other { by_span!(other) } else { by_span!(usual) }
+        match T::BITS {
+            4 if op.levels == Levels::Iq4 => by_span!(Levels::Iq4),
+            4 => by_span!(Levels::Int4),
+            8 if op.levels == Levels::Fp8 => by_span!(Levels::Fp8),
+            8 => by_span!(Levels::Int8),
+            _ => work(Variant::new(op.levels, wide)),
+        }
     }
 
     #[inline(always)]
@@ -210,31 +229,20 @@ impl<T: Tiling> WeightTile<T> {
         self.own_rows(variant.lane, 0, top, byte).map(|address| load_shared_128(address))
     }
 
-    /// The expanders of a field's group in the lane's two rows, given those of the fields just before it. `ahead` is a
-    /// constant: the distance from a field that starts a group, or that the tile has no scale before.
+    /// The bits of a field's scale, in the lane's two rows.
     ///
     /// # Safety
     ///
     /// The tile is filled and quantized, and has that field in the 16 rows from `top` on. 16 divides `top`.
     #[inline(always)]
-    pub unsafe fn expanders(
-        self,
-        variant: Variant,
-        top: u32,
-        [first, ahead]: [u32; 2],
-        before: &mut [u32; 2],
-    ) -> [Expander; 2] {
-        if ahead.is_multiple_of(variant.span) {
-            // Of the two terms, only one changes from tile to tile and only the other from field to field.
-            let [earlier, within] =
-                [((self.step * T::FIELDS) >> self.shift) % T::SCALES, (first + ahead) >> self.shift];
-            let rows = match T::SCALES {
-                8 => self.own_rows(variant.lane, 2, top, 0).map(|row| row + 2 * earlier + 2 * within),
-                _ => self.own_rows(variant.lane, 2, top, 2 * (earlier + within)),
-            };
-            *before = rows.map(|address| load_shared_16(address));
-        }
-        before.map(|scale| Expander::new(variant.levels, scale))
+    pub unsafe fn scales(self, variant: Variant, top: u32, field: u32) -> [u32; 2] {
+        // Of the two terms, only one changes from tile to tile and only the other from field to field.
+        let [earlier, within] = [((self.step * T::FIELDS) >> self.shift) % T::SCALES, field >> self.shift];
+        let rows = match T::SCALES {
+            8 => self.own_rows(variant.lane, 2, top, 0).map(|row| row + 2 * earlier + 2 * within),
+            _ => self.own_rows(variant.lane, 2, top, 2 * (earlier + within) % BOX_WIDTH),
+        };
+        rows.map(|address| load_shared_16(address))
     }
 
     /// The A fragments of one or two runs of 16 rows, from the `first` run on.
@@ -252,13 +260,16 @@ impl<T: Tiling> WeightTile<T> {
                 let own = self.at(0, variant.lane % 16, byte + variant.lane / 16 * 16);
                 all[index] = ldmatrix::<false>(own + top * T::WIDTHS[0].min(BOX_WIDTH));
             } else {
-                let expanders = self.expanders(variant, top, [32 * first, 16 * index as u32], &mut scales);
+                if (16 * index as u32).is_multiple_of(variant.span) {
+                    scales = self.scales(variant, top, 32 * first + 16 * index as u32);
+                }
                 words = if T::BITS == 4 && index % 2 == 1 {
                     words.map(|[_, _, c, d]| [c, d, 0, 0])
                 } else {
                     self.fields(variant, top, byte)
                 };
-                let [upper, lower] = [expanders[0].own_pairs(words[0]), expanders[1].own_pairs(words[1])];
+                let pairs = |row: usize| scaled_pairs(variant.levels, scales[row], variant.lane, words[row]);
+                let [upper, lower] = [pairs(0), pairs(1)];
                 all[index] = [upper[0], lower[0], upper[1], lower[1]];
             }
         }

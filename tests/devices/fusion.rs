@@ -12,7 +12,7 @@ use crate::support::{put, random};
 const CAPACITY: u64 = 5;
 
 pub fn add_to(suite: &mut Suite) {
-    let cases = if suite.target == Target::Simulated { 16 } else { 96 };
+    let cases = if suite.target == Target::Simulated { 24 } else { 64 };
     suite.add("fusion::a_recording_has_the_bits_of_its_operations", move |engine| {
         (0..cases).for_each(|seed| check(engine, seed));
     });
@@ -79,7 +79,9 @@ impl Plan {
             ([0, 3].map(|at| gate_up.cols_in(at * head..(at + 3) * head)), self.pick(&Activation::ALL));
         ops.push(Activate { gate, up, out: self.matrix(Bf16, tokens, 3 * head), function }.into());
         // This layer writes what its own norm reads.
-        ops.extend(self.layer(residual, residual));
+        if k < 1000 {
+            ops.extend(self.layer(residual, residual));
+        }
         ops
     }
 

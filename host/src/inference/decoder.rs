@@ -1,10 +1,18 @@
 //! Prefill and the decode step of a batch of sequences. On a GPU, a step is one CUDA graph.
 
+use std::ops::Range;
+
+use tb_kernels::ops::Greedy;
+
 use super::kv_cache::KvCache;
+use super::sampling::overflow;
 use crate::device::{Arena, Engine, Recording, View};
 use crate::formats::Checkpoint;
 use crate::model::{Activations, Head, KernelPolicy, KvAccess, Network, Pass, RopeTables, Spec, Transfer};
 use crate::types::{DType, Matrix, Result};
+
+/// The most greedy steps that a GPU takes before the host sees their tokens. A sequence may end that many steps late.
+const GREEDY_STEPS: u64 = 8;
 
 /// The most that a [`Decoder`] takes.
 #[derive(Clone, Copy)]
@@ -28,6 +36,8 @@ pub struct Decoder {
     logits: Matrix,
     /// The sequences' newest tokens and then their positions, together so that a step takes one upload.
     step_inputs: Matrix,
+    /// The tokens of some greedy steps, one step after another.
+    shown: Matrix,
 }
 
 /// The weights that a decoder runs.
@@ -70,6 +80,7 @@ impl Decoder {
             normed: arena.matrix(DType::Bf16, sequences, spec.hidden_size),
             logits: Head::plan_logits(arena, spec, DType::F32, sequences),
             step_inputs: arena.matrix(DType::U32, 2 * sequences, 1),
+            shown: arena.matrix(DType::U32, GREEDY_STEPS * sequences, 1),
         }
     }
 
@@ -120,6 +131,39 @@ impl DecodeSession<'_> {
         let inputs = [tokens, &vec![position as u32; tokens.len()]].concat();
         self.pass.engine.upload(self.decoder.step_inputs.top(2 * self.sequences), &inputs)?;
         self.step()
+    }
+
+    /// Gives each sequence its likeliest tokens at these positions. `take` sees those of each position, until it gives
+    /// false. The last tokens are not read, so the logits that follow them are not computed.
+    pub(super) fn continue_greedily(
+        &self,
+        positions: Range<u64>,
+        mut take: impl FnMut(&[u32]) -> Result<bool>,
+    ) -> Result<()> {
+        let (engine, count, mut first) = (self.pass.engine, self.sequences, positions.start);
+        let most = if engine.info().is_gpu { GREEDY_STEPS } else { 1 };
+        while first < positions.end {
+            // The first tokens are shown one by one, so that a short answer is not late.
+            let steps = (first - positions.start).clamp(1, most).min(positions.end - first);
+            for (step, position) in (0..steps).zip(first..) {
+                let shown = self.decoder.shown.rows_in(step * count..(step + 1) * count);
+                let (logits, tokens) = (self.logits(), self.tokens());
+                engine.run(Greedy { logits, tokens, positions: self.positions(), shown, position: position as u32 })?;
+                if position + 1 < positions.end {
+                    self.step()?;
+                }
+            }
+            for tokens in engine.fetch(self.decoder.shown.top(steps * count))?.chunks(count as usize) {
+                if tokens.contains(&Greedy::OVERFLOW) {
+                    return Err(overflow());
+                }
+                if !take(tokens)? {
+                    return Ok(());
+                }
+            }
+            first += steps;
+        }
+        Ok(())
     }
 
     /// Adds the tokens that are in [`Self::tokens`], at [`Self::positions`].

@@ -1,4 +1,5 @@
-//! Continues one prompt at a time, with the whole model on the device. The host draws each token.
+//! Continues one prompt at a time, with the whole model on the device. The host draws each token, unless that
+//! is the likeliest one.
 
 use fastrand::Rng;
 
@@ -45,6 +46,10 @@ impl Generator {
         let session = self.decoder.start(engine, Weights::Resident(&self.network), 1)?;
         let (mut rng, mut logits) = (Rng::with_seed(sampling.seed), Vec::new());
         session.prefill(0, prompt)?;
+        if sampling.temperature == 0.0 {
+            let first = prompt.len() as u64;
+            return session.continue_greedily(first..first + max_tokens, |tokens| take(tokens[0]));
+        }
         for written in 0..max_tokens {
             session.fetch_logits(&mut logits)?;
             let token = sampling.draw(&logits[..self.network.spec.vocab_size as usize], &mut rng)?;

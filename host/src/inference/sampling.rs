@@ -2,6 +2,7 @@
 
 use fastrand::Rng;
 
+use crate::device::rows::first_largest;
 use crate::types::{Error, Result};
 
 /// How a token is drawn.
@@ -52,15 +53,15 @@ impl Sampling {
 }
 
 /// The index of the first of the largest logits.
-pub(super) fn argmax(logits: &[f32]) -> Result<u32> {
-    // These integers sort as the floats do, with NaN on top, and the search for their maximum vectorizes.
-    let key = |logit: &f32| tb_kernels::score_key(*logit) as i32 ^ i32::MIN;
-    let tops = logits.chunks(256).map(|run| run.iter().map(key).fold(i32::MIN, i32::max));
-    let (run, top) = tops.enumerate().fold((0, i32::MIN), |best, next| if next.1 > best.1 { next } else { best });
-    let place = (256 * run..logits.len()).find(|&place| key(&logits[place]) == top && logits[place].is_finite());
-    place
+fn argmax(logits: &[f32]) -> Result<u32> {
+    Some(first_largest(logits))
+        .filter(|&place| logits[place].is_finite())
         .map(|place| place as u32)
-        .ok_or_else(|| Error::Numerical("the model's output overflows on this prompt; try another".into()))
+        .ok_or_else(overflow)
+}
+
+pub(super) fn overflow() -> Error {
+    Error::Numerical("the model's output overflows on this prompt; try another".into())
 }
 
 #[cfg(test)]

@@ -2,11 +2,9 @@
 
 use std::time::Instant;
 
-use rayon::prelude::*;
 use tb_kernels::ops::{Convert, Fill};
 
 use super::decoder::{Decoder, DecoderShape, Weights};
-use super::sampling::argmax;
 use crate::device::{Arena, Engine, View};
 use crate::formats::Checkpoint;
 use crate::model::{DecodingFormats, KernelPolicy, Network, Spec, Transfer};
@@ -127,17 +125,24 @@ impl<'a> ThroughputBench<'a> {
     fn decode_rate(&self, engine: &Engine, network: &Network, decoder: &Decoder) -> Result<f64> {
         let (session, Workload { context, steps, .. }) =
             (decoder.start(engine, Weights::Resident(network), decoder.batch())?, self.workload);
-        let (mut rng, mut logits) = (fastrand::Rng::with_seed(0), Vec::new());
+        let mut rng = fastrand::Rng::with_seed(0);
         for sequence in 0..decoder.batch() {
             session.prefill(sequence, &random_prompt(&mut rng, &network.spec, context))?;
         }
-        let vocab_size = network.spec.vocab_size as usize;
-        let mut step = |position: u64| {
-            session.fetch_logits(&mut logits)?;
-            let rows = logits.par_chunks(session.logits().stride as usize);
-            session.append(&rows.map(|row| argmax(&row[..vocab_size])).collect::<Result<Vec<_>>>()?, position)
-        };
-        let seconds = median_seconds(|| timed(engine, || (context..context + steps).try_for_each(&mut step)))?;
+        // The token after the last step is chosen too, and needs no step.
+        let decode = || session.continue_greedily(context..context + steps + 1, |_| Ok(true));
+        let seconds = median_seconds(|| timed(engine, decode))?;
+        // EXPERIMENT
+        for set in std::env::var("K_SETS").unwrap_or_default().split(';').filter(|own| !own.is_empty()) {
+            let pairs: Vec<_> = set.split(',').filter_map(|own| own.split_once('=')).collect();
+            pairs.iter().for_each(|(k, v)| unsafe { std::env::set_var(k, v) });
+            let session = decoder.start(engine, Weights::Resident(network), decoder.batch())?;
+            let own = median_seconds(|| timed(engine, || (0..20).try_for_each(|_| session.step())))?;
+            eprint!("{set}: {:.0}; ", own / 20.0 * 1e6);
+            pairs.iter().for_each(|(k, _)| unsafe { std::env::remove_var(k) });
+        }
+        eprintln!("whole {:.0}", seconds / steps as f64 * 1e6);
+        // END
         Ok((steps * decoder.batch()) as f64 / seconds)
     }
 }

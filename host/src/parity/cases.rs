@@ -184,6 +184,12 @@ pub fn build(name: &str, Draw { seed, sizes: [rows, cols, depth] }: Draw) -> Opt
             }
             .into()
         }
+        "Greedy" => {
+            let [tokens, positions, shown] = [(); 3].map(|()| b.output(U32, few % 5, 1));
+            let vocabulary = 1 + cols * b.pick(&[1, 1, 60]);
+            Greedy { logits: b.input(F32, few % 5, vocabulary), tokens, positions, shown, position: depth as u32 }
+                .into()
+        }
         "Sample" => {
             let tokens = b.matrix(U32, few, 1, |b, _| b.pick(&[Sample::OPEN, Sample::OPEN, 5]));
             Sample { logits: b.input(F32, few, long), seeds: b.tokens(few, 1 << 31), tokens, position: depth as u32 }

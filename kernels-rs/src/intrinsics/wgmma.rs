@@ -53,6 +53,12 @@ macro_rules! wgmma {
     (32 $($rest:tt)*) => {
         wgmma!([1 2 3 4 5 6 7 8 9 10 11 12 13 14 15 16 17 18 19 20 21 22 23 24 25 26 27 28 29 30 31] $($rest)*)
     };
+    (48 $($rest:tt)*) => {
+        wgmma!([
+            1 2 3 4 5 6 7 8 9 10 11 12 13 14 15 16 17 18 19 20 21 22 23 24 25 26 27 28 29 30 31 32 33 34 35 36 37 38
+            39 40 41 42 43 44 45 46 47
+        ] $($rest)*)
+    };
     (64 $($rest:tt)*) => {
         wgmma!([
             1 2 3 4 5 6 7 8 9 10 11 12 13 14 15 16 17 18 19 20 21 22 23 24 25 26 27 28 29 30 31 32 33 34 35 36 37 38
@@ -247,13 +253,14 @@ macro_rules! wgmma_of_width {
             16 => wgmma!(8 inout $($rest)*),
             32 => wgmma!(16 inout $($rest)*),
             64 => wgmma!(32 inout $($rest)*),
+            96 => wgmma!(48 inout $($rest)*),
             _ => wgmma!(64 inout $($rest)*),
         }
     };
 }
 
 /// Starts adding an m64nNk16 `wgmma`, with a fragment of A in registers and a K-major `b` in shared memory. `N` is 16,
-/// 32, 64 or 128.
+/// 32, 64, 96 or 128.
 ///
 /// # Safety
 ///

@@ -95,7 +95,7 @@ impl<const LANES: u32> DecodeByBlock<LANES> {
 
     #[inline(always)]
     fn is_idle(&self) -> bool {
-        u64::from(fresh_block_index() / self.splits.max(1)) >= self.queries()
+        u64::from(block_index() / self.splits.max(1)) >= self.queries()
     }
 
     /// The block's row in its group's matrices, those matrices, and which of its query's blocks it is.
@@ -106,7 +106,7 @@ impl<const LANES: u32> DecodeByBlock<LANES> {
     #[inline(always)]
     unsafe fn own_query(&self) -> (u64, [Matrix; 4], u32) {
         let (splits, members) = (self.splits.max(1), self.queries_in_group() as u32);
-        let (query, split) = (fresh_block_index() / splits, fresh_block_index() % splits);
+        let (query, split) = (block_index() / splits, block_index() % splits);
         ((query % members).into(), self.op.group((query / members).into()), split)
     }
 

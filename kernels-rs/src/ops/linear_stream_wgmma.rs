@@ -79,12 +79,12 @@ macro_rules! entries {
 }
 
 entries! {
-    4, false: stream_4_16 16, stream_4_32 32, stream_4_64 64, stream_4_128 128;
-    8, false: stream_8_16 16, stream_8_32 32, stream_8_64 64, stream_8_128 128;
-    16, false: stream_16_16 16, stream_16_32 32, stream_16_64 64, stream_16_128 128;
-    4, true: stream_sparse_4_16 16, stream_sparse_4_32 32, stream_sparse_4_64 64, stream_sparse_4_128 128;
-    8, true: stream_sparse_8_16 16, stream_sparse_8_32 32, stream_sparse_8_64 64, stream_sparse_8_128 128;
-    16, true: stream_sparse_16_16 16, stream_sparse_16_32 32, stream_sparse_16_64 64, stream_sparse_16_128 128;
+    4, false: stream_4_16 16, stream_4_32 32, stream_4_64 64, stream_4_96 96, stream_4_128 128;
+    8, false: stream_8_16 16, stream_8_32 32, stream_8_64 64, stream_8_96 96, stream_8_128 128;
+    16, false: stream_16_16 16, stream_16_32 32, stream_16_64 64, stream_16_96 96, stream_16_128 128;
+    4, true: stream_sparse_4_16 16, stream_sparse_4_32 32, stream_sparse_4_64 64, stream_sparse_4_96 96, stream_sparse_4_128 128;
+    8, true: stream_sparse_8_16 16, stream_sparse_8_32 32, stream_sparse_8_64 64, stream_sparse_8_96 96, stream_sparse_8_128 128;
+    16, true: stream_sparse_16_16 16, stream_sparse_16_32 32, stream_sparse_16_64 64, stream_sparse_16_96 96, stream_sparse_16_128 128;
 }
 
 #[cfg(target_feature = "sm_90a")]

@@ -81,12 +81,19 @@ pub(super) fn place_of_run(index: u64, cols: u64, width: u64) -> RunPlace {
 impl Norm {
     /// This operation, cut down to one run.
     #[inline(always)]
-    pub(crate) fn run_at(&self, index: u64) -> Self {
+    fn run_at(&self, index: u64) -> Self {
         let (width, place) = (self.gain.cols, place_of_run(index, self.out.cols, self.gain.cols));
         let input = if self.input.is_present() { self.input } else { self.out };
         let [input, out, normalized] =
             [input, self.out, self.normalized.known(DType::Bf16)].map(|all| run_of(all, place, width));
         Self { input, out, normalized, scales: run_of(self.scales.known(DType::F32), place, 1), ..*self }
+    }
+
+    /// The same for a row that is one run, from f32 to bf16, with nothing kept for the backward pass.
+    #[inline(always)]
+    pub(crate) fn whole_row(&self, row: u64) -> Self {
+        let own = |all: Matrix, dtype| all.known(dtype).window(row, 0, 1, self.gain.cols);
+        Self { input: own(self.input, DType::F32), out: own(self.out, DType::Bf16), ..*self }
     }
 
     /// The scale of an operation of one run, from its sum of squares.
@@ -120,14 +127,31 @@ impl Norm {
         prefetch(self.bias);
     }
 
-    /// `x * scale` and the result, for a chunk of an operation of one run.
+    /// The input and the gain of a chunk of an operation of one run.
     ///
     /// # Safety
     ///
-    /// The matrices that it reads are live, and have that column.
+    /// Both are live and f32, start on 16 bytes, and have the whole chunk.
     #[inline(always)]
-    pub(crate) unsafe fn results(&self, col: u64, [mean, scale]: [f32; 2]) -> ([f32; CHUNK], [f32; CHUNK]) {
-        let (x, gain) = (self.input.load(0, col), self.gain.known(DType::F32).load(0, col));
+    pub(crate) unsafe fn aligned_operands(&self, col: u64) -> [[f32; CHUNK]; 2] {
+        [self.input.address, self.gain.address].map(|row| {
+            let ([a, b, c, d], [e, f, g, h]) = (load_128(row + 4 * col), load_128(row + 4 * col + 16));
+            [a, b, c, d, e, f, g, h].map(f32::from_bits)
+        })
+    }
+
+    /// `x * scale` and the result, from the input and the gain of a chunk of an operation of one run.
+    ///
+    /// # Safety
+    ///
+    /// Any bias is live, and has that column.
+    #[inline(always)]
+    pub(crate) unsafe fn results(
+        &self,
+        col: u64,
+        [x, gain]: [[f32; CHUNK]; 2],
+        [mean, scale]: [f32; 2],
+    ) -> ([f32; CHUNK], [f32; CHUNK]) {
         let normalized = chunk_of(|i| (x[i] - mean) * scale);
         let mut result = chunk_of(|i| normalized[i] * (gain[i] + self.offset));
         if self.bias.is_present() {
@@ -145,7 +169,8 @@ impl Norm {
     #[inline(always)]
     unsafe fn finish<T: RowThreads>(&self, [mean, scale]: [f32; 2]) {
         T::for_chunks(self.input.cols, |col| {
-            let (normalized, result) = self.results(col, [mean, scale]);
+            let operands = [self.input.load(0, col), self.gain.known(DType::F32).load(0, col)];
+            let (normalized, result) = self.results(col, operands, [mean, scale]);
             if self.out.dtype == DType::F32 {
                 let old = self.out.known(DType::F32).load(0, col);
                 self.out.known(DType::F32).store(0, col, chunk_of(|i| old[i] + result[i]));
@@ -184,15 +209,17 @@ impl Kernel for NormByBlock {
 ///
 /// # Safety
 ///
-/// The block's first [`SLOTS`] threads call it, with a live row, and have a word of shared memory for each.
+/// The block's first [`SLOTS`] threads call it, with a live row of f32, and have a word of shared memory for each.
 #[inline(always)]
 unsafe fn sum_by_block(row: &Matrix, add: impl Fn(f32, f32) -> f32) -> f32 {
     const IN_FLIGHT: usize = 16;
-    let (mut first, mut sum, slots) = (u64::from(thread_index()), 0.0, SharedFloats(shared_base()));
+    let (mut first, mut sum, slots) = (u64::from(fresh_thread_index()), 0.0, SharedFloats(shared_base()));
     while first < row.cols {
-        let (col, mut values) = (|step: usize| first + (step * SLOTS) as u64, [0.0; IN_FLIGHT]);
-        (0..IN_FLIGHT).filter(|&step| col(step) < row.cols).for_each(|step| values[step] = row.get(0, col(step)));
-        (0..IN_FLIGHT).filter(|&step| col(step) < row.cols).for_each(|step| sum = add(sum, values[step]));
+        let (address, left) = (row.at(0, first), (row.cols - first).min((IN_FLIGHT * SLOTS) as u64) as u32);
+        let mut values = [0.0; IN_FLIGHT];
+        let inside = || (0..IN_FLIGHT).filter(|&step| ((step * SLOTS) as u32) < left);
+        inside().for_each(|step| values[step] = f32::from_bits(load_32(address + (4 * step * SLOTS) as u64)));
+        inside().for_each(|step| sum = add(sum, values[step]));
         first += (IN_FLIGHT * SLOTS) as u64;
     }
     // The first barrier lets all threads finish reading the slots of an earlier sum.

@@ -3,9 +3,9 @@ use crate::levels::Levels;
 use crate::matrix::Matrix;
 
 /// A linear layer whose weights stay quantized in memory: `input weightsᵀ` with f32 sums, where a weight is
-/// `level * scale`. A scale's magnitude is below [`Levels::SCALE_LIMIT`].
+/// `level * scale`. The magnitudes of scales and inputs are below [`Levels::SCALE_LIMIT`].
 ///
-/// A device may round each weight to bf16, and lose weights and products below 2^-97. Or it may round the inputs to
+/// A device may round each weight to bf16 or move its level by 2^-12, and lose weights and products below 2^-97. Or it may round the inputs to
 /// int16, which moves each by at most 2^-15 of the largest in its aligned run of eight, or of 2^-112 if that is more.
 /// An infinite input may then give NaN.
 ///

@@ -185,6 +185,7 @@ macro_rules! define_dispatch {
                     Op::CrossEntropy(op) => losses::cross_entropy(tier, op),
                     Op::Gemm(op) => cpu.gemm(op)?,
                     Op::GptqSweep(op) => solvers::gptq_sweep(tier, op),
+                    Op::Greedy(op) => losses::greedy(tier, op),
                     Op::KlDivergence(op) => losses::kl_divergence(tier, op),
                     Op::Linear(op) => cpu.linear(op)?,
                     Op::NmMask24(op) => masks::two_of_four(tier, op),

@@ -41,7 +41,7 @@ impl Cuda {
                 })
             };
         }
-        narrowest!(16 32 64 128)
+        narrowest!(16 32 64 96 128)
     }
 
     /// # Safety

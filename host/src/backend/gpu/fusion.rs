@@ -43,13 +43,16 @@ fn fused(ops: &[Op]) -> Option<(AnyLinear, Fusion, usize)> {
     }
     // The epilogue has this order.
     for name in ["AddBias", "Activate", "Rope", "KvCacheStore"] {
-        let longer = ops.get(count).filter(|op| op.name() == name).and_then(|op| match *op {
-            Op::AddBias(op) => fusion.with_bias(linear, op),
-            Op::Activate(op) => fusion.with_activation(linear, op),
-            Op::Rope(op) => fusion.with_rope(linear, op),
-            Op::KvCacheStore(op) => fusion.with_store(linear, op),
-            _ => None,
-        });
+        let longer = ops
+            .get(count)
+            .filter(|op| op.name() == name && !std::env::var("K_DROP").is_ok_and(|own| own.contains(name)))
+            .and_then(|op| match *op {
+                Op::AddBias(op) => fusion.with_bias(linear, op),
+                Op::Activate(op) => fusion.with_activation(linear, op),
+                Op::Rope(op) => fusion.with_rope(linear, op),
+                Op::KvCacheStore(op) => fusion.with_store(linear, op),
+                _ => None,
+            });
         if let Some(longer) = longer {
             (fusion, count) = (longer, count + 1);
         }
@@ -64,6 +67,10 @@ fn fused(ops: &[Op]) -> Option<(AnyLinear, Fusion, usize)> {
 /// Each operation meets its contract, its matrices lie in the arena, and none that it writes overlaps another.
 pub(in crate::backend) unsafe fn execute_all(gpu: &impl Launcher, mut ops: &[Op]) -> Result<()> {
     while let Some(first) = ops.first() {
+        if std::env::var("K_DROP").is_ok_and(|own| own.split("+").any(|n| n == first.name())) {
+            ops = &ops[1..];
+            continue;
+        }
         // SAFETY: the caller guarantees the contracts, and `fused` checked the overlaps between the operations.
         let (launched, count) = unsafe {
             fused(ops)

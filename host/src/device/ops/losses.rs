@@ -75,6 +75,27 @@ impl Operation for BlockError {
     }
 }
 
+impl Operation for Greedy {
+    fn is_valid(&self) -> bool {
+        let outputs = [self.tokens, self.positions, self.shown];
+        are_logits(self.logits, Matrix::ABSENT)
+            && self.logits.cols < 1 << 31
+            && all(&outputs, &[U32], (self.logits.rows, 1))
+    }
+
+    unsafe fn reference(self) {
+        let Self { logits, tokens, positions, shown, position } = self;
+        for row in 0..logits.rows {
+            let beats = |a: f32, b: f32| a > b || (a.is_nan() && !b.is_nan());
+            let better = |best, col| if beats(logits.value(row, col), logits.value(row, best)) { col } else { best };
+            let token = (0..logits.cols).fold(0, better);
+            tokens.put_word(row, 0, token as u32);
+            positions.put_word(row, 0, position);
+            shown.put_word(row, 0, if logits.value(row, token).is_finite() { token as u32 } else { Self::OVERFLOW });
+        }
+    }
+}
+
 impl Operation for Sample {
     fn is_valid(&self) -> bool {
         are_logits(self.logits, Matrix::ABSENT) && all(&[self.seeds, self.tokens], &[U32], (self.logits.rows, 1))
