@@ -180,13 +180,12 @@ impl<T: Tiling> GemvPlan<T> {
                     words[turn] = load_128(input.at(token.into(), col));
                 }
             }
-            // A loop that is not unrolled, because code that runs once costs more to fetch than to run.
-            for _ in 0..IN_FLIGHT as u32 * u32::from(fresh_thread_index() < THREADS) {
-                if is_placed(first) {
-                    self.place(token, first, words[0]);
+            for turn in 0..IN_FLIGHT {
+                if is_placed(index(turn)) {
+                    self.place(token, index(turn), words[turn]);
                 }
-                (words, first) = (core::array::from_fn(|turn| words[(turn + 1) % IN_FLIGHT]), first + THREADS);
             }
+            first += IN_FLIGHT as u32 * THREADS;
         }
     }
 

@@ -11,6 +11,9 @@ pub trait Entry: Copy {
     const THREADS: u32;
     /// Bytes of shared memory for a block.
     const SHARED_BYTES: u32;
+    /// Whether a block takes at most half a multiprocessor, so that on Hopper a block of the next such kernel can start
+    /// beside it. That needs a grid of one block for each multiprocessor, and [`HALF_SHARED_BYTES`] in every launch.
+    const TAKES_HALF: bool;
 
     /// Blocks in the grid.
     fn blocks(&self) -> u64;
@@ -95,17 +98,21 @@ macro_rules! ptx_entry {
 /// The most shared memory that Hopper gives a block.
 pub(crate) const MAX_SHARED_BYTES: u32 = 227 << 10;
 /// The most that lets two blocks share one of its multiprocessors.
-pub(crate) const HALF_SHARED_BYTES: u32 = 113 << 10;
+pub const HALF_SHARED_BYTES: u32 = 113 << 10;
 /// The shared memory that every card from Ampere on can give a block.
 pub(crate) const PORTABLE_SHARED_BYTES: u32 = 99 << 10;
 
 /// Implements [`Entry`].
 macro_rules! launch_shape {
-    ($name:ident: $args:ty, threads = $threads:expr, shared = $shared:expr, blocks = |$this:ident| $blocks:expr) => {
+    (
+        $name:ident: $args:ty, threads = $threads:expr, shared = $shared:expr, takes_half = $takes_half:expr,
+        blocks = |$this:ident| $blocks:expr
+    ) => {
         impl $crate::Entry for $args {
             const NAME: &'static str = stringify!($name);
             const THREADS: u32 = $threads;
             const SHARED_BYTES: u32 = $shared;
+            const TAKES_HALF: bool = $takes_half;
 
             fn blocks(&self) -> u64 {
                 let $this = self;
@@ -129,9 +136,10 @@ macro_rules! launch_shape {
 macro_rules! entry {
     (
         $name:ident: $args:ty, threads = $threads:expr, resident = $resident:expr, shared = $shared:expr,
-        blocks = |$this:ident| $blocks:expr
+        $(takes_half = $takes_half:literal,)? blocks = |$this:ident| $blocks:expr
     ) => {
-        launch_shape!($name: $args, threads = $threads, shared = $shared, blocks = |$this| $blocks);
+        launch_shape!($name: $args, threads = $threads, shared = $shared, takes_half = false $(|| $takes_half)?,
+            blocks = |$this| $blocks);
         const _: () = assert!(
             <$args as $crate::Entry>::SHARED_BYTES <= $crate::launch::PORTABLE_SHARED_BYTES,
             "every card must have the shared memory for it"
@@ -156,10 +164,11 @@ macro_rules! entry {
 /// `run` is an `unsafe fn(&Args, Params)` that exists only in the sm_90a build.
 macro_rules! tma_entry {
     (
-        $name:ident: $args:ty, threads = $threads:expr, resident = $resident:expr, cluster = $cluster:expr, shared = $shared:expr,
-        blocks = |$this:ident| $blocks:expr, run = $run:path
+        $name:ident: $args:ty, threads = $threads:expr, resident = $resident:expr, cluster = $cluster:expr,
+        shared = $shared:expr, blocks = |$this:ident| $blocks:expr, run = $run:path
     ) => {
-        launch_shape!($name: $args, threads = $threads, shared = $shared, blocks = |$this| $blocks);
+        launch_shape!($name: $args, threads = $threads, shared = $shared, takes_half = $resident == 2,
+            blocks = |$this| $blocks);
 
         #[cfg(target_feature = "sm_90a")]
         ptx_entry!($name(args: $args) {

@@ -50,7 +50,7 @@ mod workspace;
 
 pub use activation::Activation;
 pub use gemv_fusion::Fusion;
-pub use launch::{Entry, Kernel, PerItem, PerRow};
+pub use launch::{Entry, HALF_SHARED_BYTES, Kernel, PerItem, PerRow};
 pub use levels::{Levels, group_shift};
 pub use matrix::{CHUNK, DType, Matrix};
 pub use reduce::{RowReducer, RowThreads, SLOTS, SingleThread, sum_of_slots};

@@ -35,7 +35,7 @@ const _: () = assert!(THREADS >= Attention::MAX_HEAD_DIM, "the merge has a threa
 macro_rules! entries {
     ($($name:ident: $lanes:literal;)*) => {$(
         entry!($name: DecodeByBlock<$lanes>, threads = THREADS, resident = 2, shared = WARPS * PITCH * 4,
-            blocks = |this| this.blocks);
+            takes_half = true, blocks = |this| this.blocks);
     )*};
 }
 

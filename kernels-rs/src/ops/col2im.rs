@@ -1,4 +1,4 @@
-use super::im2col::{Axis, Geometry};
+use super::im2col::{Axis, Geometry, IN_FLIGHT};
 use crate::PerItem;
 use crate::matrix::{CHUNK, Matrix, chunk_of};
 
@@ -15,9 +15,6 @@ pub struct Col2im {
 }
 
 per_item_entry!(col2im: Col2im);
-
-/// The taps whose loads a thread has in flight.
-const IN_FLIGHT: usize = 3;
 
 impl PerItem for Col2im {
     #[inline(always)]

@@ -16,6 +16,9 @@ pub struct Im2col {
 
 per_item_entry!(im2col: Im2col);
 
+/// The taps whose loads a thread has in flight.
+pub(super) const IN_FLIGHT: usize = 3;
+
 impl PerItem for Im2col {
     #[inline(always)]
     fn extent(&self) -> (u64, u64) {
@@ -28,19 +31,35 @@ impl PerItem for Im2col {
         let (places, area) = ([down.places(), across.places()], down.pixels * across.pixels);
         let Some((place, [y, x], channel)) = self.geometry.locate(index, places) else { return };
         let row = image * u64::from(places[0] * places[1]) + u64::from(place);
-        for (tap_y, tap_x) in (0..down.taps).flat_map(|y| (0..across.taps).map(move |x| (y, x))) {
-            let (y, x) = (down.pixel(y, tap_y), across.pixel(x, tap_x));
-            // Past the last channel, that one is read again and not stored.
-            let col = |i: usize| (channel + i as u32).min(channels - 1) * area + y * across.pixels + x;
-            let load = |dtype| chunk_of(|i| self.images.known(dtype).get(image, col(i).into()));
-            let values = match self.images.dtype {
-                _ if y >= down.pixels || x >= across.pixels => [0.0; CHUNK],
-                DType::F16 => load(DType::F16),
-                DType::Bf16 => load(DType::Bf16),
-                _ => load(DType::F32),
-            };
-            let first = (tap_y * across.taps + tap_x) * channels;
-            self.patches.window(row, first.into(), 1, channels.into()).store(0, channel.into(), values);
+        let count = (channels - channel).min(CHUNK as u32);
+        // Past the last channel, that one is read again and not stored.
+        let planes: [u32; CHUNK] = core::array::from_fn(|i| (channel + (i as u32).min(count - 1)) * area);
+        let mut out = self.patches.window(row, channel.into(), 1, count.into());
+        for tap_y in 0..down.taps {
+            let y = down.pixel(y, tap_y);
+            for first in (0..across.taps).step_by(IN_FLIGHT) {
+                let mut values = [[0.0; CHUNK]; IN_FLIGHT];
+                let mut load = |dtype| {
+                    for turn in 0..IN_FLIGHT {
+                        let x = across.pixel(x, first + turn as u32);
+                        if y < down.pixels && x < across.pixels {
+                            let pixel = y * across.pixels + x;
+                            values[turn] = chunk_of(|i| self.images.known(dtype).get(image, (planes[i] + pixel).into()));
+                        }
+                    }
+                };
+                match self.images.dtype {
+                    DType::F16 => load(DType::F16),
+                    DType::Bf16 => load(DType::Bf16),
+                    _ => load(DType::F32),
+                }
+                for turn in 0..IN_FLIGHT {
+                    if first + (turn as u32) < across.taps {
+                        out.store(0, 0, values[turn]);
+                        out.address = out.at(0, channels.into());
+                    }
+                }
+            }
         }
     }
 }

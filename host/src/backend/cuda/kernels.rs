@@ -6,7 +6,7 @@ use std::fmt;
 
 use cust::module::Module;
 use cust::sys::{self, CUfunction, CUfunction_attribute};
-use tb_kernels::Entry;
+use tb_kernels::{Entry, HALF_SHARED_BYTES};
 
 use super::driver;
 use super::errors::Explain;
@@ -75,8 +75,9 @@ impl Kernels {
         let module = Module::from_ptx(self.build.module_source(E::NAME).ok_or_else(missing)?, &[]).doing(&doing)?;
         let function = module.get_function(E::NAME).doing(&doing)?.to_raw();
         let limit = CUfunction_attribute::CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES;
+        let bytes = if E::TAKES_HALF && self.build == Build::Sm90a { HALF_SHARED_BYTES } else { E::SHARED_BYTES };
         // SAFETY: the handle is of a live module.
-        driver::check(unsafe { sys::cuFuncSetAttribute(function, limit, E::SHARED_BYTES as i32) }).doing(&doing)?;
+        driver::check(unsafe { sys::cuFuncSetAttribute(function, limit, bytes as i32) }).doing(&doing)?;
         self.loaded.borrow_mut().insert(E::NAME, (function, module));
         Ok(function)
     }

@@ -25,7 +25,7 @@ use kernels::Kernels;
 use memory::CardMemory;
 use pinned::PinnedStaging;
 use tb_kernels::ops::{AnyLinear, AttentionPlan, AttentionWgmma, Gemm, GemmPlan, GemmWgmma, LinearWgmma};
-use tb_kernels::{Entry, Fusion, Kernel, Workspace};
+use tb_kernels::{Entry, Fusion, HALF_SHARED_BYTES, Kernel, Workspace};
 
 use super::gpu::{self, Launcher, by_layout};
 use super::host_memory::free_host_bytes;
@@ -47,6 +47,8 @@ pub struct Cuda {
     graphs: Graphs,
     /// Whether the kernels that are being launched may start before their predecessors end.
     overlaps: Cell<bool>,
+    /// Whether the last kernel has left half of each multiprocessor free.
+    left_half: Cell<bool>,
     kernels: Kernels,
     arena: Option<DeviceBuffer<u8>>,
     /// Holds the partial results of a split-K GEMM.
@@ -131,6 +133,7 @@ impl Cuda {
             shared_bytes: pretended.unwrap_or(shared_bytes),
             graphs: Graphs::default(),
             overlaps: Cell::new(false),
+            left_half: Cell::new(false),
             kernels: Kernels::new(build),
             arena: None,
             split_k_workspace,
@@ -164,7 +167,12 @@ impl Cuda {
         };
         let function = self.kernels.function::<E>()?;
         let mut pointers = [std::ptr::from_ref(arguments).cast_mut().cast::<c_void>()];
-        let shape = driver::Launch { blocks, threads: E::THREADS, shared_bytes: E::SHARED_BYTES, may_overlap };
+        // A block takes the first place that is free. After any other kernel, two blocks of such a one would end up on
+        // some multiprocessors and none on others, and so would those of all that follow it.
+        let takes_half = E::TAKES_HALF && self.overlaps.get() && blocks == self.multiprocessors;
+        let may_overlap = may_overlap & (self.left_half.replace(takes_half) || !takes_half);
+        let shared_bytes = if takes_half { HALF_SHARED_BYTES } else { E::SHARED_BYTES };
+        let shape = driver::Launch { blocks, threads: E::THREADS, shared_bytes, may_overlap };
         // SAFETY: the entry takes this one struct, which the driver copies; the rest is the caller's contract.
         unsafe { driver::launch(function, shape, &self.stream, &mut pointers) }.doing(E::NAME)
     }
