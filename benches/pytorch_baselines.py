@@ -3,6 +3,7 @@
 import json
 import time
 from collections.abc import Callable
+from contextlib import suppress
 from functools import partial
 from pathlib import Path
 
@@ -11,6 +12,7 @@ from safetensors import safe_open
 from torch import Tensor
 from torch.nn import functional
 from torch.nn.attention import SDPBackend, sdpa_kernel
+from torch.nn.attention.flex_attention import create_block_mask, flex_attention
 
 WINDOW = 2048
 LAYERS = [f"self_attn.{name}_proj" for name in "qkvo"] + [f"mlp.{name}_proj" for name in ("gate", "up", "down")]
@@ -92,18 +94,30 @@ def sparsegpt_seconds(model: Path, windows: int, device: str, blocks: int) -> fl
     return total / blocks
 
 
-def attention_microseconds(head_width: int) -> list[float]:
-    """Forward and backward by the fastest back end for each, on the shape of the kernels' benchmark."""
+def attention_microseconds(head_width: int, cap: int, seen: int) -> list[float]:
+    """Forward and backward by the fastest back end for each, on the shape of the kernels' benchmark.
+
+    Only FlexAttention has a soft cap, or skips the keys outside a sliding window of `seen` tokens.
+    """
     shape = (8, WINDOW, 4096 // head_width, head_width)
     *inputs, slope = (
         torch.randn(shape, device="cuda", dtype=torch.bfloat16).transpose(1, 2).requires_grad_() for _ in range(4)
     )
-    attend = partial(functional.scaled_dot_product_attention, *inputs, is_causal=True)
+
+    def both(attend: Callable[[], Tensor]) -> list[float]:
+        passes = (attend, partial(torch.autograd.grad, attend(), inputs, slope, retain_graph=True))
+        return [median_microseconds(work) for work in passes]
+
+    if cap or seen < WINDOW:
+        mask = create_block_mask(lambda _, __, q, k: (k <= q) & (q - k < seen), None, None, WINDOW, WINDOW)
+        capped = (lambda score, b, h, q, k: cap * torch.tanh(score / cap)) if cap else None
+        with torch._functorch.config.patch(donated_buffer=False):
+            return both(partial(torch.compile(flex_attention, dynamic=False), *inputs, capped, mask))
     times = []
     for backend in (SDPBackend.CUDNN_ATTENTION, SDPBackend.FLASH_ATTENTION):
-        with sdpa_kernel(backend):
-            passes = (attend, partial(torch.autograd.grad, attend(), inputs, slope, retain_graph=True))
-            times.append([sorted(seconds(work, 8) for _ in range(7))[3] * 1e6 for work in passes])
+        # Not every back end has every width of head.
+        with sdpa_kernel(backend), suppress(RuntimeError):
+            times.append(both(partial(functional.scaled_dot_product_attention, *inputs, is_causal=True)))
     return [min(column) for column in zip(*times, strict=True)]
 
 

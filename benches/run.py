@@ -63,10 +63,11 @@ class Bench:
 
     def attention(self) -> None:
         lines = self.time_kernels("Attention", "AttentionBackward")
-        for head_width in (64, 128):
-            ours = re.findall(rf"(Attention\w*) .* heads of {head_width} +([\d.]+)", lines)
-            for (name, own), theirs in zip(ours, pytorch_baselines.attention_microseconds(head_width), strict=True):
-                print(f"{name}, heads of {head_width}: {own} µs, PyTorch {theirs:.1f}: {theirs / float(own):.0%}")
+        found = re.findall(r"(Attention\w*) .* (heads of (\d+), cap (\d+), sees (\d+)) +([\d.]+)", lines)
+        for passes in zip(found[::2], found[1::2], strict=True):
+            times = pytorch_baselines.attention_microseconds(*map(int, passes[0][2:5]))
+            for (name, case, *_, own), theirs in zip(passes, times, strict=True):
+                print(f"{name}, {case}: {own} µs, PyTorch {theirs:.1f}: {theirs / float(own):.0%}", flush=True)
 
     def sparse(self) -> None:
         for line in self.time_kernels("Linear").splitlines():

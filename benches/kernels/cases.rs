@@ -224,10 +224,16 @@ impl Cases {
             let (source, cache) = (a.matrix(Bf16, 1, width), a.matrix(Bf16, VOCABULARY, width));
             KvCacheStore { source, positions: a.matrix(U32, 1, 1), cache, capacity: VOCABULARY as u32 }
         });
-        for (head_dim, cap) in [(64, 0.0), (128, 0.0), (256, 50.0)] {
-            let (width, sliding_window) = (width.next_multiple_of(head_dim.into()), u32::MAX);
+        for (head_dim, cap, seen) in
+            [(64, 0.0, 2048), (128, 0.0, 2048), (256, 0.0, 2048), (256, 50.0, 2048), (128, 0.0, 512)]
+        {
+            let (width, sliding_window) = (width.next_multiple_of(head_dim.into()), seen as u32);
+            let (label, keys_twice) = (
+                format!("{tokens} x {width}, heads of {head_dim}, cap {cap}, sees {seen}"),
+                seen * (4096 - seen) / 2048,
+            );
             let (count, stream) = (tokens * width, |a: &mut Arena, dtype| a.matrix(dtype, tokens, width));
-            self.add(format!("{tokens} x {width}, heads of {head_dim}"), Work::Flops(2 * count * 2048), |a| {
+            self.add(label.clone(), Work::Flops(2 * count * keys_twice), |a| {
                 let [queries, keys, values, out] = [(); 4].map(|()| stream(a, Bf16));
                 Attention {
                     queries,
@@ -242,7 +248,7 @@ impl Cases {
                     cap,
                 }
             });
-            self.add(format!("{tokens} x {width}, heads of {head_dim}"), Work::Flops(5 * count * 2048), |a| {
+            self.add(label, Work::Flops(5 * count * keys_twice), |a| {
                 let [queries, keys, values, out, d_out, d_queries, d_keys, d_values] =
                     [(); 8].map(|()| stream(a, Bf16));
                 let [lse, deltas] = [(); 2].map(|()| a.matrix(F32, count / 2048 / u64::from(head_dim), 2048));
@@ -265,6 +271,9 @@ impl Cases {
                     cap,
                 }
             });
+        }
+        for (head_dim, cap) in [(64, 0.0), (128, 0.0), (256, 50.0)] {
+            let (width, sliding_window) = (width.next_multiple_of(head_dim.into()), u32::MAX);
             for (sequences, context) in [(tokens / 128, 512), (1, 512), (1, 8192)] {
                 self.add(
                     format!("{sequences} x {context} x {width}, heads of {head_dim}"),

@@ -16,7 +16,8 @@ use crate::{ROUNDS, randomize};
 /// The outputs and inputs of LLaMA-2-7B's layers.
 const SHAPES: [[u64; 2]; 4] = [[12_288, 4096], [4096, 4096], [22_016, 4096], [4096, 11_008]];
 const BLOCKS: usize = 4;
-const TOKENS: [u64; 16] = [1, 2, 4, 8, 16, 17, 32, 33, 48, 64, 65, 96, 128, 256, 512, 1024];
+/// On both sides of each width of a tile.
+const TOKENS: [u64; 15] = [1, 2, 4, 16, 17, 32, 33, 64, 65, 96, 97, 128, 256, 512, 2048];
 const GROUP: u64 = 64;
 /// A name, the levels if the weights are quantized, and whether they are 2:4.
 const FORMATS: [(&str, Option<Levels>, bool); 8] = [
@@ -64,9 +65,7 @@ impl Layer {
 pub fn measure(engine: &mut Engine, gpu: &Baselines) -> Result<()> {
     let arena = &mut Arena::default();
     let activations = [11_008, 22_016].map(|cols| arena.matrix(Bf16, TOKENS[TOKENS.len() - 1], cols));
-    let only = std::env::var("K_SHAPE").ok().map(|index| [SHAPES[index.parse::<usize>().unwrap()]; 4]);
-    let layers: Vec<_> =
-        only.unwrap_or(SHAPES).repeat(BLOCKS).into_iter().map(|own| Layer::new(arena, activations, own)).collect();
+    let layers: Vec<_> = SHAPES.repeat(BLOCKS).into_iter().map(|own| Layer::new(arena, activations, own)).collect();
     engine.reserve(arena)?;
     randomize(engine, activations[0]);
     layers.iter().flat_map(|own| [own.dense.weights, own.indices, own.scales]).for_each(|own| randomize(engine, own));
@@ -83,29 +82,17 @@ pub fn measure(engine: &mut Engine, gpu: &Baselines) -> Result<()> {
     };
     println!("The layers of a block, in µs and over dense cuBLAS");
     println!("tokens  cuBLAS{}", FORMATS.map(|(name, ..)| format!("{name:>14}")).concat());
-    // EXPERIMENT
-    for set in std::env::var("K_SETS").unwrap_or_default().split(';') {
-        let pairs: Vec<_> = set.split(',').filter_map(|own| own.split_once('=')).collect();
-        pairs.iter().for_each(|(k, v)| unsafe { std::env::set_var(k, v) });
-        println!("{set}");
-        let some: Vec<u64> =
-            std::env::var("T").map_or(TOKENS.to_vec(), |own| own.split("+").map(|t| t.parse().unwrap()).collect());
-        for tokens in some {
-            let calls: Option<Vec<_>> =
-                layers.iter().map(|own| gpu.gemm(engine, own.dense(tokens).as_gemm())).collect();
-            let theirs = calls.map_or(f64::NAN, |calls| seconds(&|| calls.iter().for_each(|call| call())));
-            print!("{tokens:6} {:7.1}", 1e6 * theirs);
-            for (_, levels, is_sparse) in
-                FORMATS.into_iter().filter(|own| std::env::var("F").map_or(true, |f| f.split("+").any(|n| n == own.0)))
-            {
-                let all = engine
-                    .record(|| layers.iter().try_for_each(|own| engine.run(own.op(tokens, levels, is_sparse))))?;
-                let ours = seconds(&|| engine.replay(&all).expect("the kernels run"));
-                print!(" {:7.1} {:4.2}x", 1e6 * ours, theirs / ours);
-            }
-            println!();
+    for tokens in TOKENS {
+        let calls: Option<Vec<_>> = layers.iter().map(|own| gpu.gemm(engine, own.dense(tokens).as_gemm())).collect();
+        let theirs = calls.map_or(f64::NAN, |calls| seconds(&|| calls.iter().for_each(|call| call())));
+        print!("{tokens:6} {:7.1}", 1e6 * theirs);
+        for (_, levels, is_sparse) in FORMATS {
+            let all =
+                engine.record(|| layers.iter().try_for_each(|own| engine.run(own.op(tokens, levels, is_sparse))))?;
+            let ours = seconds(&|| engine.replay(&all).expect("the kernels run"));
+            print!(" {:7.1} {:4.2}x", 1e6 * ours, theirs / ours);
         }
-        pairs.iter().for_each(|(k, _)| unsafe { std::env::remove_var(k) });
+        println!();
     }
     Ok(())
 }

@@ -48,7 +48,7 @@ fn main() -> Result<()> {
         let baselines = engine.info().is_gpu.then(Baselines::load);
         let cases = cases::all(engine.info().is_gpu);
         assert!(Op::NAMES.iter().all(|name| cases.iter().any(|case| case.op.name() == *name)), "a kernel lacks a line");
-        println!("{}\n{:18} {:40} {:>10} {:>14}  baseline", engine.info().name, "kernel", "case", "median µs", "rate");
+        println!("{}\n{:18} {:48} {:>10} {:>14}  baseline", engine.info().name, "kernel", "case", "median µs", "rate");
         for case in cases.iter().filter(|case| wanted.is_empty() || wanted.iter().any(|name| name == case.op.name())) {
             for seed in 0..4 {
                 check(&mut engine, case.op.name(), Draw { seed, sizes: [136, 264, 72] })
@@ -113,7 +113,7 @@ fn measure(engine: &mut Engine, case: &cases::Case, baselines: Option<&Baselines
     let beside = fastest.map_or(String::new(), |(theirs, (name, _))| {
         format!("{:3.0}% of {name} ({})", 100.0 * theirs / ours, rate(theirs))
     });
-    println!("{:18} {:40} {:10.1} {:>14}  {beside}", case.op.name(), case.label, ours * 1e6, rate(ours));
+    println!("{:18} {:48} {:10.1} {:>14}  {beside}", case.op.name(), case.label, ours * 1e6, rate(ours));
     Ok(())
 }
 

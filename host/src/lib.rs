@@ -78,7 +78,7 @@ pub mod internals {
     pub use crate::device::*;
     pub use crate::formats::{Checkpoint, exercise_readers, exercise_text_readers};
     pub use crate::inference::{BatchSampler, DecodeSession, Decoder, DecoderShape, Weights};
-    pub use crate::interop::{BorrowedCall, Interop};
+    pub use crate::interop::{BorrowedCall, Interop, quantized_layer};
     pub use crate::linalg::*;
     pub use crate::model::*;
     pub use crate::parity::*;

@@ -35,7 +35,9 @@ pub unsafe fn fill_buffer<const PANELS: usize>(threads: u32, index: u32, head: &
 /// Sets to -∞ each score for which `is_masked(column - row)`.
 #[inline(always)]
 pub fn mask_scores(scores: &mut Tile, is_masked: impl Fn(i32) -> bool) {
-    let own = (lane() % 4 * 2) as i32 - (lane() / 4) as i32;
+    // Otherwise each element's distance would be computed ahead of the loop, and kept in a register.
+    let lane = fresh_thread_index() % WARP;
+    let own = (lane % 4 * 2) as i32 - (lane / 4) as i32;
     for j in 0..8 {
         for index in 0..4 {
             if is_masked(own + ((8 * j + index % 2) as i32 - (index / 2 * 8) as i32)) {
@@ -43,6 +45,36 @@ pub fn mask_scores(scores: &mut Tile, is_masked: impl Fn(i32) -> bool) {
             }
         }
     }
+}
+
+/// Visits the two indices of each of a lane's elements of a [`Tile`].
+#[inline(always)]
+pub fn for_elements(mut visit: impl FnMut(usize, usize)) {
+    (0..32).for_each(|index| visit(index / 4, index % 4));
+}
+
+/// Makes each score [`soft_capped`].
+#[inline(always)]
+pub fn cap_scores(scores: &mut Tile, cap: f32) {
+    for_elements(|j, i| scores[j][i] = soft_capped(scores[j][i], cap));
+}
+
+/// The dot products of two buffers' rows, for the lane's two rows of the strip from `own_row` on.
+///
+/// # Safety
+///
+/// The whole warp calls it, on filled buffers.
+#[inline(always)]
+pub unsafe fn row_dots<const PANELS: usize>(buffers: [Panel; 2], own_row: u32) -> [f32; 2] {
+    let mut sums = [0.0; 2];
+    for slice in 0..4 * PANELS as u32 {
+        let [a, b] = buffers.map(|buffer| buffer.skip(slice / 4).a_fragment::<false>(own_row, slice % 4 * 16));
+        for index in 0..8 {
+            let value = |pairs: [u32; 4]| f32::from_bits(pairs[index / 2] >> (index % 2 * 16) << 16);
+            sums[index / 2 % 2] = fma(value(a), value(b), sums[index / 2 % 2]);
+        }
+    }
+    sums.map(|sum| reduce_quad(sum, |a, b| a + b))
 }
 
 /// Stores a strip from `first_row` on, with a factor for each of the lane's two rows.
@@ -92,7 +124,7 @@ pub unsafe fn reduce_quad(value: f32, join: impl Fn(f32, f32) -> f32) -> f32 {
 pub struct OnlineSoftmax {
     /// Turns a score into a power of two.
     scale: f32,
-    /// The largest scaled score.
+    /// The largest scaled score. It is finite, so that a tile that is all masked has weights of 0 and not NaN.
     row_max: [f32; 2],
     /// This lane's part of the sum of weights.
     row_sum: [f32; 2],
@@ -101,7 +133,7 @@ pub struct OnlineSoftmax {
 impl OnlineSoftmax {
     #[inline(always)]
     pub fn new(scale: f32) -> Self {
-        Self { scale: scale * LOG2_E, row_max: [f32::NEG_INFINITY; 2], row_sum: [0.0; 2] }
+        Self { scale: scale * LOG2_E, row_max: [f32::MIN; 2], row_sum: [0.0; 2] }
     }
 
     /// The reciprocal of each row's sum of weights, and the base-2 logarithm of its sum of `exp(score)`.

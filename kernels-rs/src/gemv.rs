@@ -6,6 +6,7 @@
 use core::marker::PhantomData;
 
 use crate::gemv_fusion::Fusion;
+use crate::gemv_inputs::Inputs;
 use crate::gemv_words::{self, START_SPAN};
 use crate::intrinsics::*;
 use crate::ops::AnyLinear;
@@ -23,8 +24,6 @@ const SUM_SLOTS: u32 = 8;
 /// The offset of the ring.
 pub const RING_AT: u32 = 4 * SUM_SLOTS * WARPS * 16;
 const _: () = assert!(SUM_SLOTS >= MAX_TOKENS && RING_AT >= 4 * THREADS, "there is room for a tile, and for a norm");
-/// A lane's inputs for one tile, 16 bytes for each 32 steps of K.
-type Inputs = [[u32; 4]; 8];
 /// A lane's sums, in parts that do not wait for each other.
 type Sums = [[f32; 4]; 4];
 
@@ -40,7 +39,8 @@ impl<const BITS: u32, const IS_SPARSE: bool> Tiling for Tiles<BITS, IS_SPARSE> {
     const BOXES: u32 = WARPS;
 }
 
-/// What brings a block's tiles into shared memory, in the order of [`GemvPlan::for_tiles`] and along K.
+/// What brings a block's tiles into shared memory, each along K. They are every [`GemvPlan::blocks`]-th, from
+/// the block's own number on.
 pub trait Feed {
     /// Waits for the next tile, and gives its address.
     ///
@@ -99,16 +99,6 @@ impl<T: Tiling> GemvPlan<T> {
     #[inline(always)]
     pub fn steps(&self) -> u32 {
         (self.op.linear.input.cols as u32).div_ceil(T::DEPTH)
-    }
-
-    /// Visits the numbers of this block's tiles of features.
-    #[inline(always)]
-    pub fn for_tiles(&self, mut visit: impl FnMut(u32)) {
-        let mut tile = block_index();
-        while tile < self.tiles() {
-            visit(tile);
-            tile += self.blocks;
-        }
     }
 
     /// The first of a tile's upper eight features and of its lower eight, which are their partners.
@@ -226,18 +216,19 @@ impl<T: Tiling> GemvPlan<T> {
     ///
     /// The whole warp calls it on a filled tile, with its number and the layer's variant.
     #[inline(always)]
-    unsafe fn multiply(sums: &mut Sums, variant: Variant, tile: WeightTile<T>, warp: u32, x: &Inputs) {
+    unsafe fn multiply(sums: &mut Sums, variant: Variant, tile: WeightTile<T>, warp: u32, inputs: &mut Inputs) {
         let runs = (T::FIELDS / WARPS / 32) as usize;
         for first in (0..runs / 2).map(|pair| 2 * pair) {
             let a = tile.fragments(variant, 0, warp * runs as u32 + first as u32, 2);
             for (even, run) in (0..2).map(|index| (2 * index, first + index)) {
                 if T::IS_SPARSE {
                     let indices = tile.indices(variant, 0, warp * runs as u32 + run as u32);
-                    mma_sparse::<0>(&mut sums[even], a[even], x[2 * run], indices);
-                    mma_sparse::<1>(&mut sums[even + 1], a[even + 1], x[2 * run + 1], indices);
+                    mma_sparse::<0>(&mut sums[even], a[even], inputs.run(2 * run), indices);
+                    mma_sparse::<1>(&mut sums[even + 1], a[even + 1], inputs.run(2 * run + 1), indices);
                 } else {
-                    mma(&mut sums[even], a[even], [x[run][0], x[run][1]]);
-                    mma(&mut sums[even + 1], a[even + 1], [x[run][2], x[run][3]]);
+                    let x = inputs.run(run);
+                    mma(&mut sums[even], a[even], [x[0], x[1]]);
+                    mma(&mut sums[even + 1], a[even + 1], [x[2], x[3]]);
                 }
             }
         }
@@ -315,49 +306,55 @@ impl<T: Tiling> GemvPlan<T> {
         if block_index() >= self.tiles() {
             return;
         }
-        let (warp, tokens, mut slots) = (uniform_warp(), self.op.linear.out.rows as u32, 0);
+        let tokens = self.op.linear.out.rows as u32;
         let position = self.fusion.position((thread_index() / 8 % tokens.max(1)).into());
         for token in 0..tokens {
             if self.fusion.norm.out.is_present() { self.stage_normed(token) } else { self.stage(token) }
         }
         self.fusion.prefetch_angles(position);
         sync_first::<THREADS>();
-        // A lane that has no inputs keeps its zeros.
-        let mut x = Inputs::default();
-        self.for_tiles(|tile| {
-            let mut sums = Sums::default();
+        let mut tile = block_index();
+        while tile < self.tiles() {
+            let mut slots = 0;
             WeightTile::<T>::specialized(
                 &self.op,
                 #[inline(always)]
                 |variant| {
-                    let lane = variant.lane;
-                    let (gives, token) =
-                        if Self::TAKES_WHOLE_WORDS { gemv_words::own_column(lane) } else { (true, lane / 4) };
-                    let own_inputs = self.token_at(token) + lane % 4 * 16;
-                    let own_starts = self.starts_at((lane % 4 / 2).min(tokens - 1), 0);
-                    for step in 0..self.steps() {
-                        let first = step * T::DEPTH + warp * Self::WARP_DEPTH;
-                        let is_inside = first < self.op.linear.input.cols as u32;
-                        if is_inside && gives && token < tokens {
-                            let load = |run: u32| x[run as usize] = load_shared_128(own_inputs + 2 * first + 64 * run);
-                            (0..Self::WARP_DEPTH / 32).for_each(load);
-                        }
-                        let weights = WeightTile::new(&self.op, feed.wait(), step);
-                        if is_inside && Self::TAKES_WHOLE_WORDS {
-                            let starts = own_starts + 4 * (first / START_SPAN);
-                            gemv_words::multiply(&mut sums, variant, weights, warp, &x, starts);
-                        } else if is_inside {
-                            Self::multiply(&mut sums, variant, weights, warp, &x);
-                        }
-                        feed.release();
+                    while tile < self.tiles() && slots + tokens <= SUM_SLOTS {
+                        self.add_tile(&mut feed, variant, slots);
+                        (tile, slots) = (tile + self.blocks, slots + tokens);
                     }
                 },
             );
-            self.keep(sums, slots, warp);
-            slots += tokens;
-            if slots + tokens > SUM_SLOTS || tile + self.blocks >= self.tiles() {
-                self.store(tile, core::mem::take(&mut slots));
+            self.store(tile - self.blocks, slots);
+        }
+    }
+
+    /// Multiplies the next tile of features along all of K, and keeps its sums in the slots from `first_slot` on.
+    ///
+    /// # Safety
+    ///
+    /// All [`THREADS`] call it with the layer's variant, once the tokens are staged. There is a free slot for each.
+    #[inline(always)]
+    unsafe fn add_tile(&self, feed: &mut impl Feed, variant: Variant, first_slot: u32) {
+        let (warp, lane, tokens) = (uniform_warp(), variant.lane, self.op.linear.out.rows as u32);
+        let (gives, token) = if Self::TAKES_WHOLE_WORDS { gemv_words::own_column(lane) } else { (true, lane / 4) };
+        let (mut first, mut sums) = (warp * Self::WARP_DEPTH, Sums::default());
+        let address = self.token_at(token) + lane % 4 * 16 + 2 * first;
+        let mut inputs = Inputs { address, are_there: gives && token < tokens, ..Inputs::default() };
+        let mut starts = self.starts_at((lane % 4 / 2).min(tokens - 1), first);
+        for step in 0..self.steps() {
+            let weights = WeightTile::new(&self.op, feed.wait(), step);
+            if first < self.op.linear.input.cols as u32 {
+                match Self::TAKES_WHOLE_WORDS {
+                    true => gemv_words::multiply(&mut sums, variant, weights, warp, &mut inputs, starts),
+                    false => Self::multiply(&mut sums, variant, weights, warp, &mut inputs),
+                }
             }
-        });
+            feed.release();
+            (first, starts) = (first + T::DEPTH, starts + 4 * T::DEPTH / START_SPAN);
+            inputs.address += 2 * T::DEPTH;
+        }
+        self.keep(sums, first_slot, warp);
     }
 }

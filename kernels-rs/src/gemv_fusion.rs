@@ -154,11 +154,9 @@ impl Fusion {
                 layer.out.known(DType::Bf16).set(token, features[half], values[half]);
             }
             let (store, col) = (&self.store, features[half].wrapping_sub(self.first_cached.into()));
-            if col < store.source.cols {
-                if position < store.capacity {
-                    let row = token * u64::from(store.capacity) + u64::from(position);
-                    store.cache.known(DType::Bf16).set(row, col, values[half]);
-                }
+            if col < store.source.cols && position < store.capacity {
+                let row = token * u64::from(store.capacity) + u64::from(position);
+                store.cache.known(DType::Bf16).set(row, col, values[half]);
             }
         }
     }

@@ -7,6 +7,7 @@
 //! the zero point, and is multiplied by its scale in the end.
 
 use crate::expander::{LIFT, powers, unscaled_pairs};
+use crate::gemv_inputs::Inputs;
 use crate::intrinsics::*;
 use crate::levels::Levels;
 use crate::weight_tile::{Tiling, Variant, WeightTile};
@@ -70,7 +71,7 @@ pub unsafe fn multiply<T: Tiling>(
     variant: Variant,
     tile: WeightTile<T>,
     warp: u32,
-    x: &[[u32; 4]; 8],
+    inputs: &mut Inputs,
     starts: u32,
 ) {
     let (byte, fields) = (32 * (4 * warp + variant.lane % 4), lane_fields::<T>());
@@ -82,7 +83,7 @@ pub unsafe fn multiply<T: Tiling>(
         // Two sums, which do not wait for each other.
         let (mut even, mut odd) = ([left, right, left, right], [0.0; 4]);
         for eight in (0..span / 8).map(|index| (part * span / 8 + index) as usize) {
-            let (word, x) = (eight * T::BITS as usize / 4, x[eight]);
+            let (word, x) = (eight * T::BITS as usize / 4, inputs.run(eight));
             if word % 4 == 0 {
                 words = tile.fields(variant, 0, byte + 4 * word as u32);
             }

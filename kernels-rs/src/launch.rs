@@ -147,6 +147,10 @@ macro_rules! entry {
 
         ptx_entry!($name(args: $args) {
             $crate::intrinsics::launch_bounds::<{ $threads }, { $resident }>();
+            if cfg!(target_feature = "sm_90a") && <$args as $crate::Entry>::TAKES_HALF {
+                // Each quarter of a multiprocessor has 512 registers a lane, of which three warps of a GEMV take 288.
+                $crate::intrinsics::register_limit::<{ (512 - 288) / ($threads as u32).div_ceil(128) }>();
+            }
 
             #[cfg(target_feature = "sm_90a")]
             {

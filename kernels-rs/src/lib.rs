@@ -26,8 +26,10 @@ mod launch;
 mod activation;
 mod expander;
 mod flash;
+mod flash_wgmma;
 mod gemv;
 mod gemv_fusion;
+mod gemv_inputs;
 mod gemv_words;
 mod intrinsics;
 mod levels;
@@ -42,7 +44,6 @@ mod select;
 #[cfg(not(target_arch = "nvptx64"))]
 pub mod simulator;
 mod stream_k;
-mod thin;
 mod tile_gemm;
 mod tma;
 mod weight_tile;

@@ -193,13 +193,19 @@ impl Matrix {
     /// The matrix is live and of a float type, and has the element at `row` and `col`.
     #[inline(always)]
     pub unsafe fn store(&self, row: u64, col: u64, values: [f32; CHUNK]) {
+        self.store_words(row, col, self.narrow(values));
+    }
+
+    /// The inverse of [`Self::widen`], which rounds to nearest even.
+    #[inline(always)]
+    pub(crate) fn narrow(&self, values: [f32; CHUNK]) -> [u32; CHUNK] {
         let mut words = [0; CHUNK];
         match self.dtype {
             DType::F16 => (0..CHUNK / 2).for_each(|i| words[i] = pack_f16(values[2 * i], values[2 * i + 1])),
             DType::Bf16 => (0..CHUNK / 2).for_each(|i| words[i] = pack_bf16(values[2 * i], values[2 * i + 1])),
             _ => (0..CHUNK).for_each(|i| words[i] = values[i].to_bits()),
         }
-        self.store_words(row, col, words);
+        words
     }
 
     /// A chunk of a floating-point row as it lies in memory: a 16-bit type fills the first four words.

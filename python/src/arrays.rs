@@ -5,7 +5,7 @@ use std::cell::RefCell;
 use pyo3::prelude::*;
 use tb_kernels::ops::{Axis, Geometry};
 use tb_prune_host::internals::{BorrowedCall, Interop, Matrix, open_device};
-use tb_prune_host::{DeviceChoice, Result, Silent};
+use tb_prune_host::{DeviceChoice, Error, Result, Silent};
 
 use crate::dlpack;
 use crate::errors::raise;
@@ -111,5 +111,18 @@ impl Device {
 
     fn linear(&self, inputs: Capsule, values: Capsule, indices: Capsule, out: Capsule) -> PyResult<()> {
         self.with_matrices([inputs, values, indices, out], |call| call.linear())
+    }
+
+    fn decompress(&self, codes: Capsule, scales: Capsule, out: Capsule, weights: &str) -> PyResult<()> {
+        self.with_matrices([codes, scales, out], |call| call.decompress(weights.parse()?))
+    }
+
+    /// `matrices` are the inputs, the output, the codes, the scales and any indices.
+    fn quantized_linear(&self, matrices: Vec<Capsule>, weights: &str) -> PyResult<()> {
+        match <[Capsule; 5]>::try_from(matrices).map_err(<[Capsule; 4]>::try_from) {
+            Ok(sparse) => self.with_matrices(sparse, |call| call.quantized_linear(weights.parse()?)),
+            Err(Ok(dense)) => self.with_matrices(dense, |call| call.quantized_linear(weights.parse()?)),
+            Err(Err(_)) => Err(raise(Error::Usage("a quantized layer takes four or five arrays".into()))),
+        }
     }
 }

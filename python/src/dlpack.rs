@@ -42,6 +42,7 @@ pub fn matrix(capsule: &Bound<'_, PyAny>, device: DeviceChoice) -> PyResult<Matr
         (2, 16, 1, 2) => DType::F16,
         (4, 16, 1, 2) => DType::Bf16,
         (0, 16, 1, 2) => DType::U16,
+        (0, 32, 1, 2) => DType::U32,
         _ => return Err(refuse("must be a matrix of float32, float16 or bfloat16")),
     };
     // SAFETY: it has two dimensions, and its strides are either as many or null.

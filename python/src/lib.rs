@@ -5,6 +5,7 @@ mod commands;
 mod dlpack;
 mod errors;
 mod files;
+mod quantized;
 
 use pyo3::prelude::*;
 
@@ -12,6 +13,7 @@ use pyo3::prelude::*;
 fn _native(module: &Bound<'_, PyModule>) -> PyResult<()> {
     module.add("VERSION", env!("CARGO_PKG_VERSION"))?;
     module.add_class::<arrays::Device>()?;
+    module.add_class::<quantized::StoredModel>()?;
     module.add_function(wrap_pyfunction!(commands::answer, module)?)?;
     module.add_function(wrap_pyfunction!(commands::main, module)?)?;
     module.add_function(wrap_pyfunction!(files::read_tb, module)?)?;

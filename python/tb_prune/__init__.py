@@ -9,10 +9,11 @@ from .errors import DeviceError, Error, ModelError, NumericalError, OutputError,
 
 if TYPE_CHECKING:
     from ._loading import from_pretrained as from_pretrained
+    from ._loading import sparsify as sparsify
     from ._modules import ModuleReport as ModuleReport
     from ._modules import prune_module as prune_module
+    from ._quantized import QuantizedLinear as QuantizedLinear
     from ._sparse import SparseLinear as SparseLinear
-    from ._sparse import sparsify as sparsify
 
 __version__ = VERSION
 __all__ = [
@@ -41,10 +42,11 @@ __all__ = [
 
 _NEED_TORCH = {
     "ModuleReport": "_modules",
+    "QuantizedLinear": "_quantized",
     "SparseLinear": "_sparse",
     "from_pretrained": "_loading",
     "prune_module": "_modules",
-    "sparsify": "_sparse",
+    "sparsify": "_loading",
 }
 
 

@@ -63,6 +63,9 @@ pub fn add_to(suite: &mut Suite) {
             ("AttentionDecode", [3500, 7, 1], 24),
             ("Attention", [1100, 7, 1], 16),
             ("AttentionBackward", [700, 7, 1], 10),
+            // So many windows give each block several tasks.
+            ("Attention", [130, 7, 70_000], 12),
+            ("AttentionBackward", [60, 7, 140_000], 16),
         ] {
             suite.add(&format!("large::{name}_{}", sizes[0]), move |engine| {
                 (0..seeds)

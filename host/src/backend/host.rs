@@ -62,6 +62,8 @@ impl<P: Processor> Host<P> {
             is_gpu: false,
             // The tiers with bf16 instructions are faster on dense weights.
             packs_from: if processor.arithmetic() == F32_FMA { 0 } else { u64::MAX },
+            // A CPU multiplies most types in integers, which keeps up with its GEMM.
+            expands_above: u64::MAX,
             has_fp8: false,
             free_bytes: free_host_bytes(),
             has_own_memory: false,

@@ -3,7 +3,8 @@
 use std::cell::Cell;
 use std::sync::atomic::{AtomicBool, Ordering};
 
-use tb_kernels::{Kernel, Workspace, simulator};
+use tb_kernels::ops::AnyLinear;
+use tb_kernels::{Fusion, Kernel, Workspace, simulator};
 
 use super::gpu::{self, Launcher};
 use super::host::Processor;
@@ -38,6 +39,11 @@ impl Launcher for SimulatedGpu {
         // It answers as a small and as a large card in turn, so that the tests reach the kernels of both.
         static IS_LARGE: AtomicBool = AtomicBool::new(false);
         if IS_LARGE.fetch_not(Ordering::Relaxed) { 228 << 10 } else { 100 << 10 }
+    }
+
+    unsafe fn launch_gemv(&self, op: &AnyLinear, fusion: Fusion) -> Option<Result<()>> {
+        // SAFETY: the caller meets the same contract.
+        unsafe { gpu::portable_gemv(self, op, fusion) }
     }
 
     unsafe fn launch<K: Kernel + 'static>(&self, kernel: &K) -> Result<()> {

@@ -16,6 +16,8 @@ pub struct DeviceInfo {
     pub is_gpu: bool,
     /// The smallest hidden size from which GEMMs of many tokens are faster with packed 2:4 weights than dense.
     pub packs_from: u64,
+    /// The most tokens for which expanding quantized weights in registers is faster than expanding them once for a GEMM.
+    pub expands_above: u64,
     /// Whether its kernels multiply fp8 by fp8 on tensor cores.
     pub has_fp8: bool,
     /// Memory that an arena could take, where that is known.

@@ -132,17 +132,6 @@ impl<'a> ThroughputBench<'a> {
         // The token after the last step is chosen too, and needs no step.
         let decode = || session.continue_greedily(context..context + steps + 1, |_| Ok(true));
         let seconds = median_seconds(|| timed(engine, decode))?;
-        // EXPERIMENT
-        for set in std::env::var("K_SETS").unwrap_or_default().split(';').filter(|own| !own.is_empty()) {
-            let pairs: Vec<_> = set.split(',').filter_map(|own| own.split_once('=')).collect();
-            pairs.iter().for_each(|(k, v)| unsafe { std::env::set_var(k, v) });
-            let session = decoder.start(engine, Weights::Resident(network), decoder.batch())?;
-            let own = median_seconds(|| timed(engine, || (0..20).try_for_each(|_| session.step())))?;
-            eprint!("{set}: {:.0}; ", own / 20.0 * 1e6);
-            pairs.iter().for_each(|(k, _)| unsafe { std::env::remove_var(k) });
-        }
-        eprintln!("whole {:.0}", seconds / steps as f64 * 1e6);
-        // END
         Ok((steps * decoder.batch()) as f64 / seconds)
     }
 }

@@ -2,6 +2,8 @@
 
 mod borrowed;
 mod kernels;
+mod quantized;
 mod solvers;
 
 pub use borrowed::{BorrowedCall, Interop};
+pub use quantized::quantized_layer;

@@ -58,6 +58,7 @@ pub use network::Network;
 pub use parameter::{Parameter, Placement};
 pub use pass::{Activations, Gradients, KvAccess, Pass};
 pub use projection::{Inputs, Projection, holds};
+pub(crate) use quantized_weight::{QuantizedWeight, device_bytes};
 pub use rope::RopeTables;
 pub use spec::{BlockSpec, Layer, MlpSpec, OperatorSpec, ProjectionKind, ProjectionSpec, Spec};
 pub use sublayer::Sublayer;

@@ -16,10 +16,16 @@ const ROUNDED_WEIGHTS: u64 = 1 << 21;
 /// Codes and scales, and for 2:4 the indices, as [`QuantizedLinear`] takes them.
 #[derive(Clone, Copy)]
 pub struct QuantizedWeight {
-    pub(super) grid: Grid,
-    pub(super) codes: Matrix,
-    pub(super) indices: Matrix,
-    pub(super) scales: Matrix,
+    pub(crate) grid: Grid,
+    pub(crate) codes: Matrix,
+    pub(crate) indices: Matrix,
+    pub(crate) scales: Matrix,
+}
+
+/// The bytes of a [`QuantizedWeight`]'s codes, indices and scales for some rows. Only 2:4 has indices.
+pub(crate) fn device_bytes(mut rows: Quantized, is_sparse: bool) -> [Vec<u8>; 3] {
+    let indices = if is_sparse { keep_two_of_four(&mut rows.codes) } else { Vec::new() };
+    [rows.fields(), indices, values::encode(Precision::Bf16, &rows.scales)]
 }
 
 impl QuantizedWeight {
@@ -64,14 +70,15 @@ impl QuantizedWeight {
         tensor: &Tensor,
     ) -> Result<()> {
         let mut top = 0;
-        let mut upload = |mut run: Quantized| {
-            let Self { codes, indices, scales, .. } = self.rows_in(top..top + run.codes.len() as u64 / tensor.width());
-            top += codes.rows;
-            if indices.is_present() {
-                transfer.upload_strided(engine, &keep_two_of_four(&mut run.codes), indices)?;
+        let mut upload = |run: Quantized| {
+            let own = self.rows_in(top..top + run.codes.len() as u64 / tensor.width());
+            let [codes, indices, scales] = device_bytes(run, own.indices.is_present());
+            top += own.codes.rows;
+            if own.indices.is_present() {
+                transfer.upload_strided(engine, &indices, own.indices)?;
             }
-            transfer.upload(engine, &run.fields(), DType::U32, codes)?;
-            transfer.upload_strided(engine, &values::encode(Precision::Bf16, &run.scales), scales)
+            transfer.upload(engine, &codes, DType::U32, own.codes)?;
+            transfer.upload_strided(engine, &scales, own.scales)
         };
         if tensor.grid() == Some(self.grid) {
             return checkpoint.quantized_runs(tensor).try_for_each(upload);
@@ -86,12 +93,8 @@ impl QuantizedWeight {
 
     /// The most tokens for which expanding weights in registers is faster than expanding them once for a GEMM.
     pub(super) fn few_tokens(self, engine: &Engine) -> u64 {
-        match self.grid.weights {
-            _ if engine.info().is_gpu => 512,
-            WeightType::Fp8 => 64,
-            // A CPU multiplies the other types in integers, which keeps up with its GEMM.
-            _ => u64::MAX,
-        }
+        // A CPU has no integers for fp8.
+        if self.grid.weights == WeightType::Fp8 && !engine.info().is_gpu { 64 } else { engine.info().expands_above }
     }
 
     pub(super) fn multiply(self, engine: &Engine, input: Matrix, out: Matrix, accumulate: bool) -> Result<()> {
@@ -127,7 +130,7 @@ impl QuantizedWeight {
     }
 
     /// Writes the fields in bf16.
-    pub(super) fn expand(self, engine: &Engine, weights: Matrix) -> Result<()> {
+    pub(crate) fn expand(self, engine: &Engine, weights: Matrix) -> Result<()> {
         let Self { grid, codes, scales, .. } = self;
         engine.run(Decompress { codes, scales, weights, levels: grid.weights.levels() })
     }

@@ -38,10 +38,10 @@ pub fn gemm(b: &mut Builder, rows: u64, cols: u64, depth: u64) -> Gemm {
 
 pub fn attention(b: &mut Builder, rows: u64, cols: u64, depth: u64) -> Attention {
     b.finite_values();
-    let (window, is_plain) = (rows.max(1), b.rng.u32(..3) > 0);
+    let (window, is_plain) = (rows.max(1), b.rng.bool());
     let width = b.pick(&[64, 128, 8 * (1 + cols % 16), 1 + cols % 128]) * if is_plain { 1 } else { b.pick(&[1, 2]) };
     let short = b.rng.u32(1..=window as u32);
-    let tokens = rows * (1 + depth % 2);
+    let tokens = rows * (1 + depth % 2 + depth / 1000);
     let key_width = width * b.rng.u64(1..=2);
     let query_width = key_width * b.rng.u64(1..=2);
     Attention {
@@ -60,6 +60,8 @@ pub fn attention(b: &mut Builder, rows: u64, cols: u64, depth: u64) -> Attention
 
 /// A backward pass whose `out` and `lse` come from the oracle's forward pass, so that the softmax is a real one.
 pub fn attention_backward(b: &mut Builder, rows: u64, cols: u64, depth: u64) -> AttentionBackward {
+    // Hopper's own kernels take only such windows.
+    let rows = if b.aligned && b.rng.u32(..4) > 0 { (rows / 64).max(1) * 64 } else { rows };
     let mut forward = attention(b, rows, cols, depth);
     let [lse, deltas] = [(); 2].map(|()| b.output(F32, forward.heads_in_all_windows(), forward.window.into()));
     forward.lse = lse;
@@ -92,7 +94,8 @@ pub fn attention_backward(b: &mut Builder, rows: u64, cols: u64, depth: u64) -> 
 
 pub fn linear(b: &mut Builder, rows: u64, features: u64, depth: u64) -> Linear {
     b.finite_values();
-    let (tokens, depth) = (b.pick(&[rows, rows % 140, rows % 9, rows % 40]), (1 + depth / 16) * Linear::STEP);
+    let (tokens, depth) =
+        (b.pick(&[rows, rows, rows % 140, rows % 40, rows % 9, 1 + rows % 2]), (1 + depth / 16) * Linear::STEP);
     let features = if b.aligned && b.rng.u32(..4) > 0 { features.next_multiple_of(8) } else { features };
     let (dtype, accumulate) = b.pick(&[(Bf16, false), (F32, false), (F32, true)]);
     let out = if accumulate { b.input(dtype, tokens, features) } else { b.output(dtype, tokens, features) };

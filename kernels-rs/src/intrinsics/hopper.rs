@@ -236,6 +236,20 @@ impl Tma {
     }
 }
 
+/// Starts loading consecutive bytes into shared memory. They count toward the barrier `full`.
+///
+/// # Safety
+///
+/// Both addresses and the count are multiples of 16, the source is live, and `full` is initialized. The destination is not
+/// touched until the barrier's phase ends.
+#[inline(always)]
+pub unsafe fn load_bulk(destination: u32, source: u64, bytes: u32, full: Mbarrier) {
+    asm!(
+        "cp.async.bulk.shared::cluster.global.mbarrier::complete_tx::bytes [{}], [{}], {}, [{}];",
+        in(reg32) destination, in(reg64) source, in(reg32) bytes, in(reg32) full.0, options(nostack)
+    );
+}
+
 /// Waits until all but this thread's newest `PENDING` TMA stores have read their shared memory.
 #[inline(always)]
 pub fn tma_store_wait_read<const PENDING: u32>() {
@@ -326,20 +340,6 @@ pub unsafe fn setmaxnreg_inc<const TOTAL: u32>() {
 #[inline(always)]
 pub unsafe fn launch_dependent_grids() {
     asm!("griddepcontrol.launch_dependents;", options(nostack));
-}
-
-/// Starts bringing whole 16-byte pieces into L2, to be read once.
-///
-/// # Safety
-///
-/// The range is allocated, and 16 divides both `address` and `bytes`.
-#[inline(always)]
-pub unsafe fn prefetch(address: u64, bytes: u32) {
-    asm!(
-        "{{ .reg .b64 policy; createpolicy.fractional.L2::evict_first.b64 policy, 1.0;",
-        "cp.async.bulk.prefetch.L2.global.L2::cache_hint [{}], {}, policy; }}",
-        in(reg64) address, in(reg32) bytes, options(nostack)
-    );
 }
 
 /// Rounds two numbers to the nearest finite ones of e4m3, in the low bytes of the result.

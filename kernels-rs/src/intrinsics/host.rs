@@ -232,10 +232,11 @@ pub unsafe fn mma_sparse<const PAIR: u32>(sum: &mut [f32; 4], a: [u32; 4], b: [u
 
 /// # Safety
 ///
-/// The 8 bytes at `address` are allocated, aligned to their size, and not written by another thread.
-pub unsafe fn load_64(address: u64) -> [u32; 2] {
-    assert!(address.is_multiple_of(8), "a GPU faults on this misaligned load");
-    [load_32(address), load_32(address + 4)]
+/// If it `is_wanted`, `address` is a valid shared address of 16 bytes.
+pub unsafe fn load_shared_128_if(is_wanted: bool, address: u32, words: &mut [u32; 4]) {
+    if is_wanted {
+        *words = load_shared_128(address);
+    }
 }
 
 /// # Safety
@@ -305,6 +306,6 @@ pub fn fast_reciprocal(x: f32) -> f32 {
 }
 
 pub use self::{
-    block_index as fresh_block_index, load_128 as stream_128, load_128 as load_128_from_l2, store_32 as store_release,
+    block_index as fresh_block_index, load_128 as load_128_from_l2, store_32 as store_release,
     thread_index as fresh_thread_index,
 };

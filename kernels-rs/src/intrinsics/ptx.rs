@@ -12,6 +12,13 @@ pub fn launch_bounds<const THREADS: u32, const RESIDENT: u32>() {
     unsafe { asm!("// entry: .maxntid {} .minnctapersm {}", const THREADS, const RESIDENT, options(nomem, nostack)) };
 }
 
+/// Caps a thread's registers, in the same way.
+#[inline(always)]
+pub fn register_limit<const REGISTERS: u32>() {
+    // SAFETY: a comment does nothing.
+    unsafe { asm!("// entry: .maxnreg {}", const REGISTERS, options(nomem, nostack)) };
+}
+
 #[inline(always)]
 pub fn thread_index() -> u32 {
     // SAFETY: it only reads a special register.
@@ -135,32 +142,6 @@ pub unsafe fn load_128(address: u64) -> [u32; 4] {
         out(reg32) a, out(reg32) b, out(reg32) c, out(reg32) d, in(reg64) address, options(pure, readonly, nostack)
     );
     [a, b, c, d]
-}
-
-/// [`load_128`] of what is read only once: it leaves the caches to the rest, other kernels' code included.
-///
-/// # Safety
-///
-/// The 16 bytes at `address` are allocated, aligned to their size, and not written by another thread.
-#[inline(always)]
-pub unsafe fn stream_128(address: u64) -> [u32; 4] {
-    let (a, b, c, d);
-    asm!(
-        "{{ .reg .b64 policy; createpolicy.fractional.L2::evict_first.b64 policy, 1.0;",
-        "ld.global.L1::no_allocate.L2::cache_hint.L2::128B.v4.u32 {{{}, {}, {}, {}}}, [{}], policy; }}",
-        out(reg32) a, out(reg32) b, out(reg32) c, out(reg32) d, in(reg64) address, options(nostack)
-    );
-    [a, b, c, d]
-}
-
-/// # Safety
-///
-/// The 8 bytes at `address` are allocated, aligned to their size, and not written by another thread.
-#[inline(always)]
-pub unsafe fn load_64(address: u64) -> [u32; 2] {
-    let (a, b);
-    asm!("ld.global.v2.u32 {{{}, {}}}, [{}];", out(reg32) a, out(reg32) b, in(reg64) address, options(nostack));
-    [a, b]
 }
 
 /// # Safety
@@ -317,6 +298,20 @@ pub unsafe fn store_shared_128(address: u32, [a, b, c, d]: [u32; 4]) {
     asm!(
         "st.shared.v4.u32 [{}], {{{}, {}, {}, {}}};",
         in(reg32) address, in(reg32) a, in(reg32) b, in(reg32) c, in(reg32) d, options(nostack)
+    );
+}
+
+/// [`load_shared_128`] without a branch. Lanes that do not want it keep their `words`.
+///
+/// # Safety
+///
+/// If it `is_wanted`, `address` is a valid shared address of 16 bytes.
+#[inline(always)]
+pub unsafe fn load_shared_128_if(is_wanted: bool, address: u32, [a, b, c, d]: &mut [u32; 4]) {
+    asm!(
+        "{{ .reg .pred p; setp.ne.u32 p, {}, 0; @p ld.shared.v4.u32 {{{}, {}, {}, {}}}, [{}]; }}",
+        in(reg32) u32::from(is_wanted), inout(reg32) *a, inout(reg32) *b, inout(reg32) *c, inout(reg32) *d,
+        in(reg32) address, options(nostack)
     );
 }
 

@@ -220,7 +220,7 @@ pub unsafe fn wgmma_64x64_from_registers(tile: &mut [[f32; 4]; 8], a: [u32; 4], 
 /// The whole warpgroup calls it after a [`wgmma_fence`], with descriptors of filled panels. The accumulators are not
 /// used, and no operand is changed, until [`wgmma_wait`] has covered its batch.
 #[inline(always)]
-pub unsafe fn wgmma_64x128(tiles: &mut [[[f32; 4]; 8]; 2], a: u64, b: u64, accumulate: bool) {
+pub unsafe fn wgmma_64x128(tiles: [&mut [[f32; 4]; 8]; 2], a: u64, b: u64, accumulate: bool) {
     macro_rules! sum(($index:literal) => { tiles[$index / 32][$index / 4 % 8][$index % 4] });
     if accumulate {
         wgmma!(64 inout sum, "wgmma.mma_async.sync.aligned.m64n128k16", "{a}, {b}, 1, 1, 1, 0, 0;",

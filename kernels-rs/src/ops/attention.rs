@@ -37,10 +37,29 @@ impl Attention {
     /// The widest head.
     pub const MAX_HEAD_DIM: u32 = 256;
 
-    /// Whether the fastest kernels can compute it: heads up to 128, no sliding window and no soft cap.
+    /// Whether [`FlashAttention`] can compute it: heads up to 128, no sliding window and no soft cap.
     #[inline(always)]
     pub fn is_plain(&self) -> bool {
         self.head_dim <= 128 && self.sliding_window >= self.window && self.cap == 0.0
+    }
+
+    /// Whether a query sees the key that is so many tokens before it.
+    #[inline(always)]
+    pub(crate) fn sees(&self, distance: i32) -> bool {
+        (distance as u32) < self.sliding_window.min(1 << 31)
+    }
+
+    /// The first key that a query sees.
+    #[inline(always)]
+    pub(crate) fn earliest_key(&self, query: u32) -> u32 {
+        (query + 1).saturating_sub(self.sliding_window)
+    }
+
+    /// The derivative of the soft cap, given its result before scaling. A masked score is -∞, and gives 0.
+    #[inline(always)]
+    pub(crate) fn cap_slope(&self, capped: f32) -> f32 {
+        let tanh = (capped * (self.scale / self.cap)).max(-1.0);
+        fma(-tanh, tanh, 1.0)
     }
 
     /// Query heads in all windows.

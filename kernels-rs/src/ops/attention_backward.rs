@@ -64,13 +64,13 @@ impl AttentionBackward {
     }
 }
 
-/// One half of a plain [`AttentionBackward`]: first the queries' gradients and the deltas, then `FOR_KEYS` the others.
+/// One half of a plain [`AttentionBackward`]: first the queries' gradients and the deltas, then `OWNS_KEYS` the others.
 ///
 /// Both halves compute the scores again. That costs two GEMMs in seven, and spares the atomics that would make the
 /// sums' order vary. A block owns 64 queries or keys, and the other side passes by through two stages.
 #[repr(transparent)]
 #[derive(Clone, Copy, Debug)]
-pub struct FlashBackward<const PANELS: usize, const FOR_KEYS: bool>(pub AttentionBackward);
+pub struct FlashBackward<const PANELS: usize, const OWNS_KEYS: bool>(pub AttentionBackward);
 
 const THREADS: u32 = 4 * WARP;
 const SIDE: u32 = panel::SIDE;
@@ -92,7 +92,7 @@ entries! {
     attention_backward_keys_128: 2, true, 2;
 }
 
-impl<const PANELS: usize, const FOR_KEYS: bool> Kernel for FlashBackward<PANELS, FOR_KEYS>
+impl<const PANELS: usize, const OWNS_KEYS: bool> Kernel for FlashBackward<PANELS, OWNS_KEYS>
 where
     Self: Entry,
 {
@@ -100,15 +100,15 @@ where
     unsafe fn run(&self) {
         let (block, heads, tiles) = (block_index(), self.owners(), self.0.window.div_ceil(SIDE));
         let CausalTile { head: owner, rank } = CausalTiles { heads, tiles }.tile(block);
-        if FOR_KEYS { self.for_keys(owner * self.0.gqa_ratio(), rank) } else { self.for_queries(owner, rank) }
+        if OWNS_KEYS { self.for_keys(owner * self.0.gqa_ratio(), rank) } else { self.for_queries(owner, rank) }
     }
 }
 
-impl<const PANELS: usize, const FOR_KEYS: bool> FlashBackward<PANELS, FOR_KEYS> {
+impl<const PANELS: usize, const OWNS_KEYS: bool> FlashBackward<PANELS, OWNS_KEYS> {
     /// Heads whose gradients this half computes.
     #[inline(always)]
     fn owners(&self) -> u32 {
-        self.0.forward().heads_in_all_windows() as u32 / if FOR_KEYS { self.0.gqa_ratio() } else { 1 }
+        self.0.forward().heads_in_all_windows() as u32 / if OWNS_KEYS { self.0.gqa_ratio() } else { 1 }
     }
 
     /// This warp's head and first token, found again after the loop, which has no registers to keep them in.
@@ -117,7 +117,7 @@ impl<const PANELS: usize, const FOR_KEYS: bool> FlashBackward<PANELS, FOR_KEYS> 
         let tiles = self.0.window.div_ceil(SIDE);
         let (block, heads) = (fresh_block_index(), self.owners());
         let CausalTile { head: owner, rank } = CausalTiles { heads, tiles }.tile(block);
-        (owner, if FOR_KEYS { rank } else { tiles - 1 - rank } * SIDE + fresh_thread_index() / WARP * 16)
+        (owner, if OWNS_KEYS { rank } else { tiles - 1 - rank } * SIDE + fresh_thread_index() / WARP * 16)
     }
 
     /// # Safety
@@ -138,7 +138,7 @@ impl<const PANELS: usize, const FOR_KEYS: bool> FlashBackward<PANELS, FOR_KEYS> 
         cp_async_commit();
         let lse = [0, 8].map(|row| statistic(&self.0.lse, head, first + lane() / 4 + row));
         TensorCores::wait_for_loads();
-        let deltas = Self::row_dots(own_row);
+        let deltas = row_dots::<PANELS>([1, 4].map(buffer::<PANELS>), own_row);
         store_by_row(&self.0.deltas, head, first, deltas);
 
         let mut sums = [[[[0.0; 4]; 8]; PANELS]];
@@ -247,7 +247,7 @@ impl<const PANELS: usize, const FOR_KEYS: bool> FlashBackward<PANELS, FOR_KEYS> 
         TensorCores::wait::<1>(tiles);
         let ([tile], own_row) = (tiles, warp() as i32 * 16);
         if on_diagonal {
-            mask_scores(tile, |ahead| if FOR_KEYS { ahead < own_row } else { ahead > own_row });
+            mask_scores(tile, |ahead| if OWNS_KEYS { ahead < own_row } else { ahead > own_row });
         }
         for j in 2 * quarters.start..2 * quarters.end {
             let lse = lse(j);
@@ -276,26 +276,7 @@ impl<const PANELS: usize, const FOR_KEYS: bool> FlashBackward<PANELS, FOR_KEYS> 
     /// Which of its two queries a lane's element belongs to: they are the columns of the keys' tiles.
     #[inline(always)]
     fn query_of(index: usize) -> usize {
-        if FOR_KEYS { index % 2 } else { index / 2 }
-    }
-
-    /// `d_out · out` for the lane's two rows.
-    ///
-    /// # Safety
-    ///
-    /// The whole warp calls it, while buffers 1 and 4 hold `d_out` and `out`.
-    #[inline(always)]
-    unsafe fn row_dots(own_row: u32) -> [f32; 2] {
-        let mut sums = [0.0; 2];
-        for slice in 0..4 * PANELS as u32 {
-            let [a, b] = [1, 4]
-                .map(|index| buffer::<PANELS>(index).skip(slice / 4).a_fragment::<false>(own_row, slice % 4 * 16));
-            for index in 0..8 {
-                let value = |pairs: [u32; 4]| f32::from_bits(pairs[index / 2] >> (index % 2 * 16) << 16);
-                sums[index / 2 % 2] = fma(value(a), value(b), sums[index / 2 % 2]);
-            }
-        }
-        sums.map(|sum| reduce_quad(sum, |a, b| a + b))
+        if OWNS_KEYS { index % 2 } else { index / 2 }
     }
 }
 

@@ -27,7 +27,7 @@ const MAX_SPLITS: u32 = 8;
 /// The fewest keys in a block's part. Fewer take less time than merging two blocks does.
 const MIN_KEYS: u32 = 384;
 /// The keys, and the values, that a lane has in flight.
-const IN_FLIGHT: usize = 8;
+const IN_FLIGHT: usize = 6;
 /// For each warp in shared memory: its sums, its largest score and its total.
 const PITCH: u32 = THREADS + 2;
 const _: () = assert!(THREADS >= Attention::MAX_HEAD_DIM, "the merge has a thread for each channel");

@@ -100,27 +100,10 @@ unsafe fn add_pv(sums: &mut [[Tile; 2]; 1], weights: Tile, rows: &Matrix, first:
 }
 
 #[inline(always)]
-fn for_elements(mut visit: impl FnMut(usize, usize)) {
-    (0..32).for_each(|index| visit(index / 4, index % 4));
-}
-
-#[inline(always)]
 fn apply_cap(op: &Attention, scores: &mut Tile) {
     if op.cap != 0.0 {
-        for_elements(|j, i| scores[j][i] = soft_capped(scores[j][i], op.cap / op.scale));
+        cap_scores(scores, op.cap / op.scale);
     }
-}
-
-/// The first token of the earliest tile of keys that the tile of queries from `first` on reaches.
-#[inline(always)]
-fn earliest_keys(op: &Attention, first: u32) -> u32 {
-    (first + 1).saturating_sub(op.sliding_window) / SIDE * SIDE
-}
-
-/// Whether a query sees the key that is so many tokens before it. A later key wraps around.
-#[inline(always)]
-fn sees(op: &Attention, distance: i32) -> bool {
-    (distance as u32) < op.sliding_window.min(1 << 31)
 }
 
 impl Kernel for GeneralAttention {
@@ -130,12 +113,11 @@ impl Kernel for GeneralAttention {
         let [queries, keys, values, out] = op.head(head.into());
         let (mut softmax, mut sums) = (OnlineSoftmax::new(op.scale), [[[[0.0; 4]; 8]; 2]]);
         let own = first + warp() * 16;
-        // From the diagonal back, so that each query has seen a key before it meets a tile with none.
-        for step in 0..(first - earliest_keys(op, first)) / SIDE + 1 {
+        for step in 0..(first - op.earliest_key(first)).div_ceil(SIDE) + 1 {
             let other = first - step * SIDE;
             let mut scores = qk(&queries, first, &keys, other);
             apply_cap(op, &mut scores);
-            mask_scores(&mut scores, |ahead| !sees(op, (own - other) as i32 - ahead));
+            mask_scores(&mut scores, |ahead| !op.sees((own - other) as i32 - ahead));
             softmax.update(&mut scores, &mut sums[0]);
             add_pv(&mut sums, scores, &from_channel(&values, channel), other);
         }
@@ -157,7 +139,7 @@ where
         let (owner, first, channel) = own_part(op);
         let deltas = if GRADIENT == 0 { self.deltas(owner, first + warp() * 16, channel == 0) } else { [0.0; 2] };
         let others = match GRADIENT {
-            0 => earliest_keys(op, first)..first + 1,
+            0 => op.earliest_key(first) / SIDE * SIDE..first + 1,
             _ => first..op.window.min((first + SIDE - 1).saturating_add(op.sliding_window)),
         };
         for head in owner * self.members()..(owner + 1) * self.members() {
@@ -202,13 +184,11 @@ impl<const GRADIENT: usize> GeneralBackward<GRADIENT> {
         let mut tile = between(&queries, &keys);
         apply_cap(op, &mut tile);
         let (apart, sign) = (own.wrapping_sub(other) as i32, if GRADIENT == 0 { 1 } else { -1 });
-        mask_scores(&mut tile, |ahead| !sees(op, sign * (apart - ahead)));
-        let share = if op.cap != 0.0 && GRADIENT != 2 { op.scale / op.cap } else { 0.0 };
+        mask_scores(&mut tile, |ahead| !op.sees(sign * (apart - ahead)));
         for_elements(|j, i| {
-            // A masked score is -∞, and must not turn its weight of 0 into NaN.
-            let t = (tile[j][i] * share).max(-1.0);
+            let slope = if op.cap != 0.0 && GRADIENT != 2 { op.cap_slope(tile[j][i]) } else { 1.0 };
             let lse = statistic(&op.lse, head, query(j, i));
-            tile[j][i] = fast_exp2(fma(tile[j][i], op.scale * LOG2_E, -lse)) * fma(-t, t, 1.0);
+            tile[j][i] = fast_exp2(fma(tile[j][i], op.scale * LOG2_E, -lse)) * slope;
         });
         if GRADIENT != 2 {
             let d_weights = between(&d_out, &values);

@@ -1,4 +1,4 @@
-use super::im2col::{Axis, Geometry, IN_FLIGHT};
+use super::im2col::Geometry;
 use crate::PerItem;
 use crate::matrix::{CHUNK, Matrix, chunk_of};
 
@@ -16,6 +16,9 @@ pub struct Col2im {
 
 per_item_entry!(col2im: Col2im);
 
+/// The taps whose loads a thread has in flight.
+const IN_FLIGHT: usize = 3;
+
 impl PerItem for Col2im {
     #[inline(always)]
     fn extent(&self) -> (u64, u64) {
@@ -28,14 +31,16 @@ impl PerItem for Col2im {
         let Some((pixel, [y, x], channel)) = self.geometry.locate(index, [down.pixels, across.pixels]) else { return };
         let (places, mut sums) = ([down.places(), across.places()], [0.0; CHUNK]);
         for tap_y in 0..down.taps {
-            let Some(y) = place_of(&down, y, tap_y).filter(|&y| y < places[0]) else { continue };
+            let Some(y) = down.place_of(y + down.padding[0], tap_y).filter(|&y| y < places[0]) else { continue };
             let line = (image * u64::from(places[0]) + u64::from(y)) * u64::from(places[1]);
             for first in (0..across.taps).step_by(IN_FLIGHT) {
                 // A sum that starts from +0 is never -0, so adding +0 for a tap that is not there changes nothing.
                 let mut copies = [[0; CHUNK]; IN_FLIGHT];
                 for turn in 0..IN_FLIGHT {
                     let tap_x = first + turn as u32;
-                    if let Some(x) = place_of(&across, x, tap_x).filter(|&x| x < places[1] && tap_x < across.taps) {
+                    if let Some(x) =
+                        across.place_of(x + across.padding[0], tap_x).filter(|&x| x < places[1] && tap_x < across.taps)
+                    {
                         let col = (tap_y * across.taps + tap_x) * channels;
                         copies[turn] = self
                             .patches
@@ -56,11 +61,4 @@ impl PerItem for Col2im {
             }
         }
     }
-}
-
-/// Where the filter is when this tap lies on this pixel.
-#[inline(always)]
-fn place_of(axis: &Axis, pixel: u32, tap: u32) -> Option<u32> {
-    let (start, stride) = ((pixel + axis.padding[0]).checked_sub(tap * axis.dilation)?, axis.stride.max(1));
-    if stride == 1 { Some(start) } else { start.is_multiple_of(stride).then_some(start / stride) }
 }

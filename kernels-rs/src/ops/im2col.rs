@@ -16,48 +16,38 @@ pub struct Im2col {
 
 per_item_entry!(im2col: Im2col);
 
-/// The taps whose loads a thread has in flight.
-pub(super) const IN_FLIGHT: usize = 3;
-
 impl PerItem for Im2col {
     #[inline(always)]
     fn extent(&self) -> (u64, u64) {
-        self.geometry.extent(self.images.rows, self.geometry.axes.map(|axis| axis.places()))
+        self.geometry.extent(self.images.rows, self.geometry.axes.map(|axis| axis.padded_pixels()))
     }
 
+    /// Reads a pixel of the padded image once, and copies it to each tap that lies on it.
     #[inline(always)]
     unsafe fn item(&self, image: u64, index: u64) {
         let Geometry { channels, axes: [down, across] } = self.geometry;
-        let (places, area) = ([down.places(), across.places()], down.pixels * across.pixels);
-        let Some((place, [y, x], channel)) = self.geometry.locate(index, places) else { return };
-        let row = image * u64::from(places[0] * places[1]) + u64::from(place);
-        let count = (channels - channel).min(CHUNK as u32);
-        // Past the last channel, that one is read again and not stored.
-        let planes: [u32; CHUNK] = core::array::from_fn(|i| (channel + (i as u32).min(count - 1)) * area);
-        let mut out = self.patches.window(row, channel.into(), 1, count.into());
+        let padded = [down.padded_pixels(), across.padded_pixels()];
+        let Some((_, [y, x], channel)) = self.geometry.locate(index, padded) else { return };
+        let (count, mut values) = ((channels - channel).min(CHUNK as u32), [0.0; CHUNK]);
+        let [line, pixel] = [y.wrapping_sub(down.padding[0]), x.wrapping_sub(across.padding[0])];
+        if line < down.pixels && pixel < across.pixels {
+            // Past the last channel, that one is read again and not stored.
+            let col = |i: usize| ((channel + (i as u32).min(count - 1)) * down.pixels + line) * across.pixels + pixel;
+            let load = |dtype| chunk_of(|i| self.images.known(dtype).get(image, col(i).into()));
+            values = match self.images.dtype {
+                DType::F16 => load(DType::F16),
+                DType::Bf16 => load(DType::Bf16),
+                _ => load(DType::F32),
+            };
+        }
+        let (places, words) = ([down.places(), across.places()], self.patches.narrow(values));
         for tap_y in 0..down.taps {
-            let y = down.pixel(y, tap_y);
-            for first in (0..across.taps).step_by(IN_FLIGHT) {
-                let mut values = [[0.0; CHUNK]; IN_FLIGHT];
-                let mut load = |dtype| {
-                    for turn in 0..IN_FLIGHT {
-                        let x = across.pixel(x, first + turn as u32);
-                        if y < down.pixels && x < across.pixels {
-                            let pixel = y * across.pixels + x;
-                            values[turn] = chunk_of(|i| self.images.known(dtype).get(image, (planes[i] + pixel).into()));
-                        }
-                    }
-                };
-                match self.images.dtype {
-                    DType::F16 => load(DType::F16),
-                    DType::Bf16 => load(DType::Bf16),
-                    _ => load(DType::F32),
-                }
-                for turn in 0..IN_FLIGHT {
-                    if first + (turn as u32) < across.taps {
-                        out.store(0, 0, values[turn]);
-                        out.address = out.at(0, channels.into());
-                    }
+            let Some(y) = down.place_of(y, tap_y).filter(|&y| y < places[0]) else { continue };
+            let line = (image * u64::from(places[0]) + u64::from(y)) * u64::from(places[1]);
+            for tap_x in 0..across.taps {
+                if let Some(x) = across.place_of(x, tap_x).filter(|&x| x < places[1]) {
+                    let col = (tap_y * across.taps + tap_x) * channels + channel;
+                    self.patches.window(line + u64::from(x), col.into(), 1, count.into()).store_words(0, 0, words);
                 }
             }
         }
@@ -94,14 +84,20 @@ impl Axis {
     /// The output's length.
     #[inline(always)]
     pub fn places(&self) -> u32 {
-        let (padded, span) = (self.pixels + self.padding[0] + self.padding[1], (self.taps - 1) * self.dilation + 1);
+        let (padded, span) = (self.padded_pixels(), (self.taps - 1) * self.dilation + 1);
         if padded < span { 0 } else { (padded - span) / self.stride.max(1) + 1 }
     }
 
-    /// The pixel under a tap when the filter is at a place. In the padding, it is beyond the last pixel.
     #[inline(always)]
-    fn pixel(&self, place: u32, tap: u32) -> u32 {
-        (place * self.stride + tap * self.dilation).wrapping_sub(self.padding[0])
+    fn padded_pixels(&self) -> u32 {
+        self.pixels + self.padding[0] + self.padding[1]
+    }
+
+    /// Where the filter is when this tap lies on this pixel of the padded image. That may be beyond the last place.
+    #[inline(always)]
+    pub(super) fn place_of(&self, pixel: u32, tap: u32) -> Option<u32> {
+        let (start, stride) = (pixel.checked_sub(tap * self.dilation)?, self.stride.max(1));
+        if stride == 1 { Some(start) } else { start.is_multiple_of(stride).then_some(start / stride) }
     }
 }
 

@@ -21,7 +21,9 @@ pub struct GemvTma<const BITS: u32, const IS_SPARSE: bool> {
     plan: GemvPlan<Tiles<BITS, IS_SPARSE>>,
 }
 
-/// The ring leaves the tokens at least this much, which holds one of 14,336 inputs.
+/// For more tokens, stream-K is faster on Hopper, because each block here stages every token.
+const MAX_TOKENS: u64 = 2;
+/// The ring leaves the tokens at least this much, which holds one of 12,288 inputs in any format.
 const TOKEN_BYTES: u32 = 29 << 10;
 
 impl<const BITS: u32, const IS_SPARSE: bool> Pipeline for GemvTma<BITS, IS_SPARSE> {
@@ -44,7 +46,9 @@ impl<const BITS: u32, const IS_SPARSE: bool> GemvTma<BITS, IS_SPARSE> {
         encode: impl Fn(&Matrix, u32, u32) -> Result<TensorMap, E>,
     ) -> Option<Result<Self, E>> {
         let (plan, _) = GemvPlan::new(op, fusion, multiprocessors, HALF_SHARED_BYTES)?;
-        let fits = plan.tokens_at >= pipeline::shared_bytes::<Self>() && tma::can_load(&op.linear.weights);
+        let fits = op.linear.out.rows <= MAX_TOKENS
+            && plan.tokens_at >= pipeline::shared_bytes::<Self>()
+            && tma::can_load(&op.linear.weights);
         fits.then(|| WeightTile::<Tiles<BITS, IS_SPARSE>>::tensor_maps(op, 8, encode).map(|maps| Self { maps, plan }))
     }
 }
@@ -71,7 +75,7 @@ mod device {
     use super::*;
     use crate::gemv::Feed;
     use crate::intrinsics::hopper::*;
-    use crate::intrinsics::sync_warp;
+    use crate::intrinsics::{block_index, sync_warp};
     use crate::pipeline::{Consumer, Producer, warp_specialize};
 
     impl<P: Pipeline> Feed for Consumer<P> {
@@ -106,8 +110,8 @@ mod device {
         /// Only the producer thread of this half calls it, within [`Self::run`], with that function's `params`.
         #[inline(always)]
         unsafe fn produce(&self, mut producer: Producer<Self>, half: u32, params: Params) {
-            let plan = &self.plan;
-            plan.for_tiles(|tile| {
+            let (plan, mut tile) = (&self.plan, block_index());
+            while tile < plan.tiles() {
                 let [upper, lower] = plan.first_features(tile);
                 for step in 0..plan.steps() {
                     let (stage, row) = (producer.acquire(Self::STAGE_BYTES / 2), if half == 0 { upper } else { lower });
@@ -116,7 +120,8 @@ mod device {
                         params.nth_tensor_map(part).stream(address, Corner { row, col }, stage.full());
                     });
                 }
-            });
+                tile += plan.blocks;
+            }
         }
     }
 }

@@ -13,8 +13,8 @@ use crate::types::Result;
 impl Cuda {
     /// # Safety
     ///
-    /// The contract of [`Launcher::launch_native_gemv`] holds, and the build is Hopper's.
-    pub(super) unsafe fn gemv(&self, op: &AnyLinear, fusion: Fusion) -> Option<Result<()>> {
+    /// The contract of [`Launcher::launch_gemv`] holds, and the build is Hopper's.
+    pub(super) unsafe fn tma_gemv(&self, op: &AnyLinear, fusion: Fusion) -> Option<Result<()>> {
         by_format!(op, |BITS, IS_SPARSE| {
             let plan = GemvTma::<BITS, IS_SPARSE>::new(op, fusion, self.multiprocessors, tensor_map_of_width)?;
             // SAFETY: the caller's contract, and the kernel is the one for this format.
@@ -22,12 +22,15 @@ impl Cuda {
         })
     }
 
-    /// Launches the kernel with the narrowest tile that holds the tokens.
+    /// Launches the kernel with the narrowest tile that holds the tokens, unless a GEMM is faster for so many.
     ///
     /// # Safety
     ///
     /// The contract of [`Launcher::launch_native_stream_k`] holds, and the build is Hopper's.
     pub(super) unsafe fn stream_k(&self, op: &AnyLinear) -> Option<Result<()>> {
+        if !op.scales.is_present() && op.linear.out.rows > if op.linear.indices.is_present() { 384 } else { 256 } {
+            return None;
+        }
         macro_rules! narrowest {
             ($($tokens:literal)*) => {
                 by_format!(op, |BITS, IS_SPARSE| {

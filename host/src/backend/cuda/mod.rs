@@ -1,5 +1,6 @@
 //! An NVIDIA GPU, through the driver alone.
 
+mod attention;
 mod driver;
 mod errors;
 mod graphs;
@@ -24,7 +25,7 @@ pub use kernels::Build;
 use kernels::Kernels;
 use memory::CardMemory;
 use pinned::PinnedStaging;
-use tb_kernels::ops::{AnyLinear, AttentionPlan, AttentionWgmma, Gemm, GemmPlan, GemmWgmma, LinearWgmma};
+use tb_kernels::ops::{AnyLinear, AttentionPlan, Gemm, GemmPlan, GemmWgmma, LinearWgmma};
 use tb_kernels::{Entry, Fusion, HALF_SHARED_BYTES, Kernel, Workspace};
 
 use super::gpu::{self, Launcher, by_layout};
@@ -125,6 +126,7 @@ impl Cuda {
                 arithmetic: format!("{name}, {build}"),
                 is_gpu: true,
                 packs_from: if build == Build::Sm90a { 2048 } else { u64::MAX },
+                expands_above: if build == Build::Sm90a { 2048 } else { 256 },
                 has_fp8: build == Build::Sm90a,
                 free_bytes: Some(memory.usable(free_host_bytes())),
                 has_own_memory: !memory.is_unified,
@@ -143,6 +145,11 @@ impl Cuda {
             copy_stream: Stream::new(StreamFlags::NON_BLOCKING, None).doing("opening a stream")?,
             _context: context,
         })
+    }
+
+    /// Whether it runs the Hopper build.
+    fn is_hopper(&self) -> bool {
+        self.kernels.build() == Build::Sm90a
     }
 
     /// Launches a kernel once its predecessor has ended.
@@ -182,7 +189,7 @@ impl Cuda {
     /// The contract of [`Self::launch_entry`] holds for the plan, if there is one.
     unsafe fn launch_planned<E: Entry>(&self, plan: CudaResult<E>) -> Result<()> {
         // SAFETY: the caller meets the same contract.
-        unsafe { self.launch_entry(&plan.doing("planning a GEMM")?) }
+        unsafe { self.launch_entry(&plan.doing("planning a kernel")?) }
     }
 
     /// Launches a GEMM by `wgmma`, and its split-K reduction if it has one.
@@ -228,11 +235,11 @@ impl Launcher for Cuda {
     }
 
     unsafe fn launch_native(&self, op: &Op) -> Option<Result<()>> {
-        let (count, encode, of_width) = (self.multiprocessors, driver::tensor_map, driver::tensor_map_of_width);
+        let (count, of_width) = (self.multiprocessors, driver::tensor_map_of_width);
         // SAFETY: the caller's contract, and each kernel is planned from an operation that it supports.
         Some(unsafe {
             match op {
-                _ if self.kernels.build() != Build::Sm90a => return None,
+                _ if !self.is_hopper() => return None,
                 Op::Gemm(op) if GemmPlan::supports(op) => self.launch_gemm(op),
                 Op::Linear(op) if LinearWgmma::<false, true>::supports(op) => {
                     self.launch_planned(LinearWgmma::new(op, count, of_width))
@@ -243,25 +250,21 @@ impl Launcher for Cuda {
                 Op::Fp8Linear(op) if LinearWgmma::<true, true>::supports(&op.codes_as_linear()) => {
                     self.launch_planned(LinearWgmma::<true, true>::for_fp8(op, count, of_width))
                 }
-                Op::Attention(op) if AttentionPlan::supports(op) => AttentionPlan::new(op, count, encode)
-                    .doing("planning attention")
-                    .and_then(|plan| match op.head_dim {
-                        64 => self.launch_entry(&AttentionWgmma::<1>(plan)),
-                        _ => self.launch_entry(&AttentionWgmma::<2>(plan)),
-                    }),
+                Op::Attention(op) if AttentionPlan::supports(op) => self.attention(op),
+                Op::AttentionBackward(op) if op.suits_wgmma() => self.attention_backward(op),
                 _ => return None,
             }
         })
     }
 
-    unsafe fn launch_native_gemv(&self, op: &AnyLinear, fusion: Fusion) -> Option<Result<()>> {
+    unsafe fn launch_gemv(&self, op: &AnyLinear, fusion: Fusion) -> Option<Result<()>> {
         // SAFETY: the caller meets the same contract.
-        (self.kernels.build() == Build::Sm90a).then(|| unsafe { self.gemv(op, fusion) })?
+        unsafe { if self.is_hopper() { self.tma_gemv(op, fusion) } else { gpu::portable_gemv(self, op, fusion) } }
     }
 
     unsafe fn launch_native_stream_k(&self, op: &AnyLinear) -> Option<Result<()>> {
         // SAFETY: the caller meets the same contract.
-        (self.kernels.build() == Build::Sm90a).then(|| unsafe { self.stream_k(op) })?
+        self.is_hopper().then(|| unsafe { self.stream_k(op) })?
     }
 }
 
@@ -285,12 +288,7 @@ impl Device for Cuda {
 
     unsafe fn repeat(&self, number: u64, ops: &[Op]) -> Result<()> {
         self.graphs.launch(number, &self.stream, |is_captured| {
-            self.overlaps.set(
-                gpu::knob("K_OVERLAP", 1) == 1
-                    && is_captured
-                    && self.kernels.build() == Build::Sm90a
-                    && gpu::keeps_its_weights(ops),
-            );
+            self.overlaps.set(is_captured && self.is_hopper() && gpu::keeps_its_weights(ops));
             // SAFETY: the caller meets the same contract.
             let launched = unsafe { gpu::execute_all(self, ops) };
             self.overlaps.set(false);

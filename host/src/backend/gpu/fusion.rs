@@ -5,7 +5,7 @@
 use tb_kernels::Fusion;
 use tb_kernels::ops::AnyLinear;
 
-use super::{Launcher, execute, linear};
+use super::{Launcher, execute};
 use crate::device::{Access, Op, overlap};
 use crate::types::{Matrix, Result};
 
@@ -43,16 +43,13 @@ fn fused(ops: &[Op]) -> Option<(AnyLinear, Fusion, usize)> {
     }
     // The epilogue has this order.
     for name in ["AddBias", "Activate", "Rope", "KvCacheStore"] {
-        let longer = ops
-            .get(count)
-            .filter(|op| op.name() == name && !std::env::var("K_DROP").is_ok_and(|own| own.contains(name)))
-            .and_then(|op| match *op {
-                Op::AddBias(op) => fusion.with_bias(linear, op),
-                Op::Activate(op) => fusion.with_activation(linear, op),
-                Op::Rope(op) => fusion.with_rope(linear, op),
-                Op::KvCacheStore(op) => fusion.with_store(linear, op),
-                _ => None,
-            });
+        let longer = ops.get(count).filter(|op| op.name() == name).and_then(|op| match *op {
+            Op::AddBias(op) => fusion.with_bias(linear, op),
+            Op::Activate(op) => fusion.with_activation(linear, op),
+            Op::Rope(op) => fusion.with_rope(linear, op),
+            Op::KvCacheStore(op) => fusion.with_store(linear, op),
+            _ => None,
+        });
         if let Some(longer) = longer {
             (fusion, count) = (longer, count + 1);
         }
@@ -67,15 +64,10 @@ fn fused(ops: &[Op]) -> Option<(AnyLinear, Fusion, usize)> {
 /// Each operation meets its contract, its matrices lie in the arena, and none that it writes overlaps another.
 pub(in crate::backend) unsafe fn execute_all(gpu: &impl Launcher, mut ops: &[Op]) -> Result<()> {
     while let Some(first) = ops.first() {
-        if std::env::var("K_DROP").is_ok_and(|own| own.split("+").any(|n| n == first.name())) {
-            ops = &ops[1..];
-            continue;
-        }
         // SAFETY: the caller guarantees the contracts, and `fused` checked the overlaps between the operations.
         let (launched, count) = unsafe {
             fused(ops)
-                .filter(|_| linear::knob("K_FUSE", 1) == 1)
-                .and_then(|(layer, fusion, count)| Some((linear::gemv(gpu, &layer, fusion)?, count)))
+                .and_then(|(layer, fusion, count)| Some((gpu.launch_gemv(&layer, fusion)?, count)))
                 .unwrap_or_else(|| (execute(gpu, first), 1))
         };
         launched?;
@@ -97,4 +89,56 @@ pub(in crate::backend) fn keeps_its_weights(ops: &[Op]) -> bool {
         });
     }
     is_kept
+}
+
+#[cfg(test)]
+mod tests {
+    use tb_kernels::Activation;
+    use tb_kernels::ops::{Activate, KvCacheStore, Linear, Norm, Rope};
+
+    use super::*;
+    use crate::device::{Arena, View};
+    use crate::types::DType::{Bf16, F32, U32};
+
+    /// A norm of one token of 64 inputs, and a layer of 64 features.
+    fn normed_layer(arena: &mut Arena) -> (Norm, Linear) {
+        let ([input, gain], [bias, normalized, scales]) =
+            ([(); 2].map(|()| arena.matrix(F32, 1, 64)), [Matrix::ABSENT; 3]);
+        let ([normed, out], weights) = ([(); 2].map(|()| arena.matrix(Bf16, 1, 64)), arena.matrix(Bf16, 64, 64));
+        (
+            Norm { input, gain, bias, out: normed, normalized, scales, epsilon: 0.0, offset: 0.0, centers: false },
+            Linear { input: normed, weights, indices: Matrix::ABSENT, out, accumulate: false },
+        )
+    }
+
+    #[test]
+    fn a_gemv_takes_in_its_neighbours_unless_they_would_race() {
+        let arena = &mut Arena::default();
+        let ((norm, layer), positions) = (normed_layer(arena), arena.matrix(U32, 1, 1));
+        let (heads, angles, cache) = (layer.out.cols_in(0..48), arena.matrix(F32, 4, 16), arena.matrix(Bf16, 4, 32));
+        let rope = Rope { heads, angles, positions, head_dim: 16, inverse: false };
+        let store = KvCacheStore { source: layer.out.cols_in(32..64), positions, cache, capacity: 4 };
+        let [gate, up] = [0..32, 32..64].map(|cols| layer.out.cols_in(cols));
+        let activate = Activate { gate, up, out: arena.matrix(Bf16, 1, 32), function: Activation::Silu };
+        let count = |ops: &[Op]| fused(ops).map(|(.., count)| count);
+        assert_eq!(count(&[norm.into(), layer.into(), rope.into(), store.into(), norm.into()]), Some(4));
+        assert_eq!(count(&[norm.into(), layer.into(), activate.into(), layer.into()]), Some(3));
+        assert_eq!(count(&[layer.into(), Rope { head_dim: 24, ..rope }.into(), store.into()]), Some(1));
+        assert_eq!(count(&[norm.into(), Linear { out: norm.input, accumulate: true, ..layer }.into()]), None);
+        assert_eq!(count(&[layer.into(), Activate { out: layer.input.cols_in(0..32), ..activate }.into()]), None);
+    }
+
+    #[cfg(feature = "cuda")]
+    #[test]
+    fn a_list_that_writes_weights_is_found_out() {
+        use tb_kernels::ops::Compress;
+
+        use crate::types::DType::U16;
+
+        let arena = &mut Arena::default();
+        let ((norm, layer), dense) = (normed_layer(arena), arena.matrix(Bf16, 64, 128));
+        let compress = Compress { dense, values: layer.weights, indices: arena.matrix(U16, 64, 8) };
+        assert!(keeps_its_weights(&[norm.into(), layer.into()]));
+        assert!(!keeps_its_weights(&[compress.into(), norm.into(), layer.into()]));
+    }
 }

@@ -4,10 +4,11 @@ mod fusion;
 mod linear;
 
 pub(super) use fusion::execute_all;
+pub(super) use linear::portable_gemv;
 use tb_kernels::ops::*;
 use tb_kernels::{Fusion, Kernel, Workspace};
 #[cfg(feature = "cuda")]
-pub(super) use {fusion::keeps_its_weights, linear::by_format, linear::knob};
+pub(super) use {fusion::keeps_its_weights, linear::by_format};
 
 use crate::device::Op;
 use crate::types::{DType, Result};
@@ -31,22 +32,21 @@ pub(super) trait Launcher {
     /// overlaps another argument.
     unsafe fn launch<K: Kernel + 'static>(&self, kernel: &K) -> Result<()>;
 
+    /// Launches a layer as a GEMV with the operations that are fused into it, or returns `None` if it has too many
+    /// tokens for that.
+    ///
+    /// # Safety
+    ///
+    /// All meet their contracts, and their matrices lie in the arena. What one of them writes overlaps only what
+    /// [`Fusion`] hands from one to the next.
+    unsafe fn launch_gemv(&self, op: &AnyLinear, fusion: Fusion) -> Option<Result<()>>;
+
     /// Launches an operation with a kernel for this card's own architecture, or returns `None` if none supports it.
     ///
     /// # Safety
     ///
     /// The operation meets its contract, its matrices lie in the arena, and none that it writes overlaps another.
     unsafe fn launch_native(&self, _: &Op) -> Option<Result<()>> {
-        None
-    }
-
-    /// The same for a linear layer of a few tokens, with the operations that are fused into it.
-    ///
-    /// # Safety
-    ///
-    /// All meet their contracts, and their matrices lie in the arena. What one of them writes overlaps only what
-    /// [`Fusion`] hands from one to the next.
-    unsafe fn launch_native_gemv(&self, _: &AnyLinear, _: Fusion) -> Option<Result<()>> {
         None
     }
 
@@ -88,7 +88,7 @@ macro_rules! define_execute {
                 match op {
                     Op::AdmmProject(op) => gpu.launch(op),
                     Op::Attention(op) => attention(gpu, op),
-                    Op::AttentionBackward(op) => attention_backward(gpu, op),
+                    Op::AttentionBackward(pass) => gpu.launch_native(op).unwrap_or_else(|| attention_backward(gpu, pass)),
                     Op::AttentionDecode(op) => attention_decode(gpu, op),
                     Op::BlockObs(op) => gpu.launch(op),
                     Op::CholeskyTile(op) => gpu.launch(op),
