@@ -10,8 +10,8 @@ use crate::device::{Arena, Engine, View};
 use crate::formats::{Checkpoint, Quantized, Tensor, values};
 use crate::types::{DType, Grid, Matrix, Precision, Result, WeightType};
 
-/// The weights that are rounded at once, few enough for the allocator to reuse their buffers.
-const ROUNDED_WEIGHTS: u64 = 1 << 21;
+/// The weights that a thread rounds at once, few enough to stay in its cache, and those that are then uploaded together.
+const ROUNDED_WEIGHTS: [u64; 2] = [1 << 15, 1 << 24];
 
 /// Codes and scales, and for 2:4 the indices, as [`QuantizedLinear`] takes them.
 #[derive(Clone, Copy)]
@@ -69,25 +69,29 @@ impl QuantizedWeight {
         checkpoint: &Checkpoint,
         tensor: &Tensor,
     ) -> Result<()> {
-        let mut top = 0;
-        let mut upload = |run: Quantized| {
-            let own = self.rows_in(top..top + run.codes.len() as u64 / tensor.width());
-            let [codes, indices, scales] = device_bytes(run, own.indices.is_present());
+        let (mut top, is_sparse) = (0, self.indices.is_present());
+        let mut upload = |[codes, indices, scales]: [Vec<u8>; 3]| {
+            let own = self.rows_in(top..top + scales.len() as u64 / (2 * self.scales.cols));
             top += own.codes.rows;
-            if own.indices.is_present() {
+            if is_sparse {
                 transfer.upload_strided(engine, &indices, own.indices)?;
             }
             transfer.upload(engine, &codes, DType::U32, own.codes)?;
             transfer.upload_strided(engine, &scales, own.scales)
         };
         if tensor.grid() == Some(self.grid) {
-            return checkpoint.quantized_runs(tensor).try_for_each(upload);
+            return checkpoint.quantized_runs(tensor).try_for_each(|run| upload(device_bytes(run, is_sparse)));
         }
         let precision = tensor.precision().unwrap_or(Precision::F32);
-        let step = ROUNDED_WEIGHTS.next_multiple_of(tensor.width()) as usize * precision.bytes();
+        let [piece, batch] =
+            ROUNDED_WEIGHTS.map(|count| count.next_multiple_of(tensor.width()) as usize * precision.bytes());
+        let round =
+            |rows: &[u8]| device_bytes(Quantized::nearest(self.grid, &values::decode(precision, rows)), is_sparse);
         checkpoint.try_runs(tensor, |_, run| {
-            run.chunks(step)
-                .try_for_each(|rows| upload(Quantized::nearest(self.grid, &values::decode(precision, rows))))
+            run.chunks(batch).try_for_each(|rows| {
+                let pieces: Vec<_> = rows.par_chunks(piece).map(round).collect();
+                upload([0, 1, 2].map(|part| pieces.iter().map(|own| &own[part][..]).collect::<Vec<_>>().concat()))
+            })
         })
     }
 
