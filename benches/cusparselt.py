@@ -53,7 +53,7 @@ def product(tokens: int, features: int, depth: int, out_order: int, is_fp8: bool
     return lambda: call("Matmul", *arguments)
 
 
-def microseconds(tokens: int, features: int, depth: int, is_fp8: bool = False) -> float:
+def microseconds(tokens: int, features: int, depth: int, *, is_fp8: bool = False) -> float:
     """With the faster layout of the output."""
     orders = (BY_COLUMNS, BY_ROWS)
     return float(min(median_microseconds(product(tokens, features, depth, order, is_fp8)) for order in orders))

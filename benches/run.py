@@ -14,7 +14,7 @@ import subprocess
 import tempfile
 import time
 from dataclasses import dataclass
-from functools import cache
+from functools import cache, partial
 from pathlib import Path
 from typing import Any
 
@@ -79,7 +79,10 @@ class Bench:
         for line in self.time_kernels("Fp8Linear").splitlines():
             if found := re.search(r"(dense|packed) (\d+) x (\d+) x (\d+) +([\d.]+)", line):
                 shape, is_dense = [int(side) for side in found.groups()[1:4]], found[1] == "dense"
-                theirs = pytorch_baselines.fp8_microseconds(*shape) if is_dense else cusparselt.microseconds(*shape, True)
+                baseline = (
+                    pytorch_baselines.fp8_microseconds if is_dense else partial(cusparselt.microseconds, is_fp8=True)
+                )
+                theirs = baseline(*shape)
                 line += f"{theirs / float(found[5]):.0%} of {'cuBLAS' if is_dense else 'cuSPARSELt'} ({theirs:.1f} µs)"
             print(line)
 

@@ -51,7 +51,7 @@ class QuantizedLinear(PackedLinear):
         if (weight := state.pop(prefix + "weight", None)) is None:
             missing.append(prefix + "weight")
         elif not self._equals(weight):
-            errors.append(f"{prefix}weight differs from this layer's quantized weights; load it before calling sparsify")
+            errors.append(f"{prefix}weight differs from this layer's quantized weights; load it before sparsify")
         super()._load_from_state_dict(state, prefix, *more)
 
     def extra_repr(self) -> str:

@@ -31,6 +31,11 @@ impl Device for Card {
         unsafe { self.0.execute(op) }
     }
 
+    unsafe fn repeat(&self, number: u64, ops: &[Op]) -> Result<()> {
+        // SAFETY: the arena is the inner device's, so the caller's guarantees hold for it.
+        unsafe { self.0.repeat(number, ops) }
+    }
+
     unsafe fn upload(&self, address: u64, bytes: &[u8]) -> Result<()> {
         // SAFETY: the arena is the inner device's, so the caller's guarantees hold for it.
         unsafe { self.0.upload(address, bytes) }
