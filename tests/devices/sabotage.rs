@@ -117,8 +117,11 @@ fn rounds_inputs_to_int8(op: Op) -> Option<Op> {
 }
 
 fn scales_scores_wrongly(op: Op) -> Option<Op> {
-    let Op::Attention(attention) = op else { return Some(op) };
-    Some(Attention { scale: attention.scale * 1.02, ..attention }.into())
+    match op {
+        // Otherwise the log-sum-exp may give it away first, and nothing would show that the outputs' bound is tight.
+        Op::Attention(op) if !op.lse.is_present() => Some(Attention { scale: op.scale * 1.02, ..op }.into()),
+        _ => Some(op),
+    }
 }
 
 pub fn trials() -> Vec<Trial> {

@@ -51,5 +51,5 @@ def test_other_weights_are_refused(quick):
     dense = AutoModelForCausalLM.from_pretrained(BUILT_IN)
     with pytest.raises(tb_prune.UsageError, match="other weights"):
         tb_prune.sparsify(dense, quantized=quick["output"])
-    with pytest.raises(RuntimeError, match="before calling sparsify"):
+    with pytest.raises(RuntimeError, match="before sparsify"):
         tb_prune.from_pretrained(quick["output"]).load_state_dict(dense.state_dict())
