@@ -222,7 +222,7 @@ impl Cases {
         });
         self.add(format!("1 x {width}"), Work::Bytes(4 * width), |a| {
             let (source, cache) = (a.matrix(Bf16, 1, width), a.matrix(Bf16, VOCABULARY, width));
-            KvCacheStore { source, positions: a.matrix(U32, 1, 1), cache, capacity: VOCABULARY as u32 }
+            KvCacheStore { source, slots: a.matrix(U32, 1, 1), cache }
         });
         for (head_dim, cap, seen) in
             [(64, 0.0, 2048), (128, 0.0, 2048), (256, 0.0, 2048), (256, 50.0, 2048), (128, 0.0, 512)]
@@ -242,6 +242,7 @@ impl Cases {
                     out,
                     lse: Matrix::ABSENT,
                     window: 2048,
+                    past: 0,
                     head_dim,
                     scale: 0.1,
                     sliding_window,
@@ -281,13 +282,14 @@ impl Cases {
                     |a| {
                         let [[queries, out], [keys, values]] =
                             [1, context].map(|rows| [(); 2].map(|()| a.matrix(Bf16, sequences * rows, width)));
-                        // Nearly all random positions lie beyond the cache, and so stand for its last.
                         let (positions, small_batch) = (a.matrix(U32, sequences, 1), sequences == 1);
                         AttentionDecode {
                             queries,
                             keys,
                             values,
                             positions,
+                            first_pages: a.matrix(U32, sequences, 1),
+                            page_table: a.matrix(U32, keys.rows / u64::from(AttentionDecode::PAGE), 1),
                             out,
                             capacity: context as u32,
                             head_dim,
@@ -316,14 +318,13 @@ impl Cases {
             losses: a.matrix(F32, slice, 1),
             gradient: Matrix::ABSENT,
         });
-        self.add(format!("{slice} x {VOCABULARY}"), Work::Bytes(4 * slice * VOCABULARY), |a| {
-            let [seeds, tokens] = [(); 2].map(|()| a.matrix(U32, slice, 1));
-            Sample { logits: a.matrix(F32, slice, VOCABULARY), seeds, tokens, position: 1 }
-        });
-        self.add(format!("1 x {VOCABULARY}"), Work::Bytes(4 * VOCABULARY), |a| {
-            let [tokens, positions, shown] = [(); 3].map(|()| a.matrix(U32, 1, 1));
-            Greedy { logits: a.matrix(F32, 1, VOCABULARY), tokens, positions, shown, position: 1 }
-        });
+        for sequences in [slice, 1] {
+            self.add(format!("{sequences} x {VOCABULARY}"), Work::Bytes(4 * sequences * VOCABULARY), |a| {
+                let [streams, tokens, shown] = [(); 3].map(|()| a.matrix(U32, sequences, 1));
+                let [logits, temperatures] = [VOCABULARY, 1].map(|cols| a.matrix(F32, sequences, cols));
+                Sample { logits, temperatures, streams, tokens, shown }
+            });
+        }
         self.add(format!("{slice} x {VOCABULARY}"), Work::Bytes(10 * slice * VOCABULARY), |a| {
             let [student, teacher, gradient] = [F32, F32, Bf16].map(|dtype| a.matrix(dtype, slice, VOCABULARY));
             KlDivergence { student, teacher, results: a.matrix(F32, slice, 2), gradient }

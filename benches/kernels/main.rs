@@ -73,6 +73,9 @@ fn measure(engine: &mut Engine, case: &cases::Case, baselines: Option<&Baselines
     engine.reserve(&arena)?;
     dense.iter().for_each(|gemm| randomize(engine, gemm.b));
     { case.op }.for_each_matrix(|_, matrix, _| randomize(engine, *matrix));
+    if let Op::AttentionDecode(op) = case.op {
+        deal_pages(engine, op)?;
+    }
     let engine = &*engine;
     let ours = || engine.run(case.op).expect("the kernel runs");
     let rivals: Vec<Baseline> = match (baselines, case.op, case.work) {
@@ -115,6 +118,15 @@ fn measure(engine: &mut Engine, case: &cases::Case, baselines: Option<&Baselines
     });
     println!("{:18} {:48} {:10.1} {:>14}  {beside}", case.op.name(), case.label, ours * 1e6, rate(ours));
     Ok(())
+}
+
+/// Makes each sequence full, with pages of its own from all over the cache.
+fn deal_pages(engine: &Engine, op: tb_kernels::ops::AttentionDecode) -> Result<()> {
+    let (sequences, mut pages) = (op.positions.rows as usize, Vec::from_iter(0..op.page_table.rows as u32));
+    engine.upload(op.first_pages, &Vec::from_iter(pages.iter().copied().step_by(pages.len() / sequences)))?;
+    fastrand::Rng::with_seed(0).shuffle(&mut pages);
+    engine.upload(op.page_table, &pages)?;
+    engine.upload(op.positions, &vec![op.capacity - 1; sequences])
 }
 
 /// Fills all that a matrix spans. Zeros would flatter a kernel, because they draw less power.

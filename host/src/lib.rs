@@ -41,6 +41,8 @@ mod inference;
 mod journal;
 
 mod calibration;
+#[cfg(feature = "serve")]
+mod server;
 
 mod evaluation;
 
@@ -54,9 +56,11 @@ mod commands;
 
 pub use commands::{
     BatchSpeed, BenchJob, Benchmark, Conversion, ConvertJob, DecodingSpeed, DeviceCheck, Diagnosis, EvalJob,
-    FormatSpeed, GenerateJob, Generation, Rates, bench, convert, diagnose, evaluate, generate, inspect, plan, prune,
-    quantize, verify,
+    FormatSpeed, GenerateJob, Generation, Rates, bench, chat, convert, diagnose, evaluate, generate, inspect, plan,
+    prune, quantize, verify,
 };
+#[cfg(feature = "serve")]
+pub use commands::{ServeJob, serve};
 pub use evaluation::{Evaluation, Inspection, Problem, TensorSummary, Verification};
 pub use formats::TbFile;
 pub use job::Job;
@@ -77,7 +81,9 @@ pub mod internals {
     pub use crate::commands::open_device;
     pub use crate::device::*;
     pub use crate::formats::{Checkpoint, exercise_readers, exercise_text_readers};
-    pub use crate::inference::{BatchSampler, DecodeSession, Decoder, DecoderShape, Weights};
+    pub use crate::inference::{
+        BatchSampler, Decoder, DecoderShape, Input, Load, Logprobs, Request, Runner, Sampling, Token, Weights,
+    };
     pub use crate::interop::{BorrowedCall, Interop, quantized_layer};
     pub use crate::linalg::*;
     pub use crate::model::*;

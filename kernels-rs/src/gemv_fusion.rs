@@ -45,7 +45,7 @@ impl Fusion {
             bias: AddBias { bias, out },
             activate: Activate { gate: NO, up: NO, out, function: crate::Activation::Relu },
             rope: Rope { heads: NO, angles: NO, positions: NO, head_dim: 0, inverse: false },
-            store: KvCacheStore { source: NO, positions: NO, cache: NO, capacity: 0 },
+            store: KvCacheStore { source: NO, slots: NO, cache: NO },
             first_cached: 0,
             gap: USUAL_GAP,
         }
@@ -83,9 +83,10 @@ impl Fusion {
         self.with_gap(layer, rope.angles.cols / 2).filter(|_| fits).map(|this| Self { rope, ..this })
     }
 
-    /// Adds a store of some of the output's columns at the positions of the RoPE, if this is one.
+    /// Adds a store of some of the output's columns, whose slots lie as the RoPE's positions do, if this is one.
     pub fn with_store(self, layer: &Linear, store: KvCacheStore) -> Option<Self> {
-        let first = first_column(&store.source, &layer.out).filter(|_| is_same(&store.positions, &self.rope.positions));
+        let first =
+            first_column(&store.source, &layer.out).filter(|_| store.slots.stride == self.rope.positions.stride);
         first.map(|first| Self { store, first_cached: first as u32, ..self })
     }
 
@@ -153,10 +154,16 @@ impl Fusion {
             if features[half] < layer.out.cols {
                 layer.out.known(DType::Bf16).set(token, features[half], values[half]);
             }
-            let (store, col) = (&self.store, features[half].wrapping_sub(self.first_cached.into()));
-            if col < store.source.cols && position < store.capacity {
-                let row = token * u64::from(store.capacity) + u64::from(position);
-                store.cache.known(DType::Bf16).set(row, col, values[half]);
+        }
+        let store = &self.store;
+        let cols = [feature, feature + self.gap].map(|own| own.wrapping_sub(self.first_cached));
+        if cols[0].min(cols[1]) < store.source.cols as u32 {
+            // Sharing the positions' stride spares the main loop a register.
+            let slot = Matrix { stride: self.rope.positions.stride, ..store.slots }.known(DType::U32).bits(token, 0);
+            for half in 0..2 {
+                if cols[half] < store.source.cols as u32 && slot < store.cache.rows as u32 {
+                    store.cache.known(DType::Bf16).set(slot.into(), cols[half].into(), values[half]);
+                }
             }
         }
     }

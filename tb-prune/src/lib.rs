@@ -3,6 +3,7 @@
 #![doc(hidden)]
 
 mod arguments;
+mod conversation;
 mod manual;
 mod render;
 mod stream;
@@ -52,8 +53,17 @@ fn run(arguments: Arguments, terminal: &Terminal) -> Result<bool> {
         Some(Command::Manpage) => print(&manual::man_page()?),
         Some(Command::Generate(flags)) if !wants_json => {
             let stream = Stream::new(terminal);
-            let generation = host::generate(&flags.into(), &stream);
-            stream.finish(generation)
+            let outcome = match flags.prompt {
+                Some(_) => host::generate(&flags.into(), &stream).map(|generation| stream.close(generation)),
+                None => conversation::hold(&flags.into(), &stream),
+            };
+            stream.finish(outcome)
+        }
+        #[cfg(feature = "serve")]
+        Some(Command::Serve(flags)) if !wants_json => {
+            let stream = Stream::new(terminal);
+            let outcome = host::serve(&flags.into(), &stream);
+            stream.finish(outcome)
         }
         _ => {
             let Answer { json, lines } = execute(arguments, terminal)?;
@@ -90,6 +100,11 @@ fn execute(arguments: Arguments, observer: &dyn Observer) -> Result<Answer> {
         Some(Command::Quantize(flags)) => run_job(flags.shared.dry_run, (*flags).into())?,
         Some(Command::Eval(flags)) => both(host::evaluate(&flags.into(), observer)?, render::evaluation),
         Some(Command::Convert(flags)) => both(host::convert(&flags.into(), observer)?, render::conversion),
+        Some(Command::Generate(flags)) if flags.prompt.is_none() => {
+            return Err(Error::Usage("a conversation has no JSON result; give --prompt".into()));
+        }
+        #[cfg(feature = "serve")]
+        Some(Command::Serve(_)) => return Err(Error::Usage("a server has no JSON result; leave out --json".into())),
         Some(Command::Generate(flags)) => {
             both(host::generate(&flags.into(), observer)?, |done| vec![done.text.clone()])
         }

@@ -1,4 +1,4 @@
-//! Generated text on stdout, as it comes.
+//! Generated text, or a server's URL, on stdout as it comes.
 
 use std::io::{ErrorKind, IsTerminal, Write};
 use std::sync::OnceLock;
@@ -18,6 +18,7 @@ impl<'a> Stream<'a> {
     }
 
     fn print(&self, text: &str) {
+        self.terminal.clear();
         let mut out = std::io::stdout();
         // A model must not drive the terminal either.
         let safe =
@@ -28,27 +29,31 @@ impl<'a> Stream<'a> {
         }
     }
 
-    pub fn finish(self, generation: Result<Generation>) -> Result<bool> {
-        if generation.is_ok() {
-            self.print("\n");
-        }
+    /// Ends a command, with a failure to print in place of its outcome.
+    pub fn finish(self, outcome: Result<()>) -> Result<bool> {
         match self.failure.get() {
             // A reader that has seen enough, such as `head`, is no failure.
             Some(error) if error.kind() == ErrorKind::BrokenPipe => Ok(true),
             Some(error) => Err(Error::Output(format!("cannot print the text: {error}"))),
-            None => {
-                self.terminal.notify(Event::Message(Level::Info, &crate::render::generation(&generation?)));
-                Ok(true)
-            }
+            None => outcome.map(|()| true),
+        }
+    }
+
+    /// Ends the text's line, and logs its speed.
+    pub fn close(&self, generation: Generation) {
+        self.print("\n");
+        if self.failure.get().is_none() {
+            self.terminal.notify(Event::Message(Level::Info, &crate::render::generation(&generation)));
         }
     }
 }
 
 impl Observer for Stream<'_> {
     fn notify(&self, event: Event<'_>) {
-        if let Event::Text(text) = event {
-            self.terminal.clear();
-            self.print(text);
+        match event {
+            Event::Text(text) => self.print(text),
+            Event::Listening(url) => self.print(&format!("{url}\n")),
+            _ => {}
         }
         self.terminal.notify(event);
     }

@@ -139,7 +139,7 @@ fn a_model_that_does_not_fit_writes_the_same_text_a_block_at_a_time() {
     });
     let job = "--model tiny --samples 2 --seq-len 8 --method wanda --device cpu";
     let most = number(&sandbox.json(&format!("{job} --output all --save-calibration all.jsonl"))["peak_device_bytes"]);
-    let less = format!("{job} --output less --save-calibration less.jsonl --max-memory {}", most - 3e6);
+    let less = format!("{job} --output less --save-calibration less.jsonl --max-memory {}", most - 5e6);
     assert!(sandbox.succeed(&less)[1].contains("a block at a time"));
     assert!(sandbox.read("all.jsonl") == sandbox.read("less.jsonl"));
     assert!(sandbox.read("all/model.safetensors") == sandbox.read("less/model.safetensors"));

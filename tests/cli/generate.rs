@@ -62,6 +62,34 @@ fn chat_goes_through_the_template() {
 }
 
 #[test]
+fn a_conversation_keeps_its_system_message_and_drops_its_oldest_turns() {
+    let sandbox = Sandbox::new();
+    sandbox.set_config("eos_token_id", json!(null));
+    sandbox.write("tiny/chat_template.jinja", "{% for m in messages %}{{ m.content }}{% endfor %}");
+    let talk = |lines: &str| {
+        sandbox.write("lines.txt", lines);
+        let mut command = sandbox.command("generate tiny --max-tokens 5 --system It");
+        let output = command.stdin(std::fs::File::open(sandbox.path("lines.txt")).unwrap()).output().unwrap();
+        assert!(output.status.success(), "{output:?}");
+        [output.stdout, output.stderr].map(|bytes| String::from_utf8(bytes).unwrap())
+    };
+    let first = " was Tuesday. Edith the potter had a black owl and five bowls. Abel the chandler had a green hen and nine \
+                 candles. The next day, Thursday, fog";
+    let [one_turn, _] = sandbox.succeed_with("generate tiny --max-tokens 5 --system It --prompt", &[first]);
+    let whole = format!("It{first}{} chandler", one_turn.trim_end());
+    let [next, _] = sandbox.succeed_with("generate tiny --max-tokens 5 --prompt", &[&whole]);
+    assert_eq!(one_turn, " came down, so the\n");
+    for lines in [format!("{first}\n chandler\n"), format!("\u{feff}{first}\r\n\r\n chandler")] {
+        assert_eq!(talk(&lines)[0], format!("{one_turn}{next}"));
+    }
+    let [answers, log] = talk(&format!("{}\n{}", "q".repeat(300), format!("{first}\n").repeat(9)));
+    assert!(answers.lines().filter(|line| !line.is_empty()).count() == 9, "{answers}");
+    assert!(log.contains("shorten it") && log.contains("oldest turn"), "{log}");
+    sandbox.fail("generate tiny --chat --json", 2, &["--prompt"]);
+    sandbox.fail("generate tiny", 2, &["--prompt"]);
+}
+
+#[test]
 fn bad_settings_are_named() {
     let (sandbox, long) = (Sandbox::new(), format!("--prompt {}", "q".repeat(300)));
     for (flags, word) in [
@@ -74,6 +102,7 @@ fn bad_settings_are_named() {
     }
     sandbox.fail("bench tiny --batch 0", 2, &["--batch"]);
     sandbox.fail("bench tiny --prefill 999", 2, &["--prefill"]);
+    sandbox.fail("bench tiny --context 256", 2, &["--context"]);
 }
 
 #[test]

@@ -20,6 +20,8 @@ mod quantized_files;
 mod report;
 #[cfg(unix)]
 mod resume;
+#[cfg(all(unix, feature = "serve"))]
+mod serve;
 mod support;
 mod tensorbit;
 mod text;

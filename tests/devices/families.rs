@@ -11,7 +11,7 @@ use crate::rig::{Rig, WINDOW, dot, floats, relative_error};
 use crate::suite::{Suite, Target as Backend};
 
 /// The rest is decoded.
-const PROMPT: usize = 45;
+const PROMPT: usize = 70;
 
 pub fn add_to(suite: &mut Suite) {
     if !(suite.target.is_gpu() || matches!(suite.target, Backend::Cpu(name) if Tier::find(name) == Some(Tier::best())))
@@ -38,19 +38,25 @@ fn matches_transformers(engine: &mut Engine, folder: &Path, config: &str) -> Res
     checkpoint.config = serde_json::from_slice(&std::fs::read(folder.join(config)).unwrap()).unwrap();
     let rig = Rig::new(engine, &checkpoint, &expected)?;
 
-    let (decoding, vocabulary) =
-        (rig.decoder.start(engine, Weights::Resident(&rig.network), 2)?, rig.network.spec.vocab_size as usize);
-    let (windows, theirs, mut ours): (Vec<_>, _, _) =
-        (rig.tokens.chunks(WINDOW as usize).collect(), floats(&expected, "logits"), Vec::new());
-    (0..).zip(&windows).try_for_each(|(sequence, ids)| decoding.prefill(sequence, &ids[..PROMPT]))?;
-    for (position, (&first, &second)) in windows[0].iter().zip(windows[1]).enumerate().skip(PROMPT) {
-        decoding.fetch_logits(&mut ours)?;
-        for (sequence, ours) in ours.chunks(decoding.logits().stride as usize).enumerate() {
-            let row = sequence * WINDOW as usize + position - 1;
-            let error = relative_error(&ours[..vocabulary], &theirs[row * vocabulary..][..vocabulary]);
+    let (mut session, vocabulary) =
+        (rig.decoder.start(engine, Weights::Resident(&rig.network))?, rig.network.spec.vocab_size as usize);
+    let (windows, theirs): (Vec<_>, _) = (rig.tokens.chunks(WINDOW as usize).collect(), floats(&expected, "logits"));
+    // The second sequence reads its prompt in two chunks, the later one beside the first sequence's decoding.
+    let opening = [[0..PROMPT, 0..64], [PROMPT..PROMPT + 1, 64..PROMPT + 1]];
+    for step in opening.into_iter().chain((PROMPT + 1..WINDOW as usize).map(|at| [at..at + 1, at..at + 1])) {
+        let inputs = [0, 1].map(|own| Input {
+            tokens: &windows[own][step[own].clone()],
+            position: step[own].start,
+            pages: [&[3, 0], &[1, 2]][own],
+            temperature: 0.0,
+            stream: 0,
+        });
+        session.step(&inputs, false)?;
+        for (sequence, positions) in step.iter().enumerate() {
+            let row = sequence * WINDOW as usize + positions.end - 1;
+            let error = relative_error(&session.fetch_logits(sequence)?, &theirs[row * vocabulary..][..vocabulary]);
             assert!(error < 0.03, "{config}: the logits of row {row} are off by {error}");
         }
-        decoding.append(&[first, second], position as u64)?;
     }
 
     let (mut ours, recomputed) = (rig.backward(engine, &rig.tapes[0])?, rig.backward(engine, &rig.tapes[1])?);

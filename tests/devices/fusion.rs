@@ -59,7 +59,8 @@ impl Plan {
     /// The products of a decode step with all that may fuse into them, and with near misses that must not.
     fn step(&mut self) -> Vec<Op> {
         let (tokens, k, head) = (self.pick(&[1, 1, 2, 3, 9]), self.pick(&[64, 320, 2304]), self.pick(&[16, 64, 24]));
-        let (residual, positions) = (self.matrix(F32, tokens, k), self.matrix(U32, tokens, 1));
+        let (residual, slots, positions) =
+            (self.matrix(F32, tokens, k), self.matrix(U32, tokens, 1), self.matrix(U32, tokens, 1));
         let (qkv, gate_up) = (self.matrix(Bf16, tokens, 4 * head), self.matrix(Bf16, tokens, 6 * head));
         let mut ops = Vec::from(self.layer(residual, qkv));
         if self.rng.bool() {
@@ -70,10 +71,7 @@ impl Plan {
         ops.push(
             Rope { heads: qkv.cols_in(0..3 * head), angles, positions, head_dim: head as u32, inverse: false }.into(),
         );
-        ops.push(
-            KvCacheStore { source: qkv.cols_in(2 * head..4 * head), positions, cache, capacity: CAPACITY as u32 }
-                .into(),
-        );
+        ops.push(KvCacheStore { source: qkv.cols_in(2 * head..4 * head), slots, cache }.into());
         ops.extend(self.layer(residual, gate_up));
         let ([gate, up], function) =
             ([0, 3].map(|at| gate_up.cols_in(at * head..(at + 3) * head)), self.pick(&Activation::ALL));
@@ -91,9 +89,10 @@ impl Plan {
             let indices = |_| (0..4).fold(0u16, |word, _| word << 4 | [4, 8, 9, 12, 13, 14][rng.usize(..6)]);
             match matrix.dtype {
                 U16 => engine.upload(matrix, &Vec::from_iter((0..count).map(indices))).unwrap(),
-                // The positions come second. The last of them lies beyond the KV cache.
+                // The slots come second. They differ, and the last token's may lie beyond the KV cache.
                 U32 if seed == 1 => {
-                    engine.upload(matrix, &Vec::from_iter((0..count).map(|_| rng.u32(..=CAPACITY as u32)))).unwrap()
+                    let slot = |index| (index / matrix.cols * CAPACITY + 1 + rng.u64(..CAPACITY)) as u32;
+                    engine.upload(matrix, &Vec::from_iter((0..count).map(slot))).unwrap()
                 }
                 U32 => engine.upload(matrix, &Vec::from_iter((0..count).map(|_| rng.u32(..)))).unwrap(),
                 _ => put(engine, matrix, &random(seed, count)),

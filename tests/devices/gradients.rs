@@ -3,7 +3,7 @@
 use tb_prune_host::Result;
 use tb_prune_host::internals::*;
 
-use crate::rig::{Rig, WINDOW, dot, floats, relative_error};
+use crate::rig::{Rig, dot, floats, relative_error};
 use crate::suite::{Suite, Target as Backend};
 use crate::support::{get, put};
 
@@ -72,8 +72,8 @@ fn match_finite_differences(engine: &mut Engine) -> Result<()> {
 fn draws_what_a_whole_pass_predicts(engine: &mut Engine) -> Result<()> {
     let mut rig = built_in(engine)?;
     let draw = |seeds: &[u32]| {
-        let mut sequences = vec![[&rig.tokens[..3], &[BatchSampler::OPEN; WINDOW as usize - 3]].concat(); seeds.len()];
-        rig.sampler.fill(engine, Weights::Resident(&rig.network), &mut sequences, seeds, || Ok(())).map(|()| sequences)
+        let mut sequences = vec![rig.tokens[..3].to_vec(); seeds.len()];
+        rig.sampler.fill(engine, Weights::Resident(&rig.network), &mut sequences, seeds, |_| Ok(())).map(|()| sequences)
     };
     let (three, two) = (draw(&[5, 6, 7])?, draw(&[6, 7])?);
     assert!(three[1..] == two && two[0] != two[1] && two[0][..3] == rig.tokens[..3]);
@@ -85,8 +85,8 @@ fn draws_what_a_whole_pass_predicts(engine: &mut Engine) -> Result<()> {
     for (row, output) in outputs.chunks(width).enumerate().filter(|(row, _)| (2..99).contains(&(row % 100))) {
         let scale = (dot(output, output) / width as f64).sqrt().recip() as f32;
         let normed: Vec<f32> = output.iter().zip(&gain).map(|(x, gain)| x * scale * gain).collect();
-        let noise =
-            |token| f64::from(tb_kernels::ops::Sample::noise(6 + row as u32 / 100, row as u32 % 100 + 1, token));
+        let stream = tb_kernels::ops::Sample::stream(6 + row as u32 / 100, row as u32 % 100 + 1);
+        let noise = |token| f64::from(tb_kernels::ops::Sample::noise(stream, token));
         let noisy: Vec<f64> =
             table.chunks(width).zip(0..).map(|(weights, token)| dot(weights, &normed) + noise(token)).collect();
         assert!(noisy.iter().all(|&other| other < noisy[rig.tokens[row + 1] as usize] + 0.25), "row {row}");

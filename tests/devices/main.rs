@@ -1,6 +1,7 @@
 //! One test body on every back end. A test whose hardware is missing shows as ignored; with `TB_REQUIRE_GPU=1`, a
 //! missing GPU fails it instead.
 
+mod batching;
 mod families;
 mod fusion;
 mod gemv;
@@ -33,6 +34,7 @@ fn main() -> ExitCode {
         let mut suite = Suite { target, is_ignored, trials: Vec::new() };
         parity::add_to(&mut suite);
         if !matches!(target, Target::Emulated(_)) {
+            batching::add_to(&mut suite);
             families::add_to(&mut suite);
             gradients::add_to(&mut suite);
             solvers::add_to(&mut suite);

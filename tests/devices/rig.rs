@@ -32,7 +32,7 @@ impl Rig {
         let (model, arena) = (Model::new(checkpoint)?, &mut Arena::default());
         let (spec, transfer) = (&model.spec, Transfer::new(arena));
         let gradients = Gradients::new(arena, spec, TOKENS);
-        let shape = DecoderShape { sequences: 2, seq_len: WINDOW, prefill: WINDOW };
+        let shape = DecoderShape::new(2, WINDOW, 2 * WINDOW);
         let rig = Self {
             tokens: fixture
                 .bytes(fixture.require("tokens")?)

@@ -96,7 +96,7 @@ impl TextSampler {
             let (mut documents, seeds): (Vec<_>, Vec<_>) = (begun..begun + count)
                 .map(|number| self.begin(number, sampler.seq_len() as usize, &mut prompts))
                 .unzip();
-            sampler.fill(engine, weights, &mut documents, &seeds, || progress.advance(count as u64))?;
+            sampler.fill(engine, weights, &mut documents, &seeds, |tokens| progress.advance(tokens))?;
             for (number, document) in (begun..).zip(documents) {
                 // A model that does little but loop must still come to an end.
                 if is_loop(&document) && loops < 8 + number * 3 / 4 { loops += 1 } else { ready.push(document) }
@@ -126,9 +126,7 @@ impl TextSampler {
     fn begin(&self, number: usize, length: usize, prompts: &mut Rng) -> (Vec<u32>, u32) {
         let opening = &self.openings[number % self.openings.len()];
         let mut word = || self.words[prompts.usize(..self.words.len())];
-        let mut document: Vec<u32> =
-            opening.iter().take(length.div_ceil(2)).map(|token| token.unwrap_or_else(&mut word)).collect();
-        document.resize(length, BatchSampler::OPEN);
+        let document = opening.iter().take(length.div_ceil(2)).map(|token| token.unwrap_or_else(&mut word)).collect();
         (document, prompts.u32(..))
     }
 

@@ -10,7 +10,7 @@ use crate::device::{Arena, DeviceInfo};
 use crate::evaluation::require_finite;
 use crate::formats::{Checkpoint, Source};
 use crate::inference::{Throughput, ThroughputBench, Workload};
-use crate::model::{DecodingFormats, Model, Spec, WeightFormat, holds};
+use crate::model::{DecodingFormats, Model, PAGE, Spec, WeightFormat, holds};
 use crate::types::{DeviceChoice, Error, Grid, Level, Observer, Progress, Result, WeightType, human_bytes, require};
 
 /// A model to time.
@@ -25,6 +25,8 @@ pub struct BenchJob {
     pub batches: Vec<u64>,
     /// Tokens in the prompt that is timed; by default 2048 on a GPU and 512 on a CPU, as far as the context allows.
     pub prefill_tokens: Option<u64>,
+    /// Tokens of each sequence before the timed ones, rounded down to a multiple of 64; by default 128.
+    pub context_tokens: Option<u64>,
     /// Where the arithmetic runs.
     pub device: DeviceChoice,
 }
@@ -37,6 +39,7 @@ impl BenchJob {
             weights: Vec::new(),
             batches: Vec::new(),
             prefill_tokens: None,
+            context_tokens: None,
             device: DeviceChoice::Auto,
         }
     }
@@ -182,7 +185,12 @@ pub fn bench(job: &BenchJob, observer: &dyn Observer) -> Result<Benchmark> {
             "--prefill must be from 1 to the model's context",
         )])?;
         let batches = if job.batches.is_empty() { usual_batches } else { &job.batches };
-        let [context_tokens, steps] = [128, 32].map(|tokens| spec.context_length.div_ceil(2).min(tokens));
+        let [usual_context, steps] = [128, 32].map(|tokens| spec.context_length.div_ceil(2).min(tokens));
+        let context_tokens = job.context_tokens.unwrap_or(usual_context) / PAGE as u64 * PAGE as u64;
+        require(&[(
+            context_tokens <= spec.context_length - steps,
+            "--context must leave 32 tokens of the model's context",
+        )])?;
 
         let mut arena = Arena::default();
         let workload = Workload { prefill: prefill_tokens, context: context_tokens, steps, batches };
@@ -191,7 +199,7 @@ pub fn bench(job: &BenchJob, observer: &dyn Observer) -> Result<Benchmark> {
         if arena.peak() > engine.room() {
             let [needed, room] = [arena.peak(), engine.room()].map(human_bytes);
             return Err(Error::Device(format!(
-                "the dense model and its KV cache need {needed}, but {room} is free; lower --batch or --prefill"
+                "the dense model and its KV cache need {needed}, but {room} is free; lower --batch, --context or --prefill"
             )));
         }
         engine.reserve(&arena)?;

@@ -3,6 +3,8 @@
 mod devices;
 mod pool;
 
+mod loading;
+
 mod bench;
 mod convert;
 mod doctor;
@@ -10,6 +12,8 @@ mod evaluate;
 mod examine;
 mod generate;
 mod prune;
+#[cfg(feature = "serve")]
+mod serve;
 
 pub use bench::{BatchSpeed, BenchJob, Benchmark, DecodingSpeed, FormatSpeed, Rates, bench};
 pub use convert::{Conversion, ConvertJob, convert};
@@ -17,5 +21,7 @@ pub use devices::open as open_device;
 pub use doctor::{DeviceCheck, Diagnosis, diagnose};
 pub use evaluate::{EvalJob, evaluate};
 pub use examine::{inspect, verify};
-pub use generate::{GenerateJob, Generation, generate};
+pub use generate::{GenerateJob, Generation, chat, generate};
 pub use prune::{plan, prune, quantize};
+#[cfg(feature = "serve")]
+pub use serve::{ServeJob, serve};

@@ -28,13 +28,3 @@ pub unsafe fn row_mut<'a, T>(matrix: &Matrix, row: u64) -> &'a mut [T] {
     // SAFETY: the caller guarantees exclusive access to `cols` elements at this address.
     unsafe { std::slice::from_raw_parts_mut(start, matrix.cols as usize) }
 }
-
-/// The index of the first of a row's largest values, among which NaN is on top.
-#[inline(always)]
-pub fn first_largest(values: &[f32]) -> usize {
-    // These integers sort as the floats do, and the search for their maximum vectorizes.
-    let key = |value: &f32| tb_kernels::score_key(*value) as i32 ^ i32::MIN;
-    let tops = values.chunks(256).map(|run| run.iter().map(key).fold(i32::MIN, i32::max));
-    let (run, top) = tops.enumerate().fold((0, i32::MIN), |best, next| if next.1 > best.1 { next } else { best });
-    (256 * run..values.len()).find(|&place| key(&values[place]) == top).unwrap_or(0)
-}

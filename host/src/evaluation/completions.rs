@@ -2,10 +2,10 @@
 
 use crate::device::{Arena, Engine};
 use crate::formats::Checkpoint;
-use crate::inference::{Generator, Sampling};
+use crate::inference::{DecoderShape, Finish, Generator, Request};
 use crate::journal::{Completion, Journal};
 use crate::model::{DecodingFormats, Model, Spec, WeightFormat};
-use crate::types::{Error, Result};
+use crate::types::Result;
 
 /// The prompts are fixed, because a report gets shared and the calibration text may be private.
 const PROMPTS: [&str; 3] = ["Once upon a time", "The capital of France is", "The best way to learn a language is"];
@@ -20,7 +20,7 @@ impl Completions {
     pub fn new(mut own: Arena, peak: u64, spec: &Spec) -> Option<Self> {
         let seq_len = LONGEST_PROMPT + TOKENS;
         let formats = DecodingFormats::chosen(spec, |_| WeightFormat::Dense);
-        let generator = Generator::new(&mut own, spec, &formats, LONGEST_PROMPT, seq_len);
+        let generator = Generator::new(&mut own, spec, &formats, DecoderShape::new(1, seq_len, LONGEST_PROMPT));
         (own.peak() <= peak && seq_len <= spec.context_length).then_some(Self(generator))
     }
 
@@ -32,14 +32,14 @@ impl Completions {
         for (checkpoint, texts) in [model.checkpoint, pruned].into_iter().zip(&mut texts) {
             self.0.load(engine, checkpoint)?;
             for (_, prompt) in &prompts {
-                let mut ids = prompt.clone();
-                let outcome = self.0.run(engine, prompt, TOKENS, Sampling::GREEDY, |token| {
-                    let goes_on = !model.spec.stop_tokens.contains(&token);
-                    ids.extend(goes_on.then_some(token));
-                    journal.observer.stop_if_cancelled().map(|()| goes_on)
-                });
-                // A model that overflows just ends there; the guard has reported it.
-                outcome.or_else(|error| if matches!(error, Error::Numerical(_)) { Ok(()) } else { Err(error) })?;
+                let (mut ids, mut runner) = (prompt.clone(), self.0.start(engine)?);
+                let stop_tokens = model.spec.stop_tokens.clone();
+                runner.submit(Request { stop_tokens, ..Request::new(prompt.clone(), TOKENS as usize) }, ())?;
+                runner.finish(|(), token| {
+                    // A model that overflows just ends there; the guard has reported it.
+                    ids.extend(token.ok().filter(|own| own.finish != Some(Finish::Stop)).map(|own| own.id));
+                    journal.observer.stop_if_cancelled()
+                })?;
                 let (before, all) = (tokenizer.decode(prompt)?, tokenizer.decode(&ids)?);
                 texts.push(all.strip_prefix(&before).unwrap_or(&all).to_owned());
             }

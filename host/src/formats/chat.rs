@@ -11,7 +11,7 @@ use serde_json::{Map, Value, json};
 
 use super::read_json_text;
 use super::tokenizer::config::{TokenizerConfig, token_text};
-use crate::types::{Error, Result};
+use crate::types::Result;
 
 /// A placeholder for the user's words, which shows where a template puts them.
 const MARK: &str = "tbprunemark";
@@ -65,6 +65,11 @@ impl ChatTemplate {
         text.map_err(|why| format!("the model's chat template fails on it ({why}); give plain text"))
     }
 
+    /// Renders messages up to where the model's answer starts. The text holds its own start token, if the model takes one.
+    pub fn prompt(&self, messages: &[Value]) -> Result<String, String> {
+        self.try_render(&Chat { messages: messages.into(), tools: None }, true)
+    }
+
     /// With `add_generation_prompt`, the text goes on to where the model's next turn starts.
     fn try_render(&self, chat: &Chat, add_generation_prompt: bool) -> Result<String, String> {
         let mut context = Value::from(self.special_tokens.clone());
@@ -90,24 +95,11 @@ pub(super) fn template_source(folder: &Path, config: &TokenizerConfig, name: &st
     read_json_text(&folder.join(file)).ok().or_else(in_config)
 }
 
-fn user_turn(text: &str) -> Chat {
-    Chat { messages: vec![json!({"role": "user", "content": text})], tools: None }
-}
-
 /// The text of a conversation up to the user's first word: `None` without a template, and an error for one that fails.
 pub fn chat_opening(folder: &Path) -> Option<Result<String, String>> {
-    Some(ChatTemplate::of(folder)?.try_render(&user_turn(MARK), true).and_then(|text| {
+    Some(ChatTemplate::of(folder)?.prompt(&[json!({"role": "user", "content": MARK})]).and_then(|text| {
         text.split_once(MARK).map(|(opening, _)| opening.into()).ok_or("it leaves out the user's words".into())
     }))
-}
-
-/// Renders one turn of the user's, up to where the answer starts. It holds its own start token, if the model takes one.
-pub fn chat_prompt(folder: &Path, user_text: &str) -> Result<String> {
-    let missing = || format!("the model in {} has no chat template; leave out --chat", folder.display());
-    let template = ChatTemplate::of(folder).ok_or_else(|| Error::Model(missing()))?;
-    template.try_render(&user_turn(user_text), true).map_err(|why| {
-        Error::Model(format!("the chat template in {} fails ({why}); leave out --chat", folder.display()))
-    })
 }
 
 /// Compiles a template with the settings, functions and filters of transformers.

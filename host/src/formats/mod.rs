@@ -31,7 +31,7 @@ mod write_behind;
 use std::path::Path;
 
 pub use builtin::{BUILT_IN, BUILT_IN_TEXT};
-pub use chat::{chat_opening, chat_prompt};
+pub use chat::{ChatTemplate, chat_opening};
 pub use checkpoint::Checkpoint;
 pub use contents::StoredCodes;
 pub use corpus::{Corpus, exercise_text_readers, local_text_files};

@@ -108,6 +108,13 @@ impl Tokenizer {
             .map_err(|error| Error::Model(format!("{} failed ({error})", self.path.display())))
     }
 
+    /// The text of one token inside a text. Alone, it might lose the space that it starts with.
+    #[cfg(feature = "serve")]
+    pub fn token_text(&self, id: u32) -> Result<String> {
+        let (once, twice) = (self.decode(&[id])?, self.decode(&[id, id])?);
+        Ok(twice.strip_prefix(&once).filter(|second| second.ends_with(&once)).map_or(once.clone(), String::from))
+    }
+
     /// Ids that stand for text, and that the model knows.
     pub fn ordinary_ids(&self) -> Vec<u32> {
         let added = self.inner.get_added_tokens_decoder();

@@ -1,78 +1,58 @@
-//! Samples many sequences at once at temperature 1. Tokens are drawn on the device, so no step waits for the host.
-
-use tb_kernels::ops::{Convert, Sample};
+//! Samples many sequences of one length at temperature 1, each with the same bits in any batch.
 
 use super::decoder::{Decoder, DecoderShape, Weights};
-use crate::device::{Arena, Engine, View};
+use super::request::Request;
+use super::runner::Runner;
+use super::sampling::Sampling;
+use crate::device::{Arena, Engine};
 use crate::model::{KernelPolicy, Spec};
-use crate::types::{DType, Matrix, Result};
+use crate::types::Result;
 
 /// The memory to sample a batch of sequences.
-pub struct BatchSampler {
-    decoder: Decoder,
-    /// A row for each position, and a column for each sequence.
-    tokens: Matrix,
-    seeds: Matrix,
-}
+pub struct BatchSampler(Decoder);
 
 impl BatchSampler {
-    /// Stands for a token that is still to be drawn.
-    pub const OPEN: u32 = Sample::OPEN;
-
-    /// Plans for up to so many sequences of this length.
+    /// Plans for up to so many sequences of this length. Their prompts are short, so they are read a token at a time.
     pub fn new(arena: &mut Arena, spec: &Spec, sequences: u64, seq_len: u64) -> Self {
-        let shape = DecoderShape { sequences, seq_len, prefill: 1 };
-        Self {
-            decoder: Decoder::new(arena, spec, shape, KernelPolicy::BatchInvariant),
-            tokens: arena.matrix(DType::U32, seq_len, sequences),
-            seeds: arena.matrix(DType::U32, sequences, 1),
-        }
+        Self(Decoder::new(arena, spec, DecoderShape::new(sequences, seq_len, 0), KernelPolicy::BatchInvariant))
     }
 
     /// The most sequences in a batch.
     pub fn batch(&self) -> usize {
-        self.seeds.rows as usize
+        self.0.shape.sequences as usize
     }
 
     /// The tokens in a sequence.
     pub fn seq_len(&self) -> u64 {
-        self.tokens.rows
+        self.0.shape.seq_len
     }
 
-    /// Draws every [`Self::OPEN`] token of some sequences, none of which starts with one, and calls `stepped` after
-    /// each position. A sequence depends only on its own prompt and seed.
+    /// Continues some prompts to the full length, and shows `stepped` how many tokens each step adds. A sequence depends
+    /// only on its own prompt and seed. One whose logits overflow repeats its last token.
     pub fn fill(
         &self,
         engine: &Engine,
         weights: Weights,
         sequences: &mut [Vec<u32>],
         seeds: &[u32],
-        mut stepped: impl FnMut() -> Result<()>,
+        mut stepped: impl FnMut(u64) -> Result<()>,
     ) -> Result<()> {
-        let (count, seq_len) = (sequences.len() as u64, self.seq_len());
-        let tokens = self.tokens.reused(DType::U32, seq_len, count);
-        let by_position: Vec<u32> =
-            (0..seq_len as usize).flat_map(|position| sequences.iter().map(move |ids| ids[position])).collect();
-        engine.upload(tokens, &by_position)?;
-        engine.upload(self.seeds.top(count), seeds)?;
-        let session = self.decoder.start(engine, weights, count)?;
-        let at = |position: u64| tokens.rows_in(position..position + 1).reused(DType::U32, count, 1);
-        for position in 1..seq_len {
-            // The ids are copied as f32, which keeps every bit.
-            let [source, out] = [at(position - 1), session.tokens()].map(|ids| ids.reused(DType::F32, 1, count));
-            engine.run(Convert { source, out, reverse: false })?;
-            engine.upload(session.positions(), &vec![position as u32 - 1; count as usize])?;
-            session.step()?;
-            engine.run(Sample {
-                logits: session.logits(),
-                seeds: self.seeds.top(count),
-                tokens: at(position),
-                position: position as u32,
-            })?;
-            stepped()?;
+        let (mut runner, length) = (Runner::new(engine, &self.0, weights)?, self.seq_len() as usize);
+        let mut added: usize = sequences.iter().map(Vec::len).sum();
+        for (tokens, &seed) in sequences.iter_mut().zip(seeds).filter(|(tokens, _)| tokens.len() < length) {
+            let sampling = Sampling { temperature: 1.0, seed: seed.into(), ..Sampling::GREEDY };
+            runner.submit(Request { sampling, ..Request::new(tokens.clone(), length - tokens.len()) }, tokens)?;
         }
-        for (index, token) in engine.fetch(tokens)?.into_iter().enumerate() {
-            sequences[index % count as usize][index / count as usize] = token;
+        while runner.is_busy() {
+            runner.step(|tokens, token| {
+                match token {
+                    Ok(token) => tokens.push(token.id),
+                    Err(_) => tokens.resize(length, tokens[tokens.len() - 1]),
+                }
+                added += 1;
+                Ok(())
+            })?;
+            stepped(std::mem::take(&mut added) as u64)?;
         }
         Ok(())
     }

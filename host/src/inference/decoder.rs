@@ -1,43 +1,72 @@
-//! Prefill and the decode step of a batch of sequences. On a GPU, a step is one CUDA graph.
+//! One pass of a model over new tokens of some sequences, with a paged KV cache. On a GPU, a step that has no chunk of
+//! a prompt is one CUDA graph.
 
+use std::collections::HashMap;
 use std::ops::Range;
 
-use tb_kernels::ops::Greedy;
+use tb_kernels::ops::{GatherRows, Sample};
 
-use super::kv_cache::KvCache;
-use super::sampling::overflow;
 use crate::device::{Arena, Engine, Recording, View};
 use crate::formats::Checkpoint;
-use crate::model::{Activations, Head, KernelPolicy, KvAccess, Network, Pass, RopeTables, Spec, Transfer};
+use crate::model::{Activations, Chunk, Head, KernelPolicy, KvAccess, Network, PAGE, Pass, RopeTables, Spec, Transfer};
 use crate::types::{DType, Matrix, Result};
 
-/// The most greedy steps that a GPU takes before the host sees their tokens. A sequence may end that many steps late.
-const GREEDY_STEPS: u64 = 8;
+/// The most steps whose tokens stay on the device until the host fetches them.
+pub const MOST_STEPS: usize = 8;
 
 /// The most that a [`Decoder`] takes.
-#[derive(Clone, Copy)]
+#[derive(Clone, Copy, Debug)]
 pub struct DecoderShape {
-    /// Sequences in a batch.
+    /// Sequences in a step.
     pub sequences: u64,
     /// Tokens in a sequence, its prompt included.
     pub seq_len: u64,
-    /// Tokens in a prompt that is read at once.
-    pub prefill: u64,
+    /// Tokens in the chunks of a step; whole pages. With 0, prompts are read a token at a time.
+    pub chunk_tokens: u64,
+    /// Pages in the KV cache; at least those of the longest sequence.
+    pub pages: u64,
+}
+
+impl DecoderShape {
+    /// With room for all sequences at their longest, and for at least so many tokens in chunks.
+    pub fn new(sequences: u64, seq_len: u64, chunk_tokens: u64) -> Self {
+        let pages = sequences * seq_len.div_ceil(PAGE as u64);
+        Self { sequences, seq_len, chunk_tokens: chunk_tokens.next_multiple_of(PAGE as u64), pages }
+    }
+
+    /// The bytes that one page takes in all blocks.
+    pub fn page_bytes(spec: &Spec) -> u64 {
+        spec.blocks.iter().map(|block| block.kv_cache_width()).sum::<u64>() * PAGE as u64 * DType::Bf16.bytes()
+    }
 }
 
 /// The memory to decode a batch of sequences.
 pub struct Decoder {
+    pub(super) shape: DecoderShape,
     policy: KernelPolicy,
     rope: RopeTables,
     activations: Activations,
-    kv_cache: KvCache,
+    /// For each block, all pages.
+    kv_cache: Vec<Matrix>,
+    gathered: Matrix,
     residual: Matrix,
+    /// Each sequence's last row of the residual stream, in a step with chunks.
+    last: Matrix,
     normed: Matrix,
     logits: Matrix,
-    /// The sequences' newest tokens and then their positions, together so that a step takes one upload.
-    step_inputs: Matrix,
-    /// The tokens of some greedy steps, one step after another.
+    /// The [`Columns`] of a step, together so that it takes one upload.
+    inputs: Matrix,
+    /// The tokens of some steps, one step after another.
     shown: Matrix,
+}
+
+/// What a step reads, in the order that it lies in.
+struct Columns<T> {
+    /// For each token: its id, its position and its row of the cache.
+    by_token: [T; 3],
+    /// For each sequence: its first row of the page table, its last token's row, its temperature and its noise's stream.
+    by_sequence: [T; 4],
+    page_table: T,
 }
 
 /// The weights that a decoder runs.
@@ -57,146 +86,179 @@ impl<'a> Weights<'a> {
     }
 }
 
-/// A decoder at work on some sequences of one model.
+/// What one sequence adds to a step. Those with one token come first, and the others start a page.
+#[derive(Clone, Copy)]
+pub struct Input<'a> {
+    /// Its new tokens.
+    pub tokens: &'a [u32],
+    /// The position of the first of them.
+    pub position: usize,
+    /// Its pages, at least up to that of its last new token.
+    pub pages: &'a [u32],
+    /// For [`Sample`].
+    pub temperature: f32,
+    /// For [`Sample`].
+    pub stream: u32,
+}
+
+/// A decoder at work on one model.
 pub struct DecodeSession<'a> {
     decoder: &'a Decoder,
     weights: Weights<'a>,
     pass: Pass<'a>,
-    sequences: u64,
-    /// The decode step, unless it needs the host on the way, as streamed weights and a mixture's router do.
-    recording: Option<Recording>,
+    /// The step for each number of single tokens that has come up.
+    recordings: HashMap<usize, Recording>,
+    /// The tokens and the sequences in the last step.
+    counts: (u64, u64),
 }
 
 impl Decoder {
     /// Plans for a model's spec.
     pub fn new(arena: &mut Arena, spec: &Spec, shape: DecoderShape, policy: KernelPolicy) -> Self {
-        let DecoderShape { sequences, seq_len, prefill } = shape;
+        let DecoderShape { sequences, seq_len, chunk_tokens, pages } = shape;
+        let (tokens, own_pages) = (sequences - 1 + chunk_tokens.max(1), seq_len.div_ceil(PAGE as u64));
+        let widths = || spec.blocks.iter().map(|block| block.kv_cache_width());
+        let (has_chunks, widest) = (chunk_tokens > 0, widths().max().unwrap_or(0));
         Self {
+            shape,
             policy,
             rope: RopeTables::new(arena, spec, seq_len),
-            activations: Activations::new(arena, spec, sequences.max(prefill)),
-            kv_cache: KvCache::new(arena, spec, sequences, seq_len),
-            residual: arena.matrix(DType::F32, sequences.max(prefill), spec.hidden_size),
+            activations: Activations::new(arena, spec, tokens),
+            kv_cache: widths().map(|width| arena.matrix(DType::Bf16, pages * PAGE as u64, width)).collect(),
+            gathered: arena.optional(has_chunks && own_pages > 1, DType::Bf16, own_pages * PAGE as u64, widest),
+            residual: arena.matrix(DType::F32, tokens, spec.hidden_size),
+            last: arena.optional(has_chunks, DType::F32, sequences, spec.hidden_size),
             normed: arena.matrix(DType::Bf16, sequences, spec.hidden_size),
             logits: Head::plan_logits(arena, spec, DType::F32, sequences),
-            step_inputs: arena.matrix(DType::U32, 2 * sequences, 1),
-            shown: arena.matrix(DType::U32, GREEDY_STEPS * sequences, 1),
+            inputs: arena.matrix(DType::U32, 3 * tokens + (4 + own_pages) * sequences, 1),
+            shown: arena.matrix(DType::U32, MOST_STEPS as u64 * sequences, 1),
         }
     }
 
-    /// The most sequences in a batch.
-    pub fn batch(&self) -> u64 {
-        self.logits.rows
-    }
-
-    /// Starts on so many sequences.
-    pub fn start<'a>(&'a self, engine: &'a Engine, weights: Weights<'a>, sequences: u64) -> Result<DecodeSession<'a>> {
-        let network = weights.network();
-        let pass = Pass { policy: self.policy, ..Pass::new(engine, &network.spec, self.rope, self.activations)? };
-        let mut session = DecodeSession { decoder: self, weights, pass, sequences, recording: None };
-        if matches!(weights, Weights::Resident(_)) && !network.spec.has_experts() {
-            session.recording = Some(engine.record(|| session.run_step())?);
-        }
-        Ok(session)
+    /// Starts on a model, with a cache that holds nothing.
+    pub fn start<'a>(&'a self, engine: &'a Engine, weights: Weights<'a>) -> Result<DecodeSession<'a>> {
+        let pass = Pass::new(engine, &weights.network().spec, self.rope, self.activations)?;
+        let pass = Pass { policy: self.policy, ..pass };
+        Ok(DecodeSession { decoder: self, weights, pass, recordings: HashMap::new(), counts: (0, 0) })
     }
 }
 
 impl DecodeSession<'_> {
-    /// For each sequence, the logits that follow its newest token.
-    pub fn logits(&self) -> Matrix {
-        self.decoder.logits.top(self.sequences)
-    }
-
-    /// Where the next step reads each sequence's token.
-    pub(super) fn tokens(&self) -> Matrix {
-        self.decoder.step_inputs.top(self.sequences)
-    }
-
-    /// Where the next step reads each sequence's position.
-    pub(super) fn positions(&self) -> Matrix {
-        self.decoder.step_inputs.rows_in(self.sequences..2 * self.sequences)
-    }
-
-    /// Reads the start of one sequence at once. The network's embedder must take that many tokens.
-    pub fn prefill(&self, sequence: u64, prompt: &[u32]) -> Result<()> {
-        let tokens = prompt.len() as u64;
-        let (residual, rope) = (self.decoder.residual.top(tokens), self.pass.rope.truncated(tokens));
-        self.weights.network().embedder.embed(self.pass.engine, prompt, tokens, residual)?;
-        self.run_blocks(Pass { rope, ..self.pass }, self.decoder.kv_cache.prefill(sequence, tokens), residual)?;
-        self.predict(residual.rows_in(tokens - 1..tokens), self.logits().rows_in(sequence..sequence + 1))
-    }
-
-    /// Adds a token to each sequence, all at one position.
-    pub fn append(&self, tokens: &[u32], position: u64) -> Result<()> {
-        let inputs = [tokens, &vec![position as u32; tokens.len()]].concat();
-        self.pass.engine.upload(self.decoder.step_inputs.top(2 * self.sequences), &inputs)?;
-        self.step()
-    }
-
-    /// Gives each sequence its likeliest tokens at these positions. `take` sees those of each position, until it gives
-    /// false. The last tokens are not read, so the logits that follow them are not computed.
-    pub(super) fn continue_greedily(
-        &self,
-        positions: Range<u64>,
-        mut take: impl FnMut(&[u32]) -> Result<bool>,
-    ) -> Result<()> {
-        let (engine, count, mut first) = (self.pass.engine, self.sequences, positions.start);
-        let most = if engine.info().is_gpu { GREEDY_STEPS } else { 1 };
-        while first < positions.end {
-            // The first tokens are shown one by one, so that a short answer is not late.
-            let steps = (first - positions.start).clamp(1, most).min(positions.end - first);
-            for (step, position) in (0..steps).zip(first..) {
-                let shown = self.decoder.shown.rows_in(step * count..(step + 1) * count);
-                let (logits, tokens) = (self.logits(), self.tokens());
-                engine.run(Greedy { logits, tokens, positions: self.positions(), shown, position: position as u32 })?;
-                if position + 1 < positions.end {
-                    self.step()?;
-                }
-            }
-            for tokens in engine.fetch(self.decoder.shown.top(steps * count))?.chunks(count as usize) {
-                if tokens.contains(&Greedy::OVERFLOW) {
-                    return Err(overflow());
-                }
-                if !take(tokens)? {
-                    return Ok(());
-                }
-            }
-            first += steps;
+    /// Reads the sequences' new tokens, and computes the logits that follow each one's last.
+    ///
+    /// With `keeps_drawn`, each sequence's token is the one that [`Self::draw`] gave it, whatever `inputs` has.
+    pub fn step(&mut self, inputs: &[Input], keeps_drawn: bool) -> Result<()> {
+        let (Columns { by_token, by_sequence, page_table }, chunks) = describe(inputs);
+        self.counts = (by_token[0].len() as u64, inputs.len() as u64);
+        let words = [by_token.concat(), by_sequence.concat(), page_table].concat();
+        let (engine, first) = (self.pass.engine, if keeps_drawn { inputs.len() } else { 0 });
+        engine.upload(self.decoder.inputs.rows_in(first as u64..words.len() as u64), &words[first..])?;
+        // Streamed weights and a mixture's router need the host on the way.
+        if !chunks.is_empty() || matches!(self.weights, Weights::Streamed(..)) || self.network().spec.has_experts() {
+            return self.forward(&chunks);
         }
-        Ok(())
+        if let Some(recording) = self.recordings.get(&inputs.len()) {
+            return engine.replay(recording);
+        }
+        let recording = engine.record(|| self.forward(&[]))?;
+        engine.replay(self.recordings.entry(inputs.len()).or_insert(recording))
     }
 
-    /// Adds the tokens that are in [`Self::tokens`], at [`Self::positions`].
-    pub(super) fn step(&self) -> Result<()> {
-        self.recording.as_ref().map_or_else(|| self.run_step(), |recording| self.pass.engine.replay(recording))
+    /// Draws each sequence's next token from its logits. `turn` counts the draws since the last [`Self::fetch_drawn`].
+    pub fn draw(&self, turn: usize) -> Result<()> {
+        let (Columns { by_token: [tokens, ..], by_sequence: [.., temperatures, streams], .. }, count) =
+            (self.columns(), self.counts.1);
+        self.pass.engine.run(Sample {
+            logits: self.decoder.logits.top(count),
+            temperatures: temperatures.reused(DType::F32, count, 1),
+            streams,
+            tokens: tokens.top(count),
+            shown: self.decoder.shown.rows_in(turn as u64 * count..(turn as u64 + 1) * count),
+        })
     }
 
-    /// Replaces `rows` with the logits. Each row is as long as their stride.
-    pub fn fetch_logits(&self, rows: &mut Vec<f32>) -> Result<()> {
-        let whole = Matrix { cols: self.logits().stride, ..self.logits() };
-        rows.resize(whole.bytes() / size_of::<f32>(), 0.0);
-        self.pass.engine.download(whole, rows)
+    /// The tokens of so many draws, one after another, with [`Sample::OVERFLOW`] where a logit was not finite.
+    pub fn fetch_drawn(&self, turns: usize) -> Result<Vec<u32>> {
+        self.pass.engine.fetch(self.decoder.shown.top(turns as u64 * self.counts.1))
     }
 
-    fn run_step(&self) -> Result<()> {
-        let residual = self.decoder.residual.top(self.sequences);
-        self.weights.network().embedder.look_up(self.pass.engine, self.tokens(), self.positions(), residual)?;
-        self.run_blocks(self.pass, self.decoder.kv_cache.decode(self.positions()), residual)?;
-        self.predict(residual, self.logits())
+    /// One row of the logits.
+    pub fn fetch_logits(&self, row: usize) -> Result<Vec<f32>> {
+        self.pass.engine.fetch(self.logits_row(row))
     }
 
-    fn run_blocks(&self, pass: Pass, caches: impl Iterator<Item = KvAccess>, residual: Matrix) -> Result<()> {
-        for (block, kv_cache) in self.weights.network().blocks.iter().zip(caches) {
+    /// Replaces one row of the logits.
+    pub fn store_logits(&self, row: usize, logits: &[f32]) -> Result<()> {
+        self.pass.engine.upload(self.logits_row(row), logits)
+    }
+
+    /// Replaces the logits with those that follow some of the step's tokens, as many as a step has sequences at most.
+    pub fn predict_after(&self, tokens: Range<usize>) -> Result<()> {
+        self.predict(self.decoder.residual.rows_in(tokens.start as u64..tokens.end as u64))
+    }
+
+    fn network(&self) -> &Network {
+        self.weights.network()
+    }
+
+    fn logits_row(&self, row: usize) -> Matrix {
+        self.decoder.logits.rows_in(row as u64..row as u64 + 1)
+    }
+
+    fn columns(&self) -> Columns<Matrix> {
+        let (mut rest, (tokens, sequences)) = (self.decoder.inputs, self.counts);
+        let mut take = |rows| {
+            let own = rest.top(rows);
+            rest = rest.rows_in(rows..rest.rows);
+            own
+        };
+        Columns { by_token: [tokens; 3].map(&mut take), by_sequence: [sequences; 4].map(&mut take), page_table: rest }
+    }
+
+    fn forward(&self, chunks: &[Chunk]) -> Result<()> {
+        let Columns { by_token: [ids, positions, slots], by_sequence: [first_pages, picks, ..], page_table } =
+            self.columns();
+        let (gathered, engine) = (self.decoder.gathered, self.pass.engine);
+        let (residual, first_pages) =
+            (self.decoder.residual.top(ids.rows), first_pages.top(picks.rows - chunks.len() as u64));
+        self.network().embedder.look_up(engine, ids, positions, residual)?;
+        for (block, &cache) in self.network().blocks.iter().zip(&self.decoder.kv_cache) {
             if let Weights::Streamed(_, transfer, checkpoint) = self.weights {
-                block.load(pass.engine, transfer, checkpoint)?;
+                block.load(engine, transfer, checkpoint)?;
             }
-            block.forward(&Pass { kv_cache, ..pass }, residual)?;
+            let kv_cache = Some(KvAccess { cache, positions, slots, first_pages, page_table, chunks, gathered });
+            block.forward(&Pass { kv_cache, ..self.pass }, residual)?;
         }
-        Ok(())
+        if chunks.is_empty() {
+            return self.predict(residual);
+        }
+        let (out, weights) = (self.decoder.last.top(picks.rows), Matrix::ABSENT);
+        engine.run(GatherRows { table: residual, picks, weights, out, scale: 1.0, accumulate: false })?;
+        self.predict(out)
     }
 
-    fn predict(&self, residual: Matrix, logits: Matrix) -> Result<()> {
-        let normed = self.decoder.normed.top(residual.rows);
-        self.weights.network().head.forward(self.pass.engine, self.pass.policy, residual, normed, logits)
+    fn predict(&self, residual: Matrix) -> Result<()> {
+        let [normed, logits] = [self.decoder.normed, self.decoder.logits].map(|all| all.top(residual.rows));
+        self.network().head.forward(self.pass.engine, self.pass.policy, residual, normed, logits)
     }
+}
+
+/// The words that a step reads, and its chunks.
+fn describe(inputs: &[Input]) -> (Columns<Vec<u32>>, Vec<Chunk>) {
+    let ([mut ids, mut positions, mut slots, mut page_table], mut chunks) = ([const { Vec::new() }; 4], Vec::new());
+    let mut by_sequence = [const { Vec::new() }; 4];
+    for &Input { tokens, position, pages, temperature, stream } in inputs {
+        let (own, first_row, first_page) = (position..position + tokens.len(), ids.len(), page_table.len());
+        ids.extend(tokens);
+        positions.extend(own.clone().map(|at| at as u32));
+        page_table.extend(&pages[..own.end.div_ceil(PAGE)]);
+        slots.extend(own.map(|at| pages[at / PAGE] * PAGE as u32 + (at % PAGE) as u32));
+        let words = [first_page as u32, ids.len() as u32 - 1, temperature.to_bits(), stream];
+        by_sequence.iter_mut().zip(words).for_each(|(column, word)| column.push(word));
+        if tokens.len() > 1 {
+            let (rows, pages) = (first_row as u64..ids.len() as u64, first_page as u64..page_table.len() as u64);
+            chunks.push(Chunk { rows, pages, position: position as u64 });
+        }
+    }
+    (Columns { by_token: [ids, positions, slots], by_sequence, page_table }, chunks)
 }

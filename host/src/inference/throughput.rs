@@ -1,10 +1,12 @@
-//! Times prefill and decoding in some formats of weights, on the paths that `generate` takes.
+//! Times prefill and decoding in some formats of weights, on the engine that `generate` and `serve` use.
 
 use std::time::Instant;
 
 use tb_kernels::ops::{Convert, Fill};
 
 use super::decoder::{Decoder, DecoderShape, Weights};
+use super::request::Request;
+use super::runner::Runner;
 use crate::device::{Arena, Engine, View};
 use crate::formats::Checkpoint;
 use crate::model::{DecodingFormats, KernelPolicy, Network, Spec, Transfer};
@@ -17,7 +19,7 @@ const ROUNDS: usize = 3;
 pub struct Workload<'a> {
     /// The tokens of the prompt whose prefill is timed.
     pub prefill: u64,
-    /// The tokens of each sequence before the decode steps that are timed.
+    /// The tokens of each sequence before the decode steps that are timed; whole pages.
     pub context: u64,
     /// The number of those steps.
     pub steps: u64,
@@ -70,15 +72,18 @@ impl<'a> ThroughputBench<'a> {
         let (transfer, Workload { prefill, context, steps, batches }) = (Transfer::new(arena), workload);
         let variant = |formats| {
             arena.phase(|arena| {
-                let network = Network::for_decoding(arena, spec, prefill.max(context), formats);
+                let network = Network::for_decoding(arena, spec, formats);
                 let mut decoder = |sequences, seq_len, prefill| {
-                    let shape = DecoderShape { sequences, seq_len, prefill };
+                    let shape = DecoderShape::new(sequences, seq_len, prefill);
                     arena.phase(|arena| Decoder::new(arena, spec, shape, KernelPolicy::LowLatency))
                 };
                 Variant {
                     network,
                     prefill: decoder(1, prefill, prefill),
-                    batches: batches.iter().map(|&batch| decoder(batch, context + steps, context)).collect(),
+                    batches: batches
+                        .iter()
+                        .map(|&batch| decoder(batch, context + steps, context.min(prefill)))
+                        .collect(),
                 }
             })
         };
@@ -112,9 +117,11 @@ impl<'a> ThroughputBench<'a> {
         progress: &mut Progress,
     ) -> Result<Throughput> {
         network.load(engine, self.transfer, checkpoint)?;
-        let (session, tokens) = (prefill.start(engine, Weights::Resident(network), 1)?, self.workload.prefill);
-        let prompt = random_prompt(&mut fastrand::Rng::with_seed(0), &network.spec, tokens);
-        let prefill_rate = tokens as f64 / median_seconds(|| timed(engine, || session.prefill(0, &prompt)))?;
+        let (mut runner, tokens) = (Runner::new(engine, prefill, Weights::Resident(network))?, self.workload.prefill);
+        // Each round has a prompt of its own, or it would find that in the cache.
+        let mut rng = fastrand::Rng::with_seed(0);
+        let read = || timed(engine, || run(&mut runner, &[random_prompt(&mut rng, &network.spec, tokens)], 1));
+        let prefill_rate = tokens as f64 / median_seconds(read)?;
         progress.advance(1)?;
         let decode_rate =
             |decoder| self.decode_rate(engine, network, decoder).and_then(|rate| progress.advance(1).map(|()| rate));
@@ -123,17 +130,21 @@ impl<'a> ThroughputBench<'a> {
     }
 
     fn decode_rate(&self, engine: &Engine, network: &Network, decoder: &Decoder) -> Result<f64> {
-        let (session, Workload { context, steps, .. }) =
-            (decoder.start(engine, Weights::Resident(network), decoder.batch())?, self.workload);
+        let (mut runner, Workload { context, steps, .. }) =
+            (Runner::new(engine, decoder, Weights::Resident(network))?, self.workload);
         let mut rng = fastrand::Rng::with_seed(0);
-        for sequence in 0..decoder.batch() {
-            session.prefill(sequence, &random_prompt(&mut rng, &network.spec, context))?;
-        }
-        // The token after the last step is chosen too, and needs no step.
-        let decode = || session.continue_greedily(context..context + steps + 1, |_| Ok(true));
-        let seconds = median_seconds(|| timed(engine, decode))?;
-        Ok((steps * decoder.batch()) as f64 / seconds)
+        let prompts =
+            Vec::from_iter((0..decoder.shape.sequences).map(|_| random_prompt(&mut rng, &network.spec, context + 1)));
+        // The first round is not counted. It leaves the contexts in the cache, so that the others only decode.
+        let seconds = median_seconds(|| timed(engine, || run(&mut runner, &prompts, steps)))?;
+        Ok((steps * decoder.shape.sequences) as f64 / seconds)
     }
+}
+
+/// Gives each prompt so many of its likeliest tokens.
+fn run(runner: &mut Runner<()>, prompts: &[Vec<u32>], tokens: u64) -> Result<()> {
+    prompts.iter().try_for_each(|prompt| runner.submit(Request::new(prompt.clone(), tokens as usize), ()))?;
+    runner.finish(|(), token| token.map(drop))
 }
 
 fn random_prompt(rng: &mut fastrand::Rng, spec: &Spec, tokens: u64) -> Vec<u32> {

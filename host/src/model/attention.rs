@@ -1,10 +1,10 @@
 //! Causal attention, forward and backward: the QKV projection, QK norms, RoPE, the KV cache and the output projection.
 
-use tb_kernels::ops::{self, AttentionBackward, AttentionDecode, Convert, KvCacheStore, Rope};
+use tb_kernels::ops::{self, AttentionBackward, Convert, Rope};
 
 use super::norm::{Norm, NormGradients, NormStats};
 use super::parameter::Placer;
-use super::pass::{BatchShape, Gradients, KvAccess, Pass};
+use super::pass::{BatchShape, Gradients, Pass};
 use super::projection::Projection;
 use super::spec::{AttentionSpec, Half};
 use super::weight::KernelPolicy;
@@ -100,42 +100,10 @@ impl Attention {
         }
         self.rotate(pass, buffers.qkv, false)?;
         match pass.kv_cache {
-            KvAccess::None => engine.run(op)?,
-            KvAccess::Prefill(rows) => {
-                let [keys, values] = self.split_cache(rows);
-                copy(engine, op.keys, keys)?;
-                copy(engine, op.values, values)?;
-                engine.run(op)?;
-            }
-            KvAccess::Decode { cache, positions } => self.decode(pass, op, buffers.qkv, cache, positions)?,
+            None => engine.run(op)?,
+            Some(cache) => cache.attend(engine, op, pass.policy == KernelPolicy::LowLatency)?,
         }
         Ok(buffers.context)
-    }
-
-    /// Appends each sequence's new key and value to the cache, and attends to the cache.
-    fn decode(&self, pass: &Pass, op: ops::Attention, qkv: Matrix, cache: Matrix, positions: Matrix) -> Result<()> {
-        let ops::Attention { queries, out, head_dim, scale, sliding_window, cap, .. } = op;
-        let ([keys, values], capacity) = (self.split_cache(cache), (cache.rows / out.rows) as u32);
-        let store = |source, cache| pass.engine.run(KvCacheStore { source, positions, cache, capacity });
-        if self.spec.interleaves_heads {
-            store(op.keys, keys)?;
-            store(op.values, values)?;
-        } else {
-            store(qkv.cols_in(queries.cols..qkv.cols), cache)?;
-        }
-        pass.engine.run(AttentionDecode {
-            queries,
-            keys,
-            values,
-            positions,
-            out,
-            capacity,
-            head_dim,
-            scale,
-            sliding_window,
-            cap,
-            small_batch: pass.policy == KernelPolicy::LowLatency,
-        })
     }
 
     /// From the gradient of the output projection's result, computes that of `normed` and those of all weights.
@@ -151,7 +119,7 @@ impl Attention {
         let scratch = gradients.scratch.lay_out(|arena| AttentionScratch::new(arena, &self.spec, normed.rows));
         self.out.backward(engine, gradients, buffers.context, &d_out.into(), scratch.d_context)?;
 
-        let ops::Attention { queries, keys, values, out, lse, window, head_dim, scale, sliding_window, cap } =
+        let ops::Attention { queries, keys, values, out, lse, window, head_dim, scale, sliding_window, cap, .. } =
             self.attention_op(pass, &buffers);
         let [d_queries, d_keys, d_values] = self.split_qkv(scratch.d_qkv);
         engine.run(AttentionBackward {
@@ -190,7 +158,7 @@ impl Attention {
     /// Applies RoPE to the queries and keys, or its inverse to their gradients.
     fn rotate(&self, pass: &Pass, qkv: Matrix, inverse: bool) -> Result<()> {
         let Some(angles) = self.spec.rope.map(|variant| pass.rope.table(variant)) else { return Ok(()) };
-        let positions = if let KvAccess::Decode { positions, .. } = pass.kv_cache { positions } else { Matrix::ABSENT };
+        let positions = pass.kv_cache.map_or(Matrix::ABSENT, |cache| cache.positions);
         let head_dim = self.spec.head_dim as u32;
         let rotate = |heads| pass.engine.run(Rope { heads, angles, positions, head_dim, inverse });
         let [queries, keys, _] = self.split_qkv(qkv);
@@ -214,6 +182,7 @@ impl Attention {
             out: buffers.context,
             lse,
             window: seq_len as u32,
+            past: 0,
             head_dim: spec.head_dim as u32,
             scale: spec.scale,
             sliding_window: spec.sliding_window.unwrap_or(u32::MAX),
@@ -229,12 +198,6 @@ impl Attention {
             return [0, 1, 2].map(|part| stacked.rows_in(part * tokens..(part + 1) * tokens));
         }
         [0..queries, queries..queries + keys, queries + keys..qkv.cols].map(|cols| qkv.cols_in(cols))
-    }
-
-    /// The keys and the values in rows of the KV cache.
-    fn split_cache(&self, rows: Matrix) -> [Matrix; 2] {
-        let width = self.spec.kv_width();
-        [rows.cols_in(0..width), rows.cols_in(width..2 * width)]
     }
 
     /// For the queries, the keys and the values, with a row for each head: their places in `interleaved` and in `qkv`.

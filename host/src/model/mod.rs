@@ -18,6 +18,7 @@ mod weight;
 mod parameter;
 mod rope;
 
+mod paged_attention;
 mod pass;
 
 mod norm;
@@ -55,8 +56,9 @@ pub use head::Head;
 pub use loss::{Loss, LossGradients, LossOptions, Prediction, Target, TokenLoss};
 pub use memory::BlockLayout;
 pub use network::Network;
+pub use paged_attention::{Chunk, KvAccess, PAGE};
 pub use parameter::{Parameter, Placement};
-pub use pass::{Activations, Gradients, KvAccess, Pass};
+pub use pass::{Activations, Gradients, Pass};
 pub use projection::{Inputs, Projection, holds};
 pub(crate) use quantized_weight::{QuantizedWeight, device_bytes};
 pub use rope::RopeTables;

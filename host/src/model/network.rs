@@ -32,11 +32,11 @@ impl Network {
         Self::around(arena, spec, tokens, blocks, WeightFormat::Dense)
     }
 
-    /// Plans the same for forward passes alone, in some formats.
-    pub fn for_decoding(arena: &mut Arena, spec: &Spec, tokens: u64, formats: &DecodingFormats) -> Self {
+    /// Plans a model in some formats for a decoder, which has its own room for token ids.
+    pub fn for_decoding(arena: &mut Arena, spec: &Spec, formats: &DecodingFormats) -> Self {
         let layout = BlockLayout { placement: &|projection| formats.placement(projection), gradients: None };
         let blocks = layout.resident(arena, spec);
-        Self::around(arena, spec, tokens, blocks, formats.head)
+        Self::around(arena, spec, 0, blocks, formats.head)
     }
 
     /// Plans a model of which only one block is on the device at a time. Its user loads each block before it runs it.

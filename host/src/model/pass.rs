@@ -1,5 +1,6 @@
 //! What the forward and backward passes of every kind of sublayer work with.
 
+use super::paged_attention::KvAccess;
 use super::rope::RopeTables;
 use super::spec::{Half, Spec};
 use super::weight::KernelPolicy;
@@ -17,8 +18,8 @@ pub struct Pass<'a> {
     pub rope: RopeTables,
     /// Where the sublayers' intermediate results go.
     pub activations: Activations,
-    /// What attention does with the block's KV cache.
-    pub kv_cache: KvAccess,
+    /// The block's KV cache. Without one, the batch is whole sequences.
+    pub kv_cache: Option<KvAccess<'a>>,
     /// Which GEMM kernels may be used.
     pub policy: KernelPolicy,
 }
@@ -27,24 +28,8 @@ impl<'a> Pass<'a> {
     /// Loads the RoPE tables, for a pass over whole sequences.
     pub fn new(engine: &'a Engine, spec: &Spec, rope: RopeTables, activations: Activations) -> Result<Self> {
         rope.load(engine, spec)?;
-        Ok(Self { engine, rope, activations, kv_cache: KvAccess::None, policy: KernelPolicy::default() })
+        Ok(Self { engine, rope, activations, kv_cache: None, policy: KernelPolicy::default() })
     }
-}
-
-/// How a pass uses one block's KV cache, in which a row is one position's keys and then its values.
-#[derive(Clone, Copy)]
-pub enum KvAccess {
-    /// There is no cache, and the batch is whole sequences.
-    None,
-    /// The batch is the start of one sequence, whose keys and values go into these rows.
-    Prefill(Matrix),
-    /// The batch is one token of each sequence.
-    Decode {
-        /// The rows of one sequence after another.
-        cache: Matrix,
-        /// Each token's position, u32.
-        positions: Matrix,
-    },
 }
 
 /// What decides the size of a sublayer's activations.

@@ -1,7 +1,7 @@
 //! The cosines and sines of rotary position embedding (RoPE).
 
 use super::spec::{RopeSpec, Spec};
-use crate::device::{Arena, Engine, View};
+use crate::device::{Arena, Engine};
 use crate::types::{DType, Matrix, Result};
 
 /// One variant for full attention, and one for sliding windows.
@@ -27,11 +27,6 @@ impl RopeTables {
     /// The tokens in a sequence.
     pub fn seq_len(self) -> u64 {
         self.seq_len
-    }
-
-    /// The tables of the first so many positions.
-    pub fn truncated(self, seq_len: u64) -> Self {
-        Self { seq_len, tables: self.tables.map(|table| table.top(seq_len)) }
     }
 
     pub(super) fn table(self, variant: usize) -> Matrix {

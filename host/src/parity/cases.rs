@@ -7,7 +7,7 @@ use super::builder::{Builder, Values};
 use super::case::{Case, Draw};
 use super::image::encode;
 use super::rounding;
-use super::shapes::{attention, attention_backward, convolution, gemm, linear};
+use super::shapes::{attention_backward, attention_decode, attention_of_chunk, convolution, gemm, linear};
 use crate::device::Op;
 use crate::types::DType::{Bf16, F32, U8, U16, U32};
 use crate::types::Matrix;
@@ -138,9 +138,11 @@ pub fn build(name: &str, Draw { seed, sizes: [rows, cols, depth] }: Draw) -> Opt
         }
         .into(),
         "KvCacheStore" => {
-            let (source, positions, cache) =
-                (b.input(Bf16, few, cols), b.tokens(few, depth % 9), b.input(Bf16, few * (depth % 9), cols));
-            KvCacheStore { source, positions, cache, capacity: depth as u32 % 9 }.into()
+            // The slots differ, and one of them lies beyond the cache.
+            let mut order = Vec::from_iter(0..few as u32 + 2);
+            b.rng.shuffle(&mut order);
+            let slots = b.matrix(U32, few, 1, |_, (row, _)| order[row as usize]);
+            KvCacheStore { source: b.input(Bf16, few, cols), slots, cache: b.input(Bf16, few + 1, cols) }.into()
         }
         "Im2col" => {
             let (geometry, [images, patches]) = convolution(b, rows, cols, depth);
@@ -152,7 +154,7 @@ pub fn build(name: &str, Draw { seed, sizes: [rows, cols, depth] }: Draw) -> Opt
             Col2im { patches: b.any_input(patches.0, patches.1), images: b.any_output(images.0, images.1), geometry }
                 .into()
         }
-        "Attention" => attention(b, rows, cols, depth).into(),
+        "Attention" => attention_of_chunk(b, rows, cols, depth).into(),
         "Activate" => {
             let (gate, up) = (b.input(Bf16, rows, cols), b.maybe(|b| b.input(Bf16, rows, cols)));
             Activate { gate, up, out: b.output(Bf16, rows, cols), function: b.pick(&Activation::ALL) }.into()
@@ -161,39 +163,13 @@ pub fn build(name: &str, Draw { seed, sizes: [rows, cols, depth] }: Draw) -> Opt
             let (logits, gradient) = (b.input(F32, few, long), b.maybe(|b| b.output(Bf16, few, long)));
             CrossEntropy { logits, targets: b.tokens(few, long), losses: b.output(F32, few, 1), gradient }.into()
         }
-        "AttentionDecode" => {
-            let Attention { head_dim, scale, keys, cap, .. } = attention(b, 0, cols, 0);
-            let (sequences, length, width) = (depth % 4, rows as u32 + 1, keys.cols * b.pick(&[1, 3, 19]));
-            let capacity = length + b.rng.u32(..3);
-            let [keys, values] = [(); 2].map(|()| b.input(Bf16, sequences * u64::from(capacity), keys.cols));
-            let (queries, out) = (b.input(Bf16, sequences, width), b.output(Bf16, sequences, width));
-            let positions = b.matrix(U32, sequences, 1, |b, _| b.pick(&[length - 1, length - 1, length / 2, capacity]));
-            let (sliding_window, small_batch) = (b.pick(&[u32::MAX, u32::MAX, 1 + length / 3]), b.rng.bool());
-            AttentionDecode {
-                queries,
-                keys,
-                values,
-                positions,
-                out,
-                capacity,
-                head_dim,
-                scale,
-                sliding_window,
-                cap,
-                small_batch,
-            }
-            .into()
-        }
-        "Greedy" => {
-            let [tokens, positions, shown] = [(); 3].map(|()| b.output(U32, few % 5, 1));
-            let vocabulary = 1 + cols * b.pick(&[1, 1, 60]);
-            Greedy { logits: b.input(F32, few % 5, vocabulary), tokens, positions, shown, position: depth as u32 }
-                .into()
-        }
+        "AttentionDecode" => attention_decode(b, rows, cols, depth).into(),
         "Sample" => {
-            let tokens = b.matrix(U32, few, 1, |b, _| b.pick(&[Sample::OPEN, Sample::OPEN, 5]));
-            Sample { logits: b.input(F32, few, long), seeds: b.tokens(few, 1 << 31), tokens, position: depth as u32 }
-                .into()
+            let (sequences, vocabulary) = (few % 5, 1 + cols * b.pick(&[1, 1, 60]));
+            let temperatures = b.matrix(F32, sequences, 1, |b, _| b.pick(&[0.0, 0.7, 1.0f32]).to_bits());
+            let [tokens, shown] = [(); 2].map(|()| b.output(U32, sequences, 1));
+            let (logits, streams) = (b.input(F32, sequences, vocabulary), b.tokens(sequences, 1 << 31));
+            Sample { logits, temperatures, streams, tokens, shown }.into()
         }
 
         "EmbedBackward" => {

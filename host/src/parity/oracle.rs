@@ -234,10 +234,11 @@ pub fn attention(image: &Image, op: Attention) -> Tolerances {
     let (window, width) = (u64::from(op.window), u64::from(op.head_dim));
     let (mut out, mut lse) = (Sums::of(op.out), Sums::of(op.lse));
     for_heads(op.queries, op.keys, window, width, |head, top, query_col, kv_col| {
-        let part = |matrix: Matrix, left| rows(image, matrix.window(top, left, window, width), false);
-        let (keys, values) = (part(op.keys, kv_col), part(op.values, kv_col));
-        for (row, query) in (0..).zip(part(op.queries, query_col)) {
-            let visible = earliest(row, op.sliding_window)..=row as usize;
+        let part = |matrix: Matrix, left, tokens| rows(image, matrix.window(top, left, tokens, width), false);
+        let past = u64::from(op.past);
+        let [keys, values] = [op.keys, op.values].map(|all| part(all, kv_col, past + window));
+        for (row, query) in (0..).zip(part(op.queries, query_col, window)) {
+            let visible = earliest(past + row, op.sliding_window)..=(past + row) as usize;
             let row_lse = attend(
                 &query,
                 &keys[visible.clone()],
@@ -259,13 +260,18 @@ fn attention_decode(image: &Image, op: AttentionDecode) -> Tolerances {
     let (width, mut out) = (u64::from(op.head_dim), Sums::of(op.out));
     for_heads(op.queries, op.keys, 1, width, |_, sequence, query_col, kv_col| {
         let last = u64::from(image.word(op.positions, (sequence, 0)).min(op.capacity - 1));
-        let first = earliest(last, op.sliding_window) as u64;
-        let cached =
-            |matrix: Matrix| matrix.window(sequence * u64::from(op.capacity) + first, kv_col, last + 1 - first, width);
-        let [query, keys, values] =
-            [op.queries.window(sequence, query_col, 1, width), cached(op.keys), cached(op.values)]
-                .map(|part| rows(image, part, false));
-        attend(&query[0], &keys, &values, op.scale, op.cap, &mut out, (sequence, query_col));
+        let (first_page, page) =
+            (u64::from(image.word(op.first_pages, (sequence, 0))), u64::from(AttentionDecode::PAGE));
+        let slot = |position: u64| {
+            let own = image.word(op.page_table, ((first_page + position / page).min(op.page_table.rows - 1), 0));
+            (u64::from(own) * page).min(op.keys.rows - page) + position % page
+        };
+        let head = |matrix: Matrix, row, left| rows(image, matrix.window(row, left, 1, width), false).remove(0);
+        let seen = earliest(last, op.sliding_window) as u64..=last;
+        let [keys, values] =
+            [op.keys, op.values].map(|all| Vec::from_iter(seen.clone().map(|at| head(all, slot(at), kv_col))));
+        let query = head(op.queries, sequence, query_col);
+        attend(&query, &keys, &values, op.scale, op.cap, &mut out, (sequence, query_col));
     });
     vec![("out", out.intervals())]
 }

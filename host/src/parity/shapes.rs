@@ -5,7 +5,7 @@ use tb_kernels::ops::*;
 use super::builder::Builder;
 use super::image::{encode, places};
 use super::oracle;
-use crate::types::DType::{Bf16, F32, U16};
+use crate::types::DType::{Bf16, F32, U16, U32};
 use crate::types::Matrix;
 
 pub fn gemm(b: &mut Builder, rows: u64, cols: u64, depth: u64) -> Gemm {
@@ -51,10 +51,46 @@ pub fn attention(b: &mut Builder, rows: u64, cols: u64, depth: u64) -> Attention
         out: b.output(Bf16, tokens, query_width),
         lse: b.maybe(|b| b.output(F32, tokens / window * query_width / width, window)),
         window: window as u32,
+        past: 0,
         head_dim: width as u32,
         scale: b.pick(&[1.0, 4.0]) / (width as f32).sqrt(),
         sliding_window: if is_plain { u32::MAX } else { b.pick(&[short, short, u32::MAX]) },
         cap: if is_plain { 0.0 } else { b.pick(&[0.0, 2.0, 50.0]) },
+    }
+}
+
+/// The same, or for one window also a chunk that follows some pages of earlier tokens.
+pub fn attention_of_chunk(b: &mut Builder, rows: u64, cols: u64, depth: u64) -> Attention {
+    let op = attention(b, rows, cols, depth);
+    if op.queries.rows != u64::from(op.window) || b.rng.u32(..3) == 0 {
+        return op;
+    }
+    let past = AttentionDecode::PAGE * b.pick(&[1, 2, 3, 4]);
+    let [keys, values] = [(); 2].map(|()| b.input(Bf16, u64::from(past) + rows, op.keys.cols));
+    Attention { keys, values, past, sliding_window: op.sliding_window.saturating_add(b.pick(&[0, 70])), ..op }
+}
+
+/// A decode step whose sequences have their pages in any order, share some, and name a few that do not exist.
+pub fn attention_decode(b: &mut Builder, rows: u64, cols: u64, depth: u64) -> AttentionDecode {
+    let Attention { head_dim, scale, keys, cap, .. } = attention(b, 0, cols, 0);
+    let (sequences, length, width) = (depth % 4, rows as u32 + 1, keys.cols * b.pick(&[1, 3, 19]));
+    let capacity = length + b.rng.u32(..3);
+    let pages = u64::from(capacity.div_ceil(AttentionDecode::PAGE)) + b.rng.u64(..2);
+    let [keys, values] = [(); 2].map(|()| b.input(Bf16, pages * u64::from(AttentionDecode::PAGE), keys.cols));
+    AttentionDecode {
+        queries: b.input(Bf16, sequences, width),
+        keys,
+        values,
+        positions: b.matrix(U32, sequences, 1, |b, _| b.pick(&[length - 1, length - 1, length / 2, capacity])),
+        first_pages: b.tokens(sequences, 2 * pages),
+        page_table: b.tokens(2 * pages, pages),
+        out: b.output(Bf16, sequences, width),
+        capacity,
+        head_dim,
+        scale,
+        sliding_window: b.pick(&[u32::MAX, u32::MAX, 1 + length / 3]),
+        cap,
+        small_batch: b.rng.bool(),
     }
 }
 

@@ -22,6 +22,8 @@ pub enum Event<'a> {
     Text(&'a str),
     /// A line for the log.
     Message(Level, &'a str),
+    /// A server is ready for requests at this base URL.
+    Listening(&'a str),
 }
 
 /// Follows a job, and may stop it.

@@ -12,7 +12,7 @@ use crate::{Entry, Kernel, panel};
 pub struct Attention {
     /// tokens x (heads x head_dim), bf16.
     pub queries: Matrix,
-    /// tokens x (KV heads x head_dim), bf16.
+    /// (`past` + tokens) x (KV heads x head_dim), bf16.
     pub keys: Matrix,
     /// The shape of `keys`, bf16.
     pub values: Matrix,
@@ -23,6 +23,8 @@ pub struct Attention {
     pub lse: Matrix,
     /// Tokens in a window, which divides the number of tokens.
     pub window: u32,
+    /// Earlier tokens of the only window, which have keys and values but no queries; a multiple of 64.
+    pub past: u32,
     /// At most [`Self::MAX_HEAD_DIM`].
     pub head_dim: u32,
     /// Multiplies each score; positive.
@@ -40,7 +42,7 @@ impl Attention {
     /// Whether [`FlashAttention`] can compute it: heads up to 128, no sliding window and no soft cap.
     #[inline(always)]
     pub fn is_plain(&self) -> bool {
-        self.head_dim <= 128 && self.sliding_window >= self.window && self.cap == 0.0
+        self.head_dim <= 128 && self.sliding_window >= self.past + self.window && self.cap == 0.0
     }
 
     /// Whether a query sees the key that is so many tokens before it.
@@ -74,8 +76,9 @@ impl Attention {
         let (window, width, heads) = (u64::from(self.window), u64::from(self.head_dim), self.heads().max(1));
         let (top, head) = (index / heads * window, index % heads);
         let kv_head = head / (self.queries.cols / self.keys.cols.max(1)).max(1);
-        let part = |matrix: Matrix, head: u64| matrix.known(DType::Bf16).window(top, head * width, window, width);
-        [part(self.queries, head), part(self.keys, kv_head), part(self.values, kv_head), part(self.out, head)]
+        let part = |matrix: Matrix, head: u64, rows| matrix.known(DType::Bf16).window(top, head * width, rows, width);
+        let [keys, values] = [self.keys, self.values].map(|all| part(all, kv_head, u64::from(self.past) + window));
+        [part(self.queries, head, window), keys, values, part(self.out, head, window)]
     }
 
     #[inline(always)]
@@ -119,7 +122,8 @@ where
         let own_query = |strip: usize| {
             first_query + (own_buffer + strip as u32) * panel::SIDE + fresh_thread_index() / WARP % 4 * 16
         };
-        let steps = self.0.window.min(first_query + QUERIES).div_ceil(KEYS);
+        let past = self.0.past;
+        let steps = (past + self.0.window.min(first_query + QUERIES)).div_ceil(KEYS);
 
         // Six buffers: two of queries, then keys and values for each stage.
         fill_buffer::<PANELS>(Self::THREADS, 0, &queries, first_query);
@@ -142,8 +146,9 @@ where
                 TensorCores::overlap(|| TensorCores::qk::<PANELS, STRIPS>(own, keys, WHOLE), || fetch(step + 1));
             TensorCores::wait::<0>(&mut scores);
             for strip in 0..STRIPS {
-                if step >= first_query / KEYS + own_buffer + strip as u32 {
-                    mask_scores(&mut scores[strip], |ahead| ahead > own_query(strip).wrapping_sub(step * KEYS) as i32);
+                if step >= (past + first_query) / KEYS + own_buffer + strip as u32 {
+                    let apart = (past + own_query(strip)).wrapping_sub(step * KEYS) as i32;
+                    mask_scores(&mut scores[strip], |ahead| ahead > apart);
                 }
                 softmax[strip].update(&mut scores[strip], &mut sums[strip]);
             }

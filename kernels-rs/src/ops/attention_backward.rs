@@ -41,7 +41,7 @@ impl AttentionBackward {
     #[inline(always)]
     pub fn forward(&self) -> Attention {
         let Self { queries, keys, values, out, lse, window, head_dim, scale, sliding_window, cap, .. } = *self;
-        Attention { queries, keys, values, out, lse, window, head_dim, scale, sliding_window, cap }
+        Attention { queries, keys, values, out, lse, window, past: 0, head_dim, scale, sliding_window, cap }
     }
 
     /// The gradients of the four matrices that [`Attention::head`] gives.

@@ -4,21 +4,27 @@ use crate::matrix::{DType, Matrix};
 use crate::tile_gemm::{MmaSync, TileGemm, WHOLE};
 use crate::{Entry, Kernel, panel};
 
-/// [`Attention`](super::Attention) for one new token of each sequence, over a KV cache.
+/// [`Attention`](super::Attention) for one new token of each sequence, over a paged KV cache.
+///
+/// A position, a place in the page table or a page that is out of range stands for the last one.
 #[repr(C)]
 #[derive(Clone, Copy, Debug)]
 pub struct AttentionDecode {
     /// sequences x (heads x head_dim), bf16.
     pub queries: Matrix,
-    /// (sequences x capacity) x (KV heads x head_dim), bf16.
+    /// (pages x [`Self::PAGE`]) x (KV heads x head_dim), bf16.
     pub keys: Matrix,
     /// The shape of `keys`, bf16.
     pub values: Matrix,
     /// sequences x 1, u32: the place of each one's new token, which is in the KV cache already.
     pub positions: Matrix,
+    /// sequences x 1, u32: the row of `page_table` that has each one's first page.
+    pub first_pages: Matrix,
+    /// One column of u32: the pages of one sequence after another.
+    pub page_table: Matrix,
     /// Output: the shape of `queries`, bf16.
     pub out: Matrix,
-    /// Rows of the KV cache for each sequence.
+    /// The most tokens in a sequence.
     pub capacity: u32,
     /// At most [`Attention::MAX_HEAD_DIM`](super::Attention::MAX_HEAD_DIM).
     pub head_dim: u32,
@@ -33,7 +39,54 @@ pub struct AttentionDecode {
     pub small_batch: bool,
 }
 
+/// The queries that share a KV head of one sequence, and what they attend to.
+#[derive(Clone, Copy)]
+pub struct QueryGroup {
+    /// A row for each query.
+    pub queries: Matrix,
+    /// The KV head's keys in all pages.
+    pub keys: Matrix,
+    /// The same for its values.
+    pub values: Matrix,
+    /// A row for each query.
+    pub out: Matrix,
+    /// The position of the first token that they see.
+    pub start: u32,
+    /// The position after the last such token.
+    pub end: u32,
+    /// The page table, from the sequence's first page on.
+    pages: Matrix,
+}
+
+impl QueryGroup {
+    /// The row of `keys` and `values` that holds a position.
+    ///
+    /// # Safety
+    ///
+    /// The page table is live.
+    #[inline(always)]
+    pub unsafe fn slot(&self, position: u32) -> u32 {
+        const PAGE: u32 = AttentionDecode::PAGE;
+        let page = self.pages.bits((position / PAGE).min(self.pages.rows as u32 - 1).into(), 0);
+        page.min(self.keys.rows as u32 / PAGE - 1) * PAGE + position % PAGE
+    }
+
+    /// The keys and the values from a position to the end of its page, or to `end` if that is sooner.
+    ///
+    /// # Safety
+    ///
+    /// The page table is live, and the position is at most `end`.
+    #[inline(always)]
+    pub unsafe fn rest_of_page(&self, position: u32) -> [Matrix; 2] {
+        let count = (AttentionDecode::PAGE - position % AttentionDecode::PAGE).min(self.end - position);
+        let top = self.slot(position);
+        [self.keys, self.values].map(|all| all.window(top.into(), 0, count.into(), all.cols))
+    }
+}
+
 impl AttentionDecode {
+    /// The tokens in a page of the KV cache, which is one tile of the attention kernels.
+    pub const PAGE: u32 = panel::SIDE;
     /// The queries of a GQA group, which share a KV head, are computed together, up to so many.
     pub const GROUP: u64 = 16;
 
@@ -49,13 +102,13 @@ impl AttentionDecode {
         !self.small_batch && self.head_dim <= 128 && self.cap == 0.0
     }
 
-    /// The queries of one of [`Self::groups`], a row each, the keys and values that they see, and their outputs.
+    /// One of [`Self::groups`].
     ///
     /// # Safety
     ///
-    /// `positions` is live, and `index` is below [`Self::groups`].
+    /// `positions` and `first_pages` are live, and `index` is below [`Self::groups`].
     #[inline(always)]
-    pub unsafe fn group(&self, index: u64) -> [Matrix; 4] {
+    pub unsafe fn group(&self, index: u64) -> QueryGroup {
         let (width, gqa_ratio, kv_heads) = (u64::from(self.head_dim), self.gqa_ratio(), self.kv_heads().max(1));
         let parts = gqa_ratio.div_ceil(Self::GROUP).max(1);
         let (sequence, kv_head, first) =
@@ -65,12 +118,18 @@ impl AttentionDecode {
             Matrix { rows: (gqa_ratio - first).min(Self::GROUP), stride: width, ..heads }
         };
         let end = self.positions.known(DType::U32).bits(sequence, 0).min(self.capacity - 1) + 1;
-        let (top, seen) = (
-            sequence * u64::from(self.capacity) + u64::from(end.saturating_sub(self.sliding_window)),
-            end.min(self.sliding_window),
-        );
-        let cached = |matrix: Matrix| matrix.known(DType::Bf16).window(top, kv_head * width, seen.into(), width);
-        [own(self.queries), cached(self.keys), cached(self.values), own(self.out)]
+        let table = self.page_table.known(DType::U32);
+        let first_page = u64::from(self.first_pages.known(DType::U32).bits(sequence, 0)).min(table.rows - 1);
+        let cached = |matrix: Matrix| matrix.known(DType::Bf16).window(0, kv_head * width, matrix.rows, width);
+        QueryGroup {
+            queries: own(self.queries),
+            keys: cached(self.keys),
+            values: cached(self.values),
+            out: own(self.out),
+            start: end.saturating_sub(self.sliding_window),
+            end,
+            pages: table.window(first_page, 0, table.rows - first_page, 1),
+        }
     }
 
     #[inline(always)]
@@ -103,16 +162,21 @@ where
 {
     #[inline(always)]
     unsafe fn run(&self) {
-        let [queries, keys, values, out] = self.0.group(block_index().into());
-        let steps = (keys.rows as u32).div_ceil(panel::SIDE);
-        fill_buffer::<PANELS>(WARP, 4, &queries, 0);
+        let group = self.0.group(block_index().into());
+        // A step takes what the queries see of one page.
+        let first_page = group.start / panel::SIDE;
+        let steps = group.end.div_ceil(panel::SIDE) - first_page;
+        fill_buffer::<PANELS>(WARP, 4, &group.queries, 0);
+        let mut seen = [0; 2];
         let (mut softmax, mut sums) = (OnlineSoftmax::new(self.0.scale), [[[[0.0; 4]; 8]; PANELS]]);
         for ahead in 0..steps + 1 {
             // With a single warp, both stages may be on their way at once.
             sync_warp();
             if ahead < steps {
-                fill_buffer::<PANELS>(WARP, ahead % 2 * 2, &keys, ahead * panel::SIDE);
-                fill_buffer::<PANELS>(WARP, ahead % 2 * 2 + 1, &values, ahead * panel::SIDE);
+                let [keys, values] = group.rest_of_page(((first_page + ahead) * panel::SIDE).max(group.start));
+                fill_buffer::<PANELS>(WARP, ahead % 2 * 2, &keys, 0);
+                fill_buffer::<PANELS>(WARP, ahead % 2 * 2 + 1, &values, 0);
+                seen[1] = keys.rows as u32;
             }
             cp_async_commit();
             cp_async_wait::<1>();
@@ -120,12 +184,13 @@ where
             if ahead > 0 {
                 let stage = 2 - ahead % 2 * 2;
                 let mut scores = MmaSync::qk::<PANELS, 1>(buffer::<PANELS>(4), buffer::<PANELS>(stage), WHOLE);
-                mask_columns_from(&mut scores[0], keys.rows as u32 - (ahead - 1) * panel::SIDE);
+                mask_columns_from(&mut scores[0], seen[0]);
                 softmax.update(&mut scores[0], &mut sums[0]);
                 MmaSync::add_pv(&mut sums, &scores, buffer::<PANELS>(stage + 1), WHOLE);
             }
+            seen[0] = seen[1];
         }
-        store_strip(&out, 0, &sums[0], softmax.finish().0);
+        store_strip(&group.out, 0, &sums[0], softmax.finish().0);
     }
 }
 

@@ -1,6 +1,6 @@
 use core::f32::consts::LOG2_E;
 
-use super::{Attention, AttentionDecode};
+use super::{Attention, AttentionDecode, QueryGroup};
 use crate::flash::soft_capped;
 use crate::intrinsics::*;
 use crate::matrix::{CHUNK, Matrix, chunk_of};
@@ -28,6 +28,8 @@ const MAX_SPLITS: u32 = 8;
 const MIN_KEYS: u32 = 384;
 /// The keys, and the values, that a lane has in flight.
 const IN_FLIGHT: usize = 6;
+/// Stands for a row that is not loaded.
+const NO_ROW: u32 = u32::MAX;
 /// For each warp in shared memory: its sums, its largest score and its total.
 const PITCH: u32 = THREADS + 2;
 const _: () = assert!(THREADS >= Attention::MAX_HEAD_DIM, "the merge has a thread for each channel");
@@ -98,40 +100,40 @@ impl<const LANES: u32> DecodeByBlock<LANES> {
         u64::from(block_index() / self.splits.max(1)) >= self.queries()
     }
 
-    /// The block's row in its group's matrices, those matrices, and which of its query's blocks it is.
+    /// The block's row in its group, that group, and which of its query's blocks it is.
     ///
     /// # Safety
     ///
-    /// The positions are allocated, and the block is not idle.
+    /// The positions and the first pages are allocated, and the block is not idle.
     #[inline(always)]
-    unsafe fn own_query(&self) -> (u64, [Matrix; 4], u32) {
+    unsafe fn own_query(&self) -> (u64, QueryGroup, u32) {
         let (splits, members) = (self.splits.max(1), self.queries_in_group() as u32);
         let (query, split) = (block_index() / splits, block_index() % splits);
         ((query % members).into(), self.op.group((query / members).into()), split)
     }
 
-    /// This lane's eight channels of so many rows that lie a round apart, with zeros for those from `end` on. They stay
-    /// bf16, because widening would wait for the loads.
+    /// This lane's eight channels of some rows, with zeros for [`NO_ROW`]. They stay bf16, because widening would wait
+    /// for the loads.
     ///
     /// # Safety
     ///
-    /// `head` is a live matrix of bf16 that has `end` rows.
+    /// `head` is a live matrix of bf16 that has those rows.
     #[inline(always)]
-    unsafe fn rows<const COUNT: usize>(head: &Matrix, first: u32, end: u32) -> [[u32; CHUNK]; COUNT] {
+    unsafe fn rows<const COUNT: usize>(head: &Matrix, picks: [u32; COUNT]) -> [[u32; CHUNK]; COUNT] {
         let (col, mut rows) = (u64::from(lane() % LANES) * CHUNK as u64, [[0; CHUNK]; COUNT]);
-        let (row, end) = (|turn: usize| first + turn as u32 * Self::ROUND, if col < head.cols { end } else { 0 });
+        let end = if col < head.cols { NO_ROW } else { 0 };
         // One test for all rows keeps their loads together.
         if head.has_aligned_rows() && head.cols.is_multiple_of(CHUNK as u64) {
             for turn in 0..COUNT {
-                if row(turn) < end {
-                    let [a, b, c, d] = load_128(head.at(row(turn).into(), col));
+                if picks[turn] < end {
+                    let [a, b, c, d] = load_128(head.at(picks[turn].into(), col));
                     rows[turn] = [a, b, c, d, 0, 0, 0, 0];
                 }
             }
         } else {
             for turn in 0..COUNT {
-                if row(turn) < end {
-                    rows[turn] = head.load_words(row(turn).into(), col);
+                if picks[turn] < end {
+                    rows[turn] = head.load_words(picks[turn].into(), col);
                 }
             }
         }
@@ -142,14 +144,19 @@ impl<const LANES: u32> DecodeByBlock<LANES> {
     ///
     /// # Safety
     ///
-    /// The whole block calls it, with live matrices of bf16 that have those rows.
+    /// The whole block calls it, with a live group that has this row.
     #[inline(always)]
-    unsafe fn attend(&self, [queries, keys, values]: [Matrix; 3], row: u32, [start, end]: [u32; 2]) -> Partial {
-        let (op, [query]) = (&self.op, Self::rows(&queries, row, row + 1));
+    unsafe fn attend(&self, group: &QueryGroup, row: u32, [start, end]: [u32; 2]) -> Partial {
+        let (op, QueryGroup { keys, values, .. }, [query]) = (&self.op, group, Self::rows(&group.queries, [row]));
         let (mut max, mut total, mut sums, mut first) = (f32::MIN, 0.0, [0.0; CHUNK], start);
         while first < end {
             let own = first + thread_index() / LANES;
-            let [key, value] = [Self::rows::<IN_FLIGHT>(&keys, own, end), Self::rows(&values, own, end)];
+            let mut slots = [0; IN_FLIGHT];
+            for turn in 0..IN_FLIGHT {
+                let position = own + turn as u32 * Self::ROUND;
+                slots[turn] = group.slot(position) | if position < end { 0 } else { NO_ROW };
+            }
+            let [key, value] = [Self::rows(keys, slots), Self::rows(values, slots)];
             let mut scores = [0.0; IN_FLIGHT];
             for turn in 0..IN_FLIGHT {
                 let (query, key) = (keys.widen(query), keys.widen(key[turn]));
@@ -203,14 +210,14 @@ where
         if self.is_idle() {
             return;
         }
-        let (row, [queries, keys, values, out], split) = self.own_query();
-        let (count, workspace) = (keys.rows as u32, self.workspace);
+        let (row, group, split) = self.own_query();
+        let (count, out, workspace) = (group.end - group.start, group.out, self.workspace);
         let parts = (count / MIN_KEYS).min(self.splits).max(1);
-        if row >= queries.rows || split >= parts {
+        if row >= out.rows || split >= parts {
             return;
         }
-        let ends = [split, split + 1].map(|part| (part * count.div_ceil(parts)).min(count));
-        let mut result = self.attend([queries, keys, values], row as u32, ends);
+        let ends = [split, split + 1].map(|part| group.start + (part * count.div_ceil(parts)).min(count));
+        let mut result = self.attend(&group, row as u32, ends);
         if split + 1 < parts {
             let words = [result.max, result.total, result.sum, 0.0].map(f32::to_bits);
             store_128(workspace.slot(block_index(), warp()), words);
@@ -240,11 +247,12 @@ where
         if self.is_idle() {
             return;
         }
-        let (_, [_, keys, values, _], split) = self.own_query();
-        let row = u64::from(split * THREADS + thread_index());
+        let (_, group, split) = self.own_query();
+        let position = group.start + split * THREADS + thread_index();
+        let slot = group.slot(position);
         for col in [0, 64, 128, 192] {
-            if row < keys.rows && col < keys.cols {
-                [keys, values].iter().for_each(|head| prefetch_line(head.at(row, col)));
+            if position < group.end && col < group.keys.cols {
+                [group.keys, group.values].iter().for_each(|head| prefetch_line(head.at(slot.into(), col)));
             }
         }
     }

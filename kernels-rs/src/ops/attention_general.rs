@@ -112,12 +112,12 @@ impl Kernel for GeneralAttention {
         let (op, (head, first, channel)) = (&self.0, own_part(&self.0));
         let [queries, keys, values, out] = op.head(head.into());
         let (mut softmax, mut sums) = (OnlineSoftmax::new(op.scale), [[[[0.0; 4]; 8]; 2]]);
-        let own = first + warp() * 16;
-        for step in 0..(first - op.earliest_key(first)).div_ceil(SIDE) + 1 {
-            let other = first - step * SIDE;
+        let (own, diagonal) = (first + warp() * 16, op.past + first);
+        for step in 0..(diagonal - op.earliest_key(diagonal)).div_ceil(SIDE) + 1 {
+            let other = diagonal - step * SIDE;
             let mut scores = qk(&queries, first, &keys, other);
             apply_cap(op, &mut scores);
-            mask_scores(&mut scores, |ahead| !op.sees((own - other) as i32 - ahead));
+            mask_scores(&mut scores, |ahead| !op.sees((op.past + own - other) as i32 - ahead));
             softmax.update(&mut scores, &mut sums[0]);
             add_pv(&mut sums, scores, &from_channel(&values, channel), other);
         }

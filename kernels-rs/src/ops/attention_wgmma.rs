@@ -42,7 +42,7 @@ impl AttentionPlan {
     /// Whether the kernel computes this operation.
     #[inline]
     pub fn supports(op: &Attention) -> bool {
-        Heads::are_addressable(op)
+        Heads::are_addressable(op) && op.past.is_multiple_of(TOKENS)
     }
 
     /// Plans a supported operation. `encode` makes the [`TensorMap`] of a matrix, for boxes of so many rows.
@@ -106,7 +106,8 @@ mod device {
         let last = plan.op.window.div_ceil(TOKENS) - 1;
         plan.scheduler.for_tiles_of(block_index(), |CausalTile { head, rank }| {
             let first = (last - rank) * TOKENS;
-            visit(head, first, (first + TOKENS - plan.op.earliest_key(first)).div_ceil(stage_keys(PANELS)));
+            let diagonal = plan.op.past + first;
+            visit(head, first, (diagonal + TOKENS - plan.op.earliest_key(diagonal)).div_ceil(stage_keys(PANELS)));
         });
     }
 
@@ -119,7 +120,8 @@ mod device {
             (Producer::<Queries<PANELS>>::new(), Producer::<Keys<PANELS>>::new(), Producer::<Values<PANELS>>::new());
         for_own_tiles::<PANELS>(plan, |head, first, steps| {
             for step in 0..steps {
-                let corner = plan.heads.corner(head, first + TOKENS - (step + 1) * stage_keys(PANELS), true);
+                let first_key = plan.op.past + first + TOKENS - (step + 1) * stage_keys(PANELS);
+                let corner = plan.heads.corner(head, first_key, true);
                 load_stage::<PANELS, _>(&mut keys, params.nth_tensor_map(1), corner, true);
                 if step == 0 {
                     let corner = plan.heads.corner(head, first, false);

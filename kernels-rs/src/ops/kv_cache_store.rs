@@ -1,18 +1,16 @@
 use crate::PerItem;
 use crate::matrix::{CHUNK, DType, Matrix};
 
-/// Puts each sequence's new keys and values in its part of a KV cache. A position beyond that part stores nothing.
+/// Puts each token's keys and values in its row of a KV cache. A slot beyond the cache stores nothing.
 #[repr(C)]
 #[derive(Clone, Copy, Debug)]
 pub struct KvCacheStore {
-    /// A row for each sequence, bf16.
+    /// A row for each token, bf16.
     pub source: Matrix,
-    /// sequences x 1, u32.
-    pub positions: Matrix,
-    /// Updated: `capacity` rows for each sequence, bf16.
+    /// tokens x 1, u32: rows of the cache. Of tokens that have the same one, any may end up there.
+    pub slots: Matrix,
+    /// Updated: the columns of `source`, bf16.
     pub cache: Matrix,
-    /// Rows of the KV cache for each sequence.
-    pub capacity: u32,
 }
 
 per_item_entry!(kv_cache_store: KvCacheStore);
@@ -25,10 +23,10 @@ impl PerItem for KvCacheStore {
 
     #[inline(always)]
     unsafe fn item(&self, row: u64, index: u64) {
-        let (col, position) = (index * CHUNK as u64, self.positions.known(DType::U32).bits(row, 0));
+        let (col, slot) = (index * CHUNK as u64, u64::from(self.slots.known(DType::U32).bits(row, 0)));
         let words = self.source.known(DType::Bf16).load_words(row, col);
-        if position < self.capacity {
-            self.cache.known(DType::Bf16).store_words(row * u64::from(self.capacity) + u64::from(position), col, words);
+        if slot < self.cache.rows {
+            self.cache.known(DType::Bf16).store_words(slot, col, words);
         }
     }
 }

@@ -3,6 +3,8 @@
 mod inference;
 mod job;
 mod prune;
+#[cfg(feature = "serve")]
+mod serve;
 mod storage;
 
 use std::ffi::OsString;
@@ -110,8 +112,11 @@ pub enum Command {
         /// A folder, a .safetensors file, a shard index or a hub name
         model: PathBuf,
     },
-    /// Continue a prompt, with the kernels for 2:4 and quantized layers
+    /// Continue a prompt or hold a conversation, with the kernels for 2:4 and quantized layers
     Generate(inference::Generate),
+    /// Answer OpenAI's API over HTTP, for many clients at once
+    #[cfg(feature = "serve")]
+    Serve(serve::Serve),
     /// Time a model with dense, 2:4 and quantized weights on this machine
     Bench(inference::Bench),
     /// Store a model in another format

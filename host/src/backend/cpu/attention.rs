@@ -58,18 +58,22 @@ unsafe fn attend(tier: Tier, op: &Attention, head: u64, first_query: u64, scratc
     // SAFETY: every tile lies inside its matrix, and only this task touches its rows of `out`.
     unsafe {
         tile::pack_a(tier, query_tile, &token_tile(queries, first_query), false);
-        let earliest = earliest_keys(first_query, op.sliding_window);
-        for first_key in (earliest..=first_query).step_by(SIDE) {
+        let first_position = u64::from(op.past) + first_query;
+        let earliest = earliest_keys(first_position, op.sliding_window);
+        for first_key in (earliest..first_position + rows as u64).step_by(SIDE) {
             let count = token_tile(keys, first_key).rows as usize;
             tile::pack_b(tier, packed_keys, &token_tile(keys, first_key), true);
             tile::pack_b(tier, packed_values, &token_tile(values, first_key), false);
             for top in (0..rows).step_by(BAND) {
                 let rows = BAND.min(rows - top);
-                let count = if first_key == first_query { top + rows } else { count };
+                let count = within(0..first_position + (top + rows) as u64, first_key, count).end;
+                if count == 0 {
+                    continue;
+                }
                 let extent = Extent { rows, cols: count, depth: head_dim, accumulate: false };
                 microkernel::multiply(tier, scores, &query_tile[top..], packed_keys, extent);
                 for (row, scores) in (top..top + rows).zip(&mut *scores) {
-                    let visible = visible_keys(first_query + row as u64, op.sliding_window, first_key, count);
+                    let visible = visible_keys(first_position + row as u64, op.sliding_window, first_key, count);
                     if !visible.is_empty() {
                         softmaxes[row].update(
                             &mut scores[visible.clone()],

@@ -1,13 +1,13 @@
 //! Attention from one new token of each sequence to its KV cache, which is widened in registers as it is read.
 
 use tb_kernels::Matrix;
-use tb_kernels::ops::AttentionDecode;
+use tb_kernels::ops::{AttentionDecode, QueryGroup};
 
 use super::array::array_of;
-use super::attention::{MAX_HEAD_DIM, OnlineSoftmax, token_tile};
+use super::attention::{MAX_HEAD_DIM, OnlineSoftmax};
 use super::convert::{widen, widen_row};
 use super::tier::Tier;
-use super::tile::{PREFETCH_ROWS, SIDE, prefetch_row};
+use super::tile::{PREFETCH_ROWS, prefetch_row};
 use crate::device::rows::{row, row_mut};
 
 /// Partial sums in a dot product. The number is the same on every tier, so the order of additions is too.
@@ -29,15 +29,17 @@ pub unsafe fn run(tier: Tier, op: &AttentionDecode) {
         #[inline(always)]
         // SAFETY: the caller guarantees the contract, and tasks have different queries.
         |task| unsafe {
-            let [queries, keys, values, out] = op.group(task / parts);
-            let ([mut query, mut sums], mut scores) = ([[0.0; MAX_HEAD_DIM]; 2], [0.0; SIDE]);
+            let group @ QueryGroup { queries, out, .. } = op.group(task / parts);
+            let ([mut query, mut sums], mut scores) = ([[0.0; MAX_HEAD_DIM]; 2], [0.0; AttentionDecode::PAGE as usize]);
             let (query, sums) = (&mut query[..queries.cols as usize], &mut sums[..queries.cols as usize]);
             for head in (task % parts..queries.rows).step_by(parts as usize) {
                 let mut softmax = OnlineSoftmax::START;
                 widen_row(&queries, head, 0, query);
                 sums.fill(0.0);
-                for first in (0..keys.rows).step_by(SIDE) {
-                    let (keys, values) = (token_tile(keys, first), token_tile(values, first));
+                let mut position = group.start;
+                while position < group.end {
+                    let [keys, values] = group.rest_of_page(position);
+                    position += keys.rows as u32;
                     let scores = &mut scores[..keys.rows as usize];
                     for (key, score) in (0..).zip(scores.iter_mut()) {
                         prefetch_row(&keys, key + PREFETCH_ROWS);
@@ -45,6 +47,8 @@ pub unsafe fn run(tier: Tier, op: &AttentionDecode) {
                     }
                     (0..PREFETCH_ROWS).for_each(|key| prefetch_row(&values, key));
                     softmax.update(scores, op.scale, op.cap, sums);
+                    let [next_keys, _] = group.rest_of_page(position);
+                    (0..PREFETCH_ROWS).for_each(|key| prefetch_row(&next_keys, key));
                     let done = add_values::<COLUMNS>(sums, scores, &values, 0);
                     let done = add_values::<LANES>(sums, scores, &values, done);
                     add_values::<1>(sums, scores, &values, done);

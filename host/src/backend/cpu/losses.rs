@@ -1,13 +1,13 @@
 //! Losses over rows of logits, as loops that vectorize and that sum in the GPU kernels' order.
 
 use tb_kernels::math::{exp, ln};
-use tb_kernels::ops::{CrossEntropy, Greedy, KlDivergence};
+use tb_kernels::ops::{CrossEntropy, KlDivergence};
 use tb_kernels::{SLOTS, sum_of_slots};
 
 use super::convert::narrow;
 use super::reduce::reduce;
 use super::tier::Tier;
-use crate::device::rows::{first_largest, row, row_mut};
+use crate::device::rows::{row, row_mut};
 
 /// The first column that has the largest number, and that number.
 #[inline(always)]
@@ -93,20 +93,5 @@ pub unsafe fn kl_divergence(tier: Tier, op: &KlDivergence) {
                 }
             }
         },
-    );
-}
-
-/// Chooses each row's likeliest token.
-///
-/// # Safety
-///
-/// `op` meets its contract, its matrices are allocated in host memory, and no output overlaps another argument.
-pub unsafe fn greedy(tier: Tier, op: &Greedy) {
-    tier.for_each(
-        op.logits.rows,
-        op.logits.cols,
-        #[inline(always)]
-        // SAFETY: the caller guarantees the contract, and a task has its own row.
-        |index| unsafe { op.choose(index, first_largest(row(&op.logits, index)) as u32) },
     );
 }

@@ -22,6 +22,7 @@ mod pack_bf16;
 mod pack_int16;
 mod processor;
 mod reduce;
+mod sample;
 mod simd;
 mod solvers;
 mod spmm;

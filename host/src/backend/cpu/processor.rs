@@ -11,7 +11,7 @@ use super::pack_int16::PackedInt16;
 use super::tier::Tier;
 use super::{
     attention, attention_backward, attention_decode, elementwise, gemm, gemm_int16, gemv, generic, losses, masks,
-    solvers, spmm, tile,
+    sample, solvers, spmm, tile,
 };
 use crate::backend::host::{F32_FMA, Processor};
 use crate::device::{self, Op};
@@ -185,7 +185,6 @@ macro_rules! define_dispatch {
                     Op::CrossEntropy(op) => losses::cross_entropy(tier, op),
                     Op::Gemm(op) => cpu.gemm(op)?,
                     Op::GptqSweep(op) => solvers::gptq_sweep(tier, op),
-                    Op::Greedy(op) => losses::greedy(tier, op),
                     Op::KlDivergence(op) => losses::kl_divergence(tier, op),
                     Op::Linear(op) => cpu.linear(op)?,
                     Op::NmMask24(op) => masks::two_of_four(tier, op),
@@ -196,6 +195,7 @@ macro_rules! define_dispatch {
                     Op::QuantizedLinear(op) => gemv::quantized_linear(tier, op, &mut lock(&cpu.gemv_input)),
                     // Only a GPU's fp8 products need it.
                     Op::RoundToFp8(_) => op.run_reference(),
+                    Op::Sample(op) => sample::run(tier, op),
                     Op::SparseGptSweep(op) => solvers::sparsegpt_sweep(tier, op),
                     $(#[allow(unreachable_patterns)] Op::$item(op) => generic::per_item(tier, op),)*
                     $(#[allow(unreachable_patterns)] Op::$row(op) => generic::per_row(tier, op),)*

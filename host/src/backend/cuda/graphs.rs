@@ -1,6 +1,7 @@
 //! Replays a repeated sequence of launches as one CUDA graph.
 
 use std::cell::RefCell;
+use std::collections::BTreeMap;
 use std::ptr::null_mut;
 
 use cust::stream::Stream;
@@ -10,10 +11,13 @@ use super::driver::{check, instantiate};
 use super::errors::Explain;
 use crate::types::Result;
 
-/// The graph of the last recording that was repeated.
+/// A decoder has a recording for each size of its batch. Beyond so many, the oldest loses its graph.
+const MOST_GRAPHS: usize = 256;
+
+/// The graphs of the recordings that were repeated, by their numbers.
 #[derive(Default)]
 pub struct Graphs {
-    last: RefCell<Option<(u64, Option<Graph>)>>,
+    known: RefCell<BTreeMap<u64, Option<Graph>>>,
 }
 
 struct Graph(CUgraphExec);
@@ -29,9 +33,12 @@ impl Graphs {
     /// Launches recording `number`. The first time, its kernels are launched one by one, which also loads them.
     /// `launch_each` is told whether they are being captured.
     pub fn launch(&self, number: u64, stream: &Stream, launch_each: impl Fn(bool) -> Result<()>) -> Result<()> {
-        let mut last = self.last.borrow_mut();
-        let Some((_, known)) = last.as_mut().filter(|(known, _)| *known == number) else {
-            *last = Some((number, None));
+        let mut all = self.known.borrow_mut();
+        let Some(known) = all.get_mut(&number) else {
+            if all.len() == MOST_GRAPHS {
+                all.pop_first();
+            }
+            all.insert(number, None);
             return launch_each(false);
         };
         let graph = match known {

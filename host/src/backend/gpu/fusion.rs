@@ -117,7 +117,7 @@ mod tests {
         let ((norm, layer), positions) = (normed_layer(arena), arena.matrix(U32, 1, 1));
         let (heads, angles, cache) = (layer.out.cols_in(0..48), arena.matrix(F32, 4, 16), arena.matrix(Bf16, 4, 32));
         let rope = Rope { heads, angles, positions, head_dim: 16, inverse: false };
-        let store = KvCacheStore { source: layer.out.cols_in(32..64), positions, cache, capacity: 4 };
+        let store = KvCacheStore { source: layer.out.cols_in(32..64), slots: positions, cache };
         let [gate, up] = [0..32, 32..64].map(|cols| layer.out.cols_in(cols));
         let activate = Activate { gate, up, out: arena.matrix(Bf16, 1, 32), function: Activation::Silu };
         let count = |ops: &[Op]| fused(ops).map(|(.., count)| count);

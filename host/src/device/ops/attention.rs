@@ -17,16 +17,19 @@ impl Operation for Attention {
             && self.window > 0
             && self.sliding_window > 0
             && self.cap >= 0.0
-            && self.keys.rows.is_multiple_of(self.window.into())
-            && all(&[self.keys, self.values], &[Bf16], shape(self.keys))
-            && all(&[self.queries, self.out], &[Bf16], (self.keys.rows, self.queries.cols))
+            && self.queries.rows.is_multiple_of(self.window.into())
+            && self.past.is_multiple_of(AttentionDecode::PAGE)
+            && (self.past == 0 || self.queries.rows == u64::from(self.window) && self.keys.rows < 1 << 31)
+            && all(&[self.keys, self.values], &[Bf16], (u64::from(self.past) + self.queries.rows, self.keys.cols))
+            && all(&[self.queries, self.out], &[Bf16], shape(self.queries))
             && absent_or(self.lse, &[F32], (self.heads_in_all_windows(), self.window.into()))
     }
 
     unsafe fn reference(self) {
         for head in 0..self.heads_in_all_windows() {
             for row in 0..self.window.into() {
-                let lse = attend(self.head(head), row, visible(row, self.sliding_window), self.scale, self.cap);
+                let keys = visible(u64::from(self.past) + row, self.sliding_window).collect();
+                let lse = attend(self.head(head), row, keys, self.scale, self.cap);
                 if self.lse.is_present() {
                     self.lse.put(head, row, lse);
                 }
@@ -38,18 +41,26 @@ impl Operation for Attention {
 impl Operation for AttentionDecode {
     fn is_valid(&self) -> bool {
         heads_fit(self.queries, self.keys, self.head_dim, self.scale)
-            && self.capacity > 0
+            && [self.capacity.into(), self.keys.rows, self.page_table.rows]
+                .iter()
+                .all(|rows| (1..1 << 31).contains(rows))
+            && self.keys.rows.is_multiple_of(Self::PAGE.into())
             && self.sliding_window > 0
             && self.cap >= 0.0
-            && is(self.positions, &[U32], (self.out.rows, 1))
-            && all(&[self.keys, self.values], &[Bf16], (self.out.rows * u64::from(self.capacity), self.keys.cols))
+            && all(&[self.positions, self.first_pages], &[U32], (self.out.rows, 1))
+            && is(self.page_table, &[U32], (self.page_table.rows, 1))
+            && all(&[self.keys, self.values], &[Bf16], shape(self.keys))
             && all(&[self.queries, self.out], &[Bf16], shape(self.out))
     }
 
     unsafe fn reference(self) {
-        // SAFETY: the engine checked the positions' matrix.
+        // SAFETY: the engine checked the matrices of the positions and the pages.
         for group in (0..self.groups()).map(|index| unsafe { self.group(index) }) {
-            (0..group[0].rows).for_each(|row| _ = attend(group, row, 0..group[1].rows, self.scale, self.cap));
+            for row in 0..group.queries.rows {
+                // SAFETY: the same.
+                let slots = (group.start..group.end).map(|position| unsafe { group.slot(position) }.into()).collect();
+                attend([group.queries, group.keys, group.values, group.out], row, slots, self.scale, self.cap);
+            }
         }
     }
 }
@@ -115,9 +126,9 @@ fn visible(row: u64, sliding_window: u32) -> Range<u64> {
 }
 
 /// Writes the output of one query of a head, and returns its base-2 log-sum-exp (LSE).
-fn attend(head: [Matrix; 4], row: u64, visible: Range<u64>, scale: f32, cap: f32) -> f32 {
+fn attend(head: [Matrix; 4], row: u64, visible: Vec<u64>, scale: f32, cap: f32) -> f32 {
     let [queries, keys, values, out] = head;
-    let scores: Vec<f32> = visible.clone().map(|key| score(dot(queries, row, keys, key), scale, cap)).collect();
+    let scores: Vec<f32> = visible.iter().map(|&key| score(dot(queries, row, keys, key), scale, cap)).collect();
     let max = scores.iter().copied().fold(f32::NEG_INFINITY, f32::max);
     let weights: Vec<f32> = scores.iter().map(|score| (score - max).exp()).collect();
     let total: f32 = weights.iter().sum();
@@ -125,7 +136,7 @@ fn attend(head: [Matrix; 4], row: u64, visible: Range<u64>, scale: f32, cap: f32
         out.put(
             row,
             col,
-            visible.clone().zip(&weights).map(|(key, weight)| weight * values.value(key, col)).sum::<f32>() / total,
+            visible.iter().zip(&weights).map(|(&key, weight)| weight * values.value(key, col)).sum::<f32>() / total,
         );
     }
     (max + total.ln()) * LOG2_E

@@ -75,37 +75,24 @@ impl Operation for BlockError {
     }
 }
 
-impl Operation for Greedy {
-    fn is_valid(&self) -> bool {
-        let outputs = [self.tokens, self.positions, self.shown];
-        are_logits(self.logits, Matrix::ABSENT)
-            && self.logits.cols < 1 << 31
-            && all(&outputs, &[U32], (self.logits.rows, 1))
-    }
-
-    unsafe fn reference(self) {
-        let Self { logits, tokens, positions, shown, position } = self;
-        for row in 0..logits.rows {
-            let beats = |a: f32, b: f32| a > b || (a.is_nan() && !b.is_nan());
-            let better = |best, col| if beats(logits.value(row, col), logits.value(row, best)) { col } else { best };
-            let token = (0..logits.cols).fold(0, better);
-            tokens.put_word(row, 0, token as u32);
-            positions.put_word(row, 0, position);
-            shown.put_word(row, 0, if logits.value(row, token).is_finite() { token as u32 } else { Self::OVERFLOW });
-        }
-    }
-}
-
 impl Operation for Sample {
     fn is_valid(&self) -> bool {
-        are_logits(self.logits, Matrix::ABSENT) && all(&[self.seeds, self.tokens], &[U32], (self.logits.rows, 1))
+        are_logits(self.logits, Matrix::ABSENT)
+            && self.logits.cols < 1 << 31
+            && is(self.temperatures, &[F32], (self.logits.rows, 1))
+            && all(&[self.streams, self.tokens, self.shown], &[U32], (self.logits.rows, 1))
     }
 
     unsafe fn reference(self) {
-        let Self { logits, seeds, tokens, position } = self;
-        for row in (0..tokens.rows).filter(|&row| tokens.word(row, 0) == Sample::OPEN) {
-            let noisy = |col| logits.value(row, col) + Sample::noise(seeds.word(row, 0), position, col as u32);
-            tokens.put_word(row, 0, argmax(logits.cols, noisy).1 as u32);
+        let Self { logits, temperatures, streams, tokens, shown } = self;
+        for row in 0..logits.rows {
+            let noise = |col| temperatures.value(row, 0) * Sample::noise(streams.word(row, 0), col as u32);
+            let noisy: Vec<f32> = (0..logits.cols).map(|col| logits.value(row, col) + noise(col)).collect();
+            let beats = |a: f32, b: f32| a > b || (a.is_nan() && !b.is_nan());
+            let token = (0..noisy.len()).fold(0, |best, col| if beats(noisy[col], noisy[best]) { col } else { best });
+            let is_finite = logits.value(row, token as u64).is_finite();
+            tokens.put_word(row, 0, token as u32);
+            shown.put_word(row, 0, if is_finite { token as u32 } else { Self::OVERFLOW });
         }
     }
 }

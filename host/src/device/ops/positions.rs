@@ -35,15 +35,17 @@ impl Operation for Rope {
 impl Operation for KvCacheStore {
     fn is_valid(&self) -> bool {
         is(self.source, &[Bf16], shape(self.source))
-            && is(self.positions, &[U32], (self.source.rows, 1))
-            && is(self.cache, &[Bf16], (self.source.rows * u64::from(self.capacity), self.source.cols))
+            && is(self.slots, &[U32], (self.source.rows, 1))
+            && is(self.cache, &[Bf16], (self.cache.rows.min(u32::MAX.into()), self.source.cols))
     }
 
     unsafe fn reference(self) {
-        let Self { source, positions, cache, capacity } = self;
-        for row in (0..source.rows).filter(|&row| positions.word(row, 0) < capacity) {
-            let slot = row * u64::from(capacity) + u64::from(positions.word(row, 0));
-            (0..source.cols).for_each(|col| cache.put_word(slot, col, source.word(row, col)));
+        let Self { source, slots, cache } = self;
+        for row in 0..source.rows {
+            let slot = u64::from(slots.word(row, 0));
+            if slot < cache.rows {
+                (0..source.cols).for_each(|col| cache.put_word(slot, col, source.word(row, col)));
+            }
         }
     }
 }

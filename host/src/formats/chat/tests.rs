@@ -1,6 +1,6 @@
 use serde_json::{Value, json};
 
-use super::{Chat, ChatTemplate, chat_prompt};
+use super::{Chat, ChatTemplate};
 
 /// Renders a chat with the template in this tokenizer_config.json.
 fn render(config: Value, messages: Value, tools: Option<Vec<Value>>) -> Result<String, String> {
@@ -12,11 +12,12 @@ fn render(config: Value, messages: Value, tools: Option<Vec<Value>>) -> Result<S
 #[test]
 fn a_prompt_is_one_turn_and_the_opening_of_the_answer() {
     let folder = tempfile::tempdir().unwrap();
-    assert!(chat_prompt(folder.path(), "Hi").unwrap_err().to_string().contains("no chat template"));
+    assert!(ChatTemplate::of(folder.path()).is_none());
     let template = "{% for m in messages %}{%- generation %}<{{ m.role }}>\r\n{{ m.content }}{%endgeneration%}\
                     {% endfor %}{% if add_generation_prompt %}<assistant>{% endif %}";
     std::fs::write(folder.path().join("chat_template.jinja"), template).unwrap();
-    assert_eq!(chat_prompt(folder.path(), "a < b").unwrap(), "<user>\na < b<assistant>");
+    let prompt = ChatTemplate::of(folder.path()).unwrap().prompt(&[json!({"role": "user", "content": "a < b"})]);
+    assert_eq!(prompt.unwrap(), "<user>\na < b<assistant>");
 }
 
 /// The expected strings are what transformers 5 renders, apart from the fixed date.

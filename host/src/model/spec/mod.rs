@@ -98,6 +98,11 @@ pub(super) enum RopeScaling {
 }
 
 impl Spec {
+    /// The context unless a user asks for another. With a longer one, LongRoPE would turn short texts otherwise too.
+    pub fn usual_context(&self) -> u64 {
+        self.ropes.iter().filter_map(|rope| Some(rope.long.as_ref()?.0)).fold(self.context_length, u64::min)
+    }
+
     /// The number of blocks.
     pub fn depth(&self) -> u64 {
         self.blocks.len() as u64
