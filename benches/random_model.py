@@ -4,7 +4,6 @@ python benches/random_model.py FOLDER 7b|70b BLOCKS
 """
 
 import json
-import shutil
 import sys
 from pathlib import Path
 
@@ -49,7 +48,11 @@ def write(folder: Path, shape: str, blocks: int) -> None:
         file.writelines([len(text).to_bytes(8, "little"), text, *(values.data for values in tensors)])
     config = {"model_type": "llama", "num_hidden_layers": blocks, "max_position_embeddings": 4096, "eos_token_id": 0}
     (folder / "config.json").write_text(json.dumps(config | dict(zip(SIZES, SHAPES[shape], strict=True))))
-    shutil.copy(BUILT_IN / "tokenizer.json", folder)
+    # Every id gets a word, because a server sends a token only once it has text.
+    tokenizer = json.loads((BUILT_IN / "tokenizer.json").read_text())
+    words = tokenizer["model"]["vocab"]
+    words |= {f"Ġ{index}th": index for index in range(len(words), SHAPES[shape][-1])}
+    (folder / "tokenizer.json").write_text(json.dumps(tokenizer))
 
 
 if __name__ == "__main__":

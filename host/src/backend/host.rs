@@ -1,6 +1,7 @@
 //! What the devices that compute in the host's own memory share.
 
 use std::ptr::{copy_nonoverlapping, with_exposed_provenance, with_exposed_provenance_mut};
+use std::sync::Arc;
 
 use memmap2::MmapMut;
 
@@ -97,7 +98,7 @@ impl<P: Processor> Device for Host<P> {
         unsafe { self.processor.execute(op) }
     }
 
-    unsafe fn repeat(&self, _: u64, ops: &[Op]) -> Result<()> {
+    unsafe fn repeat(&self, ops: &Arc<[Op]>) -> Result<()> {
         // SAFETY: the caller guarantees valid operations in the arena, which is host memory.
         unsafe { self.processor.execute_all(ops) }
     }

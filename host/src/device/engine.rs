@@ -2,6 +2,7 @@
 
 use std::cell::RefCell;
 use std::ops::Range;
+use std::sync::Arc;
 use std::sync::atomic::{AtomicU64, Ordering};
 
 use bytemuck::Pod;
@@ -28,9 +29,8 @@ pub struct Engine {
 
 /// Operations that were checked once, and can be started together any number of times.
 pub struct Recording {
-    number: u64,
     arena_number: u64,
-    ops: Vec<Op>,
+    ops: Arc<[Op]>,
 }
 
 fn new_number() -> u64 {
@@ -151,7 +151,7 @@ impl Engine {
     pub fn record(&self, work: impl FnOnce() -> Result<()>) -> Result<Recording> {
         self.recorded.replace(Some(Vec::new()));
         let (outcome, ops) = (work(), self.recorded.take().unwrap_or_default());
-        outcome.map(|()| Recording { number: new_number(), arena_number: self.arena_number, ops })
+        outcome.map(|()| Recording { arena_number: self.arena_number, ops: ops.into() })
     }
 
     /// Starts a recording's operations, on a GPU as one graph.
@@ -160,7 +160,7 @@ impl Engine {
             return Err(Error::Internal("a recording is out of place".into()));
         }
         // SAFETY: each operation was checked against this arena.
-        unsafe { self.device.repeat(recording.number, &recording.ops) }
+        unsafe { self.device.repeat(&recording.ops) }
     }
 
     /// Fills a contiguous matrix with the bytes of `values`.

@@ -1,5 +1,7 @@
 //! The trait that a back end implements.
 
+use std::sync::Arc;
+
 use super::ops::Op;
 use crate::types::Result;
 
@@ -47,13 +49,12 @@ pub trait Device {
     /// The operation meets its contract, its matrices lie in the arena, and none that it writes overlaps another.
     unsafe fn execute(&self, op: &Op) -> Result<()>;
 
-    /// Computes a list of operations. While the arena lives, one `number` always stands for the same list, so a GPU
-    /// can keep it as a CUDA graph.
+    /// Computes a list of operations. A GPU keeps it as a CUDA graph for as long as the list lives.
     ///
     /// # Safety
     ///
     /// Each operation meets its contract, its matrices lie in the arena, and none that it writes overlaps another.
-    unsafe fn repeat(&self, number: u64, ops: &[Op]) -> Result<()>;
+    unsafe fn repeat(&self, ops: &Arc<[Op]>) -> Result<()>;
 
     /// Copies from the host.
     ///

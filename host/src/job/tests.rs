@@ -31,9 +31,9 @@ impl Device for Card {
         unsafe { self.0.execute(op) }
     }
 
-    unsafe fn repeat(&self, number: u64, ops: &[Op]) -> Result<()> {
+    unsafe fn repeat(&self, ops: &std::sync::Arc<[Op]>) -> Result<()> {
         // SAFETY: the arena is the inner device's, so the caller's guarantees hold for it.
-        unsafe { self.0.repeat(number, ops) }
+        unsafe { self.0.repeat(ops) }
     }
 
     unsafe fn upload(&self, address: u64, bytes: &[u8]) -> Result<()> {

@@ -28,7 +28,9 @@ pub unsafe fn run(tier: Tier, op: &Sample) {
 
 #[inline(always)]
 fn draw(logits: &[f32], temperature: f32, stream: u32) -> u32 {
-    let (mut token, mut best, mut noisy) = (0, 0, [0.0; RUN]);
+    // These integers sort as the floats do, and the search for their maximum vectorizes.
+    let key = |value: &f32| score_key(*value) as i32 ^ i32::MIN;
+    let (mut token, mut best, mut noisy) = (0, i32::MIN, [0.0; RUN]);
     for (first, mut run) in (0..).step_by(RUN).zip(logits.chunks(RUN)) {
         if temperature != 0.0 {
             for (place, (noisy, logit)) in noisy.iter_mut().zip(run).enumerate() {
@@ -36,9 +38,12 @@ fn draw(logits: &[f32], temperature: f32, stream: u32) -> u32 {
             }
             run = &noisy[..run.len()];
         }
-        let top = run.iter().fold(0, |top, &value| score_key(value).max(top));
+        let mut top = i32::MIN;
+        for value in run {
+            top = top.max(key(value));
+        }
         if top > best {
-            (token, best) = (first + run.iter().position(|&value| score_key(value) == top).unwrap_or(0) as u32, top);
+            (token, best) = (first + run.iter().position(|value| key(value) == top).unwrap_or(0) as u32, top);
         }
     }
     token

@@ -6,6 +6,7 @@ use std::arch::aarch64::*;
 use std::arch::x86_64::*;
 
 use super::array::array_of;
+use super::convert::widen;
 
 /// A SIMD register of f32.
 pub trait Vector: Copy {
@@ -39,10 +40,25 @@ pub trait Vector: Copy {
     ///
     /// The CPU has this type's instructions.
     unsafe fn add_product(self, a: Self, b: Self) -> Self;
+
+    /// Loads the `index`-th vector of a slice of bf16.
+    ///
+    /// # Safety
+    ///
+    /// The CPU has this type's instructions.
+    unsafe fn widen(values: &[u16], index: usize) -> Self;
+
+    /// Adds the upper half of the lanes to the lower, until one is left.
+    ///
+    /// # Safety
+    ///
+    /// The CPU has this type's instructions.
+    unsafe fn total(self) -> f32;
 }
 
 macro_rules! vector {
-    ($type:ty, $lanes:literal: $splat:expr, $load:expr, $store:expr, $fma:expr) => {
+    ($type:ty, $lanes:literal: $splat:expr, $load:expr, $store:expr, $fma:expr,
+        |$at:ident| $widen:expr, |$all:ident| $total:expr) => {
         #[allow(unused_unsafe, reason = "plain floats need none")]
         impl Vector for $type {
             const LANES: usize = $lanes;
@@ -70,17 +86,47 @@ macro_rules! vector {
                 // SAFETY: the caller guarantees the instructions.
                 unsafe { $fma(a, b, self) }
             }
+
+            #[inline(always)]
+            unsafe fn widen(values: &[u16], index: usize) -> Self {
+                let $at = values[index * $lanes..][..$lanes].as_ptr();
+                // SAFETY: the caller guarantees the instructions, and the pointer is to a slice of one vector.
+                unsafe { $widen }
+            }
+
+            #[inline(always)]
+            unsafe fn total(self) -> f32 {
+                let $all = self;
+                // SAFETY: the caller guarantees the instructions.
+                unsafe { $total }
+            }
         }
     };
 }
 
 #[cfg(target_arch = "x86_64")]
-vector!(__m512, 16: _mm512_set1_ps, _mm512_loadu_ps, _mm512_storeu_ps, _mm512_fmadd_ps);
+vector!(
+    __m512, 16: _mm512_set1_ps, _mm512_loadu_ps, _mm512_storeu_ps, _mm512_fmadd_ps,
+    |at| _mm512_castsi512_ps(_mm512_slli_epi32::<16>(_mm512_cvtepu16_epi32(_mm256_loadu_si256(at.cast())))),
+    |all| _mm256_add_ps(_mm512_castps512_ps256(all), _mm512_extractf32x8_ps::<1>(all)).total()
+);
 #[cfg(target_arch = "x86_64")]
-vector!(__m256, 8: _mm256_set1_ps, _mm256_loadu_ps, _mm256_storeu_ps, _mm256_fmadd_ps);
+vector!(
+    __m256, 8: _mm256_set1_ps, _mm256_loadu_ps, _mm256_storeu_ps, _mm256_fmadd_ps,
+    |at| _mm256_castsi256_ps(_mm256_slli_epi32::<16>(_mm256_cvtepu16_epi32(_mm_loadu_si128(at.cast())))),
+    |all| {
+        let four = _mm_add_ps(_mm256_castps256_ps128(all), _mm256_extractf128_ps::<1>(all));
+        let two = _mm_add_ps(four, _mm_movehl_ps(four, four));
+        _mm_cvtss_f32(_mm_add_ss(two, _mm_movehdup_ps(two)))
+    }
+);
 #[cfg(target_arch = "aarch64")]
-vector!(float32x4_t, 4: vdupq_n_f32, vld1q_f32, vst1q_f32, |a, b, sum| vfmaq_f32(sum, a, b));
-vector!(f32, 1: f32::from, std::ptr::read, std::ptr::write, f32::mul_add);
+vector!(
+    float32x4_t, 4: vdupq_n_f32, vld1q_f32, vst1q_f32, |a, b, sum| vfmaq_f32(sum, a, b),
+    |at| vreinterpretq_f32_u32(vshlq_n_u32::<16>(vmovl_u16(vld1_u16(at)))),
+    |all| vaddv_f32(vadd_f32(vget_low_f32(all), vget_high_f32(all)))
+);
+vector!(f32, 1: f32::from, std::ptr::read, std::ptr::write, f32::mul_add, |at| widen(at.read()), |all| all);
 
 /// Prefetches the cache line at an address, which need not be valid.
 #[inline(always)]

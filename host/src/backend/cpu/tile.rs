@@ -71,7 +71,11 @@ pub const PREFETCH_ROWS: u64 = 8;
 /// Prefetches one row, which need not exist. A tile's rows are too short and too far apart for the hardware prefetcher.
 #[inline(always)]
 pub fn prefetch_row(matrix: &Matrix, index: u64) {
-    (matrix.at(index, 0)..matrix.at(index, matrix.cols)).step_by(64).for_each(|address| prefetch(address as usize));
+    let (mut address, end) = (matrix.at(index, 0), matrix.at(index, matrix.cols));
+    while address < end {
+        prefetch(address as usize);
+        address += 64;
+    }
 }
 
 /// Widens a matrix of at most [`ROWS`] x [`ROWS`], or its transpose, and calls `put(row, col, values)` for each piece.

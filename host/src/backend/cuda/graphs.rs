@@ -1,24 +1,25 @@
 //! Replays a repeated sequence of launches as one CUDA graph.
 
 use std::cell::RefCell;
-use std::collections::BTreeMap;
 use std::ptr::null_mut;
+use std::sync::{Arc, Weak};
 
 use cust::stream::Stream;
 use cust::sys::{self, CUgraphExec, CUstreamCaptureMode};
 
 use super::driver::{check, instantiate};
 use super::errors::Explain;
+use crate::device::Op;
 use crate::types::Result;
 
-/// A decoder has a recording for each size of its batch. Beyond so many, the oldest loses its graph.
-const MOST_GRAPHS: usize = 256;
-
-/// The graphs of the recordings that were repeated, by their numbers.
+/// The graphs of the recordings that are alive. A decoder has one for each size of its batch.
 #[derive(Default)]
 pub struct Graphs {
-    known: RefCell<BTreeMap<u64, Option<Graph>>>,
+    known: RefCell<Vec<Known>>,
 }
+
+/// A recording that has been launched, and its graph from the second time on.
+type Known = (Weak<[Op]>, Option<Graph>);
 
 struct Graph(CUgraphExec);
 
@@ -30,15 +31,13 @@ impl Drop for Graph {
 }
 
 impl Graphs {
-    /// Launches recording `number`. The first time, its kernels are launched one by one, which also loads them.
+    /// Launches a recording. The first time, its kernels are launched one by one, which also loads them.
     /// `launch_each` is told whether they are being captured.
-    pub fn launch(&self, number: u64, stream: &Stream, launch_each: impl Fn(bool) -> Result<()>) -> Result<()> {
+    pub fn launch(&self, ops: &Arc<[Op]>, stream: &Stream, launch_each: impl Fn(bool) -> Result<()>) -> Result<()> {
         let mut all = self.known.borrow_mut();
-        let Some(known) = all.get_mut(&number) else {
-            if all.len() == MOST_GRAPHS {
-                all.pop_first();
-            }
-            all.insert(number, None);
+        let Some((_, known)) = all.iter_mut().find(|(own, _)| std::ptr::addr_eq(own.as_ptr(), Arc::as_ptr(ops))) else {
+            all.retain(|(own, _)| own.strong_count() > 0);
+            all.push((Arc::downgrade(ops), None));
             return launch_each(false);
         };
         let graph = match known {

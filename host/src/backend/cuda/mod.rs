@@ -11,6 +11,7 @@ mod pinned;
 
 use std::cell::{Cell, RefCell};
 use std::ffi::c_void;
+use std::sync::Arc;
 
 use cust::context::Context;
 use cust::device::DeviceAttribute;
@@ -286,8 +287,8 @@ impl Device for Cuda {
         unsafe { gpu::execute(self, op) }
     }
 
-    unsafe fn repeat(&self, number: u64, ops: &[Op]) -> Result<()> {
-        self.graphs.launch(number, &self.stream, |is_captured| {
+    unsafe fn repeat(&self, ops: &Arc<[Op]>) -> Result<()> {
+        self.graphs.launch(ops, &self.stream, |is_captured| {
             self.overlaps.set(is_captured && self.is_hopper() && gpu::keeps_its_weights(ops));
             // SAFETY: the caller meets the same contract.
             let launched = unsafe { gpu::execute_all(self, ops) };
