@@ -8,7 +8,11 @@ use crate::suite::{Suite, Target};
 const CONTEXT: usize = 256;
 
 pub fn add_to(suite: &mut Suite) {
-    if !matches!(suite.target, Target::Simulated | Target::Cpu(tb_prune_host::CpuTier::Scalar)) {
+    if suite.target == Target::Simulated {
+        suite.add("batching::chunks_and_shared_pages_change_no_logprob", |engine| {
+            chunks_change_no_logprob(engine).unwrap()
+        });
+    } else if suite.target != Target::Cpu(tb_prune_host::CpuTier::Scalar) {
         suite.add("batching::load_changes_no_logprob", |engine| load_changes_no_logprob(engine).unwrap());
         suite.add("batching::running_ahead_changes_no_token", |engine| running_ahead_changes_no_token(engine).unwrap());
     }
@@ -41,7 +45,31 @@ fn ids(tokens: &[Token]) -> Vec<u32> {
     tokens.iter().map(|token| token.id).collect()
 }
 
-/// Each answer, written in a cache that is far too small, must score the same in one pass over its whole text.
+/// Each answer must score the same in one pass over its whole text.
+fn compare(busy: &mut Runner<usize>, alone: &mut Runner<usize>, requests: &[Request]) -> Result<()> {
+    for (request, tokens) in requests.iter().zip(answer(busy, requests)?) {
+        let text = [request.prompt.clone(), ids(&tokens)].concat();
+        let whole = Request { logprobs: Some(0), scores_prompt: true, ..Request::new(text, 1) };
+        let wanted = answer(alone, &[whole])?.remove(0).remove(0).prompt_logprobs;
+        let found = Vec::from_iter(tokens[0].prompt_logprobs.iter().chain(tokens.iter().flat_map(|own| &own.logprobs)));
+        assert_eq!(found.len(), request.max_tokens + if request.scores_prompt { request.prompt.len() - 1 } else { 0 });
+        let errors = found.iter().rev().zip(wanted.iter().rev()).map(|(found, wanted)| (found.own - wanted.own).abs());
+        let worst = errors.max_by(f32::total_cmp).unwrap();
+        assert!(worst < 0.2, "off by {worst} for {request:?}");
+    }
+    Ok(())
+}
+
+/// Few enough steps for the simulator, which then runs each kernel of a GPU's steps.
+fn chunks_change_no_logprob(engine: &mut Engine) -> Result<()> {
+    let (network, decoders) = load(engine, [DecoderShape::new(2, 128, 64), DecoderShape::new(1, 128, 128)])?;
+    let [busy, alone] = decoders.each_ref().map(|decoder| Runner::new(engine, decoder, Weights::Resident(&network)));
+    let requests =
+        [67, 70].map(|length| Request { logprobs: Some(0), ..drawn(&Vec::from_iter(300..300 + length), 3, 0) });
+    compare(&mut busy?, &mut alone?, &requests)
+}
+
+/// The cache is far too small for the batch.
 fn load_changes_no_logprob(engine: &mut Engine) -> Result<()> {
     let shapes = [DecoderShape { pages: 7, ..DecoderShape::new(5, 256, 128) }, DecoderShape::new(1, 256, 256)];
     let (network, decoders) = load(engine, shapes)?;
@@ -54,16 +82,7 @@ fn load_changes_no_logprob(engine: &mut Engine) -> Result<()> {
         Request { logprobs: Some(2), scores_prompt: seed % 4 == 0, ..drawn(&prompt, max_tokens, seed) }
     };
     let requests = Vec::from_iter((0..20).map(request));
-    for (request, tokens) in requests.iter().zip(answer(&mut busy, &requests)?) {
-        let text = [request.prompt.clone(), ids(&tokens)].concat();
-        let whole = Request { logprobs: Some(0), scores_prompt: true, ..Request::new(text, 1) };
-        let wanted = answer(&mut alone, &[whole])?.remove(0).remove(0).prompt_logprobs;
-        let found = Vec::from_iter(tokens[0].prompt_logprobs.iter().chain(tokens.iter().flat_map(|own| &own.logprobs)));
-        assert_eq!(found.len(), request.max_tokens + if request.scores_prompt { request.prompt.len() - 1 } else { 0 });
-        let errors = found.iter().rev().zip(wanted.iter().rev()).map(|(found, wanted)| (found.own - wanted.own).abs());
-        let worst = errors.max_by(f32::total_cmp).unwrap();
-        assert!(worst < 0.2, "off by {worst} for {request:?}");
-    }
+    compare(&mut busy, &mut alone, &requests)?;
     let load = busy.load();
     assert!(load.preemptions > 0 && load.reused_tokens > 0 && load.pages_in_use == 0, "{load:?}");
     Ok(())

@@ -46,6 +46,12 @@ pub fn add_to(suite: &mut Suite) {
     if suite.target == Target::Cpu(tb_prune_host::CpuTier::Amx) {
         suite.add("parity::Gemm_under_load", |engine| under_load(|| holds(engine, "Gemm", 256)).unwrap());
     }
+    if suite.target == Target::Simulated {
+        // Several blocks share such a context, where a case has a single query.
+        suite.add("large::AttentionDecode_1200", |engine| {
+            (0..48).try_for_each(|seed| check(engine, "AttentionDecode", Draw { seed, sizes: [1200, 7, 1] })).unwrap();
+        });
+    }
     if suite.target.is_gpu() {
         // These have more tiles than the card has SMs, and wrap around each TMA pipeline many times.
         for (name, sizes, seeds) in [
