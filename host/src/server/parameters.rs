@@ -88,6 +88,8 @@ impl Completion {
                 format!("the body must be a JSON object in UTF-8: {why}"),
             )
         };
+        // A body that comes from a file may start with a byte order mark.
+        let body = body.strip_prefix("\u{feff}".as_bytes()).unwrap_or(body);
         let mut fields = Fields::new(String::new(), serde_json::from_slice(body).map_err(not_json)?);
         fields.take::<String>("model", "a string")?.map_or(Ok(()), |name| served.require_name(&name))?;
         let (sampling, stops) = (sampling(&mut fields, served.vocabulary)?, stops(&mut fields)?);

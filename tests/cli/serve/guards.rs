@@ -79,6 +79,7 @@ fn what_cannot_be_honoured_is_named() {
     let defaults =
         json!({"best_of": 1, "suffix": null, "user": "a", "top_k": -1, "seed": -1, "tools": [], "logit_bias": {}});
     server.ask("completions", &with(&json!({"prompt": [5], "max_tokens": 255}), defaults));
+    assert_eq!(outcome(server.post("completions", "\u{feff}{\r\n  \"prompt\": \"It\"\r\n}\r\n")).0, 200);
 
     for (request, status, code) in [
         (server.post("completions", "{\"prompt\": "), 400, "invalid_json"),
