@@ -148,8 +148,8 @@ impl Server {
             (sequences[0].logprobs.is_some(), tokio::sync::mpsc::unbounded_channel());
         let begin = |(choice, (request, echo)): (usize, (crate::inference::Request, _))| {
             let (own, interest) = Choice::new(&request.prompt, echo, writes, stops.clone());
-            let _place = places.split(1).expect("each sequence has a place");
-            (own, (request, Client { choice, tokens: sender.clone(), interest, _place, since, has_begun: false }))
+            let place = places.split(1);
+            (own, (request, Client { choice, tokens: sender.clone(), interest, place, since, has_begun: false }))
         };
         let (choices, job) = sequences.into_iter().zip(echoes).enumerate().map(begin).unzip();
         self.jobs.send(job).map_err(|_| ApiError::stopped())?;

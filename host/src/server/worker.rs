@@ -27,7 +27,7 @@ pub struct Client {
     /// Lives while more tokens are wanted.
     pub interest: Weak<()>,
     /// Its place in the batch or the queue, which is free again however slowly the answer is read.
-    pub _place: OwnedSemaphorePermit,
+    pub place: Option<OwnedSemaphorePermit>,
     /// The time of its last token, or of the request.
     pub since: Instant,
     pub has_begun: bool,
@@ -67,6 +67,8 @@ pub fn run(
                 waits.observe(client.since.elapsed().as_secs_f64());
                 metrics.written_tokens.inc();
                 (client.since, client.has_begun) = (Instant::now(), true);
+                // A client that has its last token may send its next request at once, and must find the place free.
+                client.place.take_if(|_| !token.as_ref().is_ok_and(|token| token.finish.is_none()));
                 // A client that has gone is dropped before the next step.
                 client.tokens.send((client.choice, token)).ok();
                 Ok(())

@@ -169,7 +169,8 @@ fn a_full_queue_refuses_and_a_client_that_leaves_frees_its_place() {
         server.wait_for("waiting_sequences", 0.0);
         drop(running);
         server.wait_for("cache_pages_in_use", 0.0);
-        server.ask("completions", &with(&writing(1), json!({"n": 2})));
+        (0..20).for_each(|_| _ = server.ask("completions", &with(&writing(1), json!({"n": 2}))));
+        server.wait_for("running_sequences", 0.0);
     }
     assert!(
         server.metric("written_tokens_total") < 130_000.0 && server.metric("responses_total{status=\"429\"}") == 4.0
