@@ -47,7 +47,13 @@ pub fn run(
     observer: &dyn Observer,
 ) -> Result<()> {
     let failed = |error| Error::Output(format!("cannot start the server: {error}"));
-    let runtime = tokio::runtime::Builder::new_multi_thread().worker_threads(2).enable_all().build().map_err(failed)?;
+    // Each thread that tokenizes keeps memory of its own, and more of them than cores would gain nothing.
+    let runtime = tokio::runtime::Builder::new_multi_thread()
+        .worker_threads(2)
+        .max_blocking_threads(rayon::current_num_threads().clamp(2, 4))
+        .enable_all()
+        .build()
+        .map_err(failed)?;
     let url = format!("http://{}", listener.local_addr().map_err(failed)?);
     let listener = {
         let _context = runtime.enter();
