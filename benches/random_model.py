@@ -1,6 +1,6 @@
 """Writes a Llama with random weights, to measure time and memory. It shows nothing of quality.
 
-python benches/random_model.py FOLDER 7b|70b BLOCKS
+python benches/random_model.py FOLDER 135m|1.7b|7b|70b BLOCKS
 """
 
 import json
@@ -11,8 +11,13 @@ import numpy as np
 
 BUILT_IN = Path(__file__).parent.parent / "host/assets/tiny-llama"
 SIZES = ("hidden_size", "intermediate_size", "num_attention_heads", "num_key_value_heads", "vocab_size")
-# LLaMA-2-7B and LLaMA-3-70B.
-SHAPES = {"7b": (4096, 11008, 32, 32, 32000), "70b": (8192, 28672, 64, 8, 128256)}
+# SmolLM2-135M and 1.7B, LLaMA-2-7B and LLaMA-3-70B.
+SHAPES = {
+    "135m": (576, 1536, 9, 3, 49152),
+    "1.7b": (2048, 8192, 32, 32, 49152),
+    "7b": (4096, 11008, 32, 32, 32000),
+    "70b": (8192, 28672, 64, 8, 128256),
+}
 
 
 def tensors_of(shape: str, blocks: int) -> dict[str, list[int]]:

@@ -16,8 +16,9 @@ import statistics
 import subprocess
 import time
 from collections.abc import Iterator
-from concurrent.futures import ThreadPoolExecutor
+from concurrent.futures import ProcessPoolExecutor
 from contextlib import contextmanager, suppress
+from functools import partial
 from http.client import HTTPConnection
 from itertools import pairwise
 from typing import Any
@@ -79,11 +80,12 @@ def send(port: int, request: Request) -> list[float]:
 
 def served_rate(name: str, command: list[str], work: list[Request], clients: int) -> float:
     """Prints a server's latencies, and gives the tokens that it writes in a second."""
-    with server(command) as port, ThreadPoolExecutor(clients) as pool:
+    # Threads would wait for the interpreter, and so see their tokens late.
+    with server(command) as port, ProcessPoolExecutor(clients) as pool:
         # Kernels are loaded, and graphs made, as batches of each size first come up.
-        list(pool.map(lambda index: send(port, ([index + 1] * 70, 3 + 2 * index)), range(clients)))
+        list(pool.map(partial(send, port), [([index + 1] * 70, 3 + 2 * index) for index in range(clients)]))
         start = time.perf_counter()
-        all_times = list(pool.map(lambda request: send(port, request), work))
+        all_times = list(pool.map(partial(send, port), work))
         rate = sum(count for _, count in work) / (time.perf_counter() - start)
     waits = [[1000 * (later - earlier) for earlier, later in pairwise(times)] for times in all_times]
     first, between = (
@@ -157,7 +159,8 @@ def main() -> None:
             ]
             others["llama-server"] = served_rate("llama-server", command, work, clients)
         if arguments.transformers:
-            others["transformers"] = transformers_rate(arguments.transformers, work, clients)
+            # Its batches all take about as long, so two are enough.
+            others["transformers"] = transformers_rate(arguments.transformers, work[: 2 * clients], clients)
         for name, theirs in others.items():
             ratios.setdefault(name, []).append(ours / theirs)
     for name, own in ratios.items():

@@ -36,7 +36,9 @@ fn uneven(fields: u32, flipped: u32) -> [u32; 2] {
     // `prmt` looks among eight bytes. With a field's fourth bit set it gives a byte's sign, which here is 0.
     let [a, b, c, d] = IQ4_MAGNITUDES;
     let [negative, positive] = [permute(in_register(a), b, fields), permute(in_register(c), d, flipped)];
-    let levels = positive.wrapping_sub(negative).wrapping_add(0x8080_8080);
+    // Products with factors that the assembler cannot see go to the FMA pipe, and the lookups keep the ALU busy.
+    let times = |bytes: u32, factor: i32| bytes.wrapping_mul(in_register(factor as u32));
+    let levels = times(negative, -1).wrapping_add(times(positive, 1).wrapping_add(0x8080_8080));
     [0x4140, 0x4342].map(|places| permute(levels, 0, places))
 }
 

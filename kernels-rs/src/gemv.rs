@@ -152,6 +152,12 @@ impl<T: Tiling> GemvPlan<T> {
         self.token_at(token) + 2 * self.padded_depth() + 4 * (input / START_SPAN)
     }
 
+    /// Whether a warp's inputs from the `first` eight on have places. Asking for a whole warp keeps its loops uniform.
+    #[inline(always)]
+    fn is_placed(&self, first: u32) -> bool {
+        first < self.padded_depth() / CHUNK as u32
+    }
+
     /// Brings a token into shared memory.
     ///
     /// # Safety
@@ -160,19 +166,19 @@ impl<T: Tiling> GemvPlan<T> {
     #[inline(always)]
     unsafe fn stage(&self, token: u32) {
         const IN_FLIGHT: usize = 6;
-        let (input, mut first) = (self.op.linear.input.known(DType::Bf16), fresh_thread_index());
-        let is_placed = |index: u32| index < self.padded_depth() / CHUNK as u32;
-        while is_placed(first) {
+        let (input, mut first) = (self.op.linear.input.known(DType::Bf16), uniform_warp() * WARP);
+        while self.is_placed(first) {
             let (index, mut words) = (|turn: usize| first + turn as u32 * THREADS, [[0; 4]; IN_FLIGHT]);
+            let lane = fresh_thread_index() % WARP;
             for turn in 0..IN_FLIGHT {
-                let col = u64::from(index(turn)) * CHUNK as u64;
+                let col = u64::from(index(turn) + lane) * CHUNK as u64;
                 if col < input.cols {
                     words[turn] = load_128(input.at(token.into(), col));
                 }
             }
             for turn in 0..IN_FLIGHT {
-                if is_placed(index(turn)) {
-                    self.place(token, index(turn), words[turn]);
+                if self.is_placed(index(turn)) {
+                    self.place(token, index(turn) + lane, words[turn]);
                 }
             }
             first += IN_FLIGHT as u32 * THREADS;
@@ -192,7 +198,8 @@ impl<T: Tiling> GemvPlan<T> {
         let fetch = |index: u32| run.aligned_operands(col(index).min(run.input.cols - CHUNK as u64));
         let mut fetched = [fetch(index), fetch(index + THREADS)];
         let statistics = run.statistics_by_block();
-        while index < self.padded_depth() / CHUNK as u32 {
+        let mut first = uniform_warp() * WARP;
+        while self.is_placed(first) {
             let (operands, mut words) = (fetched[0], [0; 4]);
             fetched[0] = fetched[1];
             if col(index + 2 * THREADS) < run.input.cols {
@@ -206,7 +213,7 @@ impl<T: Tiling> GemvPlan<T> {
                 }
             }
             self.place(token, index, words);
-            index += THREADS;
+            (first, index) = (first + THREADS, index + THREADS);
         }
     }
 
@@ -244,10 +251,9 @@ impl<T: Tiling> GemvPlan<T> {
     ///
     /// # Safety
     ///
-    /// The whole warp calls it with its number, and there is a free slot for each token.
+    /// The whole warp calls it with its number and its lanes', and there is a free slot for each token.
     #[inline(always)]
-    unsafe fn keep(&self, sums: Sums, first: u32, warp: u32) {
-        let lane = fresh_thread_index() % WARP;
+    unsafe fn keep(&self, sums: Sums, first: u32, [warp, lane]: [u32; 2]) {
         let put = |token: u32, half: usize, sum: f32| {
             if token < self.op.linear.out.rows as u32 {
                 Self::sums_at(first + token, warp, lane / 4).set(half as u32, sum);
@@ -276,11 +282,8 @@ impl<T: Tiling> GemvPlan<T> {
         let (tokens, slot, pair) =
             ((self.op.linear.out.rows as u32).max(1), fresh_thread_index() / 8, fresh_thread_index() % 8);
         sync_first::<THREADS>();
-        let mut sums = [0.0; 2];
-        if slot < slots {
-            let of_warps = (0..WARPS).map(|warp| Self::sums_at(slot, warp, pair).get2(0));
-            sums = of_warps.fold(sums, |sums, [upper, lower]| [sums[0] + upper, sums[1] + lower]);
-        }
+        let of_warps = (0..WARPS).map(|warp| Self::sums_at(slot.min(slots - 1), warp, pair).get2(0));
+        let sums = of_warps.fold([0.0; 2], |sums, [upper, lower]| [sums[0] + upper, sums[1] + lower]);
         sync_first::<THREADS>();
         if slot < slots {
             let feature = self.first_features(tile - (slots - 1 - slot) / tokens * self.blocks)[0] + pair;
@@ -291,6 +294,8 @@ impl<T: Tiling> GemvPlan<T> {
                 sums.map(|sum| sum * self.op.factor()),
             );
         }
+        // Unless the lanes meet here, the assembler takes the whole main loop for divergent.
+        sync_warp();
     }
 
     /// Computes the block's features.
@@ -313,7 +318,7 @@ impl<T: Tiling> GemvPlan<T> {
         }
         self.fusion.prefetch_angles(position);
         sync_first::<THREADS>();
-        let mut tile = block_index();
+        let (warp, mut tile) = (uniform_warp(), block_index());
         while tile < self.tiles() {
             let mut slots = 0;
             WeightTile::<T>::specialized(
@@ -321,7 +326,7 @@ impl<T: Tiling> GemvPlan<T> {
                 #[inline(always)]
                 |variant| {
                     while tile < self.tiles() && slots + tokens <= SUM_SLOTS {
-                        self.add_tile(&mut feed, variant, slots);
+                        self.add_tile(&mut feed, variant, warp, slots);
                         (tile, slots) = (tile + self.blocks, slots + tokens);
                     }
                 },
@@ -334,10 +339,11 @@ impl<T: Tiling> GemvPlan<T> {
     ///
     /// # Safety
     ///
-    /// All [`THREADS`] call it with the layer's variant, once the tokens are staged. There is a free slot for each.
+    /// All [`THREADS`] call it with the layer's variant and their warp, once the tokens are staged. There is a free slot
+    /// for each.
     #[inline(always)]
-    unsafe fn add_tile(&self, feed: &mut impl Feed, variant: Variant, first_slot: u32) {
-        let (warp, lane, tokens) = (uniform_warp(), variant.lane, self.op.linear.out.rows as u32);
+    unsafe fn add_tile(&self, feed: &mut impl Feed, variant: Variant, warp: u32, first_slot: u32) {
+        let (lane, tokens) = (variant.lane, self.op.linear.out.rows as u32);
         let (gives, token) = if Self::TAKES_WHOLE_WORDS { gemv_words::own_column(lane) } else { (true, lane / 4) };
         let (mut first, mut sums) = (warp * Self::WARP_DEPTH, Sums::default());
         let address = self.token_at(token) + lane % 4 * 16 + 2 * first;
@@ -355,6 +361,6 @@ impl<T: Tiling> GemvPlan<T> {
             (first, starts) = (first + T::DEPTH, starts + 4 * T::DEPTH / START_SPAN);
             inputs.address += 2 * T::DEPTH;
         }
-        self.keep(sums, first_slot, warp);
+        self.keep(sums, first_slot, [warp, lane]);
     }
 }

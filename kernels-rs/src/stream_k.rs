@@ -8,6 +8,8 @@
 //!   workers   |  0  |  1  |  2  |  3  |  4  |
 //! ```
 //!
+//! If there are two workers or more for each such tile, each worker stays within one tile.
+//!
 //! The worker that has a tile's last step owns the tile. The others leave their sums in a workspace, and the owner adds
 //! them in a fixed order, so no result depends on timing. A worker starts with the part that it hands on and ends with
 //! the one that it owns. It thus waits only for earlier workers, and only for what they do first.
@@ -43,6 +45,8 @@ pub struct StreamK {
     tiles: GemmTiles,
     /// The steps of a tile.
     steps: u32,
+    /// The first of them, which are shared out. The owner also takes the few that are left.
+    shared_steps: u32,
     cluster: u32,
     workers: u32,
     waves: u32,
@@ -65,11 +69,15 @@ impl StreamK {
         let (out, steps) = (op.linear.out, (op.linear.input.cols as u32).div_ceil(depth));
         let (rows, cols) = ((out.rows as u32).div_ceil(tokens), (out.cols as u32).div_ceil(cluster * FEATURES));
         let (tiles, available) = (GemmTiles { rows, cols, lower_only: false }, (multiprocessors / cluster).max(1));
-        let (waves, left) = (tiles.count() / available, tiles.count() % available * steps);
-        let share = left.div_ceil(available).max(steps.div_ceil(MAX_SPLITS)).max(MIN_DEPTH / depth).min(steps);
+        let (waves, left) = (tiles.count() / available, tiles.count() % available);
+        // Shares that straddle tiles would gain little here, and give some owners one more helper to wait for.
+        let (share, shared_steps) = match (available / left.max(1)).min(MAX_SPLITS).min(steps * depth / MIN_DEPTH) {
+            ..=1 => ((left * steps).div_ceil(available).max(MIN_DEPTH / depth).min(steps), steps),
+            splits => (steps / splits, steps / splits * splits),
+        };
         // Even idle blocks keep their places. Otherwise the next kernel would put two blocks on some multiprocessors.
         let workers = if tiles.count() > 0 { available } else { 0 };
-        Self { workspace, tiles, steps, cluster, workers, waves, share }
+        Self { workspace, tiles, steps, shared_steps, cluster, workers, waves, share }
     }
 
     /// Blocks in the grid.
@@ -81,7 +89,7 @@ impl StreamK {
     /// Visits the parts that a block computes, none of which is empty.
     #[inline(always)]
     pub fn for_parts_of(&self, block: u32, mut visit: impl FnMut(Part)) {
-        let (steps, share, cluster) = (self.steps.max(1), self.share.max(1), self.cluster.max(1));
+        let (steps, share, cluster) = (self.shared_steps.max(1), self.share.max(1), self.cluster.max(1));
         let (worker, whole) = (block / cluster, self.waves * self.workers);
         let (start, end) = (worker * share, ((worker + 1) * share).min((self.tiles.count() - whole) * steps));
         // The last start of a tile in this share, or else the share's own.
@@ -95,7 +103,8 @@ impl StreamK {
             if count > 0 {
                 let GemmTile { row, col } = self.tiles.tile(index);
                 let tile = GemmTile { row, col: col * cluster + block % cluster };
-                visit(Part { tile, steps: from..from + count, helpers: from.div_ceil(share) });
+                let last = if from + count == steps { self.steps } else { from + count };
+                visit(Part { tile, steps: from..last, helpers: from.div_ceil(share) });
             }
         }
     }
@@ -143,6 +152,9 @@ impl StreamK {
         }
         let (token, feature) = (part.tile.row * TOKENS, part.tile.col * FEATURES + 16 * warp);
         match (op.linear.out.dtype, op.linear.accumulate) {
+            (DType::Bf16, _) if op.linear.out.has_aligned_rows() && op.linear.out.cols.is_multiple_of(8) => {
+                store_by_eights::<TOKENS>(op, [token, feature], sums)
+            }
             (DType::Bf16, _) => {
                 store::<TOKENS>(op, DType::Bf16, [token, feature], sums, |at, sum| store_16(at, pack_bf16(sum, 0.0)))
             }
@@ -150,6 +162,28 @@ impl StreamK {
                 store::<TOKENS>(op, DType::F32, [token, feature], sums, |at, sum| store_32(at, sum.to_bits()))
             }
             (_, true) => store::<TOKENS>(op, DType::F32, [token, feature], sums, |at, sum| add_to_global(at, sum)),
+        }
+    }
+}
+
+/// Stores a warp's outputs from its first token and feature on, where they are bf16 and each eight start on 16 bytes.
+///
+/// # Safety
+///
+/// The whole warp calls it, and the output is live.
+#[inline(always)]
+unsafe fn store_by_eights<const TOKENS: u32>(op: &AnyLinear, corner: [u32; 2], sums: &Sums) {
+    let (out, factor) = (op.linear.out.known(DType::Bf16), op.factor());
+    let (token, feature) = (corner[0] + lane() % 4 / 2 * 8 + lane() / 4, corner[1] + lane() % 2 * 8);
+    let tokens = if feature < out.cols as u32 { out.rows as i32 - token as i32 } else { 0 };
+    for sixteen in 0..TOKENS as usize / 16 {
+        let square = |index: usize| {
+            let (own, half) = (sums[2 * sixteen + index / 2], 2 * (index % 2));
+            movmatrix(pack_bf16(own[half] * factor, own[half + 1] * factor))
+        };
+        let words = transpose_quad([square(0), square(1), square(2), square(3)]);
+        if (16 * sixteen as i32) < tokens {
+            store_128(out.at(token.into(), feature.into()) + 32 * sixteen as u64 * out.stride, words);
         }
     }
 }
@@ -199,6 +233,7 @@ mod tests {
                     turn += 1;
                 });
             }
+            assert!(taken.values().all(|parts| parts.len() <= MAX_SPLITS as usize), "{plan:?}");
             assert!(plan.blocks() <= multiprocessors.into() && taken.len() as u64 == 2 * tiles, "{plan:?}");
             assert!(taken.values().all(|parts| parts.last().unwrap().1 == plan.steps), "{plan:?}");
         }

@@ -63,11 +63,15 @@ impl Workspace {
     /// The whole warp calls it, with its number. There are at most 32 such warps, and each [publishes](Self::publish).
     #[inline(always)]
     pub(crate) unsafe fn collect(self, warp: u32, blocks: u32, apart: u32) {
+        if blocks == 0 {
+            return;
+        }
+        // The lanes spin together, or the assembler would take the caller's loops for divergent.
+        let flag = self.flag(block_index() - (lane() + 1).min(blocks) * apart, warp);
+        while ballot(load_acquire(flag) == 0) != 0 {}
+        sync_warp();
         if lane() < blocks {
-            let flag = self.flag(block_index() - (lane() + 1) * apart, warp);
-            while load_acquire(flag) == 0 {}
             store_32(flag, 0);
         }
-        sync_warp();
     }
 }

@@ -59,7 +59,9 @@ pub fn add_to(suite: &mut Suite) {
             ("Gemm", [1700, 1500, 30], 12),
             // This has so few tiles that it takes the split-K path.
             ("Gemm", [300, 270, 2500], 48),
-            ("Linear", [2300, 2200, 70], 16),
+            // The first fills its waves, so it takes the GEMMs, and the next takes stream-K.
+            ("Linear", [2000, 3900, 70], 12),
+            ("Linear", [2300, 2200, 70], 6),
             ("Linear", [300, 500, 1400], 16),
             ("QuantizedLinear", [17, 300, 3000], 32),
             ("QuantizedLinear", [139, 9000, 20], 12),

@@ -4,14 +4,14 @@ use std::path::PathBuf;
 
 use serde::Serialize;
 
-use super::devices;
 use super::pool::in_pool;
+use super::{devices, loading};
 use crate::device::{Arena, DeviceInfo};
 use crate::evaluation::require_finite;
-use crate::formats::{Checkpoint, Source};
+use crate::formats::Checkpoint;
 use crate::inference::{Throughput, ThroughputBench, Workload};
 use crate::model::{DecodingFormats, Model, PAGE, Spec, WeightFormat, holds};
-use crate::types::{DeviceChoice, Error, Grid, Level, Observer, Progress, Result, WeightType, human_bytes, require};
+use crate::types::{DeviceChoice, Error, Grid, Level, Observer, Progress, Result, WeightType, require};
 
 /// A model to time.
 #[derive(Clone, Debug)]
@@ -164,7 +164,7 @@ fn format_speed(format: String, found: &Throughput, batches: &[u64], copy_bytes_
 pub fn bench(job: &BenchJob, observer: &dyn Observer) -> Result<Benchmark> {
     require(&[(job.batches.iter().all(|batch| (1..=4096).contains(batch)), "--batch must be from 1 to 4096")])?;
     in_pool(|| {
-        let checkpoint = Checkpoint::open(&Source::find(&job.model, observer)?.path)?;
+        let checkpoint = loading::open(&job.model, observer)?;
         let (model, mut engine) = (Model::new(&checkpoint)?, devices::open(job.device, observer)?);
         let (spec, is_gpu) = (&model.spec, engine.info().is_gpu);
         require_finite(&checkpoint)?;
@@ -196,13 +196,7 @@ pub fn bench(job: &BenchJob, observer: &dyn Observer) -> Result<Benchmark> {
         let workload = Workload { prefill: prefill_tokens, context: context_tokens, steps, batches };
         let (names, formats): (Vec<_>, Vec<_>) = formats(job, spec, &checkpoint, engine.info()).into_iter().unzip();
         let bench = ThroughputBench::new(&mut arena, spec, workload, &formats);
-        if arena.peak() > engine.room() {
-            let [needed, room] = [arena.peak(), engine.room()].map(human_bytes);
-            return Err(Error::Device(format!(
-                "the dense model and its KV cache need {needed}, but {room} is free; lower --batch, --context or --prefill"
-            )));
-        }
-        engine.reserve(&arena)?;
+        loading::reserve(&mut engine, &arena, "it is timed dense too, so lower --batch, --context or --prefill")?;
         let mut progress = Progress::start(observer, "timing", (formats.len() * (1 + batches.len())) as u64);
         let copy_bytes_per_second = bench.copy_rate(&engine)?;
         let found = bench.run(&engine, &checkpoint, &mut progress)?;

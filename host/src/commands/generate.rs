@@ -204,10 +204,8 @@ fn write(runner: &mut Runner<()>, prompts: &Prompts, request: Request, observer:
             all.token_ids.push(token.id);
             all.times.push(Instant::now());
             all.ended = token.finish == Some(Finish::Stop);
-            if !all.ended {
-                detokenizer.push(token.id);
-            }
-            if let Some(piece) = detokenizer.take_text(&prompts.tokenizer, token.finish.is_some())? {
+            let piece = detokenizer.push(&prompts.tokenizer, token.id, token.finish)?;
+            if !piece.is_empty() {
                 observer.notify(Event::Text(&piece));
                 all.text += &piece;
             }

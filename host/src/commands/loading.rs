@@ -19,6 +19,15 @@ pub fn open(name: &Path, observer: &dyn Observer) -> Result<Checkpoint> {
     Ok(checkpoint)
 }
 
+/// Makes room for a model and its KV cache. `remedy` says what to do if they do not fit.
+pub fn reserve(engine: &mut Engine, arena: &Arena, remedy: &str) -> Result<()> {
+    if arena.peak() > engine.room() {
+        let [needed, room] = [arena.peak(), engine.room()].map(human_bytes);
+        return Err(Error::Device(format!("the model and its KV cache need {needed}, but {room} is free; {remedy}")));
+    }
+    engine.reserve(arena)
+}
+
 /// A device, and the formats that a model's weights will have there.
 pub struct Loader<'a> {
     pub engine: Engine,
@@ -55,13 +64,7 @@ impl<'a> Loader<'a> {
     /// Loads the weights. `remedy` says what to do if they do not fit.
     pub fn load(mut self, shape: DecoderShape, remedy: &str) -> Result<(Engine, Generator)> {
         let (arena, generator) = self.plan(shape);
-        if arena.peak() > self.engine.room() {
-            let [needed, room] = [arena.peak(), self.engine.room()].map(human_bytes);
-            return Err(Error::Device(format!(
-                "the model and its KV cache need {needed}, but {room} is free; {remedy}"
-            )));
-        }
-        self.engine.reserve(&arena)?;
+        reserve(&mut self.engine, &arena, remedy)?;
         generator.load(&self.engine, self.model.checkpoint)?;
         Ok((self.engine, generator))
     }

@@ -2,7 +2,7 @@
 
 use crate::device::{Arena, Engine};
 use crate::formats::Checkpoint;
-use crate::inference::{DecoderShape, Finish, Generator, Request};
+use crate::inference::{DecoderShape, Detokenizer, Generator, Request};
 use crate::journal::{Completion, Journal};
 use crate::model::{DecodingFormats, Model, Spec, WeightFormat};
 use crate::types::Result;
@@ -32,16 +32,18 @@ impl Completions {
         for (checkpoint, texts) in [model.checkpoint, pruned].into_iter().zip(&mut texts) {
             self.0.load(engine, checkpoint)?;
             for (_, prompt) in &prompts {
-                let (mut ids, mut runner) = (prompt.clone(), self.0.start(engine)?);
+                let (mut text, mut detokenizer, mut runner) =
+                    (String::new(), Detokenizer::after(prompt), self.0.start(engine)?);
                 let stop_tokens = model.spec.stop_tokens.clone();
                 runner.submit(Request { stop_tokens, ..Request::new(prompt.clone(), TOKENS as usize) }, ())?;
                 runner.finish(|(), token| {
                     // A model that overflows just ends there; the guard has reported it.
-                    ids.extend(token.ok().filter(|own| own.finish != Some(Finish::Stop)).map(|own| own.id));
+                    if let Ok(token) = token {
+                        text += &detokenizer.push(&tokenizer, token.id, token.finish)?;
+                    }
                     journal.observer.stop_if_cancelled()
                 })?;
-                let (before, all) = (tokenizer.decode(prompt)?, tokenizer.decode(&ids)?);
-                texts.push(all.strip_prefix(&before).unwrap_or(&all).to_owned());
+                texts.push(text);
             }
         }
         let [dense, pruned] = texts;

@@ -1,5 +1,6 @@
 //! Turns tokens into text as they are generated.
 
+use super::request::Finish;
 use crate::formats::Tokenizer;
 use crate::types::Result;
 
@@ -17,22 +18,18 @@ impl Detokenizer {
         Self { ids: prompt.into(), given: prompt.len() }
     }
 
-    /// Adds a token.
-    pub fn push(&mut self, token: u32) {
-        self.ids.push(token);
-    }
-
-    /// The text that has become certain since the last call. If no token will follow, that is all of it.
-    pub fn take_text(&mut self, tokenizer: &Tokenizer, is_last: bool) -> Result<Option<String>> {
+    /// Adds a token, and gives the text that has become certain. With the last, that is all of it. A stop token has none.
+    pub fn push(&mut self, tokenizer: &Tokenizer, token: u32, finish: Option<Finish>) -> Result<String> {
+        self.ids.extend((finish != Some(Finish::Stop)).then_some(token));
         let (before, all) = (tokenizer.decode(&self.ids[..self.given])?, tokenizer.decode(&self.ids)?);
         let piece: String = all
             .strip_prefix(&before)
             .map_or_else(|| tokenizer.decode(&self.ids[self.given..]), |piece| Ok(piece.into()))?;
-        if piece.is_empty() || (!is_last && piece.ends_with(char::REPLACEMENT_CHARACTER)) {
-            return Ok(None);
+        if piece.is_empty() || (finish.is_none() && piece.ends_with(char::REPLACEMENT_CHARACTER)) {
+            return Ok(String::new());
         }
         self.ids.drain(..self.given);
         self.given = self.ids.len();
-        Ok(Some(piece))
+        Ok(piece)
     }
 }

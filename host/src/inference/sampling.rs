@@ -70,16 +70,16 @@ impl Sampling {
             penalties.into_iter().for_each(|(token, penalty)| logits[token as usize] -= penalty);
         }
         // Logits that overflowed stay as they are, so that the draw reports them.
-        if self.truncates() && largest(logits).is_finite() {
-            let kept = self.nucleus(logits);
+        if let Some(top) = self.truncates().then(|| largest(logits)).filter(|top| top.is_finite()) {
+            let kept = self.nucleus(logits, top);
             logits.fill(f32::NEG_INFINITY);
             kept.into_iter().for_each(|(token, logit)| logits[token as usize] = logit);
         }
     }
 
-    /// The tokens that top-k and then top-p keep, with their logits.
-    fn nucleus(&self, logits: &[f32]) -> Vec<(u32, f32)> {
-        let (top, temperature) = (largest(logits), (self.temperature as f32).max(f32::MIN_POSITIVE));
+    /// The tokens that top-k and then top-p keep, with their logits. `top` is the largest.
+    fn nucleus(&self, logits: &[f32], top: f32) -> Vec<(u32, f32)> {
+        let temperature = (self.temperature as f32).max(f32::MIN_POSITIVE);
         let weight = |logit: f32| f64::from(((logit - top) / temperature).exp());
         let mut tokens = likeliest(logits, self.top_k.unwrap_or(usize::MAX));
         if self.top_p < 1.0 {

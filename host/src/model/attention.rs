@@ -101,7 +101,11 @@ impl Attention {
         self.rotate(pass, buffers.qkv, false)?;
         match pass.kv_cache {
             None => engine.run(op)?,
-            Some(cache) => cache.attend(engine, op, pass.policy == KernelPolicy::LowLatency)?,
+            Some(cache) => {
+                let both =
+                    (!self.spec.interleaves_heads).then(|| buffers.qkv.cols_in(op.queries.cols..buffers.qkv.cols));
+                cache.attend(engine, op, both, pass.policy == KernelPolicy::LowLatency)?
+            }
         }
         Ok(buffers.context)
     }

@@ -45,14 +45,15 @@ fn split(rows: Matrix) -> [Matrix; 2] {
 }
 
 impl KvAccess<'_> {
-    /// Adds the batch's keys and values to the cache, and attends to it. `op.window` is the longest sequence.
+    /// Adds the batch's keys and values to the cache, and attends to it. `op.window` is the longest sequence, and `both`
+    /// has the keys and then the values, if they lie side by side.
     ///
     /// All are stored first, so a sequence may share pages that another fills in the same pass.
-    pub(super) fn attend(self, engine: &Engine, op: Attention, small_batch: bool) -> Result<()> {
+    pub(super) fn attend(self, engine: &Engine, op: Attention, both: Option<Matrix>, small_batch: bool) -> Result<()> {
         let Self { cache, slots, first_pages, page_table, .. } = self;
-        let ([keys, values], both) = (split(cache), Matrix { cols: cache.cols, ..op.keys });
-        if op.keys.stride >= cache.cols && split(both)[1].address == op.values.address {
-            engine.run(KvCacheStore { source: both, slots, cache })?;
+        let [keys, values] = split(cache);
+        if let Some(source) = both {
+            engine.run(KvCacheStore { source, slots, cache })?;
         } else {
             engine.run(KvCacheStore { source: op.keys, slots, cache: keys })?;
             engine.run(KvCacheStore { source: op.values, slots, cache: values })?;

@@ -74,17 +74,14 @@ impl Choice {
     /// Takes a token, and gives what can be sent now.
     pub fn push(&mut self, tokenizer: &Tokenizer, token: Token) -> Result<Option<Piece>> {
         let Token { id, logprobs, prompt_logprobs, finish } = token;
-        if logprobs.is_some() {
+        if logprobs.is_some() && !self.prompt.is_empty() {
             self.score_prompt(tokenizer, prompt_logprobs)?;
         }
         self.next.finish = Some(Finish::Length);
         if self.writes {
             self.written += 1;
             self.next.scored.extend(logprobs.map(|own| Scored { id, offset: self.characters, logprobs: Some(own) }));
-            if finish != Some(Finish::Stop) {
-                self.detokenizer.push(id);
-            }
-            let text = self.detokenizer.take_text(tokenizer, finish.is_some())?.unwrap_or_default();
+            let text = self.detokenizer.push(tokenizer, id, finish)?;
             let (certain, has_stopped) = self.stops.push(&text, finish.is_some());
             self.characters += text.chars().count();
             self.next.text += &certain;
@@ -94,7 +91,7 @@ impl Choice {
         Ok((self.is_finished() || !self.next.text.is_empty()).then(|| std::mem::take(&mut self.next)))
     }
 
-    /// Finds the offsets of the prompt's tokens, the first time.
+    /// Finds the offsets of the prompt's tokens.
     fn score_prompt(&mut self, tokenizer: &Tokenizer, logprobs: Vec<Logprobs>) -> Result<()> {
         let prompt = std::mem::take(&mut self.prompt);
         if !self.echoes {
@@ -104,8 +101,7 @@ impl Choice {
         let mut detokenizer = Detokenizer::after(&[]);
         for (id, logprobs) in prompt.into_iter().zip([None].into_iter().chain(logprobs.into_iter().map(Some))) {
             self.next.scored.push(Scored { id, offset: self.characters, logprobs });
-            detokenizer.push(id);
-            self.characters += detokenizer.take_text(tokenizer, false)?.map_or(0, |text| text.chars().count());
+            self.characters += detokenizer.push(tokenizer, id, None)?.chars().count();
         }
         Ok(())
     }

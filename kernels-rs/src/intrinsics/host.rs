@@ -194,6 +194,15 @@ pub unsafe fn ldmatrix<const TRANSPOSE: bool>(row_address: u32) -> [u32; 4] {
 /// # Safety
 ///
 /// The whole warp calls it.
+pub unsafe fn movmatrix(pair: u32) -> u32 {
+    let (lanes, lane) = (exchange([pair]), super::lane() as usize);
+    let of_row = |row: usize| lanes[4 * row + lane / 8][0] >> (lane / 4 % 2 * 16) & 0xffff;
+    of_row(lane % 4 * 2) | of_row(lane % 4 * 2 + 1) << 16
+}
+
+/// # Safety
+///
+/// The whole warp calls it.
 pub unsafe fn mma(sum: &mut [f32; 4], a: [u32; 4], b: [u32; 2]) {
     let lanes = exchange([a[0], a[1], a[2], a[3], b[0], b[1]]);
     let value = |row: usize, register: usize, k: usize| {

@@ -121,7 +121,6 @@ impl SharedFloats {
 /// # Safety
 ///
 /// The whole warp calls it.
-#[cfg(target_feature = "sm_90a")]
 #[inline(always)]
 pub unsafe fn transpose_quad(mut words: [u32; 4]) -> [u32; 4] {
     for (distance, low, high) in [(1, 0, 1), (1, 2, 3), (2, 0, 2), (2, 1, 3)] {

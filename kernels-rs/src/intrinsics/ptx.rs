@@ -64,7 +64,7 @@ pub unsafe fn sync_block() {
 /// The block's first `THREADS` call it, which are whole warps.
 #[inline(always)]
 pub unsafe fn sync_first<const THREADS: u32>() {
-    asm!("barrier.sync 1, {};", const THREADS, options(nostack));
+    asm!("bar.sync 1, {};", const THREADS, options(nostack));
 }
 
 /// # Safety
@@ -392,6 +392,18 @@ pub unsafe fn ldmatrix<const TRANSPOSE: bool>(row_address: u32) -> [u32; 4] {
     [a, b, c, d]
 }
 
+/// Transposes an 8 x 8 matrix of 16-bit values, of which lane `4r + p` has pair `p` of row `r`.
+///
+/// # Safety
+///
+/// The whole warp calls it.
+#[inline(always)]
+pub unsafe fn movmatrix(pair: u32) -> u32 {
+    let moved;
+    asm!("movmatrix.sync.aligned.m8n8.trans.b16 {}, {};", out(reg32) moved, in(reg32) pair, options(nomem, nostack));
+    moved
+}
+
 /// `mma.sync` of shape m16n8k16: adds `a b` to `sum` on the tensor cores, for bf16 fragments.
 ///
 /// # Safety
@@ -462,9 +474,10 @@ pure_instruction!(
         setp.gtu.and.f32 p, {3}, {4}, p; mov.b32 s, {1}; @p add.u32 s, s, {2}; mov.b32 {0}, s; }}"
 );
 pure_instruction!(
-    /// A constant that the assembler keeps in a register, where it would otherwise move it into one for each use. The
-    /// whole warp must call it.
-    in_register(constant: u32) -> u32 = "shfl.sync.bfly.b32 {}, {}, 1, 31, -1;"
+    /// A constant that the assembler does not know, and so keeps in a register instead of moving it into one for each
+    /// use. It is joined with two masks' common bits, of which there are none.
+    in_register(constant: u32) -> u32 =
+        "{{ .reg .b32 a, b; mov.u32 a, %lanemask_eq; mov.u32 b, %lanemask_lt; lop3.b32 {}, a, b, {}, 0xea; }}"
 );
 pure_instruction!(
     /// Widens the low half of `bits`.

@@ -25,7 +25,7 @@ const WARPS: u32 = Workspace::WARPS;
 const THREADS: u32 = WARPS * WARP;
 const MAX_SPLITS: u32 = 8;
 /// The fewest keys in a block's part. Fewer take less time than merging two blocks does.
-const MIN_KEYS: u32 = 384;
+const MIN_KEYS: u32 = 64;
 /// The keys, and the values, that a lane has in flight.
 const IN_FLIGHT: usize = 6;
 /// Stands for a row that is not loaded.
@@ -110,6 +110,14 @@ impl<const LANES: u32> DecodeByBlock<LANES> {
         let (splits, members) = (self.splits.max(1), self.queries_in_group() as u32);
         let (query, split) = (block_index() / splits, block_index() % splits);
         ((query % members).into(), self.op.group((query / members).into()), split)
+    }
+
+    /// How many of a query's blocks have keys, and the positions at which this one's start and end.
+    #[inline(always)]
+    fn own_keys(&self, group: &QueryGroup, split: u32) -> (u32, [u32; 2]) {
+        let count = group.end - group.start;
+        let parts = (count / MIN_KEYS).min(self.splits).max(1);
+        (parts, [split, split + 1].map(|part| group.start + (part * count.div_ceil(parts)).min(count)))
     }
 
     /// This lane's eight channels of some rows, with zeros for [`NO_ROW`]. They stay bf16, because widening would wait
@@ -211,12 +219,10 @@ where
             return;
         }
         let (row, group, split) = self.own_query();
-        let (count, out, workspace) = (group.end - group.start, group.out, self.workspace);
-        let parts = (count / MIN_KEYS).min(self.splits).max(1);
+        let ((parts, ends), out, workspace) = (self.own_keys(&group, split), group.out, self.workspace);
         if row >= out.rows || split >= parts {
             return;
         }
-        let ends = [split, split + 1].map(|part| group.start + (part * count.div_ceil(parts)).min(count));
         let mut result = self.attend(&group, row as u32, ends);
         if split + 1 < parts {
             let words = [result.max, result.total, result.sum, 0.0].map(f32::to_bits);
@@ -241,17 +247,18 @@ where
         }
     }
 
-    /// Prefetches the start of the KV cache, whose rows would otherwise each wait behind the next GEMM's weights.
+    /// Prefetches its first keys and values, whose rows would otherwise each wait behind the next GEMM's weights.
     #[inline(always)]
     unsafe fn prefetch(&self) {
         if self.is_idle() {
             return;
         }
         let (_, group, split) = self.own_query();
-        let position = group.start + split * THREADS + thread_index();
+        let (_, [start, end]) = self.own_keys(&group, split);
+        let position = start + thread_index();
         let slot = group.slot(position);
         for col in [0, 64, 128, 192] {
-            if position < group.end && col < group.keys.cols {
+            if position < end && col < group.keys.cols {
                 [group.keys, group.values].iter().for_each(|head| prefetch_line(head.at(slot.into(), col)));
             }
         }

@@ -23,6 +23,8 @@ pub struct StreamWgmma<const BITS: u32, const IS_SPARSE: bool, const TOKENS: u32
     input: TensorMap,
     op: AnyLinear,
     schedule: StreamK,
+    /// The tokens that each block of a cluster loads. TMA is slow to fill rows past the last with zeros.
+    loaded_rows: u32,
 }
 
 impl<const BITS: u32, const IS_SPARSE: bool, const TOKENS: u32> Tiling for StreamWgmma<BITS, IS_SPARSE, TOKENS> {
@@ -61,10 +63,11 @@ impl<const BITS: u32, const IS_SPARSE: bool, const TOKENS: u32> StreamWgmma<BITS
         workspace: Workspace,
         encode: impl Fn(&Matrix, u32, u32) -> Result<TensorMap, E>,
     ) -> Result<Self, E> {
-        let input = encode(&op.linear.input, TOKENS / Self::CLUSTER, panel::ROW_BYTES)?;
+        let loaded_rows = (op.linear.out.rows.min(TOKENS.into()) as u32).div_ceil(Self::CLUSTER).next_multiple_of(8);
+        let input = encode(&op.linear.input, loaded_rows, panel::ROW_BYTES)?;
         let weights = WeightTile::<Self>::tensor_maps(op, FEATURES, encode)?;
         let schedule = StreamK::new(op, [TOKENS, Self::DEPTH, Self::CLUSTER], multiprocessors, workspace);
-        Ok(Self { weights, input, op: *op, schedule })
+        Ok(Self { weights, input, op: *op, schedule, loaded_rows })
     }
 }
 
@@ -136,7 +139,7 @@ mod device {
                 for step in part.steps {
                     let (stage, row) = (producer.acquire(Self::BYTES), part.tile.col * FEATURES);
                     self.weights(stage, step).for_boxes(&self.op, 0, |part, address, col| {
-                        params.nth_tensor_map(part).load(address, Corner { row, col }, stage.full());
+                        params.nth_tensor_map(part).stream(address, Corner { row, col }, stage.full());
                     });
                 }
             });
@@ -147,12 +150,12 @@ mod device {
         /// Only the other producer thread calls it, within [`Self::run`], with the input's tensor map.
         #[inline(always)]
         unsafe fn load_tokens(&self, mut producer: Producer<Self>, input: Tma) {
-            let own = block_index() % Self::CLUSTER * (TOKENS / Self::CLUSTER);
+            let own = block_index() % Self::CLUSTER * self.loaded_rows;
             input.prefetch();
             wait_for_prior_grid();
             self.schedule.for_parts_of(block_index(), |part| {
                 for step in part.steps {
-                    let stage = producer.acquire(Self::INPUT_BYTES);
+                    let stage = producer.acquire(2 * Self::CLUSTER * self.loaded_rows * Self::DEPTH);
                     for index in 0..Self::DEPTH / panel::SIDE {
                         let col = step * Self::DEPTH + index * panel::SIDE;
                         let corner = Corner { row: part.tile.row * TOKENS + own, col };
@@ -182,6 +185,8 @@ mod device {
                     },
                 );
                 self.schedule.finish::<TOKENS>(&self.op, &part, warp, &mut sums);
+                // Unless the lanes meet here, the assembler takes the whole main loop for divergent.
+                sync_warp();
             });
         }
 

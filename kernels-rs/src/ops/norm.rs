@@ -203,6 +203,11 @@ impl Kernel for NormByBlock {
         run.input = run.input.known(DType::F32);
         run.finish::<Block>(run.statistics_by_block());
     }
+
+    #[inline(always)]
+    unsafe fn prefetch(&self) {
+        self.0.prefetch_by_block();
+    }
 }
 
 /// Sums a row in the order of [`SLOTS`], with a thread for each slot.

@@ -12,6 +12,9 @@ use super::driver;
 use super::errors::Explain;
 use crate::types::{Error, Result};
 
+/// The shared memory that keeps two blocks of a kernel off one of Hopper's multiprocessors.
+pub(super) const OVER_HALF_SHARED_BYTES: u32 = HALF_SHARED_BYTES + 1024;
+
 /// One compilation of the kernels.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Build {
@@ -75,7 +78,7 @@ impl Kernels {
         let module = Module::from_ptx(self.build.module_source(E::NAME).ok_or_else(missing)?, &[]).doing(&doing)?;
         let function = module.get_function(E::NAME).doing(&doing)?.to_raw();
         let limit = CUfunction_attribute::CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES;
-        let bytes = if E::TAKES_HALF && self.build == Build::Sm90a { HALF_SHARED_BYTES } else { E::SHARED_BYTES };
+        let bytes = if E::TAKES_HALF && self.build == Build::Sm90a { OVER_HALF_SHARED_BYTES } else { E::SHARED_BYTES };
         // SAFETY: the handle is of a live module.
         driver::check(unsafe { sys::cuFuncSetAttribute(function, limit, bytes as i32) }).doing(&doing)?;
         self.loaded.borrow_mut().insert(E::NAME, (function, module));

@@ -4,11 +4,20 @@ use cust::error::CudaResult;
 use tb_kernels::ops::{AnyLinear, GemvTma, StreamWgmma};
 use tb_kernels::{Entry, Fusion};
 
-use super::Cuda;
 use super::driver::tensor_map_of_width;
 use super::errors::Explain;
+use super::{Cuda, Start};
 use crate::backend::gpu::{Launcher, by_format};
-use crate::types::Result;
+use crate::types::{Matrix, Result};
+
+/// Whether an output has enough tokens for a GEMM, and fills enough of its waves of tiles to be faster than stream-K.
+fn suits_gemm(out: Matrix, multiprocessors: u32) -> bool {
+    /// The side of a tile, which takes two multiprocessors.
+    const SIDE: u64 = 256;
+    let tiles = out.rows.div_ceil(SIDE) * out.cols.div_ceil(SIDE);
+    let places = tiles.next_multiple_of(u64::from(multiprocessors / 2).max(1));
+    out.rows > SIDE && 5 * out.rows * out.cols >= 4 * places * SIDE * SIDE
+}
 
 impl Cuda {
     /// # Safety
@@ -18,17 +27,17 @@ impl Cuda {
         by_format!(op, |BITS, IS_SPARSE| {
             let plan = GemvTma::<BITS, IS_SPARSE>::new(op, fusion, self.multiprocessors, tensor_map_of_width)?;
             // SAFETY: the caller's contract, and the kernel is the one for this format.
-            Some(unsafe { self.launch_overlapping(plan) })
+            Some(unsafe { self.launch_overlapping(plan, Start::EarlyIfBeside) })
         })
     }
 
-    /// Launches the kernel with the narrowest tile that holds the tokens, unless a GEMM is faster for so many.
+    /// Launches the kernel with the narrowest tile that holds the tokens, unless a GEMM is faster.
     ///
     /// # Safety
     ///
     /// The contract of [`Launcher::launch_native_stream_k`] holds, and the build is Hopper's.
     pub(super) unsafe fn stream_k(&self, op: &AnyLinear) -> Option<Result<()>> {
-        if !op.scales.is_present() && op.linear.out.rows > if op.linear.indices.is_present() { 384 } else { 256 } {
+        if !op.scales.is_present() && suits_gemm(op.linear.out, self.multiprocessors) {
             return None;
         }
         macro_rules! narrowest {
@@ -38,7 +47,7 @@ impl Cuda {
                     $(if tokens <= $tokens && StreamWgmma::<BITS, IS_SPARSE, $tokens>::supports(op) {
                         let plan = StreamWgmma::<BITS, IS_SPARSE, $tokens>::new(op, count, self.workspace(), tensor_map_of_width);
                         // SAFETY: the caller's contract, and the kernel supports this layer.
-                        return Some(unsafe { self.launch_overlapping(plan) });
+                        return Some(unsafe { self.launch_overlapping(plan, Start::Early) });
                     })*
                     None
                 })
@@ -51,8 +60,8 @@ impl Cuda {
     ///
     /// The contract of [`Self::launch_entry`] holds for the plan, and before it waits for its predecessor the kernel
     /// reads only a layer's weights.
-    unsafe fn launch_overlapping<E: Entry>(&self, plan: CudaResult<E>) -> Result<()> {
+    unsafe fn launch_overlapping<E: Entry>(&self, plan: CudaResult<E>, start: Start) -> Result<()> {
         // SAFETY: the caller's contract, and kernels overlap only where none writes such weights.
-        unsafe { self.start(&plan.doing("planning a layer")?, self.overlaps.get()) }
+        unsafe { self.start(&plan.doing("planning a layer")?, start) }
     }
 }

@@ -23,7 +23,7 @@ use cust::{CudaFlags, sys};
 use errors::{Explain, describe};
 use graphs::Graphs;
 pub use kernels::Build;
-use kernels::Kernels;
+use kernels::{Kernels, OVER_HALF_SHARED_BYTES};
 use memory::CardMemory;
 use pinned::PinnedStaging;
 use tb_kernels::ops::{AnyLinear, AttentionPlan, Gemm, GemmPlan, GemmWgmma, LinearWgmma};
@@ -38,6 +38,17 @@ use crate::types::{Error, Result, human_bytes};
 const OLDEST_DRIVER: i32 = 12_000;
 /// The oldest driver that has the sparse `wgmma` of the Hopper build, and lets the kernels of a graph overlap.
 const HOPPER_DRIVER: i32 = 12_030;
+
+/// When a kernel starts, in a graph whose kernels may overlap.
+#[derive(Clone, Copy, PartialEq)]
+enum Start {
+    /// Once its predecessor has ended.
+    After,
+    /// Before that, even if it then leaves no half of a multiprocessor to the next kernel.
+    Early,
+    /// Before that, unless it takes half a multiprocessor and its predecessor has not left one.
+    EarlyIfBeside,
+}
 
 /// One card. It stays on the thread that opened it.
 pub struct Cuda {
@@ -160,14 +171,14 @@ impl Cuda {
     /// The arguments meet the contract of [`Kernel::run`], and any tensor maps among them describe live matrices.
     unsafe fn launch_entry<E: Entry>(&self, arguments: &E) -> Result<()> {
         // SAFETY: the caller meets the same contract.
-        unsafe { self.start(arguments, false) }
+        unsafe { self.start(arguments, Start::After) }
     }
 
     /// # Safety
     ///
-    /// The contract of [`Self::launch_entry`] holds, and a kernel that `may_overlap` its predecessor waits for it
+    /// The contract of [`Self::launch_entry`] holds, and a kernel that may overlap its predecessor waits for it
     /// before it touches memory.
-    unsafe fn start<E: Entry>(&self, arguments: &E, may_overlap: bool) -> Result<()> {
+    unsafe fn start<E: Entry>(&self, arguments: &E, start: Start) -> Result<()> {
         let blocks = match i32::try_from(arguments.blocks()) {
             Ok(0) => return Ok(()),
             Ok(blocks) => blocks as u32,
@@ -176,10 +187,16 @@ impl Cuda {
         let function = self.kernels.function::<E>()?;
         let mut pointers = [std::ptr::from_ref(arguments).cast_mut().cast::<c_void>()];
         // A block takes the first place that is free. After any other kernel, two blocks of such a one would end up on
-        // some multiprocessors and none on others, and so would those of all that follow it.
+        // some multiprocessors and none on others, and so would those of all that follow it. So it must then either wait,
+        // or ask for more than half.
         let takes_half = E::TAKES_HALF && self.overlaps.get() && blocks == self.multiprocessors;
-        let may_overlap = may_overlap & (self.left_half.replace(takes_half) || !takes_half);
-        let shared_bytes = if takes_half { HALF_SHARED_BYTES } else { E::SHARED_BYTES };
+        let may_overlap = start != Start::After && self.overlaps.get();
+        let (may_overlap, shared_bytes) = match (takes_half, self.left_half.get(), start) {
+            (false, ..) => (may_overlap, E::SHARED_BYTES),
+            (true, false, Start::Early) => (may_overlap, OVER_HALF_SHARED_BYTES),
+            (true, left_half, _) => (may_overlap && left_half, HALF_SHARED_BYTES),
+        };
+        self.left_half.set(takes_half && shared_bytes == HALF_SHARED_BYTES);
         let shape = driver::Launch { blocks, threads: E::THREADS, shared_bytes, may_overlap };
         // SAFETY: the entry takes this one struct, which the driver copies; the rest is the caller's contract.
         unsafe { driver::launch(function, shape, &self.stream, &mut pointers) }.doing(E::NAME)
@@ -232,7 +249,7 @@ impl Launcher for Cuda {
 
     unsafe fn launch<K: Kernel>(&self, kernel: &K) -> Result<()> {
         // SAFETY: the caller's contract, and every `Kernel` of the Hopper build waits for its predecessor.
-        unsafe { self.start(kernel, self.overlaps.get()) }
+        unsafe { self.start(kernel, Start::Early) }
     }
 
     unsafe fn launch_native(&self, op: &Op) -> Option<Result<()>> {
@@ -290,6 +307,7 @@ impl Device for Cuda {
     unsafe fn repeat(&self, ops: &Arc<[Op]>) -> Result<()> {
         self.graphs.launch(ops, &self.stream, |is_captured| {
             self.overlaps.set(is_captured && self.is_hopper() && gpu::keeps_its_weights(ops));
+            self.left_half.set(true);
             // SAFETY: the caller meets the same contract.
             let launched = unsafe { gpu::execute_all(self, ops) };
             self.overlaps.set(false);

@@ -4,6 +4,7 @@
 //! each by its gradient.
 
 use half::bf16;
+use rayon::prelude::*;
 use tb_kernels::ops::{Convert, Correlation};
 
 use crate::calibration::{TextSize, Windows};
@@ -123,5 +124,5 @@ impl Sensitivity {
 fn scaled(gram: &[f32], width: usize) -> Vec<u16> {
     let mean = gram.iter().step_by(width + 1).copied().map(f64::from).sum::<f64>() / width as f64;
     let scale = |value: f32| if mean.is_normal() { (f64::from(value) * STRENGTH / mean) as f32 } else { 0.0 };
-    gram.iter().map(|&value| bf16::from_f32(scale(value)).to_bits()).collect()
+    gram.par_iter().with_min_len(1 << 14).map(|&value| bf16::from_f32(scale(value)).to_bits()).collect()
 }
