@@ -25,7 +25,7 @@ const _: () = assert!(
 macro_rules! head_pipeline {
     (
         $(#[$doc:meta])* $name:ident: stages = $stages:expr, tokens = $tokens:expr, stages_at = $stages_at:expr,
-        barriers_at = $barriers_at:expr
+        barriers_at = $barriers_at:expr $(, every_lane_releases = $every_lane:literal)?
     ) => {
         $(#[$doc])*
         #[derive(Clone, Copy)]
@@ -38,6 +38,7 @@ macro_rules! head_pipeline {
             const BARRIERS_AT: u32 = $barriers_at;
             const CONSUMER_WARPS: u32 = $crate::flash_wgmma::CONSUMER_WARPS;
             const CLUSTER: u32 = 1;
+            $(const EVERY_LANE_RELEASES: bool = $every_lane;)?
         }
     };
 }

@@ -42,6 +42,8 @@ pub trait Pipeline: Copy {
 
     /// Warps whose first thread fills a part of each stage.
     const PRODUCER_WARPS: u32 = 1;
+    /// Whether each lane of a lone block releases a stage for itself. Otherwise one does so for its whole warp.
+    const EVERY_LANE_RELEASES: bool = false;
 
     /// The offset after the last stage.
     const STAGES_END: u32 = Self::STAGES_AT + Self::STAGES * Self::STAGE_BYTES;
@@ -59,6 +61,7 @@ pub const fn shared_bytes<P: Pipeline>() -> u32 {
         assert!(P::BARRIERS_AT.is_multiple_of(BARRIER_BYTES), "an mbarrier is aligned to its size");
         assert!(P::CONSUMER_WARPS.is_multiple_of(WARPGROUP_WARPS), "whole warpgroups issue `wgmma`");
         assert!(P::CLUSTER >= 1 && P::CLUSTER <= 8, "a portable cluster has at most eight blocks");
+        assert!(P::CLUSTER == 1 || !P::EVERY_LANE_RELEASES, "in a cluster, a lane releases for one block");
         P::BARRIERS_END
     }
 }
@@ -67,7 +70,7 @@ pub const fn shared_bytes<P: Pipeline>() -> u32 {
 mod roles {
     use core::marker::PhantomData;
 
-    use super::{BARRIER_BYTES, Pipeline};
+    use super::{BARRIER_BYTES, Pipeline, WARP};
     use crate::intrinsics::hopper::*;
     use crate::intrinsics::{lane, shared_base, sync_block, thread_index, uniform_warp};
     use crate::panel::Panel;
@@ -120,7 +123,9 @@ mod roles {
     pub unsafe fn init<P: Pipeline>() {
         for sequence in 0..P::STAGES {
             Stage::<P>::at(sequence).full().init(P::PRODUCER_WARPS);
-            Stage::<P>::at(sequence).empty().init(P::CLUSTER * P::CONSUMER_WARPS);
+            Stage::<P>::at(sequence)
+                .empty()
+                .init(P::CONSUMER_WARPS * if P::EVERY_LANE_RELEASES { WARP } else { P::CLUSTER });
         }
     }
 
@@ -211,7 +216,7 @@ mod roles {
         #[inline(always)]
         pub unsafe fn release<const PENDING: u32>(&self) {
             const { assert!(PENDING < P::STAGES, "the producer needs a stage that no consumer holds") };
-            if lane() < P::CLUSTER {
+            if P::EVERY_LANE_RELEASES || lane() < P::CLUSTER {
                 let empty = Stage::<P>::at(self.0.sequence - 1 - PENDING).empty();
                 if P::CLUSTER == 1 { empty.arrive() } else { empty.arrive_in(lane()) }
             }

@@ -38,8 +38,12 @@ head_pipeline!(
     Own: stages = if PANELS > 2 { 1 } else { 2 }, tokens = 2 * TOKENS, stages_at = 0,
     barriers_at = Ring::<PANELS>::STAGES_END + Ring::<PANELS>::STAGES * STATISTICS_BYTES
 );
-head_pipeline!(Ring: stages = if PANELS > 1 { 12 / PANELS as u32 } else { 8 }, tokens = SIDE,
-    stages_at = Own::<PANELS>::STAGES_END, barriers_at = pipeline::shared_bytes::<Own<PANELS>>());
+head_pipeline!(
+    /// The other side's tokens. Each lane reads their statistics itself, so each says when it has done so.
+    Ring: stages = if PANELS > 1 { 12 / PANELS as u32 } else { 8 }, tokens = SIDE,
+    stages_at = Own::<PANELS>::STAGES_END, barriers_at = pipeline::shared_bytes::<Own<PANELS>>(),
+    every_lane_releases = true
+);
 
 impl AttentionBackward {
     /// Whether [`BackwardWgmma`] computes it.
@@ -231,7 +235,6 @@ mod device {
                     let lse = [0, 8].map(|below| statistics(out).get(own_row + lane() / 4 + below));
                     of_rows = [lse, row_dots::<PANELS>([tokens.skip(PANELS as u32), out.panels()], own_row)];
                     store_by_row(&op.deltas, task.head, first + own_row, of_rows[1]);
-                    sync_warp();
                     ring.release::<1>();
                     ring.release::<0>();
                 }
@@ -319,7 +322,6 @@ mod device {
                 for_elements(|j, i| d_scores[j][i] *= weights[j][i]);
             }
             let needs_both = Self::HAS_D_SCORES && Self::SUMS_VALUES;
-            sync_warp();
             if !needs_both {
                 ring.release::<1>();
             }
