@@ -116,6 +116,8 @@ def transformers_rate(folder: str, work: list[Request], batch: int) -> float:
     from transformers import AutoModelForCausalLM
 
     device = "cuda" if torch.cuda.is_available() else "cpu"
+    # The baseline is faster without cuDNN's attention, since every step has a new length.
+    torch.backends.cuda.enable_cudnn_sdp(False)
     model = AutoModelForCausalLM.from_pretrained(folder, dtype=torch.bfloat16).to(device)
 
     def generate(part: list[Request]) -> None:
