@@ -36,7 +36,7 @@ pub struct Fallback {
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 #[non_exhaustive]
 pub struct StageReport {
-    /// `prune`, `tune`, `quantize`, `tune-quantized` or `distil`. It is empty in a report of version 0.3.
+    /// `prune`, `tune`, `quantize`, `tune-quantized`, `distil`, or `start` for the model that `recover` was given. It is empty in a report of version 0.3.
     #[serde(default, skip_serializing_if = "String::is_empty")]
     pub name: String,
     /// The effort that ends with this stage.

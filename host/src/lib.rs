@@ -57,7 +57,7 @@ mod commands;
 pub use commands::{
     BatchSpeed, BenchJob, Benchmark, Conversion, ConvertJob, DecodingSpeed, DeviceCheck, Diagnosis, EvalJob,
     FormatSpeed, GenerateJob, Generation, Rates, bench, chat, convert, diagnose, evaluate, generate, inspect, plan,
-    prune, quantize, verify,
+    prune, quantize, recover, verify,
 };
 #[cfg(feature = "serve")]
 pub use commands::{ServeJob, serve};

@@ -3,7 +3,7 @@
 from typing import TYPE_CHECKING, Any
 
 from ._arrays import PrunedLayer, TbFile, fisher_diagonal, fisher_scores, nm_mask, prune_layer, read_tb, write_tb
-from ._commands import convert, evaluate, generate, prune, quantize, verify
+from ._commands import convert, evaluate, generate, prune, quantize, recover, verify
 from ._native import VERSION
 from .errors import DeviceError, Error, ModelError, NumericalError, OutputError, TextError, UsageError
 
@@ -35,6 +35,7 @@ __all__ = [
     "prune",
     "prune_layer",
     "quantize",
+    "recover",
     "read_tb",
     "verify",
     "write_tb",

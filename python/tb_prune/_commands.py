@@ -78,6 +78,29 @@ def quantize(
     return _run(["quantize"], [], named | options, progress)
 
 
+def recover(
+    model: Path,
+    *,
+    teacher: Path,
+    output: Path | None = None,
+    minutes: float | None = None,
+    calibration: Path | Sequence[Path] | None = None,
+    device: str = "auto",
+    progress: bool | None = None,
+    **options: Value,
+) -> dict[str, Any]:
+    """Goes on training a pruned or quantized model from its dense original, and gives the report."""
+    named: dict[str, Value] = {
+        "model": model,
+        "teacher": teacher,
+        "output": output,
+        "minutes": minutes,
+        "calibration": calibration,
+        "device": device,
+    }
+    return _run(["recover"], [], named | options, progress)
+
+
 def evaluate(
     model: Path,
     text: Path | Sequence[Path],

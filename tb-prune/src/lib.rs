@@ -98,6 +98,7 @@ fn execute(arguments: Arguments, observer: &dyn Observer) -> Result<Answer> {
         }
         None => run_job(arguments.prune.shared.dry_run, arguments.prune.into())?,
         Some(Command::Quantize(flags)) => run_job(flags.shared.dry_run, (*flags).into())?,
+        Some(Command::Recover(flags)) => run_job(flags.shared.dry_run, (*flags).into())?,
         Some(Command::Eval(flags)) => both(host::evaluate(&flags.into(), observer)?, render::evaluation),
         Some(Command::Convert(flags)) => both(host::convert(&flags.into(), observer)?, render::conversion),
         Some(Command::Generate(flags)) if flags.prompt.is_none() => {

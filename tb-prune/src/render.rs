@@ -2,8 +2,8 @@
 
 use indicatif::{BinaryBytes, HumanCount};
 use tb_prune_host::{
-    Benchmark, Conversion, Diagnosis, Effort, Embeddings, Evaluation, Generation, Inspection, Plan, Report, Sparsity,
-    Verification,
+    Benchmark, Conversion, Diagnosis, Effort, Embeddings, Evaluation, Generation, Inspection, Method, Plan, Report,
+    Sparsity, Verification,
 };
 
 /// A dense model would otherwise fill the screen.
@@ -27,10 +27,15 @@ pub fn plan(plan: &Plan) -> Vec<String> {
     let order = if plan.reorders_channels { ", in a new order of MLP channels" } else { "" };
     let (layers, effort) = (plan.layers_to_prune, format!("with effort {}{distillation}", plan.effort));
     let mut lines = vec![format!("model    {}, {} parameters", plan.model, HumanCount(plan.parameters))];
-    if plan.sparsity != Sparsity::Dense {
+    lines.extend(plan.teacher.as_ref().map(|teacher| format!("teacher  {teacher}")));
+    let recovers = plan.method == Method::Recover;
+    if recovers {
+        let tuning = if plan.tuning.is_some_and(|own| own.epochs.is_some()) { "tuning, and then " } else { "" };
+        lines.push(format!("recover  {layers} layers of {}, by {tuning}distilling{distillation}", target(plan)));
+    } else if plan.sparsity != Sparsity::Dense {
         lines.push(format!("prune    {layers} layers to {}, by {} {effort}{order}", plan.sparsity, plan.method));
     }
-    lines.extend(plan.quantization.map(|own| {
+    lines.extend(plan.quantization.filter(|_| !recovers).map(|own| {
         let tables = if own.embeddings == Embeddings::Int8 { ", and the embeddings to int8" } else { "" };
         format!("quantize {layers} layers to {own}, by {} {effort}{tables}", own.method)
     }));
@@ -42,28 +47,41 @@ pub fn plan(plan: &Plan) -> Vec<String> {
     lines
 }
 
+/// Such as `2:4 and int4`.
+fn target(plan: &Plan) -> String {
+    let sparsity = (plan.sparsity != Sparsity::Dense).then(|| plan.sparsity.to_string());
+    Vec::from_iter(sparsity.into_iter().chain(plan.quantization.map(|own| own.weights.to_string()))).join(" and ")
+}
+
 pub fn dry_run(_: &Plan) -> Vec<String> {
     vec!["The job can run. Nothing was written.".into()]
 }
 
 pub fn report(report: &Report) -> Vec<String> {
     let (plan, seconds) = (&report.plan, report.seconds.get("total").unwrap_or(&0.0));
-    let (verb, target, result) = match (plan.sparsity, plan.quantization) {
-        (Sparsity::Dense, Some(own)) => ("Quantized", own.weights.to_string(), "quantized"),
-        (sparsity, Some(own)) => ("Pruned", format!("{sparsity} and {}", own.weights), "compressed"),
-        (sparsity, None) => ("Pruned", sparsity.to_string(), "pruned"),
+    let (verb, result) = match (plan.sparsity, plan.quantization) {
+        _ if plan.method == Method::Recover => ("Recovered", "recovered"),
+        (Sparsity::Dense, Some(_)) => ("Quantized", "quantized"),
+        (_, Some(_)) => ("Pruned", "compressed"),
+        (_, None) => ("Pruned", "pruned"),
     };
-    let layers = report.layers.len();
-    let mut lines = vec![format!("{verb} {layers} layers to {target} in {seconds:.1} s, and verified {}", plan.output)];
+    let (layers, link) = (report.layers.len(), if plan.method == Method::Recover { "of" } else { "to" });
+    let done = format!("{verb} {layers} layers {link} {} in {seconds:.1} s", target(plan));
+    let mut lines = vec![format!("{done}, and verified {}", plan.output)];
     if let Some((bits, sizes)) = report.bits_per_weight.zip(report.sizes).filter(|_| plan.quantization.is_some()) {
         let [source, output] = [sizes.source_bytes, sizes.output_bytes].map(BinaryBytes);
         lines.push(format!("Size: {output}, from {source}, with {bits:.2} bits for each weight of those layers"));
     }
     if let Some(applied) = report.applied_effort.filter(|&applied| applied != plan.effort) {
-        lines.push(format!("Effort applied: {applied}, not {}, because the rest did not help", plan.effort));
+        lines.push(match plan.method {
+            Method::Recover => "The distillation did not help, so the result is without it".into(),
+            _ => format!("Effort applied: {applied}, not {}, because the rest did not help", plan.effort),
+        });
     }
     if let (Some(dense), Some(pruned)) = (report.dense_perplexity, report.pruned_perplexity) {
-        lines.push(format!("Perplexity on held-out text: dense {dense:.2}, {result} {pruned:.2}"));
+        let start = report.stages.first().and_then(|stage| stage.perplexity).filter(|_| plan.method == Method::Recover);
+        let before = start.map_or(String::new(), |perplexity| format!(" at the start {perplexity:.2},"));
+        lines.push(format!("Perplexity on held-out text: dense {dense:.2},{before} {result} {pruned:.2}"));
     }
     if !plan.layers_left_dense.is_empty() {
         lines.push(format!("Linear layers left dense: {}", plan.layers_left_dense.len()));

@@ -17,6 +17,7 @@ mod packed;
 mod prune;
 mod quantize;
 mod quantized_files;
+mod recover;
 mod report;
 #[cfg(unix)]
 mod resume;

@@ -85,6 +85,31 @@ fn a_job_that_also_quantizes_gives_the_same_bytes_wherever_it_is_stopped() {
 }
 
 #[test]
+fn a_recovery_goes_on_where_it_was_in_its_files_unless_they_or_the_teacher_have_changed() {
+    let sandbox = Sandbox::new();
+    sandbox.succeed("--model tiny --method magnitude");
+    let command = "recover --model tiny-2of4 --teacher tiny --calibration text.jsonl --samples 16 --seq-len 64";
+    let command = format!("{command} --distill-tokens 16000");
+    sandbox.succeed(&format!("{command} --output whole"));
+    let mut job = Job::default();
+    [job.model, job.teacher, job.output] = ["tiny-2of4", "tiny", "out"].map(|name| Some(sandbox.path(name)));
+    (job.samples, job.seq_len, job.calibration) = (Some(16), Some(64), vec![sandbox.path("text.jsonl")]);
+    job.tuning.distill_tokens = Some(16_000);
+    let stopper = Stopper { words: "distilled on 9216", log: Mutex::default() };
+    assert!(matches!(tb_prune_host::recover(&job, &stopper), Err(Error::Cancelled)));
+
+    let (resume, text) = (format!("{command} --output out --resume"), sandbox.read("text.jsonl"));
+    let rows = Vec::from_iter(text.split_inclusive(|&byte| byte == b'\n'));
+    sandbox.write("text.jsonl", [&rows[..20], &rows[21..]].concat().concat());
+    sandbox.fail(&resume, 1, &["text has changed"]);
+    sandbox.write("text.jsonl", &text);
+    sandbox.succeed("convert tiny other --format hf --dtype f32");
+    sandbox.fail(&format!("{resume} --teacher other"), 1, &["another model"]);
+    sandbox.succeed(&resume);
+    assert!(sandbox.read("out/model.safetensors") == sandbox.read("whole/model.safetensors"));
+}
+
+#[test]
 fn a_job_that_is_stopped_in_every_stage_gives_the_bytes_of_an_unbroken_one() {
     let sandbox = Sandbox::new();
     // f16 rounds weights differently from the device, which a resumed job must not notice.
@@ -272,6 +297,6 @@ fn takes_up_the_fixture(version: u32) {
     assert!(log.contains("resuming after 2 stages") && !log.contains("distilled on 5120 "), "{log}");
     // Weights that were read back wrongly would be far from the dense model.
     let report: serde_json::Value = serde_json::from_str(&report).unwrap();
-    assert!(report["distilled_tokens"] == 16_064 && number(&report["stages"][2]["kl_divergence"]) < 0.01, "{report}");
+    assert!(report["distilled_tokens"] == 16_000 && number(&report["stages"][2]["kl_divergence"]) < 0.01, "{report}");
     assert_eq!(sandbox.json("verify out")["layers"], 1);
 }

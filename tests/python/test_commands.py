@@ -22,6 +22,8 @@ def test_they_give_what_the_program_prints(quick):
     assert tb_prune.evaluate(quick["output"], quick["calibration"], windows=2) == printed
     tb_prune.convert(quick["output"], quick["output"] / "../small", format="packed")
     assert tb_prune.generate(quick["output"] / "../small", "-Once", max_tokens=3)["sparse_layers"] > 0
+    again = quick | {"output": quick["output"] / "../again", "epochs": 1, "distill_tokens": 512}
+    assert tb_prune.recover(quick["output"], teacher=BUILT_IN, **again)["kl"] < report["kl"]
 
 
 @pytest.mark.parametrize(

@@ -3,6 +3,8 @@
 mod windows;
 
 mod own_text;
+mod stream;
 
 pub use own_text::{OwnText, TextSampler};
+pub use stream::TextStream;
 pub use windows::{Split, TextBudget, TextSize, Windows};

@@ -105,7 +105,7 @@ impl Windows {
     ) -> Result<Split<Self>> {
         let wanted = budget.calibration.saturating_add(budget.held_out).saturating_mul(budget.seq_len);
         let mut tokens = model.tokenizer()?.pack(&mut corpus, model.spec.end_token, wanted)?;
-        let (path, found) = (corpus.name(), tokens.len() as u64);
+        let (path, found) = (corpus.name(), wanted.min(tokens.len() as u64));
         if found < FEWEST_TOKENS.min(wanted) {
             return Err(Error::Text(format!(
                 "{path} has {found} tokens, too few to calibrate on; give at least a few pages"
@@ -134,6 +134,13 @@ impl Windows {
     pub fn split(mut self, calibration: u64) -> Split<Self> {
         let held_out = Self { tokens: self.tokens.split_off((calibration * self.seq_len) as usize), ..self };
         Split { calibration: self, held_out }
+    }
+
+    /// The same windows in a random order.
+    pub fn shuffled(&self, seed: u64) -> Self {
+        let mut windows = Vec::from_iter(self.iter());
+        fastrand::Rng::with_seed(seed).shuffle(&mut windows);
+        Self { tokens: windows.concat(), seq_len: self.seq_len }
     }
 
     pub fn size(&self) -> TextSize {

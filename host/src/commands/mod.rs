@@ -22,6 +22,6 @@ pub use doctor::{DeviceCheck, Diagnosis, diagnose};
 pub use evaluate::{EvalJob, evaluate};
 pub use examine::{inspect, verify};
 pub use generate::{GenerateJob, Generation, chat, generate};
-pub use prune::{plan, prune, quantize};
+pub use prune::{plan, prune, quantize, recover};
 #[cfg(feature = "serve")]
 pub use serve::{ServeJob, serve};

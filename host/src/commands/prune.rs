@@ -6,7 +6,7 @@ use crate::device::Engine;
 use crate::job::{Inputs, Job, MockJob, PlannedJob, Recipe};
 use crate::journal::Journal;
 use crate::report::Report;
-use crate::types::{Event, Observer, Plan, Result, Sparsity};
+use crate::types::{Event, Method, Observer, Plan, Result, Sparsity};
 
 /// Prunes a model, and quantizes it if [`Job::weights`] is set. On any failure there is no output, and an earlier one is untouched.
 ///
@@ -22,6 +22,12 @@ pub fn prune(job: &Job, observer: &dyn Observer) -> Result<Report> {
 /// zeros of an N:M model. To [`plan`] it, set that sparsity to [`Sparsity::Dense`].
 pub fn quantize(job: &Job, observer: &dyn Observer) -> Result<Report> {
     prune(&Job { sparsity: Sparsity::Dense, ..job.clone() }, observer)
+}
+
+/// Goes on training a pruned or quantized model from its [`Job::teacher`], on the files of [`Job::calibration`] or else on
+/// the teacher's own text. It keeps the model's pattern and types. To [`plan`] it, set the method to [`Method::Recover`].
+pub fn recover(job: &Job, observer: &dyn Observer) -> Result<Report> {
+    prune(&Job { method: Some(Method::Recover), ..job.clone() }, observer)
 }
 
 /// Checks a job's inputs and gives its plan, but computes and writes nothing.

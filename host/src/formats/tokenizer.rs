@@ -123,7 +123,8 @@ impl Tokenizer {
             .collect()
     }
 
-    /// Tokenizes each document on its own, puts `end` after each, and returns up to `limit` tokens.
+    /// Tokenizes each document on its own, puts `end` after each, until there are `limit` tokens. What it has read
+    /// beyond those comes too, so that another call can go on from there.
     pub fn pack(&self, corpus: &mut Corpus, end: Option<u32>, limit: u64) -> Result<Vec<u32>> {
         let (mut tokens, mut opens_document, mut has_more) = (Vec::new(), true, true);
         while has_more && (tokens.len() as u64) < limit {
@@ -157,7 +158,6 @@ impl Tokenizer {
                 tokens.extend(end.filter(|_| opens_document));
             }
         }
-        tokens.truncate(limit as usize);
         Ok(tokens)
     }
 

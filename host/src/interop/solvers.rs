@@ -58,8 +58,8 @@ impl BorrowedCall<'_, 2> {
         require(&[
             ((gram.rows, gram.cols, gram.dtype) == (weights.cols, weights.cols, DType::F32), &square),
             (
-                !matches!(method, Method::Gptq | Method::Rtn),
-                "gptq and rtn prune nothing; use admm, sparsegpt, wanda or magnitude",
+                !matches!(method, Method::Gptq | Method::Rtn | Method::Recover),
+                "gptq, rtn and recover prune nothing; use admm, sparsegpt, wanda or magnitude",
             ),
             (method != Method::Ehap, "ehap needs gradients; use admm, sparsegpt, wanda or magnitude"),
         ])?;

@@ -14,6 +14,7 @@ impl Job {
         // Every struct is taken apart whole, so that a new setting cannot be forgotten.
         let Self {
             model,
+            teacher,
             mock_size,
             sparsity,
             weights,
@@ -43,12 +44,16 @@ impl Job {
             force: _,
             resume: _,
         } = self;
-        let mut line = Line(if self.only_quantizes() { "tb-prune quantize" } else { "tb-prune" }.into());
-        line.names("model", model).values("mock-size", mock_size);
-        line.values("sparsity", (!self.only_quantizes()).then_some(sparsity)).values("weights", weights);
+        let subcommand =
+            [(self.only_quantizes(), " quantize"), (self.recovers(), " recover")].into_iter().find(|own| own.0);
+        let mut line = Line(format!("tb-prune{}", subcommand.map_or("", |own| own.1)));
+        line.names("model", model).names("teacher", teacher).values("mock-size", mock_size);
+        line.values("sparsity", subcommand.is_none().then_some(sparsity)).values("weights", weights);
         line.values("group-size", group_size).values("embeddings", embeddings);
         line.switch("positive-scales", *positive_scales);
-        line.values("method", method).values("effort", effort).switch("keep-order", *keep_order);
+        line.values("method", method.filter(|_| !self.recovers()))
+            .values("effort", effort)
+            .switch("keep-order", *keep_order);
         line.names("calibration", calibration).names("text-field", text_field);
         line.names("save-calibration", save_calibration).values("samples", samples).values("seq-len", seq_len);
         line.names("include", include).names("exclude", exclude).names("fisher", fisher).values("seed", [seed]);

@@ -2,7 +2,7 @@
 
 use super::inputs::Inputs;
 use super::settings::Job;
-use crate::formats::Tensor;
+use crate::formats::{Checkpoint, Tensor};
 use crate::journal::Journal;
 use crate::model::Model;
 use crate::stages::Selection;
@@ -63,6 +63,21 @@ pub fn choose_grids<'a>(
     let positive_scales = job.positive_scales || weights == WeightType::Fp8;
     let super_blocks = selection.quantized().any(|(_, grid)| grid.super_blocks);
     Ok(Some(Quantization { weights, group_size, super_blocks, embeddings, positive_scales, method }))
+}
+
+/// How a model's chosen layers are quantized already, if they are, going by the first of them.
+pub fn found_quantization(checkpoint: &Checkpoint, selection: &Selection) -> Option<Quantization> {
+    let Grid { weights, group_size, .. } = selection.chosen.iter().find_map(|tensor| tensor.grid())?;
+    let has_tables = selection.quantized().any(|(tensor, _)| !tensor.is_block_linear());
+    let mut layers = selection.quantized().filter(|(tensor, _)| tensor.is_block_linear());
+    Some(Quantization {
+        weights,
+        group_size: (weights != WeightType::Fp8).then_some(group_size),
+        super_blocks: selection.quantized().any(|(_, grid)| grid.super_blocks),
+        embeddings: if has_tables { Embeddings::Int8 } else { Embeddings::Keep },
+        positive_scales: layers.all(|(tensor, _)| checkpoint.all_scales(tensor, |scale| scale >= 0.0)),
+        method: Method::Recover,
+    })
 }
 
 fn objection(tensor: &Tensor, grid: Grid) -> Option<String> {

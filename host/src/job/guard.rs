@@ -68,7 +68,7 @@ impl<'a> Guard<'a> {
     pub fn approves(
         &self,
         engine: &Engine,
-        StageInfo { name, effort, is_repair, .. }: StageInfo,
+        info @ StageInfo { name, effort, is_repair, .. }: StageInfo,
         draft: &Checkpoint,
         held_out: &Windows,
         journal: &mut Journal,
@@ -105,7 +105,7 @@ impl<'a> Guard<'a> {
             100.0 * broken_share
         );
         if stage.kept {
-            journal.observer.say(Level::Info, format!("after {effort}: {figures}"));
+            journal.observer.say(Level::Info, format!("{}: {figures}", info.moment()));
         } else {
             journal.fall_back(
                 &format!("effort {effort}"),

@@ -6,19 +6,21 @@ use super::output::Output;
 use super::settings::Job;
 use super::validate::validate;
 use crate::formats::{Checkpoint, Source, has_extension, local_text_files};
+use crate::report::Report;
 use crate::stages::format_of_output;
 use crate::types::{Format, Observer, Result, require};
 
-/// A job's model and Fisher diagonals, and its output.
+/// A job's model, teacher and Fisher diagonals, and its output.
 pub struct Inputs {
     pub source: Source,
     pub checkpoint: Checkpoint,
+    pub teacher: Option<(Source, Checkpoint)>,
     pub fishers: Option<Checkpoint>,
     pub output: Output,
 }
 
 impl Inputs {
-    /// A dry run downloads only the headers of the weights.
+    /// A dry run downloads only the headers of the weights, unless their zeros decide the plan.
     pub fn open(job: &Job, is_dry_run: bool, observer: &dyn Observer) -> Result<Self> {
         // What is quick to refuse comes before any download.
         validate(job)?;
@@ -32,14 +34,44 @@ impl Inputs {
         local_text_files(&job.calibration)?;
         let fishers = job.fisher.as_deref().map(Checkpoint::open).transpose()?;
 
-        let find = if is_dry_run { Source::find_for_planning } else { Source::find };
-        let source = job.model.as_ref().map_or_else(Source::built_in, |name| find(name, observer))?;
-        let mut checkpoint = Checkpoint::open(&source.path)?;
-        checkpoint.is_outline = !source.has_values();
-        let for_one_file = if job.quantizes() { Format::Packed } else { Format::Tb };
-        let format = named.unwrap_or(if is_lone_file(&source) { for_one_file } else { Format::Hf });
-        let output = Output::choose(job, format, &source, &checkpoint)?;
-        Ok(Self { source, checkpoint, fishers, output })
+        let find = |name: &Path, needs_values: bool| match is_dry_run && !needs_values {
+            true => Source::find_for_planning(name, observer),
+            false => Source::find(name, observer),
+        };
+        let (source, checkpoint) =
+            open(job.model.as_ref().map_or_else(Source::built_in, |name| find(name, job.recovers()))?)?;
+        let teacher = job.teacher.as_ref().map(|name| open(find(name, false)?)).transpose()?;
+        let format = named.unwrap_or_else(|| usual_format(job, &source, &checkpoint));
+        let models = [&checkpoint].into_iter().chain(teacher.iter().map(|(_, own)| own));
+        let output = Output::choose(job, format, &source, models.flat_map(Checkpoint::files).collect())?;
+        Ok(Self { source, checkpoint, teacher, fishers, output })
+    }
+
+    /// The report of the job that made the model, if there is one.
+    pub fn earlier_report(&self) -> Option<Report> {
+        Report::load(self.checkpoint.location()).ok()
+    }
+
+    /// The model that the result should equal.
+    pub fn dense(&self) -> &Checkpoint {
+        self.teacher.as_ref().map_or(&self.checkpoint, |(_, teacher)| teacher)
+    }
+}
+
+fn open(source: Source) -> Result<(Source, Checkpoint)> {
+    let mut checkpoint = Checkpoint::open(&source.path)?;
+    checkpoint.is_outline = !source.has_values();
+    Ok((source, checkpoint))
+}
+
+fn usual_format(job: &Job, source: &Source, checkpoint: &Checkpoint) -> Format {
+    match job.recovers() {
+        true if checkpoint.is_gguf() => Format::Gguf,
+        true if checkpoint.is_packed() => Format::Packed,
+        true if checkpoint.is_tensorbit() => Format::Tb,
+        false if is_lone_file(source) && job.quantizes() => Format::Packed,
+        false if is_lone_file(source) => Format::Tb,
+        _ => Format::Hf,
     }
 }
 

@@ -47,6 +47,7 @@ impl<'a> Layout<'a> {
             selection: &recipe.selection,
             fishers: recipe.inputs.fishers.as_ref(),
             text: text.sizes(),
+            files: (&recipe.job.calibration, recipe.job.text_field.as_deref()),
             seed: recipe.job.seed,
         };
         let mut stages = Vec::new();

@@ -45,6 +45,7 @@ impl<'a> MockJob<'a> {
             Destination::check(&output, Replace::model_if(job.force || is_lone_tb(&output)), job.model.as_slice())?;
         let plan = Plan {
             model: "mock".into(),
+            teacher: None,
             output: output.display().to_string(),
             format: Format::Tb,
             device: "cpu".into(),

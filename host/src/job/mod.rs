@@ -16,6 +16,7 @@ mod inputs;
 mod mock;
 
 mod grids;
+mod teacher;
 
 mod recipe;
 

@@ -4,7 +4,7 @@ use std::path::{Path, PathBuf};
 
 use super::settings::Job;
 use crate::formats::{
-    BUILT_IN, BUNDLE, Checkpoint, Destination, Replace, SIDE_FILES, Source, has_extension, is_tb_file, local_text_files,
+    BUILT_IN, BUNDLE, Destination, Replace, SIDE_FILES, Source, has_extension, is_tb_file, local_text_files,
 };
 use crate::report::Report;
 use crate::stages::format_of_output;
@@ -22,20 +22,17 @@ pub struct Output {
 }
 
 impl Output {
-    /// Names the output, and refuses a path that it may not take.
-    pub fn choose(job: &Job, format: Format, source: &Source, checkpoint: &Checkpoint) -> Result<Self> {
+    /// Names the output, and refuses a path that it may not take, such as one of the models' files.
+    pub fn choose(job: &Job, format: Format, source: &Source, model_files: Vec<PathBuf>) -> Result<Self> {
         let usual = || match format {
             Format::Tb => TB_OUTPUT.into(),
             Format::Hf | Format::Packed | Format::Gguf => {
-                let sparsity = (!job.only_quantizes()).then(|| job.sparsity.to_string().replace(':', "of"));
-                let words = [Some(source.stem.clone()), sparsity, job.weight_type(format).map(|own| own.to_string())];
-                let name = Vec::from_iter(words.into_iter().flatten()).join("-");
+                let name = usual_name(job, format, source);
                 (name + if format == Format::Gguf { ".gguf" } else { "" }).into()
             }
         };
         let path = job.output.clone().unwrap_or_else(usual);
-        let inputs: Vec<_> = checkpoint
-            .files()
+        let inputs: Vec<_> = model_files
             .into_iter()
             .chain(local_text_files(&job.calibration)?)
             .chain([&job.fisher, &job.save_calibration].into_iter().flatten().cloned())
@@ -57,6 +54,17 @@ impl Output {
         }
         Ok(Self { path, format, destination })
     }
+}
+
+/// The model's name, and then what the job does to it.
+fn usual_name(job: &Job, format: Format, source: &Source) -> String {
+    if job.recovers() {
+        let of_file = source.path.file_stem().filter(|_| source.path.is_file() && has_extension(&source.path, "gguf"));
+        return format!("{}-recovered", of_file.map_or(source.stem.as_str().into(), |stem| stem.to_string_lossy()));
+    }
+    let sparsity = (!job.only_quantizes()).then(|| job.sparsity.to_string().replace(':', "of"));
+    let words = [Some(source.stem.clone()), sparsity, job.weight_type(format).map(|own| own.to_string())];
+    Vec::from_iter(words.into_iter().flatten()).join("-")
 }
 
 /// Whether a path is one `.tb` file, as the mock job writes.

@@ -80,7 +80,7 @@ impl<'a> PlannedJob<'a> {
     fn identity(&self) -> Identity {
         let Recipe { job, inputs, machine, selection, stages, .. } = self.recipe;
         Identity {
-            model: inputs.checkpoint.digest(),
+            model: inputs.checkpoint.digest() + &inputs.teacher.as_ref().map_or(String::new(), |(_, own)| own.digest()),
             text: self.text.digest(),
             fisher: inputs.fishers.as_ref().map(Checkpoint::digest),
             layers: selection.chosen.iter().map(|tensor| tensor.name.clone()).collect(),
@@ -118,6 +118,7 @@ impl<'a> PlannedJob<'a> {
     ) -> Result<Report> {
         let Recipe { job, inputs, machine, model, selection, .. } = self.recipe;
         require_finite(&inputs.checkpoint)?;
+        inputs.teacher.iter().try_for_each(|(_, teacher)| require_finite(teacher))?;
         self.allocate(engine, &mut journal)?;
         journal.lap("open");
         let text = self.take_windows(engine, &mut resume, &mut journal)?;
@@ -145,11 +146,11 @@ impl<'a> PlannedJob<'a> {
         let observer = journal.observer;
         Guard::report_collapse(&mut journal);
         let mut report = Report::new(self.plan, journal.results);
-        report.hub_model = inputs.source.hub_name.clone();
+        report.hub_model = inputs.teacher.as_ref().map_or(&inputs.source, |(teacher, _)| teacher).hub_name.clone();
         report.text_hash = (!text.held_out.tokens.is_empty()).then(|| text.hash());
         report.job_hash = Some(job_hash);
         report.command = Some(job.command(&report.plan, machine.tier, report.distilled_tokens));
-        report.measure(Sizes::stored(&inputs.checkpoint), &Checkpoint::open(&result)?, pattern_of);
+        report.measure(Sizes::stored(inputs.dense()), &Checkpoint::open(&result)?, pattern_of);
         observer.stop_if_cancelled()?;
         report.commit(staged, &result, None, observer).map(|()| report)
     }
@@ -182,7 +183,7 @@ impl<'a> PlannedJob<'a> {
             self.layout.own_text.as_ref().zip(self.text_sampler.as_ref()),
         ) {
             (Text::Own { saved, .. }, Some((plan, sampler))) => {
-                let windows = plan.obtain(engine, &self.recipe.inputs.checkpoint, sampler, resume, journal)?;
+                let windows = plan.obtain(engine, self.recipe.inputs.dense(), sampler, resume, journal)?;
                 saved.map_or(Ok(()), |destination| own_text::save(&windows, sampler, destination)).map(|()| windows)
             }
             (Text::Read(windows), _) => Ok(windows),
@@ -196,11 +197,12 @@ fn describe(recipe: &Recipe, text: &Text, peak_device_bytes: u64) -> Plan {
     let (Recipe { job, inputs, machine, selection, prune, .. }, sizes) = (recipe, text.sizes());
     Plan {
         model: inputs.source.label.clone(),
+        teacher: inputs.teacher.as_ref().map(|(teacher, _)| teacher.label.clone()),
         output: inputs.output.path.display().to_string(),
         format: inputs.output.format,
         device: machine.device.id.clone(),
         device_name: machine.device.name.clone(),
-        sparsity: job.sparsity,
+        sparsity: selection.sparsity,
         quantization: recipe.quantization,
         method: recipe.method,
         ehap: prune.and_then(|own| own.ehap),

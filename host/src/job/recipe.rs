@@ -1,24 +1,26 @@
 //! From what a job asks for to what will be done: its defaults, the tensors to change and the list of stages.
 
-use super::grids::choose_grids;
+use super::grids::{choose_grids, found_quantization};
 use super::inputs::{Inputs, is_lone_file};
 use super::machine::Machine;
 use super::settings::Job;
-use super::validate::validate;
+use super::teacher::{note_missing_teacher, teacher};
+use super::validate::{ONLY_ADAM_ROUNDS, validate};
+use crate::formats::Tensor;
 use crate::journal::Journal;
 use crate::model::{Model, OperatorSpec};
-use crate::stages::{Distil, Prune, Quantize, Selection, Stage, TextNeed, Tune, note_losses};
-use crate::types::{Effort, Method, Quantization, Result, TuningSettings, require};
+use crate::stages::{Distil, Prune, Quantize, Selection, Stage, Start, TextNeed, Tune, note_losses};
+use crate::types::{Effort, Method, Optimizer, Quantization, Result, Sparsity, TuningSettings, require};
 
 /// What a job will do, with every default resolved.
 pub struct Recipe<'a> {
     pub job: &'a Job,
     pub inputs: &'a Inputs,
     pub machine: Machine,
-    /// The source, unless it cannot be run and need not be.
+    /// The teacher, or else the source, unless that cannot be run and need not be.
     pub model: Option<Model<'a>>,
     pub selection: Selection<'a>,
-    /// The pruning stage, unless the job only quantizes.
+    /// The pruning stage, unless the job only quantizes or recovers.
     pub prune: Option<Prune>,
     pub quantization: Option<Quantization>,
     /// The method of the first stage.
@@ -33,7 +35,11 @@ pub struct Recipe<'a> {
 impl<'a> Recipe<'a> {
     pub fn new(job: &'a Job, inputs: &'a Inputs, machine: Machine, journal: &mut Journal) -> Result<Self> {
         let (method, target) = validate(job)?;
-        let (model, method) = runnable_model(job, inputs, method, journal)?;
+        let (model, method) = match teacher(inputs)? {
+            Some(teacher) if job.recovers() => return Self::of_recovery(job, inputs, machine, teacher, journal),
+            Some(teacher) => (Some(teacher), method),
+            None => runnable_model(job, inputs, method, journal)?,
+        };
         // A method that is named is the published one, with nothing added.
         let is_default = matches!(method, Method::Admm | Method::Gptq) && job.method.is_none();
         let sets_tuning = job.tuning != TuningSettings::default();
@@ -55,22 +61,74 @@ impl<'a> Recipe<'a> {
         });
 
         let mut selection = Selection::new(&inputs.checkpoint, job.sparsity, &job.include, &job.exclude, journal)?;
+        if model.is_some() {
+            note_missing_teacher(inputs, &selection, journal);
+        }
         let rounder = if model.is_some() && method != Method::Rtn { Method::Gptq } else { Method::Rtn };
         let quantization = choose_grids(job, inputs, model.as_ref(), rounder, &mut selection, journal)?;
         job.storage.check(inputs.output.format, &inputs.checkpoint, |tensor| selection.grid(&tensor.name))?;
         let quantize =
             quantization.map(|quantization| Quantize { quantization, weights_sinks: job.method != Some(Method::Gptq) });
         let stages = stages(prune, quantize, tuning, effort);
-        note_losses(&inputs.checkpoint, inputs.output.format, journal);
+        let recipe =
+            Self { job, inputs, machine, model, selection, prune, quantization, method, effort, tuning, stages };
+        Ok(recipe.opened(journal))
+    }
+
+    /// A job that goes on training a pruned or quantized model. It tunes the blocks first, unless that has been done.
+    fn of_recovery(
+        job: &'a Job,
+        inputs: &'a Inputs,
+        machine: Machine,
+        teacher: Model<'a>,
+        journal: &mut Journal,
+    ) -> Result<Self> {
+        let selection = Selection::of_compressed(&inputs.checkpoint)?;
+        let is_tuned = inputs.earlier_report().is_some_and(|report| report.applied_effort > Some(Effort::Fast));
+        let epochs = job.tuning.epochs.or((!is_tuned).then(|| Tune::usual_epochs(&teacher.spec)));
+        let tuning = TuningSettings { epochs, ..job.tuning };
+        let quantization = found_quantization(&inputs.checkpoint, &selection);
+        let is_quantized = quantization.is_some();
+        require(&[(!is_quantized || tuning.optimizer == Optimizer::Adam, ONLY_ADAM_ROUNDS)])?;
+        job.storage.check(inputs.output.format, &inputs.checkpoint, Tensor::grid)?;
+        let distil = Distil {
+            tuning,
+            weights: quantization.map(|own| own.weights),
+            is_pruned: selection.sparsity != Sparsity::Dense,
+            reads_files: !job.calibration.is_empty(),
+        };
+        let tune = tuning.epochs.map(|_| boxed(Tune { tuning, is_quantized }));
+        let recipe = Self {
+            stages: [Some(boxed(Start { is_quantized })), tune, Some(boxed(distil))].into_iter().flatten().collect(),
+            model: Some(teacher),
+            prune: None,
+            method: Method::Recover,
+            effort: Effort::Max,
+            tuning: Some(tuning),
+            job,
+            inputs,
+            machine,
+            selection,
+            quantization,
+        };
+        Ok(recipe.opened(journal))
+    }
+
+    fn opened(self, journal: &mut Journal) -> Self {
+        note_losses(&self.inputs.checkpoint, self.inputs.output.format, journal);
         journal.count_repeats();
         journal.lap("open");
-        Ok(Self { job, inputs, machine, model, selection, prune, quantization, method, effort, tuning, stages })
+        self
     }
 
     /// The most that any stage needs.
     pub fn text_need(&self) -> TextNeed {
         self.stages.iter().map(|stage| stage.info().text).fold(TextNeed::None, Ord::max)
     }
+}
+
+fn boxed(stage: impl Stage + 'static) -> Box<dyn Stage> {
+    Box::new(stage)
 }
 
 /// A job that prunes and quantizes tunes twice: first with the masks free to move, and then through the rounding.
@@ -80,12 +138,9 @@ fn stages(
     tuning: Option<TuningSettings>,
     effort: Effort,
 ) -> Vec<Box<dyn Stage>> {
-    fn boxed(stage: impl Stage + 'static) -> Box<dyn Stage> {
-        Box::new(stage)
-    }
     let tune = |is_quantized| tuning.map(|tuning| boxed(Tune { tuning, is_quantized }));
     let weights = quantize.map(|own| own.quantization.weights);
-    let distil = |tuning| boxed(Distil { tuning, weights, is_pruned: prune.is_some() });
+    let distil = |tuning| boxed(Distil { tuning, weights, is_pruned: prune.is_some(), reads_files: false });
     let stages = [
         prune.map(boxed),
         prune.and_then(|_| tune(false)),

@@ -16,7 +16,7 @@ const VERSION: u64 = 2;
 /// All that decides the bytes of a job's drafts: what its stages get as inputs, and each stage's own settings.
 #[derive(Serialize)]
 pub struct Identity {
-    /// A hash of the source.
+    /// A hash of the source, and then that of any teacher.
     pub model: String,
     /// A hash of the text, or a word if it is the model's own or there is none.
     pub text: String,

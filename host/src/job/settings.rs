@@ -14,6 +14,9 @@ use crate::types::{
 pub struct Job {
     /// A folder, a `.safetensors` file, a shard index, or a hub name (`org/name[@revision]`).
     pub model: Option<PathBuf>,
+    /// The dense model that `model` was made from, named in the same way. It then takes the place of `model` in writing
+    /// the text, in tuning and distillation, and in the scores.
+    pub teacher: Option<PathBuf>,
     /// Prunes tensorbit-core's mock tensor of this size instead, into one `.tb` file.
     pub mock_size: Option<u64>,
     /// The pattern, or the share to remove.
@@ -78,7 +81,11 @@ pub struct Job {
 
 impl Job {
     pub(super) fn only_quantizes(&self) -> bool {
-        self.sparsity == Sparsity::Dense
+        self.sparsity == Sparsity::Dense && !self.recovers()
+    }
+
+    pub(super) fn recovers(&self) -> bool {
+        self.method == Some(Method::Recover)
     }
 
     /// The type that it quantizes to, if it does, given its output's format.

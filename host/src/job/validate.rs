@@ -3,12 +3,15 @@
 use super::settings::Job;
 use crate::formats::has_extension;
 use crate::solvers::PruneTarget;
-use crate::types::{Effort, Format, Grid, Method, Optimizer, Result, TuningSettings, WeightType, require};
+use crate::types::{Effort, Format, Grid, Method, Optimizer, Result, Sparsity, TuningSettings, WeightType, require};
+
+pub const ONLY_ADAM_ROUNDS: &str = "only --optimizer adam trains through the rounding";
 
 /// Gives the method that a valid job names or implies, and the target of its first round.
 pub fn validate(job: &Job) -> Result<(Method, PruneTarget)> {
+    validate_teacher(job)?;
     let target = PruneTarget {
-        sparsity: if job.only_quantizes() { job.sparsity } else { job.sparsity.checked()? },
+        sparsity: if job.sparsity == Sparsity::Dense { job.sparsity } else { job.sparsity.checked()? },
         round: 1,
         ehap: job.ehap.unwrap_or_default(),
         coring: job.coring.unwrap_or_default(),
@@ -16,7 +19,7 @@ pub fn validate(job: &Job) -> Result<(Method, PruneTarget)> {
     target.ehap.check()?;
     job.tuning.check()?;
     validate_quantization(job)?;
-    let is_structured = job.sparsity.pattern().is_some() || job.only_quantizes();
+    let is_structured = job.sparsity.pattern().is_some() || job.sparsity == Sparsity::Dense;
     let implies_ehap =
         job.ehap.is_some() || job.coring.is_some() || job.fisher.is_some() || job.mock_size.is_some() || !is_structured;
     let pruner = if implies_ehap { Method::Ehap } else { Method::Admm };
@@ -51,7 +54,10 @@ pub fn validate(job: &Job) -> Result<(Method, PruneTarget)> {
             is_structured || job.effort <= Some(Effort::Fast),
             "only --effort fast takes a share as --sparsity; the others need N:M",
         ),
-        (job.effort == Some(Effort::Max) || !sets_distillation, "--minutes and --distill-tokens need --effort max"),
+        (
+            job.effort == Some(Effort::Max) || job.recovers() || !sets_distillation,
+            "--minutes and --distill-tokens need --effort max",
+        ),
         (
             job.calibration.is_empty() || job.save_calibration.is_none(),
             "--save-calibration saves the model's own text; leave out --calibration",
@@ -62,6 +68,36 @@ pub fn validate(job: &Job) -> Result<(Method, PruneTarget)> {
         ),
     ])?;
     Ok((method, target))
+}
+
+fn validate_teacher(job: &Job) -> Result<()> {
+    require(&[
+        (job.teacher.is_none() || job.model.is_some(), "--teacher needs --model, the model that was made from it"),
+        (job.teacher.is_none() || job.mock_size.is_none(), "the mock tensor has no teacher; leave out --teacher"),
+        (
+            job.teacher.as_ref().is_none_or(|name| !name.as_os_str().is_empty()),
+            "--teacher is empty, as an unset variable leaves it; name the dense model",
+        ),
+    ])?;
+    if !job.recovers() {
+        return Ok(());
+    }
+    let sets_grid =
+        job.weights.is_some() || job.group_size.is_some() || job.embeddings.is_some() || job.positive_scales;
+    require(&[
+        (job.teacher.is_some(), "`recover` needs --teacher, the dense model that --model was made from"),
+        (!sets_grid, "`recover` keeps the type of the weights; leave out --weights and its flags, or use `quantize`"),
+        (
+            job.include.is_empty()
+                && job.exclude.is_empty()
+                && [Sparsity::default(), Sparsity::Dense].contains(&job.sparsity),
+            "`recover` keeps the model's layers and their pattern; leave out --include, --exclude and --sparsity",
+        ),
+        (
+            job.effort.is_none_or(|effort| effort == Effort::Max),
+            "`recover` always distils; leave out --effort, and say for how long with --minutes",
+        ),
+    ])
 }
 
 fn validate_quantization(job: &Job) -> Result<()> {
@@ -88,9 +124,6 @@ fn validate_quantization(job: &Job) -> Result<()> {
             !job.quantizes() || job.format != Some(Format::Tb),
             "the format tb holds only floats; choose --format packed, hf or gguf",
         ),
-        (
-            !job.quantizes() || job.tuning.optimizer == Optimizer::Adam,
-            "only --optimizer adam trains through the rounding",
-        ),
+        (!job.quantizes() || job.tuning.optimizer == Optimizer::Adam, ONLY_ADAM_ROUNDS),
     ])
 }

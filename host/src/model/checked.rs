@@ -21,7 +21,12 @@ pub struct Model<'a> {
 impl<'a> Model<'a> {
     /// Refuses a model that cannot be run exactly as its config describes it.
     pub fn new(checkpoint: &'a Checkpoint) -> Result<Self> {
-        let (folder, spec, arena) = (checkpoint.folder.display(), Self::spec_of(checkpoint)?, &mut Arena::default());
+        Self::with_spec(checkpoint, Self::spec_of(checkpoint)?)
+    }
+
+    /// Refuses a checkpoint that lacks a tensor of this architecture, or has one of another shape.
+    pub fn with_spec(checkpoint: &'a Checkpoint, spec: Spec) -> Result<Self> {
+        let (folder, arena) = (checkpoint.folder.display(), &mut Arena::default());
         let check = |(name, wanted): (String, Matrix)| {
             let tensor = checkpoint.require(&name)?;
             if (tensor.count(), tensor.width()) != (wanted.rows * wanted.cols, wanted.cols) {

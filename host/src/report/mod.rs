@@ -29,11 +29,11 @@ pub struct Report {
     /// What was planned. In JSON its keys stand among the report's.
     #[serde(flatten)]
     pub plan: Plan,
-    /// The perplexity of the source on the held-out windows, if there was text.
+    /// The perplexity of the teacher, or else of the source, on the held-out windows, if there was text.
     pub dense_perplexity: Option<f64>,
     /// The perplexity of the written result on the same windows.
     pub pruned_perplexity: Option<f64>,
-    /// The KL divergence of the written result from the source on the same windows, in nats a token.
+    /// The KL divergence of the written result from that model on the same windows, in nats a token.
     #[serde(default)]
     pub kl: Option<f64>,
     /// The bits that a weight of the pruned or quantized layers takes as it is stored, with its scales and indices.
@@ -58,7 +58,7 @@ pub struct Report {
     pub seconds: BTreeMap<String, f64>,
     /// All that did not go as asked.
     pub fallbacks: Vec<Fallback>,
-    /// The source's name on the hub, if it came from there.
+    /// That model's name on the hub, if it came from there.
     #[serde(default)]
     pub hub_model: Option<String>,
     /// The command that repeats the job, quoted for a POSIX shell.

@@ -8,14 +8,15 @@ use super::chart::chart;
 use super::error_map::error_map;
 use super::figures::{duration, figure};
 use crate::journal::Curve;
-use crate::types::{Error, Result, human_bytes};
+use crate::types::{Error, Method, Result, human_bytes};
 
 pub fn page(report: &Report) -> Result<String> {
     let is_distillation = |curve: &&Curve| curve.name == "distillation";
     let stages = report.stages.iter().map(|stage| {
         let figures = [stage.perplexity, stage.kl_divergence].map(figure);
         // In a job that prunes and quantizes, two stages have each of the lower efforts.
-        let name = if report.plan.quantization.is_some() { format!(" ({})", stage.name) } else { String::new() };
+        let is_named = report.plan.quantization.is_some() || report.plan.method == Method::Recover;
+        let name = if is_named { format!(" ({})", stage.name) } else { String::new() };
         json!({ "effort": format!("{}{name}", stage.effort), "figures": figures, "kept": stage.kept })
     });
     let ratio = report.pruned_perplexity.zip(report.dense_perplexity).map(|(pruned, dense)| figure(pruned / dense));

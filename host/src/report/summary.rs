@@ -2,12 +2,12 @@
 
 use super::Report;
 use super::figures::{duration, short};
-use crate::types::{Effort, Embeddings, Sparsity};
+use crate::types::{Effort, Embeddings, Method, Quantization, Sparsity};
 
 impl Report {
     /// Such as `SmolLM2-135M pruned to 2:4`.
     pub(super) fn title(&self) -> String {
-        let model = self.hub_model.as_ref().unwrap_or(&self.plan.model);
+        let model = self.hub_model.as_ref().or(self.plan.teacher.as_ref()).unwrap_or(&self.plan.model);
         let name = model.rsplit(['/', '\\']).find(|word| !word.is_empty()).unwrap_or(model);
         let pruned = self.is_pruned().then(|| format!("pruned to {}", self.plan.sparsity));
         let quantized = self.plan.quantization.map(|own| format!("quantized to {}", own.weights));
@@ -40,10 +40,15 @@ impl Report {
             (tokens, false) => format!("{} tokens", count(tokens)),
         };
         let effort = self.applied_effort.unwrap_or(plan.effort);
+        let weights = |own: Quantization| match own.method {
+            Method::Recover => own.to_string(),
+            method => format!("{own}, rounded by {method}"),
+        };
         let rows = [
             ("Source", Some(plan.model.clone())),
+            ("Teacher", plan.teacher.clone()),
             ("Sparsity", self.is_pruned().then_some(sparsity)),
-            ("Weights", plan.quantization.map(|own| format!("{own}, rounded by {}", own.method))),
+            ("Weights", plan.quantization.map(weights)),
             ("Embeddings", plan.quantization.filter(|own| own.embeddings == Embeddings::Int8).map(|_| "int8".into())),
             (self.label(), Some(format!("{} layers, with {pruned} of {all} parameters", self.layers.len()))),
             ("Left dense", Some(plan.layers_left_dense.len()).filter(|&n| n > 0).map(|n| format!("{n} linear layers"))),
@@ -67,7 +72,10 @@ impl Report {
     fn dropped_stages(&self) -> Option<String> {
         let is_kept = |effort| self.stages.iter().any(|stage| stage.effort == effort && stage.kept);
         let repairs = [(Effort::Balanced, "block tuning"), (Effort::Max, "distillation")];
-        let dropped = repairs.into_iter().filter(|&(effort, _)| effort <= self.plan.effort && !is_kept(effort));
+        let skips_tuning =
+            self.plan.method == Method::Recover && self.plan.tuning.is_some_and(|own| own.epochs.is_none());
+        let asked = repairs.into_iter().skip(skips_tuning.into()).filter(|&(effort, _)| effort <= self.plan.effort);
+        let dropped = asked.filter(|&(effort, _)| !is_kept(effort));
         let names: Vec<_> = dropped.map(|(_, name)| name).collect();
         (self.applied_effort.is_some() && !names.is_empty())
             .then(|| format!("{} (effort {} was asked for)", names.join(" and "), self.plan.effort))

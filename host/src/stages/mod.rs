@@ -17,6 +17,7 @@ mod distil;
 mod export;
 mod prune;
 mod quantize;
+mod start;
 mod tune;
 
 pub use context::{ResumePoints, StageContext};
@@ -26,4 +27,5 @@ pub use prune::Prune;
 pub use quantize::Quantize;
 pub use selection::Selection;
 pub use stage::{Stage, StageInfo, StageInputs, StagePlan, TextNeed};
+pub use start::Start;
 pub use tune::Tune;

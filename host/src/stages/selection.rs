@@ -15,11 +15,13 @@ pub struct Selection<'a> {
     pub sparsity: Sparsity,
     pub chosen: Vec<&'a Tensor>,
     pub left_dense: Vec<String>,
+    /// Whether any of the chosen tensors is N:M before the job.
+    pub has_pruned_input: bool,
     checkpoint: &'a Checkpoint,
     names: HashSet<&'a str>,
     /// The tensors to quantize, which may include the embeddings.
     grids: HashMap<&'a str, Grid>,
-    /// In a job that prunes nothing, the chosen tensors that are N:M already.
+    /// In a job that prunes nothing, the tensors that are N:M already.
     found_patterns: HashMap<&'a str, Pattern>,
 }
 
@@ -34,20 +36,13 @@ impl<'a> Selection<'a> {
     ) -> Result<Self> {
         checkpoint.require_plain_weights()?;
         if checkpoint.is_quantized() {
-            let remedy = "give its 16-bit original, or store it in another format with `tb-prune convert`";
+            let remedy =
+                "give its 16-bit original; `tb-prune recover` trains it on, and `tb-prune convert` stores it anew";
             return Err(Error::Model(format!("the model is quantized already, and would be rounded twice; {remedy}")));
         }
         let (include, exclude) =
             (Globs::new("--include", include, checkpoint)?, Globs::new("--exclude", exclude, checkpoint)?);
-        let mut selection = Self {
-            sparsity,
-            chosen: Vec::new(),
-            left_dense: Vec::new(),
-            checkpoint,
-            names: HashSet::new(),
-            grids: HashMap::new(),
-            found_patterns: HashMap::new(),
-        };
+        let mut selection = Self::empty(checkpoint, sparsity);
         for tensor in checkpoint.tensors().iter().filter(|tensor| tensor.is_weight_matrix()) {
             // A tied table that is stored twice must stay the same in both places.
             let is_table = |other: &&Tensor| !other.is_block_linear() && checkpoint.are_copies(other, tensor);
@@ -66,8 +61,7 @@ impl<'a> Selection<'a> {
                 matches(&include)
             } && !matches(&exclude);
             if wanted && sparsity.fits(tensor.width()) {
-                selection.chosen.push(tensor);
-                selection.names.insert(&tensor.name);
+                selection.choose(tensor);
                 let may_be_sparse = sparsity == Sparsity::Dense && !checkpoint.is_outline;
                 let pattern = may_be_sparse.then(|| pattern_in(checkpoint, tensor)).flatten();
                 selection.found_patterns.extend(pattern.map(|pattern| (tensor.name.as_str(), pattern)));
@@ -86,7 +80,9 @@ impl<'a> Selection<'a> {
         }
         let is_done =
             |tensor: &&&Tensor| sparsity.pattern().is_some_and(|pattern| checkpoint.has_pattern(tensor, pattern));
-        if let count @ 1.. = selection.chosen.iter().filter(is_done).count() {
+        let count = selection.chosen.iter().filter(is_done).count();
+        selection.has_pruned_input = count > 0 || !selection.found_patterns.is_empty();
+        if count > 0 {
             journal.fall_back(
                 "model",
                 format!("{count} of its layers are {sparsity} already, and the method leaves them as they are"),
@@ -98,6 +94,47 @@ impl<'a> Selection<'a> {
             )));
         }
         Ok(selection)
+    }
+
+    /// Takes the blocks' linear layers that are pruned or quantized already, with the pattern and the grids that they have.
+    pub fn of_compressed(checkpoint: &'a Checkpoint) -> Result<Self> {
+        let matrices = || checkpoint.tensors().iter().filter(|tensor| tensor.is_weight_matrix());
+        let layers = || matrices().filter(|tensor| tensor.is_block_linear() && !checkpoint.is_in_draft_block(tensor));
+        let found =
+            |tensor: &'a Tensor| Some((&tensor.name[..], tensor.pattern.or_else(|| pattern_in(checkpoint, tensor))?));
+        let found_patterns: HashMap<_, _> = matrices().filter_map(found).collect();
+        // One optimizer has one pattern. Rounding adds zeros, which can hide that pattern in some layers that have it.
+        let is_shared =
+            |&pattern: &Pattern| layers().all(|own| own.grid().is_none() || checkpoint.has_pattern(own, pattern));
+        let pattern = layers().find_map(|tensor| found_patterns.get(&tensor.name[..]).copied()).filter(is_shared);
+        let sparsity = pattern.map_or(Sparsity::Dense, Sparsity::Structured);
+        let mut selection =
+            Self { found_patterns, has_pruned_input: pattern.is_some(), ..Self::empty(checkpoint, sparsity) };
+        selection.grids.extend(matrices().filter_map(|tensor| Some((&tensor.name[..], tensor.grid()?))));
+        for tensor in layers() {
+            if pattern.map_or(tensor.grid().is_some(), |pattern| checkpoint.has_pattern(tensor, pattern)) {
+                selection.choose(tensor);
+            } else {
+                selection.left_dense.push(tensor.name.clone());
+            }
+        }
+        if selection.chosen.is_empty() {
+            return Err(Error::Model(
+                "no layer of the model is N:M or quantized; --model is the compressed one, and --teacher the dense one"
+                    .into(),
+            ));
+        }
+        Ok(selection)
+    }
+
+    fn empty(checkpoint: &'a Checkpoint, sparsity: Sparsity) -> Self {
+        let (chosen, left_dense, names, grids, found_patterns) = Default::default();
+        Self { sparsity, chosen, left_dense, has_pruned_input: false, checkpoint, names, grids, found_patterns }
+    }
+
+    fn choose(&mut self, tensor: &'a Tensor) {
+        self.chosen.push(tensor);
+        self.names.insert(&tensor.name);
     }
 
     pub fn contains(&self, name: &str) -> bool {

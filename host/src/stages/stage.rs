@@ -1,5 +1,7 @@
 //! What a stage is to the job that runs it.
 
+use std::path::PathBuf;
+
 use serde::Serialize;
 use serde_json::Value;
 
@@ -61,6 +63,16 @@ pub struct StageInfo {
     pub text: TextNeed,
 }
 
+impl StageInfo {
+    /// The name of the stage that leaves the model as it came.
+    pub(super) const START: &str = "start";
+
+    /// When its draft came about, such as `after fast`.
+    pub fn moment(self) -> String {
+        if self.name == Self::START { "at the start".into() } else { format!("after {}", self.effort) }
+    }
+}
+
 /// The text that a stage needs. Each kind includes those before it.
 #[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
 pub enum TextNeed {
@@ -79,12 +91,14 @@ pub struct StageInputs<'a> {
     pub room: u64,
     /// Whether keeping data on the host frees any of that room, which it does not on a CPU.
     pub can_offload: bool,
-    /// The job's source, if it can be run.
+    /// The job's teacher, or else its source if that can be run.
     pub model: Option<&'a Model<'a>>,
     pub selection: &'a Selection<'a>,
     /// Fisher diagonals from a file.
     pub fishers: Option<&'a Checkpoint>,
     pub text: Split<TextSize>,
+    /// The files that the text starts, and the field of their rows that has it.
+    pub files: (&'a [PathBuf], Option<&'a str>),
     pub seed: u64,
 }
 
@@ -94,7 +108,7 @@ impl<'a> StageInputs<'a> {
         [false].into_iter().chain(self.can_offload.then_some(true))
     }
 
-    /// The job's source, for a stage that needs text. The recipe lists no such stage for a model that cannot be run.
+    /// That model, for a stage that needs text. The recipe lists no such stage for a model that cannot be run.
     pub fn dense_model(&self) -> Result<&'a Model<'a>> {
         self.model.ok_or_else(|| Error::Internal("a stage needs a model that cannot be run".into()))
     }

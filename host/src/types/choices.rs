@@ -64,6 +64,8 @@ choice! {
         Gptq = "gptq",
         /// Quantizes each weight to its nearest level. Needs no text.
         Rtn = "rtn",
+        /// Prunes and rounds nothing. A model that is pruned or quantized already goes on learning from its teacher.
+        Recover = "recover",
     }
 }
 

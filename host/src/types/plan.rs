@@ -8,6 +8,9 @@ use super::{CoringSettings, Effort, EhapSettings, Format, Method, Quantization, 
 pub struct Plan {
     /// The model as it was named, or `built-in`.
     pub model: String,
+    /// The dense model that it learns from and is scored against, as it was named, if that is another.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub teacher: Option<String>,
     /// Where the result goes.
     pub output: String,
     /// How it is stored.

@@ -1,4 +1,4 @@
-//! The flags that pruning and quantization share.
+//! The flags that pruning, quantization and recovery share.
 
 use std::ffi::OsString;
 use std::path::PathBuf;
@@ -13,6 +13,9 @@ pub struct JobFlags {
     /// A folder, a .safetensors file, a shard index, or a hub name (org/name[@revision]) [default: the built-in model]
     #[arg(long)]
     model: Option<OsString>,
+    /// The dense model that --model was made from, to learn from and to score against [default: --model itself]
+    #[arg(long, value_name = "DENSE")]
+    teacher: Option<OsString>,
     /// Where the result goes [default: <model>-2of4 or <model>-int4, or output.tb for tb]
     #[arg(long, value_name = "PATH")]
     output: Option<PathBuf>,
@@ -87,7 +90,7 @@ struct GridFlags {
 #[derive(Args)]
 #[command(next_help_heading = "Tuning and distillation")]
 struct TuningFlags {
-    /// adam or sgd
+    /// adam, or sgd, which is there only for comparison
     #[arg(long, default_value_t = TuningSettings::default().optimizer)]
     optimizer: Optimizer,
     /// Passes over the text for each block [default: 4, or 6 for a model narrower than 2048]
@@ -118,6 +121,7 @@ impl From<JobFlags> for Job {
     fn from(flags: JobFlags) -> Self {
         let mut job = Self::default();
         job.model = flags.model.map(PathBuf::from);
+        job.teacher = flags.teacher.map(PathBuf::from);
         job.output = flags.output;
         job.effort = flags.effort;
         job.calibration = flags.calibration;

@@ -13,7 +13,7 @@ use std::path::PathBuf;
 use clap::error::{ContextKind, ContextValue, ErrorKind};
 use clap::parser::ValueSource;
 use clap::{ArgAction, Args, CommandFactory, FromArgMatches, Parser, Subcommand};
-use prune::{Prune, Quantize};
+use prune::{Prune, Quantize, Recover};
 use storage::StorageFlags;
 use tb_prune_host::{ConvertJob, DeviceChoice, EvalJob, Level, Sparsity};
 
@@ -25,6 +25,7 @@ Examples:
   tb-prune --model org/name --effort max       five more minutes for a better result
   tb-prune quantize --model org/name           int4 for transformers and vLLM, to name-int4/
   tb-prune quantize --model org/name --output name.gguf    for llama.cpp
+  tb-prune recover --model name-2of4 --teacher org/name --minutes 60
   tb-prune eval name-2of4 --text text.jsonl    its perplexity
   tb-prune convert name-2of4 small --format packed
   tb-prune generate small --prompt Hello       text, from sparse kernels";
@@ -97,6 +98,8 @@ fn with_tip(mut error: clap::Error) -> clap::Error {
 pub enum Command {
     /// Round a model's weights to fewer bits, and prune nothing
     Quantize(Box<Quantize>),
+    /// Go on training a pruned or quantized model from its dense original
+    Recover(Box<Recover>),
     /// Measure a model's perplexity on a text
     Eval(Eval),
     /// Check that a model is whole, finite and N:M, and say where it is not

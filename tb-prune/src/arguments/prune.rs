@@ -1,8 +1,8 @@
-//! The flags of pruning and of `quantize`.
+//! The flags of pruning, of `quantize` and of `recover`.
 
 use std::path::PathBuf;
 
-use clap::Args;
+use clap::{Arg, Args};
 use tb_prune_host::*;
 
 use super::job::JobFlags;
@@ -36,6 +36,34 @@ pub struct Quantize {
     method: Option<Method>,
     #[command(flatten)]
     pub shared: JobFlags,
+}
+
+#[derive(Args)]
+#[command(mut_args = for_recovery, override_usage = "tb-prune recover --model <MODEL> --teacher <DENSE> [OPTIONS]")]
+pub struct Recover {
+    #[command(flatten)]
+    pub shared: JobFlags,
+}
+
+/// A shared flag as `recover` has it. Those that it refuses are hidden, and the job says why if one is given.
+fn for_recovery(flag: Arg) -> Arg {
+    let help = match flag.get_id().as_str() {
+        "model" => "A pruned or quantized model, in any format",
+        "teacher" => "The dense model that it was made from",
+        "output" => "Where the result goes [default: <model>-recovered]",
+        "calibration" => {
+            "Text to train on, of any size and in the forms that pruning takes [default: the teacher writes it]"
+        }
+        "epochs" => {
+            "Passes over the first windows for each block [default: as for pruning, or none if the blocks are tuned]"
+        }
+        "format" => "hf, packed, gguf or tb [default: that of --model]",
+        "effort" | "include" | "exclude" | "weights" | "group_size" | "embeddings" | "positive_scales" => {
+            return flag.hide(true);
+        }
+        _ => return flag,
+    };
+    flag.help(help)
 }
 
 #[derive(Args)]
@@ -98,6 +126,14 @@ impl From<Quantize> for Job {
         let mut job = Self::from(flags.shared);
         job.sparsity = Sparsity::Dense;
         job.method = flags.method;
+        job
+    }
+}
+
+impl From<Recover> for Job {
+    fn from(flags: Recover) -> Self {
+        let mut job = Self::from(flags.shared);
+        job.method = Some(Method::Recover);
         job
     }
 }

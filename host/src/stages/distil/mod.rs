@@ -1,27 +1,32 @@
-//! Distillation: the whole sparse model learns the dense model's token distributions, on fresh text of the latter's.
+//! Distillation: the whole sparse model learns the dense model's token distributions, on fresh text of the latter's
+//! or on the user's.
 //!
 //! Sampling and training take turns in the same memory. Each block takes its optimizer step as soon as the backward
 //! pass has left it, so only one block's gradients exist at a time.
 
+mod budget;
+mod rounds;
 mod snapshot;
 
-use std::time::Instant;
+use std::path::PathBuf;
 
 use serde::Serialize;
 
+use self::budget::Budget;
+use self::rounds::{Rounds, Supply};
 use self::snapshot::Position;
 use super::context::StageContext;
 use super::parameter_group::{ParameterGroup, peak_lr_for, plan_optimizer};
 use super::rounding_rates;
 use super::stage::{Stage, StageInfo, StageInputs, StagePlan, TextNeed};
-use crate::calibration::{TextSampler, TextSize, Windows};
+use crate::calibration::{Split, TextSampler, TextSize, TextStream};
 use crate::device::{Arena, View};
 use crate::formats::Checkpoint;
 use crate::inference::{BatchSampler, Weights};
 use crate::journal::Curve;
 use crate::model::{
-    BlockLayout, Gradients, Loss, LossGradients, LossOptions, Network, Pass, Prediction, RopeTables, Tape, Target,
-    Transfer,
+    BlockLayout, Gradients, Loss, LossGradients, LossOptions, Model, Network, Pass, Prediction, RopeTables, Tape,
+    Target, Transfer,
 };
 use crate::solvers::{LrSchedule, MaskedOptimizer, TrainedTensor};
 use crate::types::{DType, Effort, Error, Level, Matrix, Progress, Result, TuningSettings, WeightType};
@@ -41,20 +46,28 @@ const PEAK_LR: f64 = 0.008;
 /// The most windows that are sampled at once. With its spare documents, this fills the sampler's largest batch.
 const MOST_IN_ROUND: u64 = 496;
 
+/// So many passes over the files get a warning.
+const MOST_PASSES: u64 = 5;
+
 /// The settings of distillation.
 #[derive(Clone, Copy, Serialize)]
 pub struct Distil {
     pub tuning: TuningSettings,
     /// The type of its input's layers, if they are quantized. It then trains through the rounding.
     pub weights: Option<WeightType>,
-    /// Whether the job has pruned them.
+    /// Whether they are pruned too.
     pub is_pruned: bool,
+    /// Whether it reads on in the job's files. Otherwise the teacher writes its text.
+    pub reads_files: bool,
 }
 
 /// The memory of distillation.
 struct DistilPlan<'a> {
-    dense: &'a Checkpoint,
+    dense: &'a Model<'a>,
     settings: TuningSettings,
+    files: (&'a [PathBuf], Option<&'a str>),
+    text: Split<TextSize>,
+    seed: u64,
     transfer: Transfer,
     rope: RopeTables,
     teacher: Network,
@@ -64,9 +77,9 @@ struct DistilPlan<'a> {
     gradients: Gradients,
     tape: Tape,
     loss: Loss,
-    /// It shares its memory with the tape.
-    sampler: BatchSampler,
-    /// The most text that is sampled at once.
+    /// It shares its memory with the tape, and is there unless the text is read.
+    sampler: Option<BatchSampler>,
+    /// The most text that is sampled or read at once.
     round: TextSize,
     optimizer: MaskedOptimizer,
     /// One group for each block, and then one for the final norm's gain.
@@ -81,7 +94,7 @@ impl Stage for Distil {
             is_repair: true,
             is_quantized: self.weights.is_some(),
             rounds: 1,
-            text: TextNeed::Sampled,
+            text: if self.reads_files { TextNeed::Calibration } else { TextNeed::Sampled },
         }
     }
 
@@ -109,7 +122,10 @@ impl Stage for Distil {
                 rounding,
             ));
             DistilPlan {
-                dense: dense.checkpoint,
+                dense,
+                files: inputs.files,
+                text: inputs.text,
+                seed: inputs.seed,
                 settings: self.tuning,
                 teacher: Network::new(arena, spec, batch, BlockLayout::DENSE),
                 loss: Loss::new(arena, spec, batch, LossOptions { has_teacher: true, has_gradients: true }),
@@ -117,7 +133,8 @@ impl Stage for Distil {
                 rope: RopeTables::new(arena, spec, seq_len),
                 teacher_residual: arena.matrix(DType::F32, batch, spec.hidden_size),
                 student_residual: arena.matrix(DType::F32, batch, spec.hidden_size),
-                sampler: arena.phase(|arena| TextSampler::plan(arena, inputs.room, spec, round)),
+                sampler: (!self.reads_files)
+                    .then(|| arena.phase(|arena| TextSampler::plan(arena, inputs.room, spec, round))),
                 tape: arena.phase(|arena| Tape::new(arena, spec, batch, checkpoints)),
                 student,
                 gradients,
@@ -131,102 +148,93 @@ impl Stage for Distil {
 
 impl StagePlan for DistilPlan<'_> {
     fn run(&mut self, context: &mut StageContext, sparse: &Checkpoint, _: u32) -> Result<()> {
-        let (engine, path) = (context.engine, context.resume.folder().join(SNAPSHOT));
-        self.teacher.load(engine, self.transfer, self.dense)?;
+        let (engine, path, mut groups) =
+            (context.engine, context.resume.folder().join(SNAPSHOT), std::mem::take(&mut self.groups));
+        self.teacher.load(engine, self.transfer, self.dense.checkpoint)?;
         self.student.load(engine, self.transfer, sparse)?;
-        self.groups.iter_mut().try_for_each(|group| group.start(context, &self.optimizer, sparse))?;
+        groups.iter_mut().try_for_each(|group| group.start(context, &self.optimizer, sparse))?;
         let mut at = Position::default();
         if path.exists() {
             let curve;
-            (at, curve) = snapshot::restore(engine, &path, &mut self.parameters())?;
+            (at, curve) = snapshot::restore(engine, &path, &mut parameters(&mut groups))?;
             context.journal.results.curves.extend(curve);
         }
-        let outcome = self.train(context, &mut at);
+        let outcome = self.train(context, &mut groups, &mut at);
         if matches!(outcome, Err(Error::Cancelled)) && at.tokens > 0 {
-            self.save(context, at)?;
+            save(context, &mut groups, at)?;
         }
         outcome?;
         context.journal.results.distilled_tokens = at.tokens;
-        self.groups.iter().try_for_each(|group| group.write(context, self.transfer, sparse))
+        groups.iter().try_for_each(|group| group.write(context, self.transfer, sparse))
     }
 }
 
+fn parameters(groups: &mut [ParameterGroup]) -> Vec<&mut TrainedTensor> {
+    groups.iter_mut().flat_map(ParameterGroup::parameters).collect()
+}
+
+fn save(context: &StageContext, groups: &mut [ParameterGroup], at: Position) -> Result<()> {
+    let curve = context.journal.results.curves.last().filter(|curve| curve.name == CURVE);
+    snapshot::save(context.engine, &context.resume.folder().join(SNAPSHOT), at, curve, &parameters(groups))
+}
+
 impl DistilPlan<'_> {
-    fn parameters(&mut self) -> Vec<&mut TrainedTensor> {
-        self.groups.iter_mut().flat_map(ParameterGroup::parameters).collect()
-    }
-
-    fn save(&mut self, context: &StageContext, at: Position) -> Result<()> {
-        let curve = context.journal.results.curves.last().filter(|curve| curve.name == CURVE);
-        snapshot::save(context.engine, &context.resume.folder().join(SNAPSHOT), at, curve, &self.parameters())
-    }
-
     /// Goes on from `at`, which is always the position after the last whole step.
-    fn train(&mut self, context: &mut StageContext, at: &mut Position) -> Result<()> {
+    fn train(&self, context: &mut StageContext, groups: &mut [ParameterGroup], at: &mut Position) -> Result<()> {
         let (engine, observer, batch) = (context.engine, context.journal.observer, self.student_residual.rows as usize);
         let mut progress = Progress::start(observer, "distilling", TICKS);
         progress.advance(at.tick)?;
         let pass = Pass::new(engine, &self.student.spec, self.rope, self.tape.spare())?;
-        let (TuningSettings { distill_tokens, minutes, .. }, started, earlier) =
-            (self.settings, Instant::now(), at.seconds);
-        let seconds = || earlier + started.elapsed().as_secs_f64();
-        let share_done =
-            |tokens: u64| distill_tokens.map_or(seconds() / 60.0 / minutes, |all| tokens as f64 / all as f64);
-        let state_bytes: usize = self.parameters().iter().flat_map(|own| own.matrices()).map(View::bytes).sum();
+        let supply = match self.sampler.as_ref().zip(context.text_sampler) {
+            Some((memory, sampler)) => {
+                Supply::Teacher { engine, weights: Weights::Resident(&self.teacher), sampler, memory }
+            }
+            None => Supply::Files(TextStream::new(self.dense, self.files, self.text, observer)?.into(), self.seed),
+        };
+        let mut rounds = Rounds::new(supply, self.round, &context.text.calibration, at, observer)?;
+        let state_bytes: usize = parameters(groups).iter().flat_map(|own| own.matrices()).map(View::bytes).sum();
         let (interval, mut saved) =
-            (SNAPSHOT_SECONDS.max(SNAPSHOT_SECONDS_FOR_A_GB * state_bytes as f64 / 1e9), earlier);
-        let peak_lr = peak_lr_for(&self.student.spec, PEAK_LR);
+            (SNAPSHOT_SECONDS.max(SNAPSHOT_SECONDS_FOR_A_GB * state_bytes as f64 / 1e9), at.seconds);
+        let (budget, peak_lr) = (Budget::start(self.settings, at.seconds), peak_lr_for(&self.student.spec, PEAK_LR));
         loop {
-            let text = self.text_of_round(context, at)?;
-            context.journal.lap("sample");
-            for ids in text.tokens.get(at.done_in_round as usize..).unwrap_or_default().chunks(batch) {
-                let (share, tokens) = (share_done(at.tokens), at.tokens + ids.len() as u64);
+            context.journal.lap(if self.sampler.is_some() { "sample" } else { "text" });
+            for ids in rounds.text.tokens.get(at.done_in_round as usize..).unwrap_or_default().chunks(batch) {
+                let (share, tokens) = (budget.share_done(at.tokens), at.tokens + ids.len() as u64);
                 if share >= 1.0 && at.tokens > 0 {
                     break;
                 }
-                self.step(&pass, ids, LrSchedule { progress: share.midpoint(share_done(tokens)), peak_lr })?;
-                *at =
-                    Position { tokens, done_in_round: at.done_in_round + ids.len() as u64, seconds: seconds(), ..*at };
-                let (before, now) = (at.tick, ((share * TICKS as f64) as u64).min(TICKS));
-                at.tick = now;
-                if at.tokens == ids.len() as u64 || now / TICKS_IN_POINT > before / TICKS_IN_POINT {
-                    self.plot(context, ids.len() as u64, at.tokens)?;
+                self.step(
+                    &pass,
+                    groups,
+                    ids,
+                    LrSchedule { progress: share.midpoint(budget.share_done(tokens)), peak_lr },
+                )?;
+                let (done_in_round, seconds) = (at.done_in_round + ids.len() as u64, budget.seconds());
+                let (before, tick) = (at.tick, ((share * TICKS as f64) as u64).min(TICKS));
+                *at = Position { tokens, done_in_round, seconds, tick, ..*at };
+                if tokens == ids.len() as u64 || tick / TICKS_IN_POINT > before / TICKS_IN_POINT {
+                    self.plot(context, ids.len() as u64, tokens)?;
                 }
-                if at.seconds > saved + interval {
-                    self.save(context, *at)?;
-                    saved = seconds();
+                // A snapshot so near the end would only make the job late.
+                if seconds > saved + interval && share < 0.9 {
+                    save(context, groups, *at)?;
+                    saved = budget.seconds();
                 }
-                progress.advance(now.saturating_sub(before))?;
+                progress.advance(tick.saturating_sub(before))?;
             }
             engine.synchronize()?;
             observer.say(Level::Debug, format!("distilled on {} tokens", at.tokens));
             context.journal.lap("distil");
-            // The next round has as much text as the rest of the budget allows at the pace so far.
-            let share = share_done(at.tokens);
-            let affordable = (at.tokens as f64 * (1.0 - share) / share).min(self.round.tokens as f64).ceil() as u64;
-            if share >= 1.0 || (distill_tokens.is_none() && affordable < self.round.tokens / 16) {
-                return Ok(());
+            if budget.share_done(at.tokens) >= 1.0 {
+                break;
             }
-            *at = Position {
-                round: at.round + 1,
-                round_tokens: affordable.next_multiple_of(self.round.seq_len),
-                done_in_round: 0,
-                ..*at
-            };
+            rounds.advance(at, &budget)?;
         }
-    }
-
-    /// The first round is the calibration text, and the teacher samples each later one.
-    fn text_of_round(&self, context: &StageContext, at: &Position) -> Result<Windows> {
-        if at.round == 0 {
-            return Ok(context.text.calibration.clone());
+        if let passes @ MOST_PASSES.. = rounds.passes(at.tokens) {
+            let why = format!("it was read {passes} times over, so the model may have learnt it by heart");
+            context.journal.fall_back("calibration", format!("{why}; give more text, or none"));
         }
-        let sampler = context.text_sampler.ok_or_else(|| Error::Internal("distillation has no text sampler".into()))?;
-        let size = TextSize { tokens: at.round_tokens, ..self.round };
-        let progress = &mut Progress::unseen(context.journal.observer);
-        Ok(sampler
-            .sample(context.engine, Weights::Resident(&self.teacher), &self.sampler, at.round, size, progress)?
-            .windows)
+        Ok(())
     }
 
     /// Adds the KL divergence of the last step, which had `in_step` tokens, to the report's curve.
@@ -241,7 +249,7 @@ impl DistilPlan<'_> {
     }
 
     /// One optimizer step on a batch.
-    fn step(&mut self, pass: &Pass, ids: &[u32], schedule: LrSchedule) -> Result<()> {
+    fn step(&self, pass: &Pass, groups: &mut [ParameterGroup], ids: &[u32], schedule: LrSchedule) -> Result<()> {
         let (engine, tokens, seq_len) = (pass.engine, ids.len() as u64, self.round.seq_len);
         let teacher = Prediction { head: &self.teacher.head, residual: self.teacher_residual.top(tokens) };
         self.teacher.embedder.embed(engine, ids, seq_len, teacher.residual)?;
@@ -253,7 +261,7 @@ impl DistilPlan<'_> {
 
         let places = LossGradients { below: &self.gradients, head: Matrix::ABSENT };
         self.loss.compute(engine, student, Target { teacher: Some(teacher), text: None }, Some(places))?;
-        let mut step_group = |index: usize| self.groups[index].step(engine, &self.optimizer, schedule);
+        let mut step_group = |index: usize| groups[index].step(engine, &self.optimizer, schedule);
         self.tape.backward(pass, &self.student.blocks, &self.gradients, tokens, 0, &mut step_group)?;
         step_group(self.student.blocks.len())
     }

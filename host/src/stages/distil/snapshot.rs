@@ -27,6 +27,14 @@ pub struct Position {
     /// The progress bar's count, which also spaces the curve's points.
     #[serde(default)]
     pub tick: u64,
+    /// The tokens of all rounds after the first, and the seconds that it took to write or to read them.
+    #[serde(default)]
+    pub fresh_tokens: u64,
+    #[serde(default)]
+    pub fresh_seconds: f64,
+    /// A hash of those tokens, if they came from files.
+    #[serde(default)]
+    pub fresh_hash: u64,
 }
 
 /// The file has the version of the `resume.json` beside it.
