@@ -80,8 +80,8 @@ impl<'a> Layout<'a> {
         let needed = offloaded.saturating_add(token_bytes(text));
         match recipe.machine.host_room.filter(|&room| needed > room) {
             Some(room) => Err(Error::Device(format!(
-                "the text's activations do not fit on {}, and need {} of the host's memory, but {} is free; \
-                 lower --samples or --seq-len",
+                "what does not fit on {} needs {} of the host's memory, but {} is free; \
+                 lower --samples, --seq-len or --effort",
                 recipe.machine.device.id,
                 human_bytes(needed),
                 human_bytes(room)

@@ -31,7 +31,7 @@ impl OwnTextPlan {
             budget,
             transfer: Transfer::new(arena),
             network: match is_streamed {
-                true => Network::streamed(arena, spec, 1),
+                true => Network::streamed(arena, spec, 1, BlockLayout::DENSE),
                 false => Network::new(arena, spec, 1, BlockLayout::DENSE),
             },
             is_streamed,

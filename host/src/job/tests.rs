@@ -1,6 +1,7 @@
 //! Jobs on a device with little memory of its own. A CPU stands in for such a card.
 
 use std::path::Path;
+use std::sync::atomic::{AtomicBool, Ordering};
 
 use super::{Inputs, Job, Machine, PlannedJob, Recipe};
 use crate::backend::Host;
@@ -8,7 +9,7 @@ use crate::backend::cpu::{Cpu, Tier};
 use crate::device::{Device, DeviceInfo, Engine, Op};
 use crate::journal::Journal;
 use crate::report::Report;
-use crate::types::{Effort, Error, Result, Silent};
+use crate::types::{Effort, Error, Event, Observer, Result, Silent};
 
 const MIB: u64 = 1 << 20;
 /// Just enough for the guard, whose logits are the most that these jobs cannot move to the host.
@@ -59,11 +60,20 @@ const PLENTY: Memory = Memory { free: u64::MAX, given: u64::MAX, host: u64::MAX 
 
 /// Gives the report and the weights.
 fn run(job: &Job, memory: Memory) -> Result<(Report, Vec<u8>)> {
-    let (mut journal, inputs) = (Journal::new(&Silent), Inputs::open(job, false, &Silent)?);
+    run_within(job, memory, memory.free, &Silent)
+}
+
+/// The same, where the stages plan for so much room whatever the card has.
+fn run_within(job: &Job, memory: Memory, room: u64, observer: &dyn Observer) -> Result<(Report, Vec<u8>)> {
+    let (mut journal, inputs) = (Journal::new(observer), Inputs::open(job, false, &Silent)?);
     let mut engine = Engine::new(Card(Host::new(Cpu::new(Tier::best())), memory.given));
     engine.limit(memory.free);
-    let machine =
-        Machine { device: engine.info().clone(), tier: None, room: engine.room(), host_room: Some(memory.host) };
+    let machine = Machine {
+        device: engine.info().clone(),
+        tier: None,
+        room: room.min(engine.room()),
+        host_room: Some(memory.host),
+    };
     let recipe = Recipe::new(job, &inputs, machine, &mut journal)?;
     let planned = PlannedJob::new(&recipe, &mut journal)?;
     planned.check_memory(&engine)?;
@@ -108,4 +118,42 @@ fn a_card_that_gives_less_than_it_called_free_gets_a_smaller_layout() {
     assert!(report.plan.peak_device_bytes <= SMALL_CARD && report.fallbacks.iter().any(|own| own.subject == "memory"));
     assert!(found == run(&job, PLENTY).unwrap().1);
     assert!(run(&job, Memory { given: MIB, ..PLENTY }).unwrap_err().to_string().contains("out of memory"));
+}
+
+/// Cancels a job after distillation's first round.
+#[derive(Default)]
+struct Stopper(AtomicBool);
+
+impl Observer for Stopper {
+    fn notify(&self, event: Event<'_>) {
+        self.0
+            .fetch_or(matches!(event, Event::Message(_, text) if text.starts_with("distilled on")), Ordering::Relaxed);
+    }
+
+    fn is_cancelled(&self) -> bool {
+        self.0.load(Ordering::Relaxed)
+    }
+}
+
+#[test]
+fn distillation_with_one_block_on_the_card_gives_the_same_bytes_and_resumes_on_a_larger_one() {
+    let folder = tempfile::tempdir().unwrap();
+    for weights in [None, "int4".parse().ok()] {
+        let mut job = Job { weights, include: Vec::new(), seq_len: Some(32), ..job_in(folder.path(), Effort::Max, 16) };
+        (job.exclude, job.tuning.distill_tokens) = (vec!["*.2.mlp.*".into()], Some(1024));
+        let (report, wanted) = run(&job, PLENTY).unwrap();
+        assert_eq!(report.applied_effort, Some(Effort::Max));
+        assert!(run_within(&job, PLENTY, 1, &Silent).unwrap().1 == wanted, "{weights:?}");
+
+        // The host has room for the text's activations, and not for the student.
+        let refusal = run_within(&job, Memory { host: 3 * MIB / 4, ..PLENTY }, 1, &Silent).unwrap_err();
+        assert!(refusal.to_string().contains("the host's memory"), "{refusal}");
+
+        for [first, second] in [[1, u64::MAX], [u64::MAX, 1]] {
+            std::fs::remove_dir_all(folder.path().join("out")).unwrap();
+            assert!(matches!(run_within(&job, PLENTY, first, &Stopper::default()), Err(Error::Cancelled)));
+            let resumed = Job { resume: true, force: false, ..job.clone() };
+            assert!(run_within(&resumed, PLENTY, second, &Silent).unwrap().1 == wanted, "{weights:?} {first}");
+        }
+    }
 }

@@ -40,8 +40,8 @@ impl Network {
     }
 
     /// Plans a model of which only one block is on the device at a time. Its user loads each block before it runs it.
-    pub fn streamed(arena: &mut Arena, spec: &Spec, tokens: u64) -> Self {
-        let blocks = BlockLayout::DENSE.streamed(arena, spec);
+    pub fn streamed(arena: &mut Arena, spec: &Spec, tokens: u64, layout: BlockLayout) -> Self {
+        let blocks = layout.streamed(arena, spec);
         Self::around(arena, spec, tokens, blocks, WeightFormat::Dense)
     }
 

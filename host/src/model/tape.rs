@@ -33,13 +33,15 @@ impl Tape {
 
     /// Takes a batch through all blocks, in place.
     pub fn forward(&self, pass: &Pass, blocks: &[Block], residual: Matrix) -> Result<()> {
-        for (index, block) in blocks.iter().enumerate() {
-            if let Some(input) = self.inputs.get(index) {
-                pass.engine.run(Convert { source: residual, out: input.top(residual.rows), reverse: false })?;
-            }
-            block.forward(&self.pass_of(pass, index), residual)?;
+        blocks.iter().enumerate().try_for_each(|(index, block)| self.forward_block(pass, index, block, residual))
+    }
+
+    /// Takes a batch through the block with this index, in place.
+    pub fn forward_block(&self, pass: &Pass, index: usize, block: &Block, residual: Matrix) -> Result<()> {
+        if let Some(input) = self.inputs.get(index) {
+            pass.engine.run(Convert { source: residual, out: input.top(residual.rows), reverse: false })?;
         }
-        Ok(())
+        block.forward(&self.pass_of(pass, index), residual)
     }
 
     /// Goes back down to the block `lowest`. The blocks share the places of their parameters' gradients, so `visit` is

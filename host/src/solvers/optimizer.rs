@@ -47,6 +47,12 @@ impl TrainedTensor {
         floats.chain(self.codes.into_iter().flat_map(|codes| codes.matrices()))
     }
 
+    /// All that the optimizer has on the device for it, which is all but its weights and their gradient.
+    pub fn state(&self) -> impl Iterator<Item = Matrix> + use<> {
+        let constants = [self.mask, self.codes.map_or(Matrix::ABSENT, |codes| codes.units)];
+        self.matrices().skip(1).chain(constants.into_iter().filter(Matrix::is_present))
+    }
+
     /// Plans Adam's state of a quantized tensor.
     pub fn quantized(arena: &mut Arena, weights: Matrix, gradient: Matrix, grid: Grid, rates: RoundingRates) -> Self {
         let ([mask, master, momentum, variance], codes) =

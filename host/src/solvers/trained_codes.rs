@@ -38,7 +38,7 @@ pub struct TrainedCodes {
     /// The scales before they are rounded to 8 bits.
     master_scales: Matrix,
     /// The unit of each super-block, if there are any. It is not trained.
-    units: Matrix,
+    pub(super) units: Matrix,
     code_moments: [Matrix; 2],
     scale_moments: [Matrix; 2],
     rates: RoundingRates,

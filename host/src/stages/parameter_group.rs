@@ -78,6 +78,10 @@ impl ParameterGroup {
         self.tensors.iter_mut().map(|(_, parameter)| parameter)
     }
 
+    pub fn tensors(&self) -> impl Iterator<Item = &TrainedTensor> {
+        self.tensors.iter().map(|(_, parameter)| parameter)
+    }
+
     pub fn is_empty(&self) -> bool {
         self.tensors.is_empty()
     }

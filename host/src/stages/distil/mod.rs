@@ -1,12 +1,12 @@
 //! Distillation: the whole sparse model learns the dense model's token distributions, on fresh text of the latter's
 //! or on the user's.
 //!
-//! Sampling and training take turns in the same memory. Each block takes its optimizer step as soon as the backward
-//! pass has left it, so only one block's gradients exist at a time.
+//! Sampling and training take turns in the same memory.
 
 mod budget;
 mod rounds;
 mod snapshot;
+mod student;
 
 use std::path::PathBuf;
 
@@ -15,8 +15,9 @@ use serde::Serialize;
 use self::budget::Budget;
 use self::rounds::{Rounds, Supply};
 use self::snapshot::Position;
+use self::student::{Saving, Student};
 use super::context::StageContext;
-use super::parameter_group::{ParameterGroup, peak_lr_for, plan_optimizer};
+use super::parameter_group::{peak_lr_for, plan_optimizer};
 use super::rounding_rates;
 use super::stage::{Stage, StageInfo, StageInputs, StagePlan, TextNeed};
 use crate::calibration::{Split, TextSampler, TextSize, TextStream};
@@ -28,8 +29,8 @@ use crate::model::{
     BlockLayout, Gradients, Loss, LossGradients, LossOptions, Model, Network, Pass, Prediction, RopeTables, Tape,
     Target, Transfer,
 };
-use crate::solvers::{LrSchedule, MaskedOptimizer, TrainedTensor};
-use crate::types::{DType, Effort, Error, Level, Matrix, Progress, Result, TuningSettings, WeightType};
+use crate::solvers::{LrSchedule, TrainedTensor};
+use crate::types::{DType, Effort, Error, Level, Matrix, Progress, Result, TuningSettings, WeightType, human_bytes};
 
 /// The progress bar's steps.
 const TICKS: u64 = 1000;
@@ -63,6 +64,12 @@ pub struct Distil {
 
 /// The memory of distillation.
 struct DistilPlan<'a> {
+    student: Student,
+    trainer: Trainer<'a>,
+}
+
+/// All that training leaves as it is.
+struct Trainer<'a> {
     dense: &'a Model<'a>,
     settings: TuningSettings,
     files: (&'a [PathBuf], Option<&'a str>),
@@ -71,7 +78,7 @@ struct DistilPlan<'a> {
     transfer: Transfer,
     rope: RopeTables,
     teacher: Network,
-    student: Network,
+    streams_teacher: bool,
     teacher_residual: Matrix,
     student_residual: Matrix,
     gradients: Gradients,
@@ -81,9 +88,6 @@ struct DistilPlan<'a> {
     sampler: Option<BatchSampler>,
     /// The most text that is sampled or read at once.
     round: TextSize,
-    optimizer: MaskedOptimizer,
-    /// One group for each block, and then one for the final norm's gain.
-    groups: Vec<ParameterGroup>,
 }
 
 impl Stage for Distil {
@@ -105,29 +109,21 @@ impl Stage for Distil {
         // The batch is the same on every device, so that memory changes the time and not the result.
         let batch = (WINDOWS_IN_STEP * seq_len).min(tokens);
 
-        Ok(Box::new(arena.first_fit(inputs.room, [false, true], |arena, checkpoints| {
-            let gradients = Gradients::new(arena, spec, batch);
-            let student = Network::new(arena, spec, batch, BlockLayout::trainable(&gradients));
+        Ok(Box::new(arena.first_fit(inputs.room, Saving::choices(inputs.can_offload), |arena, saving| {
+            let (gradients, streams_teacher) = (Gradients::new(arena, spec, batch), saving == Saving::Teacher);
             let optimizer = plan_optimizer(arena, spec, self.tuning.optimizer, pattern, false);
             let rounding = self.weights.map(|weights| {
                 if self.is_pruned { rounding_rates::after_pruning(weights) } else { rounding_rates::OF_DISTILLATION }
             });
-            let of_block = |block| ParameterGroup::of_block(arena, &optimizer, block, inputs.selection, rounding);
-            let mut groups: Vec<_> = student.blocks.iter().map(of_block).collect();
-            groups.push(ParameterGroup::of_dense(
-                arena,
-                &optimizer,
-                &spec.head.norm.name,
-                student.head.norm.gain,
-                rounding,
-            ));
-            DistilPlan {
+            let student = Student::new(arena, spec, &gradients, optimizer, inputs.selection, rounding, saving);
+            let lay_out = if streams_teacher { Network::streamed } else { Network::new };
+            let trainer = Trainer {
                 dense,
                 files: inputs.files,
                 text: inputs.text,
                 seed: inputs.seed,
                 settings: self.tuning,
-                teacher: Network::new(arena, spec, batch, BlockLayout::DENSE),
+                teacher: lay_out(arena, spec, batch, BlockLayout::DENSE),
                 loss: Loss::new(arena, spec, batch, LossOptions { has_teacher: true, has_gradients: true }),
                 transfer: Transfer::new(arena),
                 rope: RopeTables::new(arena, spec, seq_len),
@@ -135,67 +131,67 @@ impl Stage for Distil {
                 student_residual: arena.matrix(DType::F32, batch, spec.hidden_size),
                 sampler: (!self.reads_files)
                     .then(|| arena.phase(|arena| TextSampler::plan(arena, inputs.room, spec, round))),
-                tape: arena.phase(|arena| Tape::new(arena, spec, batch, checkpoints)),
-                student,
+                tape: arena.phase(|arena| Tape::new(arena, spec, batch, saving >= Saving::Activations)),
+                streams_teacher,
                 gradients,
                 round,
-                optimizer,
-                groups,
-            }
+            };
+            DistilPlan { student, trainer }
         })))
     }
 }
 
 impl StagePlan for DistilPlan<'_> {
     fn run(&mut self, context: &mut StageContext, sparse: &Checkpoint, _: u32) -> Result<()> {
-        let (engine, path, mut groups) =
-            (context.engine, context.resume.folder().join(SNAPSHOT), std::mem::take(&mut self.groups));
-        self.teacher.load(engine, self.transfer, self.dense.checkpoint)?;
-        self.student.load(engine, self.transfer, sparse)?;
-        groups.iter_mut().try_for_each(|group| group.start(context, &self.optimizer, sparse))?;
+        let (engine, path, Self { student, trainer }) = (context.engine, context.resume.folder().join(SNAPSHOT), self);
+        if let bytes @ 1.. = student.offloaded_bytes() {
+            let why = format!("distillation keeps {} on the host, which slows it", human_bytes(bytes));
+            context.journal.observer.say(Level::Warn, format!("{why}; more memory on the device would spare that"));
+        }
+        let load = if trainer.streams_teacher { Network::load_ends } else { Network::load };
+        load(&trainer.teacher, engine, trainer.transfer, trainer.dense.checkpoint)?;
+        student.load(context, trainer.transfer, sparse)?;
         let mut at = Position::default();
         if path.exists() {
             let curve;
-            (at, curve) = snapshot::restore(engine, &path, &mut parameters(&mut groups))?;
+            (at, curve) = snapshot::restore(engine, &path, student)?;
             context.journal.results.curves.extend(curve);
         }
-        let outcome = self.train(context, &mut groups, &mut at);
+        let outcome = trainer.train(context, student, &mut at);
         if matches!(outcome, Err(Error::Cancelled)) && at.tokens > 0 {
-            save(context, &mut groups, at)?;
+            save(context, student, at)?;
         }
         outcome?;
         context.journal.results.distilled_tokens = at.tokens;
-        groups.iter().try_for_each(|group| group.write(context, self.transfer, sparse))
+        student.visit(engine, |group| group.write(context, trainer.transfer, sparse))
+    }
+
+    fn offloaded_bytes(&self) -> u64 {
+        self.student.offloaded_bytes()
     }
 }
 
-fn parameters(groups: &mut [ParameterGroup]) -> Vec<&mut TrainedTensor> {
-    groups.iter_mut().flat_map(ParameterGroup::parameters).collect()
-}
-
-fn save(context: &StageContext, groups: &mut [ParameterGroup], at: Position) -> Result<()> {
+fn save(context: &StageContext, student: &Student, at: Position) -> Result<()> {
     let curve = context.journal.results.curves.last().filter(|curve| curve.name == CURVE);
-    snapshot::save(context.engine, &context.resume.folder().join(SNAPSHOT), at, curve, &parameters(groups))
+    snapshot::save(context.engine, &context.resume.folder().join(SNAPSHOT), at, curve, student)
 }
 
-impl DistilPlan<'_> {
+impl Trainer<'_> {
     /// Goes on from `at`, which is always the position after the last whole step.
-    fn train(&self, context: &mut StageContext, groups: &mut [ParameterGroup], at: &mut Position) -> Result<()> {
+    fn train(&self, context: &mut StageContext, student: &mut Student, at: &mut Position) -> Result<()> {
         let (engine, observer, batch) = (context.engine, context.journal.observer, self.student_residual.rows as usize);
         let mut progress = Progress::start(observer, "distilling", TICKS);
         progress.advance(at.tick)?;
-        let pass = Pass::new(engine, &self.student.spec, self.rope, self.tape.spare())?;
+        let pass = Pass::new(engine, &self.dense.spec, self.rope, self.tape.spare())?;
         let supply = match self.sampler.as_ref().zip(context.text_sampler) {
-            Some((memory, sampler)) => {
-                Supply::Teacher { engine, weights: Weights::Resident(&self.teacher), sampler, memory }
-            }
+            Some((memory, sampler)) => Supply::Teacher { engine, weights: self.teacher_weights(), sampler, memory },
             None => Supply::Files(TextStream::new(self.dense, self.files, self.text, observer)?.into(), self.seed),
         };
         let mut rounds = Rounds::new(supply, self.round, &context.text.calibration, at, observer)?;
-        let state_bytes: usize = parameters(groups).iter().flat_map(|own| own.matrices()).map(View::bytes).sum();
+        let state_bytes: usize = student.tensors().flat_map(TrainedTensor::matrices).map(View::bytes).sum();
         let (interval, mut saved) =
             (SNAPSHOT_SECONDS.max(SNAPSHOT_SECONDS_FOR_A_GB * state_bytes as f64 / 1e9), at.seconds);
-        let (budget, peak_lr) = (Budget::start(self.settings, at.seconds), peak_lr_for(&self.student.spec, PEAK_LR));
+        let (budget, peak_lr) = (Budget::start(self.settings, at.seconds), peak_lr_for(&self.dense.spec, PEAK_LR));
         loop {
             context.journal.lap(if self.sampler.is_some() { "sample" } else { "text" });
             for ids in rounds.text.tokens.get(at.done_in_round as usize..).unwrap_or_default().chunks(batch) {
@@ -205,7 +201,7 @@ impl DistilPlan<'_> {
                 }
                 self.step(
                     &pass,
-                    groups,
+                    student,
                     ids,
                     LrSchedule { progress: share.midpoint(budget.share_done(tokens)), peak_lr },
                 )?;
@@ -217,7 +213,7 @@ impl DistilPlan<'_> {
                 }
                 // A snapshot so near the end would only make the job late.
                 if seconds > saved + interval && share < 0.9 {
-                    save(context, groups, *at)?;
+                    save(context, student, *at)?;
                     saved = budget.seconds();
                 }
                 progress.advance(tick.saturating_sub(before))?;
@@ -249,20 +245,30 @@ impl DistilPlan<'_> {
     }
 
     /// One optimizer step on a batch.
-    fn step(&self, pass: &Pass, groups: &mut [ParameterGroup], ids: &[u32], schedule: LrSchedule) -> Result<()> {
+    fn step(&self, pass: &Pass, student: &mut Student, ids: &[u32], schedule: LrSchedule) -> Result<()> {
         let (engine, tokens, seq_len) = (pass.engine, ids.len() as u64, self.round.seq_len);
         let teacher = Prediction { head: &self.teacher.head, residual: self.teacher_residual.top(tokens) };
         self.teacher.embedder.embed(engine, ids, seq_len, teacher.residual)?;
-        self.teacher.blocks.iter().try_for_each(|block| block.forward(pass, teacher.residual))?;
+        for block in &self.teacher.blocks {
+            if self.streams_teacher {
+                block.load(engine, self.transfer, self.dense.checkpoint)?;
+            }
+            block.forward(pass, teacher.residual)?;
+        }
 
-        let student = Prediction { head: &self.student.head, residual: self.student_residual.top(tokens) };
-        self.student.embedder.embed(engine, ids, seq_len, student.residual)?;
-        self.tape.forward(pass, &self.student.blocks, student.residual)?;
+        let own = Prediction { head: &student.network.head, residual: self.student_residual.top(tokens) };
+        student.network.embedder.embed(engine, ids, seq_len, own.residual)?;
+        student.forward(pass, &self.tape, own.residual)?;
 
         let places = LossGradients { below: &self.gradients, head: Matrix::ABSENT };
-        self.loss.compute(engine, student, Target { teacher: Some(teacher), text: None }, Some(places))?;
-        let mut step_group = |index: usize| groups[index].step(engine, &self.optimizer, schedule);
-        self.tape.backward(pass, &self.student.blocks, &self.gradients, tokens, 0, &mut step_group)?;
-        step_group(self.student.blocks.len())
+        self.loss.compute(engine, own, Target { teacher: Some(teacher), text: None }, Some(places))?;
+        student.learn(pass, &self.tape, &self.gradients, tokens, schedule)
+    }
+
+    fn teacher_weights(&self) -> Weights<'_> {
+        match self.streams_teacher {
+            true => Weights::Streamed(&self.teacher, self.transfer, self.dense.checkpoint),
+            false => Weights::Resident(&self.teacher),
+        }
     }
 }

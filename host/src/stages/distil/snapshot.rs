@@ -7,6 +7,7 @@ use std::path::Path;
 
 use serde::{Deserialize, Serialize};
 
+use super::student::Student;
 use crate::device::{Engine, View};
 use crate::formats::{cannot_write, replace_file};
 use crate::journal::Curve;
@@ -47,50 +48,43 @@ struct Header {
     curve: Option<Curve>,
 }
 
-pub fn save(
-    engine: &Engine,
-    path: &Path,
-    position: Position,
-    curve: Option<&Curve>,
-    parameters: &[&mut TrainedTensor],
-) -> Result<()> {
+pub fn save(engine: &Engine, path: &Path, position: Position, curve: Option<&Curve>, student: &Student) -> Result<()> {
     let header = Header {
         position,
-        scales_and_steps: parameters.iter().map(|own| (own.scale, own.steps)).collect(),
+        scales_and_steps: student.tensors().map(|own| (own.scale, own.steps)).collect(),
         curve: curve.cloned(),
     };
     replace_file(path, |file| {
         let mut bytes = serde_json::to_vec(&header).map_err(|error| Error::Internal(error.to_string()))?;
         file.write_all(&bytes).and_then(|()| file.write_all(b"\n")).map_err(cannot_write(path))?;
-        parameters.iter().flat_map(|own| own.matrices()).try_for_each(|matrix| {
-            bytes.resize(matrix.bytes(), 0);
-            engine.download(matrix, &mut bytes)?;
-            file.write_all(&bytes).map_err(cannot_write(path))
+        student.visit(engine, |group| {
+            group.tensors().flat_map(TrainedTensor::matrices).try_for_each(|matrix| {
+                bytes.resize(matrix.bytes(), 0);
+                engine.download(matrix, &mut bytes)?;
+                file.write_all(&bytes).map_err(cannot_write(path))
+            })
         })
     })
 }
 
-pub fn restore(
-    engine: &Engine,
-    path: &Path,
-    parameters: &mut [&mut TrainedTensor],
-) -> Result<(Position, Option<Curve>)> {
+pub fn restore(engine: &Engine, path: &Path, student: &mut Student) -> Result<(Position, Option<Curve>)> {
     let damaged = |why: &dyn std::fmt::Display| {
         Error::Output(format!("cannot resume from {}: {why}; remove it to distil from the start", path.display()))
     };
     let (mut file, mut bytes) = (BufReader::new(File::open(path).map_err(|error| damaged(&error))?), Vec::new());
     file.read_until(b'\n', &mut bytes).map_err(|error| damaged(&error))?;
     let header: Header = serde_json::from_slice(&bytes).map_err(|error| damaged(&error))?;
-    if header.scales_and_steps.len() != parameters.len() {
+    if header.scales_and_steps.len() != student.tensors().count() {
         return Err(damaged(&"it is another model's"));
     }
-    for (own, saved) in parameters.iter_mut().zip(header.scales_and_steps) {
-        (own.scale, own.steps) = saved;
-        for matrix in own.matrices() {
+    let mut saved = header.scales_and_steps.into_iter();
+    student.edit(engine, |own| {
+        (own.scale, own.steps) = saved.next().unwrap_or_default();
+        own.matrices().try_for_each(|matrix| {
             bytes.resize(matrix.bytes(), 0);
             file.read_exact(&mut bytes).map_err(|error| damaged(&error))?;
-            engine.upload(matrix, &bytes)?;
-        }
-    }
+            engine.upload(matrix, &bytes)
+        })
+    })?;
     Ok((header.position, header.curve))
 }
