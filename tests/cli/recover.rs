@@ -50,6 +50,19 @@ fn a_model_in_any_format_comes_nearer_to_its_teacher_and_keeps_its_layout() {
 }
 
 #[test]
+fn the_result_has_the_models_format_and_name_and_says_that_its_channels_are_reordered() {
+    let sandbox = Sandbox::new();
+    for (making, format) in [("quantize --method rtn", "packed"), ("--effort fast", "tb")] {
+        let made = sandbox.json(&format!("{making} --model tiny {TEXT} --format {format} --output {format}"));
+        let plan = sandbox.json(&format!("recover --model {format} --teacher tiny --dry-run"));
+        assert_eq!([&plan["format"], &plan["output"]], [format, &format!("{format}-recovered")]);
+        assert!(
+            plan["reorders_channels"] == made["reorders_channels"] && made["reorders_channels"] == (format == "tb")
+        );
+    }
+}
+
+#[test]
 fn a_tuned_model_only_distils_and_does_so_repeatably_on_files_of_any_length() {
     let sandbox = Sandbox::new();
     sandbox.succeed(&format!("--model tiny --method magnitude --effort balanced {TEXT} --epochs 1"));

@@ -157,6 +157,11 @@ impl Checkpoint {
         self.tensors.iter().any(|tensor| matches!(tensor.encoding, Encoding::Packed(_)))
     }
 
+    /// Whether it was read from the packed format, whose tensors may also be quantized or plain.
+    pub fn has_packed_files(&self) -> bool {
+        self.shards.iter().any(|shard| shard.name.ends_with(super::packed::ENDINGS[1]))
+    }
+
     /// Whether it was read from a GGUF file.
     pub fn is_gguf(&self) -> bool {
         self.unpacked.is_some()

@@ -67,7 +67,7 @@ fn open(source: Source) -> Result<(Source, Checkpoint)> {
 fn usual_format(job: &Job, source: &Source, checkpoint: &Checkpoint) -> Format {
     match job.recovers() {
         true if checkpoint.is_gguf() => Format::Gguf,
-        true if checkpoint.is_packed() => Format::Packed,
+        true if checkpoint.has_packed_files() => Format::Packed,
         true if checkpoint.is_tensorbit() => Format::Tb,
         false if is_lone_file(source) && job.quantizes() => Format::Packed,
         false if is_lone_file(source) => Format::Tb,

@@ -25,8 +25,8 @@ impl Output {
     /// Names the output, and refuses a path that it may not take, such as one of the models' files.
     pub fn choose(job: &Job, format: Format, source: &Source, model_files: Vec<PathBuf>) -> Result<Self> {
         let usual = || match format {
-            Format::Tb => TB_OUTPUT.into(),
-            Format::Hf | Format::Packed | Format::Gguf => {
+            Format::Tb if !job.recovers() => TB_OUTPUT.into(),
+            _ => {
                 let name = usual_name(job, format, source);
                 (name + if format == Format::Gguf { ".gguf" } else { "" }).into()
             }

@@ -195,6 +195,9 @@ impl<'a> PlannedJob<'a> {
 /// The plan as `--dry-run` prints it and the report holds it.
 fn describe(recipe: &Recipe, text: &Text, peak_device_bytes: u64) -> Plan {
     let (Recipe { job, inputs, machine, selection, prune, .. }, sizes) = (recipe, text.sizes());
+    // Such a result stands for its teacher, whose adapters do not fit it either.
+    let was_reordered =
+        || inputs.teacher.is_some() && inputs.earlier_report().is_some_and(|own| own.plan.reorders_channels);
     Plan {
         model: inputs.source.label.clone(),
         teacher: inputs.teacher.as_ref().map(|(teacher, _)| teacher.label.clone()),
@@ -207,7 +210,7 @@ fn describe(recipe: &Recipe, text: &Text, peak_device_bytes: u64) -> Plan {
         method: recipe.method,
         ehap: prune.and_then(|own| own.ehap),
         coring: prune.and_then(|own| own.coring),
-        reorders_channels: prune.is_some_and(|own| own.reorders_channels),
+        reorders_channels: prune.map_or_else(was_reordered, |own| own.reorders_channels),
         effort: recipe.effort,
         tuning: recipe.tuning,
         seed: job.seed,

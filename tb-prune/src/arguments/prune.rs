@@ -57,7 +57,7 @@ fn for_recovery(flag: Arg) -> Arg {
         "epochs" => {
             "Passes over the first windows for each block [default: as for pruning, or none if the blocks are tuned]"
         }
-        "format" => "hf, packed, gguf or tb [default: that of --model]",
+        "format" => "hf, packed, gguf or tb [default: gguf for a .gguf output, else that of --model]",
         "effort" | "include" | "exclude" | "weights" | "group_size" | "embeddings" | "positive_scales" => {
             return flag.hide(true);
         }

@@ -22,7 +22,7 @@ const VERSION: u64 = 2;
 /// In a file's metadata.
 const KEY: &str = "tb_prune_packed";
 /// Other tools must not take such a file for a model with some weights missing, so it has another name.
-const ENDINGS: [&str; 2] = [".safetensors", ".packed.safetensors"];
+pub(super) const ENDINGS: [&str; 2] = [".safetensors", ".packed.safetensors"];
 pub const INDEX: &str = "model.packed.safetensors.index.json";
 const SCALE_TYPE: Precision = Precision::Bf16;
 
