@@ -159,7 +159,7 @@ impl Checkpoint {
 
     /// Whether it was read from the packed format, whose tensors may also be quantized or plain.
     pub fn has_packed_files(&self) -> bool {
-        self.shards.iter().any(|shard| shard.name.ends_with(super::packed::ENDINGS[1]))
+        self.shards.iter().any(|shard| shard.path.to_string_lossy().ends_with(packed::ENDINGS[1]))
     }
 
     /// Whether it was read from a GGUF file.
