@@ -9,7 +9,7 @@ use crate::backend::cpu::{Cpu, Tier};
 use crate::device::{Device, DeviceInfo, Engine, Op};
 use crate::journal::Journal;
 use crate::report::Report;
-use crate::types::{Effort, Error, Event, Observer, Result, Silent};
+use crate::types::{Effort, Error, Event, Method, Observer, Result, Silent};
 
 const MIB: u64 = 1 << 20;
 /// Just enough for the guard, whose logits are the most that these jobs cannot move to the host.
@@ -141,6 +141,8 @@ fn distillation_with_one_block_on_the_card_gives_the_same_bytes_and_resumes_on_a
     for weights in [None, "int4".parse().ok()] {
         let mut job = Job { weights, include: Vec::new(), seq_len: Some(32), ..job_in(folder.path(), Effort::Max, 16) };
         (job.exclude, job.tuning.distill_tokens) = (vec!["*.2.mlp.*".into()], Some(1024));
+        // A poor start makes sure that the guard keeps the distillation, whose bytes are to be compared.
+        job.method = Some(Method::Magnitude);
         let (report, wanted) = run(&job, PLENTY).unwrap();
         assert_eq!(report.applied_effort, Some(Effort::Max));
         assert!(run_within(&job, PLENTY, 1, &Silent).unwrap().1 == wanted, "{weights:?}");
