@@ -2,6 +2,7 @@
 
 use std::collections::HashMap;
 use std::path::{Path, PathBuf};
+use std::sync::OnceLock;
 
 use rayon::prelude::*;
 use serde_json::{Map, Value};
@@ -33,6 +34,7 @@ pub struct Checkpoint {
     by_name: HashMap<String, usize>,
     /// The folder into which a GGUF file's config and tokenizer were unpacked.
     unpacked: Option<TempDir>,
+    digest: OnceLock<String>,
 }
 
 /// The files that an index names.
@@ -57,6 +59,7 @@ impl Checkpoint {
             tensors: Vec::new(),
             by_name: HashMap::new(),
             unpacked: None,
+            digest: OnceLock::new(),
         };
         if let Some(gguf::Contents { map, tensors, side_files }) = gguf {
             checkpoint.add_one_file(&entry, map, tensors)?;
@@ -228,8 +231,12 @@ impl Checkpoint {
         self.shards.iter().map(|shard| shard.path.clone()).chain(self.index.clone()).chain(side_files).collect()
     }
 
-    /// A hash of its tensors, its config and its tokenizer.
+    /// A hash of its tensors, its config and its tokenizer. Only the first call reads them.
     pub fn digest(&self) -> String {
+        self.digest.get_or_init(|| self.hash_files()).clone()
+    }
+
+    fn hash_files(&self) -> String {
         let pieces = self.shards.par_iter().flat_map(|shard| shard.map.par_chunks(4 << 20)).map(xxh3_64);
         let mut hashes: Vec<u64> = pieces.collect();
         hashes.extend(
