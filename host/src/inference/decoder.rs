@@ -8,7 +8,9 @@ use tb_kernels::ops::{GatherRows, Sample};
 
 use crate::device::{Arena, Engine, Recording, View};
 use crate::formats::Checkpoint;
-use crate::model::{Activations, Chunk, Head, KernelPolicy, KvAccess, Network, PAGE, Pass, RopeTables, Spec, Transfer};
+use crate::model::{
+    Activations, Block, Chunk, Head, KernelPolicy, KvAccess, Network, PAGE, Pass, RopeTables, Spec, Transfer,
+};
 use crate::types::{DType, Matrix, Result};
 
 /// The most steps whose tokens stay on the device until the host fetches them.
@@ -79,6 +81,31 @@ pub enum Weights<'a> {
 }
 
 impl<'a> Weights<'a> {
+    /// Loads what stays on the device: the whole network, or the ends of a streamed one.
+    pub(crate) fn load(
+        engine: &Engine,
+        network: &'a Network,
+        is_streamed: bool,
+        transfer: Transfer,
+        checkpoint: &'a Checkpoint,
+    ) -> Result<Self> {
+        if is_streamed {
+            network.load_ends(engine, transfer, checkpoint)?;
+            Ok(Self::Streamed(network, transfer, checkpoint))
+        } else {
+            network.load(engine, transfer, checkpoint)?;
+            Ok(Self::Resident(network))
+        }
+    }
+
+    /// Makes one of their blocks ready to run.
+    pub(crate) fn load_block(self, engine: &Engine, block: &Block) -> Result<()> {
+        match self {
+            Self::Resident(_) => Ok(()),
+            Self::Streamed(_, transfer, checkpoint) => block.load(engine, transfer, checkpoint),
+        }
+    }
+
     /// Their places on the device.
     pub fn network(self) -> &'a Network {
         let (Self::Resident(network) | Self::Streamed(network, ..)) = self;
@@ -223,9 +250,7 @@ impl DecodeSession<'_> {
             (self.decoder.residual.top(ids.rows), first_pages.top(picks.rows - chunks.len() as u64));
         self.network().embedder.look_up(engine, ids, positions, residual)?;
         for (block, &cache) in self.network().blocks.iter().zip(&self.decoder.kv_cache) {
-            if let Weights::Streamed(_, transfer, checkpoint) = self.weights {
-                block.load(engine, transfer, checkpoint)?;
-            }
+            self.weights.load_block(engine, block)?;
             let kv_cache = Some(KvAccess { cache, positions, slots, first_pages, page_table, chunks, gathered });
             block.forward(&Pass { kv_cache, ..self.pass }, residual)?;
         }

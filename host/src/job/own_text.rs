@@ -72,13 +72,7 @@ impl OwnTextPlan {
     ) -> Result<Windows> {
         let size = self.budget.whole();
         let mut progress = Progress::start(journal.observer, "writing text", size.tokens);
-        let weights = if self.is_streamed {
-            self.network.load_ends(engine, self.transfer, source)?;
-            Weights::Streamed(&self.network, self.transfer, source)
-        } else {
-            self.network.load(engine, self.transfer, source)?;
-            Weights::Resident(&self.network)
-        };
+        let weights = Weights::load(engine, &self.network, self.is_streamed, self.transfer, source)?;
         let OwnText { windows, looping_share } =
             sampler.sample(engine, weights, &self.sampler, 0, size, &mut progress)?;
         let message = format!("{:.0}% of the documents were dropped as loops", 100.0 * looping_share);

@@ -148,8 +148,13 @@ impl StagePlan for DistilPlan<'_> {
             let why = format!("distillation keeps {} on the host, which slows it", human_bytes(bytes));
             context.journal.observer.say(Level::Warn, format!("{why}; more memory on the device would spare that"));
         }
-        let load = if trainer.streams_teacher { Network::load_ends } else { Network::load };
-        load(&trainer.teacher, engine, trainer.transfer, trainer.dense.checkpoint)?;
+        let teacher = Weights::load(
+            engine,
+            &trainer.teacher,
+            trainer.streams_teacher,
+            trainer.transfer,
+            trainer.dense.checkpoint,
+        )?;
         student.load(context, trainer.transfer, sparse)?;
         let mut at = Position::default();
         if path.exists() {
@@ -157,7 +162,7 @@ impl StagePlan for DistilPlan<'_> {
             (at, curve) = snapshot::restore(engine, &path, student)?;
             context.journal.results.curves.extend(curve);
         }
-        let outcome = trainer.train(context, student, &mut at);
+        let outcome = trainer.train(context, teacher, student, &mut at);
         if matches!(outcome, Err(Error::Cancelled)) && at.tokens > 0 {
             save(context, student, at)?;
         }
@@ -178,13 +183,19 @@ fn save(context: &StageContext, student: &Student, at: Position) -> Result<()> {
 
 impl Trainer<'_> {
     /// Goes on from `at`, which is always the position after the last whole step.
-    fn train(&self, context: &mut StageContext, student: &mut Student, at: &mut Position) -> Result<()> {
+    fn train(
+        &self,
+        context: &mut StageContext,
+        teacher: Weights,
+        student: &mut Student,
+        at: &mut Position,
+    ) -> Result<()> {
         let (engine, observer, batch) = (context.engine, context.journal.observer, self.student_residual.rows as usize);
         let mut progress = Progress::start(observer, "distilling", TICKS);
         progress.advance(at.tick)?;
         let pass = Pass::new(engine, &self.dense.spec, self.rope, self.tape.spare())?;
         let supply = match self.sampler.as_ref().zip(context.text_sampler) {
-            Some((memory, sampler)) => Supply::Teacher { engine, weights: self.teacher_weights(), sampler, memory },
+            Some((memory, sampler)) => Supply::Teacher { engine, weights: teacher, sampler, memory },
             None => Supply::Files(TextStream::new(self.dense, self.files, self.text, observer)?.into(), self.seed),
         };
         let mut rounds = Rounds::new(supply, self.round, &context.text.calibration, at, observer)?;
@@ -201,6 +212,7 @@ impl Trainer<'_> {
                 }
                 self.step(
                     &pass,
+                    teacher,
                     student,
                     ids,
                     LrSchedule { progress: share.midpoint(budget.share_done(tokens)), peak_lr },
@@ -245,14 +257,19 @@ impl Trainer<'_> {
     }
 
     /// One optimizer step on a batch.
-    fn step(&self, pass: &Pass, student: &mut Student, ids: &[u32], schedule: LrSchedule) -> Result<()> {
+    fn step(
+        &self,
+        pass: &Pass,
+        weights: Weights,
+        student: &mut Student,
+        ids: &[u32],
+        schedule: LrSchedule,
+    ) -> Result<()> {
         let (engine, tokens, seq_len) = (pass.engine, ids.len() as u64, self.round.seq_len);
         let teacher = Prediction { head: &self.teacher.head, residual: self.teacher_residual.top(tokens) };
         self.teacher.embedder.embed(engine, ids, seq_len, teacher.residual)?;
         for block in &self.teacher.blocks {
-            if self.streams_teacher {
-                block.load(engine, self.transfer, self.dense.checkpoint)?;
-            }
+            weights.load_block(engine, block)?;
             block.forward(pass, teacher.residual)?;
         }
 
@@ -263,12 +280,5 @@ impl Trainer<'_> {
         let places = LossGradients { below: &self.gradients, head: Matrix::ABSENT };
         self.loss.compute(engine, own, Target { teacher: Some(teacher), text: None }, Some(places))?;
         student.learn(pass, &self.tape, &self.gradients, tokens, schedule)
-    }
-
-    fn teacher_weights(&self) -> Weights<'_> {
-        match self.streams_teacher {
-            true => Weights::Streamed(&self.teacher, self.transfer, self.dense.checkpoint),
-            false => Weights::Resident(&self.teacher),
-        }
     }
 }
