@@ -116,7 +116,7 @@ def transformers_rate(folder: str, work: list[Request], batch: int) -> float:
     from transformers import AutoModelForCausalLM
 
     device = "cuda" if torch.cuda.is_available() else "cpu"
-    # The baseline is faster without cuDNN's attention, since every step has a new length.
+    # On an H200 the baseline timed out with cuDNN's attention, and finished without it.
     torch.backends.cuda.enable_cudnn_sdp(False)
     model = AutoModelForCausalLM.from_pretrained(folder, dtype=torch.bfloat16).to(device)
 

@@ -35,8 +35,8 @@ __all__ = [
     "prune",
     "prune_layer",
     "quantize",
-    "recover",
     "read_tb",
+    "recover",
     "verify",
     "write_tb",
 ]

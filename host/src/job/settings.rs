@@ -30,9 +30,10 @@ pub struct Job {
     /// Keeps all scales positive, for the one mode of vLLM that misreads signed ones.
     pub positive_scales: bool,
     /// Where the result goes; by default `<model>-2of4` or `<model>-int4`, or `output.tb` for the `tb` format.
+    /// A job that recovers writes `<model>-recovered`.
     pub output: Option<PathBuf>,
     /// By default `gguf` if the output is named so, `tb` if a `.safetensors` file is pruned, `packed` if one is
-    /// quantized, and else `hf`.
+    /// quantized, and else `hf`. A job that recovers keeps the format of its model.
     pub format: Option<Format>,
     /// How the result is stored in that format.
     pub storage: Storage,
@@ -96,5 +97,10 @@ impl Job {
 
     pub(super) fn quantizes(&self) -> bool {
         self.only_quantizes() || self.weights.is_some()
+    }
+
+    /// Whether it has a setting that only quantization reads, beside the type.
+    pub(super) fn sets_grid(&self) -> bool {
+        self.group_size.is_some() || self.embeddings.is_some() || self.positive_scales
     }
 }

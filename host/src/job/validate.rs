@@ -82,11 +82,12 @@ fn validate_teacher(job: &Job) -> Result<()> {
     if !job.recovers() {
         return Ok(());
     }
-    let sets_grid =
-        job.weights.is_some() || job.group_size.is_some() || job.embeddings.is_some() || job.positive_scales;
     require(&[
         (job.teacher.is_some(), "`recover` needs --teacher, the dense model that --model was made from"),
-        (!sets_grid, "`recover` keeps the type of the weights; leave out --weights and its flags, or use `quantize`"),
+        (
+            job.weights.is_none() && !job.sets_grid(),
+            "`recover` keeps the type of the weights; leave out --weights and its flags, or use `quantize`",
+        ),
         (
             job.include.is_empty()
                 && job.exclude.is_empty()
@@ -102,9 +103,8 @@ fn validate_teacher(job: &Job) -> Result<()> {
 
 fn validate_quantization(job: &Job) -> Result<()> {
     let rounds = |method| matches!(method, Method::Gptq | Method::Rtn);
-    let sets_grid = job.group_size.is_some() || job.embeddings.is_some() || job.positive_scales;
     require(&[
-        (job.quantizes() || !sets_grid, "--group-size, --embeddings and --positive-scales need --weights"),
+        (job.quantizes() || !job.sets_grid(), "--group-size, --embeddings and --positive-scales need --weights"),
         (!job.only_quantizes() || job.method.is_none_or(rounds), "the --method of `quantize` is gptq or rtn"),
         (
             job.only_quantizes() || !job.method.is_some_and(rounds),
