@@ -33,6 +33,10 @@ pub fn build(name: &str, Draw { seed, sizes: [rows, cols, depth] }: Draw) -> Opt
         }
         "NmMask24" => NmMask24 { scores: b.any_input(1, long), mask: b.mask_output(Nm::TWO_OF_FOUR, 1, long) }.into(),
         "NmMaskGeneric" => {
+            // Each size of group up to 16 has code of its own.
+            let m = b.rng.u32(2..=16);
+            let small = Nm { n: b.rng.u32(1..m), m };
+            let pattern = b.pick(&[pattern, small, small]);
             NmMaskGeneric { scores: b.any_input(1, long), mask: b.mask_output(pattern, 1, long), pattern }.into()
         }
         "ApplyMask" => {

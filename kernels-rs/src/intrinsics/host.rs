@@ -53,6 +53,19 @@ pub fn fma_bf16x2(a: u32, b: u32, c: u32) -> u32 {
     low | high << 16
 }
 
+pub fn min_bf16x2(a: u32, b: u32) -> u32 {
+    by_halves(a, b, bf16::min)
+}
+
+pub fn max_bf16x2(a: u32, b: u32) -> u32 {
+    by_halves(a, b, bf16::max)
+}
+
+fn by_halves(a: u32, b: u32, pick: impl Fn(bf16, bf16) -> bf16) -> u32 {
+    let half = |pair: u32, shift: u32| bf16::from_bits((pair >> shift) as u16);
+    [0, 16].into_iter().map(|shift| u32::from(pick(half(a, shift), half(b, shift)).to_bits()) << shift).sum()
+}
+
 pub fn permute(low: u32, high: u32, places: u32) -> u32 {
     let bytes = (u64::from(high) << 32 | u64::from(low)).to_le_bytes();
     u32::from_le_bytes(from_fn(|index| {

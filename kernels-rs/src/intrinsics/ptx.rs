@@ -454,6 +454,8 @@ macro_rules! pure_instruction {
 }
 
 pure_instruction!(pack_bf16(low: f32, high: f32) -> u32 = "cvt.rn.bf16x2.f32 {0}, {2}, {1};");
+pure_instruction!(min_bf16x2(a: u32, b: u32) -> u32 = "min.bf16x2 {}, {}, {};");
+pure_instruction!(max_bf16x2(a: u32, b: u32) -> u32 = "max.bf16x2 {}, {}, {};");
 pure_instruction!(pack_f16(low: f32, high: f32) -> u32 = "cvt.rn.f16x2.f32 {0}, {2}, {1};");
 pure_instruction!(
     /// `a * b + c` on pairs of bf16, rounded once.

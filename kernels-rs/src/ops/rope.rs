@@ -31,23 +31,36 @@ impl PerItem for Rope {
 
     #[inline(always)]
     unsafe fn item(&self, row: u64, index: u64) {
-        let (half, chunks) = (self.angles.cols / 2, self.chunks_in_half().max(1));
-        let (head, col) = (index / chunks, index % chunks * CHUNK as u64);
-        let position =
-            if self.positions.is_present() { self.positions.known(DType::U32).bits(row, 0).into() } else { row };
-        let (position, start) = (position % self.angles.rows.max(1), head * u64::from(self.head_dim));
-        let heads = |which| self.heads.known(DType::Bf16).window(row, start + which * half, 1, half);
-        let angles = |which| self.angles.known(DType::F32).window(position, which * half, 1, half).load(0, col);
-        let (x, y, cos, sin) = (heads(0).load(0, col), heads(1).load(0, col), angles(0), angles(1));
-        let sin = chunk_of(|i| if self.inverse { -sin[i] } else { sin[i] });
-        heads(0).store(0, col, chunk_of(|i| fma(x[i], cos[i], -(y[i] * sin[i]))));
-        heads(1).store(0, col, chunk_of(|i| fma(y[i], cos[i], x[i] * sin[i])));
+        let chunks = self.chunks_in_half().max(1);
+        self.turn(row, index / chunks, index % chunks * CHUNK as u64);
     }
 }
 
 impl Rope {
     #[inline(always)]
-    fn chunks_in_half(&self) -> u64 {
+    pub(super) fn chunks_in_half(&self) -> u64 {
         (self.angles.cols / 2).div_ceil(CHUNK as u64)
+    }
+
+    /// Turns the chunk at `col` of both halves of a head, and gives the two before they are rounded.
+    ///
+    /// # Safety
+    ///
+    /// The matrices are live and have that chunk, and no other thread turns it.
+    #[inline(always)]
+    pub(super) unsafe fn turn(&self, row: u64, head: u64, col: u64) -> [[f32; CHUNK]; 2] {
+        let position =
+            if self.positions.is_present() { self.positions.known(DType::U32).bits(row, 0).into() } else { row };
+        let (position, start) = (position % self.angles.rows.max(1), head * u64::from(self.head_dim));
+        let half = self.angles.cols / 2;
+        let heads = |which| self.heads.known(DType::Bf16).window(row, start + which * half, 1, half);
+        let angles = |which| self.angles.known(DType::F32).window(position, which * half, 1, half).load(0, col);
+        let (x, y, cos, sin) = (heads(0).load(0, col), heads(1).load(0, col), angles(0), angles(1));
+        let sin = chunk_of(|i| if self.inverse { -sin[i] } else { sin[i] });
+        let turned =
+            [chunk_of(|i| fma(x[i], cos[i], -(y[i] * sin[i]))), chunk_of(|i| fma(y[i], cos[i], x[i] * sin[i]))];
+        heads(0).store(0, col, turned[0]);
+        heads(1).store(0, col, turned[1]);
+        turned
     }
 }

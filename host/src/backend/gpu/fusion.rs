@@ -3,7 +3,7 @@
 //! It still writes all that they write, with the same bits. So a model lists plain operations, whatever runs them.
 
 use tb_kernels::Fusion;
-use tb_kernels::ops::AnyLinear;
+use tb_kernels::ops::{AnyLinear, RopeAndStore};
 
 use super::{Launcher, execute};
 use crate::device::{Access, Op, overlap};
@@ -57,6 +57,12 @@ fn fused(ops: &[Op]) -> Option<(AnyLinear, Fusion, usize)> {
     are_independent(&ops[..count]).then_some((layer, fusion, count))
 }
 
+/// A RoPE at the start of a list with the store that follows it, for batches that are too large for a GEMV.
+fn rope_and_store(ops: &[Op]) -> Option<RopeAndStore> {
+    let [Op::Rope(rope), Op::KvCacheStore(store), ..] = *ops else { return None };
+    RopeAndStore::new(rope, store).filter(|_| are_independent(&ops[..2]))
+}
+
 /// Launches the kernels that compute a list of operations.
 ///
 /// # Safety
@@ -64,10 +70,11 @@ fn fused(ops: &[Op]) -> Option<(AnyLinear, Fusion, usize)> {
 /// Each operation meets its contract, its matrices lie in the arena, and none that it writes overlaps another.
 pub(in crate::backend) unsafe fn execute_all(gpu: &impl Launcher, mut ops: &[Op]) -> Result<()> {
     while let Some(first) = ops.first() {
-        // SAFETY: the caller guarantees the contracts, and `fused` checked the overlaps between the operations.
+        // SAFETY: the caller guarantees the contracts, and the overlaps between fused operations were checked.
         let (launched, count) = unsafe {
             fused(ops)
                 .and_then(|(layer, fusion, count)| Some((gpu.launch_gemv(&layer, fusion)?, count)))
+                .or_else(|| Some((gpu.launch(&rope_and_store(ops)?), 2)))
                 .unwrap_or_else(|| (execute(gpu, first), 1))
         };
         launched?;
@@ -123,6 +130,8 @@ mod tests {
         let count = |ops: &[Op]| fused(ops).map(|(.., count)| count);
         assert_eq!(count(&[norm.into(), layer.into(), rope.into(), store.into(), norm.into()]), Some(4));
         assert_eq!(count(&[norm.into(), layer.into(), activate.into(), layer.into()]), Some(3));
+        assert!(rope_and_store(&[rope.into(), store.into()]).is_some());
+        assert!(rope_and_store(&[rope.into(), KvCacheStore { cache: heads.cols_in(0..32), ..store }.into()]).is_none());
         assert_eq!(count(&[layer.into(), Rope { head_dim: 24, ..rope }.into(), store.into()]), Some(1));
         assert_eq!(count(&[norm.into(), Linear { out: norm.input, accumulate: true, ..layer }.into()]), None);
         assert_eq!(count(&[layer.into(), Activate { out: layer.input.cols_in(0..32), ..activate }.into()]), None);

@@ -96,6 +96,7 @@ macro_rules! define_execute {
                     Op::Gemm(op) => gemm(gpu, op),
                     Op::GptqSweep(op) => gpu.launch(op),
                     Op::Linear(op) => linear::run(gpu, &(*op).into()),
+                    Op::NmMaskGeneric(op) if op.suits_pairs() => paired_mask(gpu, op),
                     Op::Norm(op) if prefers_block_per_row(op) => gpu.launch(&NormByBlock(*op)),
                     Op::QuantizedLinear(op) => linear::run(gpu, &(*op).into()),
                     Op::RoundToFp8(op) => gpu.launch(op),
@@ -114,6 +115,24 @@ tb_kernels::with_operations!(define_execute);
 /// A warp for each row would leave the card idle when rows are long or few. The block kernel reads only f32.
 fn prefers_block_per_row(op: &Norm) -> bool {
     op.input.is_present() && op.input.dtype == DType::F32 && (op.gain.cols >= 2048 || op.out.rows < 8)
+}
+
+/// Picks the kernel for the size of the groups. The smallest have so few comparisons that pairs would gain nothing.
+///
+/// # Safety
+///
+/// The operation meets its contract and suits pairs, its matrices lie in the arena, and they do not overlap.
+unsafe fn paired_mask(gpu: &impl Launcher, op: &NmMaskGeneric) -> Result<()> {
+    macro_rules! by_size {
+        ($($m:literal)*) => {
+            match op.pattern.m {
+                $($m => gpu.launch(&NmMaskPaired::<$m>(*op)),)*
+                _ => gpu.launch(op),
+            }
+        };
+    }
+    // SAFETY: the caller guarantees the contract, and each kernel gets the size that it is built for.
+    unsafe { by_size!(5 6 7 8 9 10 11 12 13 14 15 16) }
 }
 
 /// Runs a bf16 GEMM on tensor cores, and an f32 GEMM on CUDA cores.
