@@ -574,6 +574,9 @@ pub fn all(is_gpu: bool) -> Vec<Case> {
     ] {
         cases.gemm(GemmKind::Forward, m, n, k);
     }
+    // A GPU has narrower tiles for these: a small model's layer, and a step of many sequences.
+    cases.gemm(GemmKind::Forward, tokens / 2, 576, 1536);
+    cases.gemm(GemmKind::Forward, 300, width / 2, 2 * width);
     cases.gemm(GemmKind::Add, tokens, width, inner);
     cases.gemm(GemmKind::InputGradient, tokens, width, inner);
     cases.gemm(GemmKind::WeightGradient, inner, width, tokens);

@@ -1,10 +1,10 @@
-//! A recording, in which a GPU fuses small operations into its GEMVs, gives the bits of the same operations one by one.
+//! A recording, in which a GPU fuses small operations into their neighbours, gives the bits of the same operations one by one.
 
 use fastrand::Rng;
 use tb_kernels::ops::*;
 use tb_kernels::{Activation, Levels};
 use tb_prune_host::internals::DType::{Bf16, F32, U8, U16, U32};
-use tb_prune_host::internals::{Arena, Engine, Matrix, Op, View};
+use tb_prune_host::internals::{Arena, Engine, Matrix, Op, View, gemm};
 
 use crate::suite::{Suite, Target};
 use crate::support::{put, random};
@@ -14,8 +14,13 @@ const CAPACITY: u64 = 5;
 pub fn add_to(suite: &mut Suite) {
     let cases = if suite.target == Target::Simulated { 24 } else { 64 };
     suite.add("fusion::a_recording_has_the_bits_of_its_operations", move |engine| {
-        (0..cases).for_each(|seed| check(engine, seed));
+        (0..cases).for_each(|seed| check(engine, seed, Plan::step));
     });
+    if suite.target.is_gpu() {
+        suite.add("fusion::a_gemm_with_an_activation_has_the_bits_of_both", |engine| {
+            (0..12).for_each(|seed| check(engine, seed, Plan::gated_gemm));
+        });
+    }
 }
 
 /// Plans matrices, and remembers them so that they can be filled.
@@ -83,6 +88,18 @@ impl Plan {
         ops
     }
 
+    /// An MLP's first GEMM, with so many tiles that each cluster takes several. The last width is a near miss.
+    fn gated_gemm(&mut self) -> Vec<Op> {
+        let (tokens, k, width) = (self.pick(&[4000, 8192]), self.pick(&[72, 320]), self.pick(&[1024, 1536, 1000]));
+        let (input, weights) = (self.matrix(Bf16, tokens, k), self.matrix(Bf16, 2 * width, k));
+        let (both, out) = (self.matrix(Bf16, tokens, 2 * width), self.matrix(Bf16, tokens, width));
+        let ([gate, up], function) = ([0, width].map(|at| both.cols_in(at..at + width)), self.pick(&Activation::ALL));
+        vec![
+            gemm(both, Epilogue::Assign, input, weights.transposed()).into(),
+            Activate { gate, up, out, function }.into(),
+        ]
+    }
+
     fn fill(&self, engine: &Engine) {
         for (seed, &matrix) in (0..).zip(&self.matrices) {
             let (count, mut rng) = (matrix.rows * matrix.cols, Rng::with_seed(seed));
@@ -101,9 +118,9 @@ impl Plan {
     }
 }
 
-fn check(engine: &mut Engine, seed: u64) {
+fn check(engine: &mut Engine, seed: u64, list: fn(&mut Plan) -> Vec<Op>) {
     let mut plan = Plan { rng: Rng::with_seed(seed), arena: Arena::default(), matrices: Vec::new() };
-    let ops = plan.step();
+    let ops = list(&mut plan);
     engine.reserve(&plan.arena).unwrap();
     let outcome = |run: &dyn Fn() -> tb_prune_host::Result<()>| -> Vec<Vec<u8>> {
         plan.fill(engine);

@@ -57,6 +57,9 @@ pub fn add_to(suite: &mut Suite) {
         for (name, sizes, seeds) in [
             ("Gemm", [2500, 2400, 330], 12),
             ("Gemm", [1700, 1500, 30], 12),
+            // These take tiles of 192 and of 128 columns, several for each cluster.
+            ("Gemm", [12_000, 570, 130], 12),
+            ("Gemm", [20_000, 120, 200], 12),
             // This has so few tiles that it takes the split-K path.
             ("Gemm", [300, 270, 2500], 48),
             // The first fills its waves, so it takes the GEMMs, and the next takes stream-K.

@@ -25,6 +25,8 @@ pub struct Engine {
     arena_number: u64,
     /// The operations so far, during [`Self::record`].
     recorded: RefCell<Option<Vec<Op>>>,
+    /// The list of [`Self::fuse`], which is kept so that a step allocates nothing.
+    fused: RefCell<Vec<Op>>,
 }
 
 /// Operations that were checked once, and can be started together any number of times.
@@ -49,6 +51,7 @@ impl Engine {
             borrowed: Vec::new(),
             arena_number: new_number(),
             recorded: RefCell::default(),
+            fused: RefCell::default(),
         }
     }
 
@@ -154,6 +157,20 @@ impl Engine {
         outcome.map(|()| Recording { arena_number: self.arena_number, ops: ops.into() })
     }
 
+    /// Starts the operations that `work` runs together, so that a GPU may fuse their kernels. It must copy nothing.
+    pub fn fuse(&self, work: impl FnOnce() -> Result<()>) -> Result<()> {
+        if self.recorded.borrow().is_some() {
+            return work();
+        }
+        self.recorded.replace(Some(self.fused.take()));
+        let (outcome, mut ops) = (work(), self.recorded.take().unwrap_or_default());
+        // SAFETY: each operation was checked against this arena.
+        outcome.and_then(|()| unsafe { self.device.execute_all(&ops) })?;
+        ops.clear();
+        self.fused.replace(ops);
+        Ok(())
+    }
+
     /// Starts a recording's operations, on a GPU as one graph.
     pub fn replay(&self, recording: &Recording) -> Result<()> {
         if recording.arena_number != self.arena_number || self.recorded.borrow().is_some() {
@@ -182,6 +199,13 @@ impl Engine {
         let address = self.locate_copy(&matrix, size_of_val(values))?;
         // SAFETY: `locate_copy` checked that this many bytes lie in the arena.
         unsafe { self.device.download(address, bytemuck::cast_slice_mut(values)) }
+    }
+
+    /// Downloads a matrix while the work since the last [`Self::synchronize`] runs. That work must not change it.
+    pub fn download_early(&self, matrix: Matrix, bytes: &mut [u8]) -> Result<()> {
+        let address = self.locate_copy(&matrix, bytes.len())?;
+        // SAFETY: `locate_copy` checked that this many bytes lie in the arena.
+        unsafe { self.device.download_early(address, bytes) }
     }
 
     /// The bytes of a contiguous matrix, as a new vector.

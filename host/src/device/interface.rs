@@ -49,7 +49,17 @@ pub trait Device {
     /// The operation meets its contract, its matrices lie in the arena, and none that it writes overlaps another.
     unsafe fn execute(&self, op: &Op) -> Result<()>;
 
-    /// Computes a list of operations. A GPU keeps it as a CUDA graph for as long as the list lives.
+    /// Computes a list of operations, perhaps with fewer kernels.
+    ///
+    /// # Safety
+    ///
+    /// Each meets the contract of [`Self::execute`].
+    unsafe fn execute_all(&self, ops: &[Op]) -> Result<()> {
+        // SAFETY: the caller guarantees that contract.
+        ops.iter().try_for_each(|op| unsafe { self.execute(op) })
+    }
+
+    /// The same for a list that will come again. A GPU keeps it as a CUDA graph for as long as the list lives.
     ///
     /// # Safety
     ///
@@ -79,6 +89,16 @@ pub trait Device {
     ///
     /// The bytes from `address` on lie in the arena.
     unsafe fn download(&self, address: u64, bytes: &mut [u8]) -> Result<()>;
+
+    /// Copies to the host on a second stream, which may overtake the calls since the last [`Self::synchronize`].
+    ///
+    /// # Safety
+    ///
+    /// The bytes from `address` on lie in the arena.
+    unsafe fn download_early(&self, address: u64, bytes: &mut [u8]) -> Result<()> {
+        // SAFETY: the caller guarantees that the source lies in the arena.
+        unsafe { self.download(address, bytes) }
+    }
 
     /// Makes a foreign CUDA stream wait for the calls so far if this device `comes_first`, or else the other way round.
     ///

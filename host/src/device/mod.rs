@@ -7,6 +7,7 @@ mod arena;
 mod engine;
 mod interface;
 mod ops;
+mod replays;
 pub(crate) mod rows;
 mod view;
 
@@ -16,4 +17,5 @@ pub use engine::{Engine, Recording};
 pub use interface::{Device, DeviceInfo};
 pub use ops::{Access, Op};
 pub(crate) use ops::{Removals, obs_prune, packed_level, prune_one_block};
+pub use replays::Replays;
 pub use view::{Operand, View, gemm};

@@ -1,12 +1,11 @@
 //! One pass of a model over new tokens of some sequences, with a paged KV cache. On a GPU, a step that has no chunk of
 //! a prompt is one CUDA graph.
 
-use std::collections::HashMap;
 use std::ops::Range;
 
 use tb_kernels::ops::{GatherRows, Sample};
 
-use crate::device::{Arena, Engine, Recording, View};
+use crate::device::{Arena, Engine, Replays, View};
 use crate::formats::Checkpoint;
 use crate::model::{
     Activations, Block, Chunk, Head, KernelPolicy, KvAccess, Network, PAGE, Pass, RopeTables, Spec, Transfer,
@@ -133,8 +132,8 @@ pub struct DecodeSession<'a> {
     decoder: &'a Decoder,
     weights: Weights<'a>,
     pass: Pass<'a>,
-    /// The step for each number of single tokens that has come up.
-    recordings: HashMap<usize, Recording>,
+    /// The steps that have only single tokens.
+    steps: Replays,
     /// The tokens and the sequences in the last step.
     counts: (u64, u64),
 }
@@ -166,7 +165,7 @@ impl Decoder {
     pub fn start<'a>(&'a self, engine: &'a Engine, weights: Weights<'a>) -> Result<DecodeSession<'a>> {
         let pass = Pass::new(engine, &weights.network().spec, self.rope, self.activations)?;
         let pass = Pass { policy: self.policy, ..pass };
-        Ok(DecodeSession { decoder: self, weights, pass, recordings: HashMap::new(), counts: (0, 0) })
+        Ok(DecodeSession { decoder: self, weights, pass, steps: Replays::default(), counts: (0, 0) })
     }
 }
 
@@ -184,11 +183,7 @@ impl DecodeSession<'_> {
         if !chunks.is_empty() || matches!(self.weights, Weights::Streamed(..)) || self.network().spec.has_experts() {
             return self.forward(&chunks);
         }
-        if let Some(recording) = self.recordings.get(&inputs.len()) {
-            return engine.replay(recording);
-        }
-        let recording = engine.record(|| self.forward(&[]))?;
-        engine.replay(self.recordings.entry(inputs.len()).or_insert(recording))
+        self.steps.run(engine, self.counts.1, || self.forward(&[]))
     }
 
     /// Draws each sequence's next token from its logits. `turn` counts the draws since the last [`Self::fetch_drawn`].

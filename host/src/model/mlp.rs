@@ -68,9 +68,11 @@ impl Mlp {
 
     /// Computes the input of the down projection.
     pub fn activate(&self, pass: &Pass, inputs: Inputs, buffers: MlpBuffers) -> Result<Inputs> {
-        self.gate_up.forward(pass, &inputs, buffers.gate_up)?;
         let [gate, up] = buffers.gate_and_up();
-        pass.engine.run(Activate { gate, up, out: buffers.hidden, function: self.spec.activation })?;
+        pass.engine.fuse(|| {
+            self.gate_up.forward(pass, &inputs, buffers.gate_up)?;
+            pass.engine.run(Activate { gate, up, out: buffers.hidden, function: self.spec.activation })
+        })?;
         Ok(inputs.with(buffers.hidden))
     }
 

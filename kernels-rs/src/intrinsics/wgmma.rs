@@ -65,6 +65,13 @@ macro_rules! wgmma {
             39 40 41 42 43 44 45 46 47 48 49 50 51 52 53 54 55 56 57 58 59 60 61 62 63
         ] $($rest)*)
     };
+    (96 $($rest:tt)*) => {
+        wgmma!([
+            1 2 3 4 5 6 7 8 9 10 11 12 13 14 15 16 17 18 19 20 21 22 23 24 25 26 27 28 29 30 31 32 33 34 35 36 37 38
+            39 40 41 42 43 44 45 46 47 48 49 50 51 52 53 54 55 56 57 58 59 60 61 62 63 64 65 66 67 68 69 70 71 72 73
+            74 75 76 77 78 79 80 81 82 83 84 85 86 87 88 89 90 91 92 93 94 95
+        ] $($rest)*)
+    };
     (128 $($rest:tt)*) => {
         wgmma!([
             1 2 3 4 5 6 7 8 9 10 11 12 13 14 15 16 17 18 19 20 21 22 23 24 25 26 27 28 29 30 31 32 33 34 35 36 37 38
@@ -84,26 +91,34 @@ macro_rules! wgmma {
     };
 }
 
-/// Starts an m64n256k16 `wgmma` of two matrices in shared memory, given by their descriptors.
+/// Starts an m64nNk16 `wgmma` of two matrices in shared memory, given by their descriptors. N is 128, 192 or 256, and
+/// the first N / 2 of `sums` are its accumulators.
 ///
 /// # Safety
 ///
 /// The whole warpgroup calls it after a [`wgmma_fence`], with descriptors of filled panels. The accumulators are not
 /// used, and no operand is changed, until [`wgmma_wait`] has covered its batch.
 #[inline(always)]
-pub unsafe fn wgmma_64x256<const A_MN_MAJOR: bool, const B_MN_MAJOR: bool>(
+pub unsafe fn wgmma_wide<const N: u32, const A_MN_MAJOR: bool, const B_MN_MAJOR: bool>(
     sums: &mut [f32; 128],
     a: u64,
     b: u64,
     accumulate: bool,
 ) {
     macro_rules! sum(($index:literal) => { sums[$index] });
-    wgmma!(
-        128 inout sum, "{{ .reg .pred p; setp.ne.u32 p, {accumulate}, 0; wgmma.mma_async.sync.aligned.m64n256k16",
-        "{a}, {b}, p, 1, 1, {trans_a}, {trans_b}; }}",
-        a = in(reg64) a, b = in(reg64) b, accumulate = in(reg32) u32::from(accumulate),
-        trans_a = const A_MN_MAJOR as u32, trans_b = const B_MN_MAJOR as u32
-    );
+    macro_rules! with(($count:tt) => {
+        wgmma!(
+            $count inout sum, "{{ .reg .pred p; setp.ne.u32 p, {accumulate}, 0; wgmma.mma_async.sync.aligned.m64n{n}k16",
+            "{a}, {b}, p, 1, 1, {trans_a}, {trans_b}; }}",
+            a = in(reg64) a, b = in(reg64) b, accumulate = in(reg32) u32::from(accumulate), n = const N,
+            trans_a = const A_MN_MAJOR as u32, trans_b = const B_MN_MAJOR as u32
+        )
+    });
+    match N {
+        128 => with!(64),
+        192 => with!(96),
+        _ => with!(128),
+    }
 }
 
 /// Starts an m64n256k32 `wgmma.sp` of K-major operands. `a` is packed 2:4, with indices as `mma_sparse` takes them.
@@ -134,7 +149,7 @@ pub unsafe fn wgmma_sparse_64x256<const PAIR: u32>(
 ///
 /// # Safety
 ///
-/// The contract of [`wgmma_64x256`] holds.
+/// The contract of [`wgmma_wide`] holds.
 #[inline(always)]
 pub unsafe fn wgmma_fp8_64x256(sums: &mut [f32; 128], a: u64, b: u64, accumulate: bool) {
     macro_rules! sum(($index:literal) => { sums[$index] });

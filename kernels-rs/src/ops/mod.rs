@@ -108,7 +108,7 @@ pub use gemm::{Epilogue, Gemm};
 pub use gemm_f32::GemmF32;
 pub use gemm_mma::{GemmMma, gemm_mma_stage_k};
 pub use gemm_split_k::SplitKReduce;
-pub use gemm_wgmma::{GemmPlan, GemmWgmma};
+pub use gemm_wgmma::{GatedGemm, GemmPlan, GemmWgmma};
 pub use gptq_sweep::GptqSweep;
 pub use im2col::{Axis, Geometry, Im2col};
 pub use kl_divergence::KlDivergence;

@@ -26,7 +26,7 @@ pub use kernels::Build;
 use kernels::{Kernels, OVER_HALF_SHARED_BYTES};
 use memory::CardMemory;
 use pinned::PinnedStaging;
-use tb_kernels::ops::{AnyLinear, AttentionPlan, Gemm, GemmPlan, GemmWgmma, LinearWgmma};
+use tb_kernels::ops::{Activate, AnyLinear, AttentionPlan, GatedGemm, Gemm, GemmPlan, GemmWgmma, LinearWgmma};
 use tb_kernels::{Entry, Fusion, HALF_SHARED_BYTES, Kernel, Workspace};
 
 use super::gpu::{self, Launcher, by_layout};
@@ -69,7 +69,7 @@ pub struct Cuda {
     workspace: DeviceBuffer<u8>,
     staging: RefCell<PinnedStaging>,
     stream: Stream,
-    /// The stream for uploads that run beside the kernels.
+    /// The stream for copies that run beside the kernels.
     copy_stream: Stream,
     /// Dropped last, because the other fields need it while they are dropped.
     _context: Context,
@@ -217,11 +217,16 @@ impl Cuda {
     /// The GEMM meets the contract of [`Kernel::run`], and [`GemmPlan`] supports it.
     unsafe fn launch_gemm(&self, gemm: &Gemm) -> Result<()> {
         let workspace = self.split_k_workspace.as_device_ptr().as_raw();
+        let width = GemmPlan::best_width(gemm, self.multiprocessors);
         let (plan, reduction) =
-            GemmPlan::new(gemm, self.multiprocessors, workspace, driver::tensor_map).doing("planning a GEMM")?;
-        // SAFETY: the caller's contract, and both were planned from this GEMM and this workspace.
+            GemmPlan::new(gemm, width, self.multiprocessors, workspace, driver::tensor_map).doing("planning a GEMM")?;
+        // SAFETY: the caller's contract, and both were planned from this GEMM, this width and this workspace.
         unsafe {
-            by_layout!(gemm, GemmWgmma(plan), self.launch_entry)?;
+            match width {
+                128 => by_layout!(gemm, GemmWgmma<128>(plan), self.launch_entry),
+                192 => by_layout!(gemm, GemmWgmma<192>(plan), self.launch_entry),
+                _ => by_layout!(gemm, GemmWgmma<256>(plan), self.launch_entry),
+            }?;
             reduction.map_or(Ok(()), |reduction| self.launch_entry(&reduction))
         }
     }
@@ -280,6 +285,13 @@ impl Launcher for Cuda {
         unsafe { if self.is_hopper() { self.tma_gemv(op, fusion) } else { gpu::portable_gemv(self, op, fusion) } }
     }
 
+    unsafe fn launch_gated(&self, gemm: &Gemm, activate: &Activate) -> Option<Result<()>> {
+        let count = self.multiprocessors;
+        // SAFETY: the caller's contract, and the kernel is planned from a pair that it supports.
+        (self.is_hopper() && GatedGemm::supports(gemm, activate, count))
+            .then(|| unsafe { self.launch_planned(GatedGemm::new(gemm, activate, count, driver::tensor_map)) })
+    }
+
     unsafe fn launch_native_stream_k(&self, op: &AnyLinear) -> Option<Result<()>> {
         // SAFETY: the caller meets the same contract.
         self.is_hopper().then(|| unsafe { self.stream_k(op) })?
@@ -302,6 +314,11 @@ impl Device for Cuda {
     unsafe fn execute(&self, op: &Op) -> Result<()> {
         // SAFETY: the caller meets the same contract.
         unsafe { gpu::execute(self, op) }
+    }
+
+    unsafe fn execute_all(&self, ops: &[Op]) -> Result<()> {
+        // SAFETY: the caller meets the same contract.
+        unsafe { gpu::execute_all(self, ops) }
     }
 
     unsafe fn repeat(&self, ops: &Arc<[Op]>) -> Result<()> {
@@ -349,6 +366,11 @@ impl Device for Cuda {
         driver::check(unsafe { sys::cuMemcpyDtoHAsync_v2(destination, address, bytes.len(), stream) })
             .doing("sending data")?;
         self.synchronize()
+    }
+
+    unsafe fn download_early(&self, address: u64, bytes: &mut [u8]) -> Result<()> {
+        // SAFETY: the caller's contract, and dropping synchronizes both streams.
+        unsafe { self.staging.borrow_mut().download(&self.copy_stream, address, bytes) }.doing("sending data")
     }
 
     unsafe fn order_with(&self, foreign: u64, comes_first: bool) -> Result<()> {

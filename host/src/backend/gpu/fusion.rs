@@ -1,4 +1,5 @@
-//! Launches a list of operations with fewer kernels: a GEMV takes in the small operations before and after it.
+//! Launches a list of operations with fewer kernels: a GEMV takes in the small operations before and after it, and a
+//! GEMM the activation after it.
 //!
 //! It still writes all that they write, with the same bits. So a model lists plain operations, whatever runs them.
 
@@ -57,10 +58,22 @@ fn fused(ops: &[Op]) -> Option<(AnyLinear, Fusion, usize)> {
     are_independent(&ops[..count]).then_some((layer, fusion, count))
 }
 
-/// A RoPE at the start of a list with the store that follows it, for batches that are too large for a GEMV.
-fn rope_and_store(ops: &[Op]) -> Option<RopeAndStore> {
-    let [Op::Rope(rope), Op::KvCacheStore(store), ..] = *ops else { return None };
-    RopeAndStore::new(rope, store).filter(|_| are_independent(&ops[..2]))
+/// Launches two operations as one kernel, if there is one for them. These are for more tokens than a GEMV takes.
+///
+/// # Safety
+///
+/// The contract of [`execute_all`] holds.
+unsafe fn launch_pair(gpu: &impl Launcher, ops: &[Op; 2]) -> Option<Result<()>> {
+    // SAFETY: the caller guarantees the contracts, and the overlaps between the two are checked.
+    unsafe {
+        match ops {
+            [Op::Rope(rope), Op::KvCacheStore(store)] if are_independent(ops) => {
+                Some(gpu.launch(&RopeAndStore::new(*rope, *store)?))
+            }
+            [Op::Gemm(gemm), Op::Activate(activate)] if are_independent(ops) => gpu.launch_gated(gemm, activate),
+            _ => None,
+        }
+    }
 }
 
 /// Launches the kernels that compute a list of operations.
@@ -74,7 +87,7 @@ pub(in crate::backend) unsafe fn execute_all(gpu: &impl Launcher, mut ops: &[Op]
         let (launched, count) = unsafe {
             fused(ops)
                 .and_then(|(layer, fusion, count)| Some((gpu.launch_gemv(&layer, fusion)?, count)))
-                .or_else(|| Some((gpu.launch(&rope_and_store(ops)?), 2)))
+                .or_else(|| Some((launch_pair(gpu, ops.first_chunk()?)?, 2)))
                 .unwrap_or_else(|| (execute(gpu, first), 1))
         };
         launched?;
@@ -130,8 +143,8 @@ mod tests {
         let count = |ops: &[Op]| fused(ops).map(|(.., count)| count);
         assert_eq!(count(&[norm.into(), layer.into(), rope.into(), store.into(), norm.into()]), Some(4));
         assert_eq!(count(&[norm.into(), layer.into(), activate.into(), layer.into()]), Some(3));
-        assert!(rope_and_store(&[rope.into(), store.into()]).is_some());
-        assert!(rope_and_store(&[rope.into(), KvCacheStore { cache: heads.cols_in(0..32), ..store }.into()]).is_none());
+        assert!(RopeAndStore::new(rope, store).is_some() && are_independent(&[rope.into(), store.into()]));
+        assert!(!are_independent(&[rope.into(), KvCacheStore { cache: heads.cols_in(0..32), ..store }.into()]));
         assert_eq!(count(&[layer.into(), Rope { head_dim: 24, ..rope }.into(), store.into()]), Some(1));
         assert_eq!(count(&[norm.into(), Linear { out: norm.input, accumulate: true, ..layer }.into()]), None);
         assert_eq!(count(&[layer.into(), Activate { out: layer.input.cols_in(0..32), ..activate }.into()]), None);

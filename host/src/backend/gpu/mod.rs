@@ -41,6 +41,16 @@ pub(super) trait Launcher {
     /// [`Fusion`] hands from one to the next.
     unsafe fn launch_gemv(&self, op: &AnyLinear, fusion: Fusion) -> Option<Result<()>>;
 
+    /// Launches a GEMM with the activation of its output in its epilogue, or returns `None` if no kernel supports that.
+    ///
+    /// # Safety
+    ///
+    /// Both meet their contracts, and their matrices lie in the arena. What one of them writes overlaps only the
+    /// activation's inputs.
+    unsafe fn launch_gated(&self, _: &Gemm, _: &Activate) -> Option<Result<()>> {
+        None
+    }
+
     /// Launches an operation with a kernel for this card's own architecture, or returns `None` if none supports it.
     ///
     /// # Safety
