@@ -43,6 +43,7 @@ impl<'a> Layout<'a> {
             device: &machine.device,
             room,
             can_offload: machine.host_room.is_some(),
+            has_repairs: recipe.stages.iter().any(|stage| stage.info().is_repair),
             model,
             selection: &recipe.selection,
             fishers: recipe.inputs.fishers.as_ref(),
@@ -54,7 +55,7 @@ impl<'a> Layout<'a> {
         for stage in &recipe.stages {
             stages.push(PlannedStage { info: stage.info(), plan: arena.phase(|arena| stage.plan(arena, inputs))? });
         }
-        let (held_out, has_repairs) = (inputs.text.held_out, stages.iter().any(|stage| stage.info.is_repair));
+        let (held_out, has_repairs) = (inputs.text.held_out, inputs.has_repairs);
         let scored_model = model.filter(|_| held_out.tokens > 0);
         let guard = scored_model.map(|model| Guard::new(&mut arena, &machine.device, model, held_out, has_repairs));
         let completions = scored_model.and_then(|model| Completions::new(empty, arena.peak(), &model.spec));

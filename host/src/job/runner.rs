@@ -78,6 +78,7 @@ impl Runner<'_, '_> {
             resume: &mut self.resume,
             writer: HfWriter::with_grids(input, &folder, None, grid_of)?,
             partial_output: partial_output.as_ref(),
+            deferred: Vec::new(),
         };
         stage.plan.run(&mut context, input, round)?;
         let files = context.writer.finish()?;

@@ -5,7 +5,7 @@
 use super::parameter::Parameter;
 use super::pass::{Gradients, Pass};
 use super::projection::{Inputs, Projection};
-use super::sublayer::Sublayer;
+use super::sublayer::{Reach, Sublayer};
 use super::transfer::Transfer;
 use crate::device::Engine;
 use crate::formats::Checkpoint;
@@ -99,8 +99,18 @@ impl Block {
     /// Follows [`Self::forward`] on so many tokens. It turns the gradient of the block's output into that of its input,
     /// and leaves those of its parameters.
     pub fn backward(&self, pass: &Pass, gradients: &Gradients, tokens: u64) -> Result<()> {
+        self.backward_to(pass, gradients, tokens, Reach::RoundedInput)
+    }
+
+    /// The same without the gradients of the block's input and of its mixer's norm, which spares a GEMM.
+    pub fn backward_to_weights(&self, pass: &Pass, gradients: &Gradients, tokens: u64) -> Result<()> {
+        self.backward_to(pass, gradients, tokens, Reach::Operator)
+    }
+
+    fn backward_to(&self, pass: &Pass, gradients: &Gradients, tokens: u64, reach: Reach) -> Result<()> {
         // A parallel mixer still needs the rounded gradient of the block's output.
-        self.ffn.backward(pass, gradients, tokens, !self.is_parallel)?;
-        self.mixer.backward(pass, gradients, tokens, true)
+        let between = if self.is_parallel { Reach::Input } else { Reach::RoundedInput };
+        self.ffn.backward(pass, gradients, tokens, between)?;
+        self.mixer.backward(pass, gradients, tokens, reach)
     }
 }

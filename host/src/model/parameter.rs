@@ -37,6 +37,7 @@ pub enum Placement {
     /// Only in the smallest format of bf16 weights that holds the loaded checkpoint's weights, with room for dense ones.
     Smallest,
     /// Dense, for solvers and optimizers to change. Forward passes read a copy in this format while it holds them.
+    /// A backward pass overwrites that copy.
     Editable(WeightFormat),
 }
 

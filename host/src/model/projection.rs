@@ -93,7 +93,13 @@ impl Projection {
                 (Parameter::ABSENT, Storage::Fixed(Weight::new(placer.values, format, rows, cols)))
             }
             Placement::Editable(format) if is_compressed(format) => {
-                (placer.matrix(rows, cols), Storage::Editable { copy: Weight::new(placer.values, format, rows, cols) })
+                let (dense, copy) = (placer.matrix(rows, cols), |arena: &mut _| Weight::new(arena, format, rows, cols));
+                // A forward pass never comes between a gradient and its use, so the copy takes that memory.
+                let copy = match dense.gradient.is_present() {
+                    true => Workspace::within(dense.gradient).lay_out(copy),
+                    false => copy(placer.values),
+                };
+                (dense, Storage::Editable { copy })
             }
             Placement::Fixed(_) | Placement::Editable(_) => {
                 let dense = placer.matrix(rows, cols);
@@ -160,7 +166,7 @@ impl Projection {
         if self.bias.value.is_present() { pass.engine.run(AddBias { bias: self.bias.value, out }) } else { Ok(()) }
     }
 
-    /// From the gradient of the output, computes those of the weights, the bias and the input.
+    /// From the gradient of the output, computes those of the weights, the bias and, if it has a place, the input.
     pub(super) fn backward(
         &self,
         engine: &Engine,
@@ -171,9 +177,11 @@ impl Projection {
     ) -> Result<()> {
         for (expert, rows) in (0..).zip(d_out.expert_rows()) {
             let weights = self.dense.rows_in(self.spec.expert_rows(expert));
-            let [d_out, input, d_input] = [d_out.all, input, d_input].map(|all| all.rows_in(rows.clone()));
+            let [d_out, input, d_input] = [d_out.all, input, d_input].map(|all| all.rows_if_any(rows.clone()));
             engine.run(gemm(weights.gradient, Epilogue::Assign, d_out.transposed(), input))?;
-            engine.run(gemm(d_input, Epilogue::Assign, d_out, weights.value))?;
+            if d_input.is_present() {
+                engine.run(gemm(d_input, Epilogue::Assign, d_out, weights.value))?;
+            }
         }
         if self.bias.gradient.is_present() {
             gradients.sums.sum(engine, d_out.all, Matrix::ABSENT, self.bias.gradient)?;

@@ -30,6 +30,17 @@ pub(super) struct NormBuffers {
     post_stats: NormStats,
 }
 
+/// How far a sublayer's backward pass goes.
+#[derive(Clone, Copy, PartialEq)]
+pub(super) enum Reach {
+    /// To the operator's weights, and not to its input or the norm before it.
+    Operator,
+    /// It adds the gradient of its input to [`Gradients::residual`].
+    Input,
+    /// That sum also replaces [`Gradients::rounded`].
+    RoundedInput,
+}
+
 impl NormBuffers {
     pub fn new(arena: &mut Arena, spec: &SublayerSpec, BatchShape { tokens, for_backward }: BatchShape) -> Self {
         let has_post_norm = spec.post_norm.is_some();
@@ -65,6 +76,11 @@ impl Sublayer {
     /// All its tensors but the projections' weights, by their names.
     pub(super) fn small_tensors(&self) -> impl Iterator<Item = (String, Parameter)> {
         [&self.norm].into_iter().chain(&self.post_norm).flat_map(Norm::tensors).chain(self.operator.small_tensors())
+    }
+
+    /// Whether this is a tensor of the norm before its operator.
+    pub fn has_in_norm(&self, name: &str) -> bool {
+        self.norm.tensors().any(|(own, _)| own == name)
     }
 
     /// Loads all its tensors.
@@ -103,9 +119,8 @@ impl Sublayer {
         self.post_norm.is_some() || self.operator.backward_needs_output()
     }
 
-    /// Reads the gradient of its output from [`Gradients::rounded`], and adds that of its input to
-    /// [`Gradients::residual`]. With `rounds_result`, the sum then replaces the former.
-    pub(super) fn backward(&self, pass: &Pass, gradients: &Gradients, tokens: u64, rounds_result: bool) -> Result<()> {
+    /// Goes back from the gradient of its output, which is in [`Gradients::rounded`].
+    pub(super) fn backward(&self, pass: &Pass, gradients: &Gradients, tokens: u64, reach: Reach) -> Result<()> {
         let (engine, buffers) = (pass.engine, self.buffers(pass, tokens));
         let [residual, rounded, d_normed] =
             [gradients.residual, gradients.rounded, gradients.normed].map(|all| all.top(tokens));
@@ -115,8 +130,11 @@ impl Sublayer {
             let around = NormGradients { d_out: rounded, d_input: Matrix::ABSENT, rounded: d_out };
             post_norm.backward(engine, gradients, buffers.post_stats, around)?;
         }
+        if reach == Reach::Operator {
+            return self.operator.backward(pass, gradients, buffers.normed, d_out, Matrix::ABSENT);
+        }
         self.operator.backward(pass, gradients, buffers.normed, d_out, d_normed)?;
-        let rounded = if rounds_result { rounded } else { Matrix::ABSENT };
+        let rounded = if reach == Reach::RoundedInput { rounded } else { Matrix::ABSENT };
         let around = NormGradients { d_out: d_normed, d_input: residual, rounded };
         self.norm.backward(engine, gradients, buffers.stats, around)
     }

@@ -26,6 +26,11 @@ impl Tape {
         }
     }
 
+    /// Whether the backward pass runs each block's forward pass again.
+    pub fn has_checkpoints(&self) -> bool {
+        !self.inputs.is_empty()
+    }
+
     /// Room for a pass that is not recorded, while the tape is not in use.
     pub fn spare(&self) -> Activations {
         self.activations[0]

@@ -1,8 +1,8 @@
 //! Device memory that blocks of different shapes use in turn.
 
 use super::spec::{Half, Spec, SublayerSpec};
-use crate::device::Arena;
-use crate::types::DType;
+use crate::device::{Arena, View};
+use crate::types::{DType, Matrix};
 
 /// A region of the arena that is as large as the largest of several layouts.
 ///
@@ -38,6 +38,11 @@ impl Workspace {
     pub fn of_bytes(arena: &mut Arena, bytes: u64) -> Self {
         let start = arena.matrix(DType::U8, 1, bytes).address;
         Self { start, end: start.saturating_add(bytes) }
+    }
+
+    /// The region of a matrix that an arena has placed.
+    pub(super) fn within(matrix: Matrix) -> Self {
+        Self { start: matrix.address, end: (matrix.address + matrix.bytes() as u64).next_multiple_of(Arena::ALIGNMENT) }
     }
 
     /// Lays matrices out from the start of the region. A layout that overruns it is the caller's fault, and panics.

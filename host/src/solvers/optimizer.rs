@@ -24,7 +24,8 @@ pub struct TrainedTensor {
     /// Updated in place.
     pub weights: Matrix,
     gradient: Matrix,
-    mask: Matrix,
+    /// Optional: one row, with the kept weights of each group.
+    pub mask: Matrix,
     /// The f32 master copy of the weights that are trained.
     master: Matrix,
     momentum: Matrix,
@@ -34,14 +35,14 @@ pub struct TrainedTensor {
     pub scale: f64,
     /// Steps since the optimizer state was reset, for bias correction.
     pub steps: i32,
-    learns_mask: bool,
+    /// Whether its mask still moves.
+    pub learns_mask: bool,
     /// The state of a quantized tensor, which has no other.
     pub codes: Option<TrainedCodes>,
 }
 
 impl TrainedTensor {
-    /// The weights and the optimizer state. With `scale` and `steps`, they suffice to resume training with a fixed
-    /// mask.
+    /// The weights and the optimizer state. With the mask, `scale` and `steps`, they suffice to resume training.
     pub fn matrices(&self) -> impl Iterator<Item = Matrix> + use<> {
         let floats = [self.weights, self.master, self.momentum, self.variance].into_iter().filter(Matrix::is_present);
         floats.chain(self.codes.into_iter().flat_map(|codes| codes.matrices()))
@@ -122,17 +123,28 @@ impl MaskedOptimizer {
         Ok(())
     }
 
-    /// Takes one optimizer step with the gradient that the parameter now has.
-    pub fn step(&self, engine: &Engine, parameter: &mut TrainedTensor, schedule: LrSchedule) -> Result<()> {
-        let pattern = self.pattern.nm();
-        if parameter.learns_mask && schedule.progress >= MASK_LEARNING_SHARE {
-            // The mask is frozen from here on, so the state starts again, for the kept weights only.
-            let kept = parameter.mask.cols * u64::from(pattern.n);
+    /// Ends the learning of a mask. The state then starts again, for the kept weights only.
+    pub fn freeze_mask(&self, parameter: &mut TrainedTensor) {
+        if parameter.learns_mask {
+            let kept = parameter.mask.cols * u64::from(self.pattern.nm().n);
             let [master, momentum, variance] =
                 [parameter.master, parameter.momentum, parameter.variance].map(|all| all.cols_in(0..kept));
             *parameter = TrainedTensor { master, momentum, variance, steps: 0, learns_mask: false, ..*parameter };
         }
+    }
+
+    /// Does the host's part of a step.
+    pub fn count_step(&self, parameter: &mut TrainedTensor, schedule: LrSchedule) {
+        if schedule.progress >= MASK_LEARNING_SHARE {
+            self.freeze_mask(parameter);
+        }
         parameter.steps = parameter.steps.saturating_add(1);
+    }
+
+    /// Takes one optimizer step with the gradient that the parameter now has.
+    pub fn step(&self, engine: &Engine, parameter: &mut TrainedTensor, schedule: LrSchedule) -> Result<()> {
+        self.count_step(parameter, schedule);
+        let pattern = self.pattern.nm();
         let TrainedTensor { weights, gradient, mask, master, momentum, variance, steps, .. } = *parameter;
         let (is_first, [first, second]) = (steps == 1, BETAS.map(|decay| 1.0 - f64::from(decay).powi(steps)));
         if let Some(codes) = parameter.codes {

@@ -39,6 +39,8 @@ pub struct StageContext<'a, 'b> {
     pub writer: HfWriter<'a>,
     /// That output as an earlier job left it, if that job finished some of its blocks.
     pub partial_output: Option<&'a Checkpoint>,
+    /// The tensors whose new rows are on the device, and are still to be written.
+    pub deferred: Vec<(Tensor, Matrix)>,
 }
 
 impl StageContext<'_, '_> {
@@ -78,6 +80,27 @@ impl StageContext<'_, '_> {
         self.write_and_show(tensor, |bytes| transfer.download(engine, source, tensor, bytes), reload)
     }
 
+    /// [`Self::store`], but rows that need no conversion wait in `place` for [`Self::write_deferred`].
+    pub fn store_later(&mut self, transfer: Transfer, tensor: &Tensor, source: Matrix, place: Matrix) -> Result<()> {
+        if tensor.dtype() != Some(place.dtype) {
+            return self.store(transfer, tensor, source, place);
+        }
+        self.deferred.push((tensor.clone(), place));
+        self.engine.run(Convert { source, out: place, reverse: false })?;
+        self.engine.synchronize()
+    }
+
+    /// Writes those rows while the device goes on with its work, which must not change them.
+    pub fn write_deferred(&mut self) -> Result<()> {
+        let engine = self.engine;
+        std::mem::take(&mut self.deferred).into_iter().try_for_each(|(tensor, place)| {
+            self.write(&tensor, |bytes| {
+                bytes.resize(place.bytes(), 0);
+                engine.download_early(place, bytes)
+            })
+        })
+    }
+
     /// Writes a quantized tensor's next rows, and leaves in `place` what loading them back would.
     pub fn store_quantized(&mut self, transfer: Transfer, tensor: &Tensor, source: Codes, place: Matrix) -> Result<()> {
         let (engine, room) = (self.engine, transfer.byte_rows(place.cols));
@@ -109,6 +132,7 @@ impl StageContext<'_, '_> {
     /// Ends the block with this index. Its tensors that were not written are copied from `input`, and a later job can
     /// go on after it.
     pub fn finish_block(&mut self, block: &Block, input: &Checkpoint, index: u64) -> Result<()> {
+        self.write_deferred()?;
         for (name, _) in block.tensors() {
             self.writer.keep(input.require(&name)?)?;
         }

@@ -16,8 +16,8 @@ use crate::model::{
 use crate::solvers::add_to_gram;
 use crate::types::{DType, Matrix, Progress, Result};
 
-/// The most memory for [`Layerwise::cached_inputs`].
-const CACHE_BYTES: u64 = 1 << 30;
+/// The most memory for [`Layerwise::cached_inputs`], and the most in a job whose repairs take as much anyway.
+const CACHE_BYTES: [u64; 2] = [1 << 30, 6 << 30];
 /// The weight of a window's first token in the Hessian of q, k and v, as a share of the window's. Heads put much of
 /// their attention on that token, so an error in its key or its value reaches every other one.
 const SINK_SHARE: f32 = 0.5;
@@ -31,8 +31,23 @@ pub struct LayerwiseSettings {
     pub weights_sinks: bool,
     /// The format that solved weights have, for the forward passes that follow.
     pub format: WeightFormat,
-    /// Whether the text's residual stream is kept on the host.
-    pub is_on_host: bool,
+    pub place: StreamPlace,
+}
+
+/// Where the text's residual stream is kept. It changes no bit.
+#[derive(Clone, Copy, PartialEq)]
+pub enum StreamPlace {
+    /// On the device, beside [`Layerwise::cached_inputs`] if those are few enough.
+    BesideCache,
+    Device,
+    Host,
+}
+
+impl StreamPlace {
+    /// The places that a device allows, the fastest first.
+    pub fn choices(inputs: &StageInputs) -> impl Iterator<Item = Self> + use<> {
+        [Self::BesideCache, Self::Device].into_iter().chain(inputs.can_offload.then_some(Self::Host))
+    }
 }
 
 impl LayerwiseSettings {
@@ -104,13 +119,13 @@ impl<'a> Layerwise<'a> {
             if WeightFormat::compression_pays(device, hidden_size) { settings.format } else { WeightFormat::Dense };
         let layout = BlockLayout { placement: &|_| Placement::Editable(copy), gradients: None };
         let caches = settings.is_sequential
-            && !settings.is_on_host
+            && settings.place == StreamPlace::BesideCache
             && !has_parallel_blocks(spec)
             && !spec.has_experts()
-            && text.tokens.saturating_mul(2 * widest) <= CACHE_BYTES;
+            && text.tokens.saturating_mul(2 * widest) <= CACHE_BYTES[usize::from(inputs.has_repairs)];
 
         let (transfer, rope) = (Transfer::new(arena), RopeTables::new(arena, spec, text.seq_len));
-        let residual = ResidualStream::new(arena, text.tokens, batch, hidden_size, settings.is_on_host);
+        let residual = ResidualStream::new(arena, text.tokens, batch, hidden_size, settings.place == StreamPlace::Host);
         let embedder = arena.phase(|arena| Embedder::new(arena, spec, batch));
         let blocks = layout.streamed(arena, spec);
         let cached_inputs = arena.optional(caches, DType::Bf16, text.tokens, widest);
@@ -215,7 +230,8 @@ impl<'a> Layerwise<'a> {
 }
 
 impl BlockTurn<'_, '_> {
-    /// Gives `solve` each projection in turn, ends the block, and takes the residual stream through it.
+    /// Gives `solve` each projection in turn, takes the residual stream through the block, and ends it. What is solved is
+    /// written during the passes that follow.
     pub fn solve_each(
         self,
         context: &mut StageContext,
@@ -239,9 +255,6 @@ impl BlockTurn<'_, '_> {
                     progress.advance(1)?;
                 }
             }
-            if ends_block {
-                context.finish_block(block, input, index as u64)?;
-            }
             if let Some(next) = next {
                 context.engine.synchronize()?;
                 match (block.is_parallel, ends_block) {
@@ -249,11 +262,15 @@ impl BlockTurn<'_, '_> {
                     (true, false) => {}
                     (true, true) => walk.residual.update(pass.engine, |batch| block.forward(pass, batch))?,
                 }
+                context.write_deferred()?;
                 if walk.prefetches() {
                     next.load(context.engine, walk.transfer.prefetching(), input)?;
                 }
                 context.engine.synchronize()?;
                 context.journal.lap("calibrate");
+            }
+            if ends_block {
+                context.finish_block(block, input, index as u64)?;
             }
             progress.advance(1)?;
         }
@@ -277,6 +294,7 @@ impl ProjectionTurn<'_> {
             })?;
         }
         self.was_calibrated = true;
+        context.write_deferred()?;
         context.engine.synchronize()?;
         context.journal.lap("calibrate");
         Ok(self.hessians)

@@ -6,7 +6,7 @@ use super::context::StageContext;
 use super::selection::Selection;
 use crate::device::{Arena, Engine};
 use crate::formats::{Checkpoint, Quantized, values};
-use crate::model::{Block, Parameter, Spec, Transfer};
+use crate::model::{Parameter, Spec, Transfer};
 use crate::solvers::{LrSchedule, MaskedOptimizer, RoundingRates, TrainedTensor};
 use crate::types::{Error, Optimizer, Pattern, Result};
 
@@ -37,16 +37,15 @@ pub fn peak_lr_for(spec: &Spec, measured: f64) -> f64 {
 }
 
 impl ParameterGroup {
-    /// Plans the optimizer state of a block, which is left alone if it has no chosen layer. With `rounding`, its layers
-    /// are quantized already.
+    /// Plans the optimizer state of a block's tensors, which are left alone if none is a chosen layer. With `rounding`, the
+    /// layers are quantized already.
     pub fn of_block(
         arena: &mut Arena,
         optimizer: &MaskedOptimizer,
-        block: &Block,
+        tensors: Vec<(String, Parameter)>,
         selection: &Selection,
         rounding: Option<RoundingRates>,
     ) -> Self {
-        let tensors = block.tensors();
         let has_chosen_layer = tensors.iter().any(|(name, _)| selection.contains(name));
         let trained = tensors.into_iter().filter_map(|(name, Parameter { value, gradient })| {
             let is_chosen = selection.contains(&name);

@@ -91,6 +91,8 @@ pub struct StageInputs<'a> {
     pub room: u64,
     /// Whether keeping data on the host frees any of that room, which it does not on a CPU.
     pub can_offload: bool,
+    /// Whether any stage of the job is a repair.
+    pub has_repairs: bool,
     /// The job's teacher, or else its source if that can be run.
     pub model: Option<&'a Model<'a>>,
     pub selection: &'a Selection<'a>,
@@ -103,11 +105,6 @@ pub struct StageInputs<'a> {
 }
 
 impl<'a> StageInputs<'a> {
-    /// Whether to keep the text's residual stream on the host: the choices, the faster first.
-    pub fn offload_choices(&self) -> impl Iterator<Item = bool> + use<> {
-        [false].into_iter().chain(self.can_offload.then_some(true))
-    }
-
     /// That model, for a stage that needs text. The recipe lists no such stage for a model that cannot be run.
     pub fn dense_model(&self) -> Result<&'a Model<'a>> {
         self.model.ok_or_else(|| Error::Internal("a stage needs a model that cannot be run".into()))

@@ -15,7 +15,7 @@ use serde::Serialize;
 use self::budget::Budget;
 use self::rounds::{Rounds, Supply};
 use self::snapshot::Position;
-use self::student::{Saving, Student};
+use self::student::{Saving, Student, Training};
 use super::context::StageContext;
 use super::parameter_group::{peak_lr_for, plan_optimizer};
 use super::rounding_rates;
@@ -27,7 +27,7 @@ use crate::inference::{BatchSampler, Weights};
 use crate::journal::Curve;
 use crate::model::{
     BlockLayout, Gradients, Loss, LossGradients, LossOptions, Model, Network, Pass, Prediction, RopeTables, Tape,
-    Target, Transfer,
+    Target, Transfer, WeightFormat,
 };
 use crate::solvers::{LrSchedule, TrainedTensor};
 use crate::types::{DType, Effort, Error, Level, Matrix, Progress, Result, TuningSettings, WeightType, human_bytes};
@@ -46,6 +46,8 @@ const WINDOWS_IN_STEP: u64 = 4;
 const PEAK_LR: f64 = 0.008;
 /// The most windows that are sampled at once. With its spare documents, this fills the sampler's largest batch.
 const MOST_IN_ROUND: u64 = 496;
+/// Masks move in a model of up to so many weights. That doubles the optimizer's state, which a larger one has no room for.
+const MOST_WEIGHTS_WITH_MOVING_MASKS: u64 = 2 << 30;
 
 /// So many passes over the files get a warning.
 const MOST_PASSES: u64 = 5;
@@ -108,14 +110,19 @@ impl Stage for Distil {
         let round = TextSize { tokens: (tokens / seq_len).saturating_mul(4).min(MOST_IN_ROUND) * seq_len, seq_len };
         // The batch is the same on every device, so that memory changes the time and not the result.
         let batch = (WINDOWS_IN_STEP * seq_len).min(tokens);
+        let weights: u64 = inputs.selection.chosen.iter().map(|tensor| tensor.count()).sum();
+        let moves_masks = weights <= MOST_WEIGHTS_WITH_MOVING_MASKS;
+        let rounding = self.weights.map(|weights| {
+            if self.is_pruned { rounding_rates::after_pruning(weights) } else { rounding_rates::OF_DISTILLATION }
+        });
+        let compresses = self.is_pruned && WeightFormat::compression_pays(inputs.device, spec.hidden_size);
+        let format = if compresses { WeightFormat::for_pattern(pattern) } else { WeightFormat::Dense };
 
         Ok(Box::new(arena.first_fit(inputs.room, Saving::choices(inputs.can_offload), |arena, saving| {
             let (gradients, streams_teacher) = (Gradients::new(arena, spec, batch), saving == Saving::Teacher);
-            let optimizer = plan_optimizer(arena, spec, self.tuning.optimizer, pattern, false);
-            let rounding = self.weights.map(|weights| {
-                if self.is_pruned { rounding_rates::after_pruning(weights) } else { rounding_rates::OF_DISTILLATION }
-            });
-            let student = Student::new(arena, spec, &gradients, optimizer, inputs.selection, rounding, saving);
+            let optimizer = plan_optimizer(arena, spec, self.tuning.optimizer, pattern, moves_masks);
+            let training = Training { optimizer, selection: inputs.selection, rounding, format };
+            let student = Student::new(arena, spec, &gradients, training, saving);
             let lay_out = if streams_teacher { Network::streamed } else { Network::new };
             let trainer = Trainer {
                 dense,

@@ -1,5 +1,5 @@
-//! Distillation's state on disk: a line of JSON, then each parameter's weights and optimizer state as the device has
-//! them.
+//! Distillation's state on disk: a line of JSON, then each parameter's weights, optimizer state and mask as the
+//! device has them.
 
 use std::fs::File;
 use std::io::{BufRead, BufReader, Read, Write};
@@ -12,7 +12,7 @@ use crate::device::{Engine, View};
 use crate::formats::{cannot_write, replace_file};
 use crate::journal::Curve;
 use crate::solvers::TrainedTensor;
-use crate::types::{Error, Result};
+use crate::types::{Error, Matrix, Result};
 
 /// How far distillation has come.
 #[derive(Clone, Copy, Default, Serialize, Deserialize)]
@@ -46,6 +46,14 @@ struct Header {
     /// The report's curve so far, which `resume.json` does not get until the stage ends.
     #[serde(default)]
     curve: Option<Curve>,
+    /// It is absent if the masks are those of the stage's input, and then the file has none.
+    #[serde(default)]
+    are_masks_moving: Option<bool>,
+}
+
+/// A tensor's matrices in the file.
+fn stored(tensor: &TrainedTensor, has_masks: bool) -> impl Iterator<Item = Matrix> + use<> {
+    tensor.matrices().chain(Some(tensor.mask).filter(|mask| has_masks && mask.is_present()))
 }
 
 pub fn save(engine: &Engine, path: &Path, position: Position, curve: Option<&Curve>, student: &Student) -> Result<()> {
@@ -53,12 +61,13 @@ pub fn save(engine: &Engine, path: &Path, position: Position, curve: Option<&Cur
         position,
         scales_and_steps: student.tensors().map(|own| (own.scale, own.steps)).collect(),
         curve: curve.cloned(),
+        are_masks_moving: Some(student.tensors().any(|own| own.learns_mask)),
     };
     replace_file(path, |file| {
         let mut bytes = serde_json::to_vec(&header).map_err(|error| Error::Internal(error.to_string()))?;
         file.write_all(&bytes).and_then(|()| file.write_all(b"\n")).map_err(cannot_write(path))?;
         student.visit(engine, |group| {
-            group.tensors().flat_map(TrainedTensor::matrices).try_for_each(|matrix| {
+            group.tensors().flat_map(|own| stored(own, true)).try_for_each(|matrix| {
                 bytes.resize(matrix.bytes(), 0);
                 engine.download(matrix, &mut bytes)?;
                 file.write_all(&bytes).map_err(cannot_write(path))
@@ -77,10 +86,13 @@ pub fn restore(engine: &Engine, path: &Path, student: &mut Student) -> Result<(P
     if header.scales_and_steps.len() != student.tensors().count() {
         return Err(damaged(&"it is another model's"));
     }
+    if header.are_masks_moving != Some(true) {
+        student.freeze_masks();
+    }
     let mut saved = header.scales_and_steps.into_iter();
     student.edit(engine, |own| {
         (own.scale, own.steps) = saved.next().unwrap_or_default();
-        own.matrices().try_for_each(|matrix| {
+        stored(own, header.are_masks_moving.is_some()).try_for_each(|matrix| {
             bytes.resize(matrix.bytes(), 0);
             file.read_exact(&mut bytes).map_err(|error| damaged(&error))?;
             engine.upload(matrix, &bytes)

@@ -3,7 +3,9 @@
 
 use crate::device::{Arena, Engine, View};
 use crate::formats::Checkpoint;
-use crate::model::{Block, BlockLayout, Gradients, Network, Pass, Spec, Tape, Transfer, Workspace};
+use crate::model::{
+    Block, BlockLayout, Gradients, Network, Pass, Placement, Spec, Tape, Transfer, WeightFormat, Workspace,
+};
 use crate::solvers::{LrSchedule, MaskedOptimizer, RoundingRates, TrainedTensor};
 use crate::stages::context::StageContext;
 use crate::stages::parameter_group::ParameterGroup;
@@ -77,22 +79,28 @@ pub struct Student {
     parts: Vec<Part>,
 }
 
+/// How a student is trained.
+#[derive(Clone, Copy)]
+pub struct Training<'a> {
+    pub optimizer: MaskedOptimizer,
+    pub selection: &'a Selection<'a>,
+    /// It is there if the layers are quantized.
+    pub rounding: Option<RoundingRates>,
+    /// What forward passes multiply by.
+    pub format: WeightFormat,
+}
+
 impl Student {
-    /// Plans for batches of as many tokens as `gradients` has room for. With `rounding`, its layers are quantized.
-    pub fn new(
-        arena: &mut Arena,
-        spec: &Spec,
-        gradients: &Gradients,
-        optimizer: MaskedOptimizer,
-        selection: &Selection,
-        rounding: Option<RoundingRates>,
-        saving: Saving,
-    ) -> Self {
+    /// Plans for batches of as many tokens as `gradients` has room for.
+    pub fn new(arena: &mut Arena, spec: &Spec, gradients: &Gradients, training: Training, saving: Saving) -> Self {
+        let Training { optimizer, selection, rounding, format } = training;
         let (offloads_state, offloads_weights) = (saving >= Saving::State, saving >= Saving::Student);
         let lay_out = if offloads_weights { Network::streamed } else { Network::new };
-        let network = lay_out(arena, spec, gradients.residual.rows, BlockLayout::trainable(gradients));
-        let group =
-            |arena: &mut Arena, block: &Block| ParameterGroup::of_block(arena, &optimizer, block, selection, rounding);
+        let layout = BlockLayout { placement: &|_| Placement::Editable(format), gradients: Some(gradients) };
+        let network = lay_out(arena, spec, gradients.residual.rows, layout);
+        let group = |arena: &mut Arena, block: &Block| {
+            ParameterGroup::of_block(arena, &optimizer, block.tensors(), selection, rounding)
+        };
         let shared = offloads_state.then(|| Workspace::new(arena, &network.blocks, group));
         let of_block = |block: &Block| {
             let group = match shared {
@@ -128,6 +136,11 @@ impl Student {
         })
     }
 
+    pub fn freeze_masks(&mut self) {
+        let tensors = self.parts.iter_mut().flat_map(|part| part.group.parameters());
+        tensors.for_each(|own| self.optimizer.freeze_mask(own));
+    }
+
     /// Shows `look` each group of tensors while it is on the device.
     pub fn visit(&self, engine: &Engine, mut look: impl FnMut(&ParameterGroup) -> Result<()>) -> Result<()> {
         self.parts.iter().try_for_each(|part| part.upload(engine).and_then(|()| look(&part.group)))
@@ -146,6 +159,7 @@ impl Student {
     pub fn forward(&self, pass: &Pass, tape: &Tape, residual: Matrix) -> Result<()> {
         self.network.blocks.iter().zip(&self.parts).enumerate().try_for_each(|(index, (block, part))| {
             part.weights.upload(pass.engine)?;
+            block.recompress(pass.engine)?;
             tape.forward_block(pass, index, block, residual)
         })
     }
@@ -165,7 +179,9 @@ impl Student {
             parts[index].state.upload(engine)?;
             parts[index].group.step(engine, optimizer, schedule)?;
             parts[index].download(engine)?;
-            parts[..index].last().map_or(Ok(()), |below| below.weights.upload(engine))
+            let Some(below) = index.checked_sub(1) else { return Ok(()) };
+            parts[below].weights.upload(engine)?;
+            if tape.has_checkpoints() { network.blocks[below].recompress(engine) } else { Ok(()) }
         })?;
         parts[network.blocks.len()].group.step(engine, optimizer, schedule)
     }

@@ -8,7 +8,7 @@ use crate::model::{BlockSpec, OperatorSpec, ProjectionKind, ProjectionSpec, Spec
 use crate::solvers::{ChannelPermuter, LayerSolver};
 use crate::stages::context::StageContext;
 use crate::stages::hessians::Hessians;
-use crate::stages::layerwise::{BlockTurn, Layerwise, LayerwiseSettings, ProjectionTurn};
+use crate::stages::layerwise::{BlockTurn, Layerwise, LayerwiseSettings, ProjectionTurn, StreamPlace};
 use crate::stages::projection::{Action, ErrorSums, ProjectionTask};
 use crate::stages::stage::StageInputs;
 use crate::types::{CoringSettings, DType, Error, Matrix, Method, Pattern, Result};
@@ -56,13 +56,13 @@ impl<'a> LayerPruner<'a> {
     pub fn new(arena: &mut Arena, inputs: &StageInputs, spec: &'a Spec, settings: SolverSettings) -> Self {
         // SparseGPT and Wanda were published with all of a block's statistics from one pass.
         let (is_sequential, pattern) = (settings.method == Method::Admm, settings.pattern);
-        arena.first_fit(inputs.room, inputs.offload_choices(), |arena, is_on_host| {
+        arena.first_fit(inputs.room, StreamPlace::choices(inputs), |arena, place| {
             let order = arena.matrix(DType::U32, 1, spec.widest_input());
             let calibration = LayerwiseSettings {
                 is_sequential,
                 weights_sinks: false,
                 format: WeightFormat::for_pattern(pattern),
-                is_on_host,
+                place,
             };
             let (walk, reorderings) = Layerwise::new(arena, inputs, spec, calibration, |arena, batch| {
                 let reordering = |block| arena.phase(|arena| Reordering::new(arena, settings, block, batch, order));
@@ -140,7 +140,7 @@ impl<'a> LayerPruner<'a> {
             }
             context.journal.lap("solve");
             task.store(context, expert, &solution, &mut sums, |context, tensor, rows, place| {
-                context.store(self.walk.transfer, tensor, solution.weights.rows_in(rows), place)
+                context.store_later(self.walk.transfer, tensor, solution.weights.rows_in(rows), place)
             })?;
             context.journal.lap("write");
         }

@@ -9,7 +9,7 @@ use serde::Serialize;
 
 use self::nearest::NearestRounder;
 use super::context::StageContext;
-use super::layerwise::{BlockTurn, Layerwise, LayerwiseSettings};
+use super::layerwise::{BlockTurn, Layerwise, LayerwiseSettings, StreamPlace};
 use super::projection::{Action, ErrorSums, ProjectionTask};
 use super::stage::{Stage, StageInfo, StageInputs, StagePlan, TextNeed};
 use crate::device::Arena;
@@ -75,9 +75,8 @@ impl StagePlan for QuantizePlan<'_> {
 
 impl<'a> LayerQuantizer<'a> {
     fn new(arena: &mut Arena, inputs: &StageInputs, spec: &'a Spec, rule: ScaleRule, weights_sinks: bool) -> Self {
-        arena.first_fit(inputs.room, inputs.offload_choices(), |arena, is_on_host| {
-            let settings =
-                LayerwiseSettings { is_sequential: true, weights_sinks, format: WeightFormat::Dense, is_on_host };
+        arena.first_fit(inputs.room, StreamPlace::choices(inputs), |arena, place| {
+            let settings = LayerwiseSettings { is_sequential: true, weights_sinks, format: WeightFormat::Dense, place };
             let (walk, ()) = Layerwise::new(arena, inputs, spec, settings, |_, _| ());
             let mut solver = |own: &ProjectionSpec| {
                 let grid = own.layers().iter().find_map(|layer| inputs.selection.grid(&layer.name))?;

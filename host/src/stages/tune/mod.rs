@@ -18,7 +18,7 @@ use super::residual_stream::ResidualStream;
 use super::rounding_rates;
 use super::stage::{Stage, StageInfo, StageInputs, StagePlan, TextNeed};
 use crate::calibration::{Split, TextSize};
-use crate::device::{Arena, View, gemm};
+use crate::device::{Arena, Replays, View, gemm};
 use crate::formats::Checkpoint;
 use crate::journal::Curve;
 use crate::model::{
@@ -91,8 +91,9 @@ impl Stage for Tune {
         let (batch, trained) = (all.batch(inputs.device).max(step), calibration.tokens / all.seq_len);
         let compresses = WeightFormat::compression_pays(inputs.device, spec.hidden_size);
         let placement = if compresses { Placement::Editable(WeightFormat::Sparse24) } else { Placement::DENSE };
+        let offload_choices = [false].into_iter().chain(inputs.can_offload.then_some(true));
 
-        Ok(Box::new(arena.first_fit(inputs.room, inputs.offload_choices(), |arena, is_on_host| {
+        Ok(Box::new(arena.first_fit(inputs.room, offload_choices, |arena, is_on_host| {
             let sensitivity = arena.phase(|arena| Sensitivity::new(arena, spec, calibration));
             let [sparse_stream, dense_stream] =
                 [(); 2].map(|()| ResidualStream::new(arena, all.tokens, batch, spec.hidden_size, is_on_host));
@@ -104,8 +105,11 @@ impl Stage for Tune {
             let optimizer = plan_optimizer(arena, spec, self.tuning.optimizer, pattern, !self.is_quantized);
             let rounding = self.is_quantized.then(|| rounding_rates::of_tuning(spec));
             let with_state = |arena: &mut Arena, block: Block| {
+                // The mixer's norm is left alone, because its gradient would be the only use of a large GEMM.
+                let tensors =
+                    Vec::from_iter(block.tensors().into_iter().filter(|own| !block.mixer.has_in_norm(&own.0)));
                 let group = arena
-                    .phase(|arena| ParameterGroup::of_block(arena, &optimizer, &block, inputs.selection, rounding));
+                    .phase(|arena| ParameterGroup::of_block(arena, &optimizer, tensors, inputs.selection, rounding));
                 (block, group)
             };
             TunePlan {
@@ -151,7 +155,8 @@ impl StagePlan for TunePlan<'_> {
             self.targets.update(engine, |batch| block.forward(&pass, batch))?;
             metrics.get(index as usize).map_or(Ok(()), |metric| engine.upload(self.metric, metric))?;
             // Each block takes its seed even if it is skipped, so that a resumed job shuffles as an unbroken one does.
-            let mut trainer = BlockTrainer { plan: self, pass, block: &block, group, rng: seeds.fork() };
+            let mut trainer =
+                BlockTrainer { plan: self, pass, block: &block, group, rng: seeds.fork(), passes: Default::default() };
             if context.load_finished(self.transfer, &block, index)? {
                 progress.advance(self.epochs.into())?;
             } else {
@@ -177,6 +182,8 @@ struct BlockTrainer<'a> {
     block: &'a Block,
     group: ParameterGroup,
     rng: Rng,
+    /// The forward and the backward pass, which a GPU runs as graphs.
+    passes: [Replays; 2],
 }
 
 impl BlockTrainer<'_> {
@@ -226,7 +233,7 @@ impl BlockTrainer<'_> {
             self.rng.shuffle(&mut order);
             for (step, windows) in order.chunks(in_step).enumerate() {
                 let tokens = self.forward(windows)?;
-                self.block.backward(&self.pass, &plan.gradients, tokens)?;
+                self.repeat(&self.passes[1], tokens, || self.backward(tokens))?;
                 let done = (f64::from(epoch) + (step as f64 + 0.5) / steps) / f64::from(plan.epochs);
                 self.group.step(engine, &plan.optimizer, LrSchedule { progress: done, peak_lr })?;
                 self.block.recompress(engine)?;
@@ -242,7 +249,7 @@ impl BlockTrainer<'_> {
         (self.plan.losses.rows / self.plan.rope.seq_len()) as usize
     }
 
-    /// Takes some windows through the block, and leaves their plain errors and the loss's gradient. Gives their tokens.
+    /// Takes some windows through the block, and leaves their plain errors and the gradients of those. Gives their tokens.
     fn forward(&self, windows: &[u64]) -> Result<u64> {
         let (plan, engine, seq_len) = (self.plan, self.pass.engine, self.plan.rope.seq_len());
         let Gradients { residual, rounded, .. } = plan.gradients;
@@ -251,17 +258,28 @@ impl BlockTrainer<'_> {
             plan.inputs.copy(engine, rows(window), residual.rows_in(rows(slot)))?;
         }
         let tokens = windows.len() as u64 * seq_len;
-        self.block.forward(&self.pass, residual.top(tokens))?;
+        self.repeat(&self.passes[0], tokens, || self.block.forward(&self.pass, residual.top(tokens)))?;
         for (slot, &window) in (0..).zip(windows) {
             let [output, rounded, losses] = [residual, rounded, plan.losses].map(|all| all.rows_in(rows(slot)));
             engine.run(BlockError { target: plan.targets.bring(engine, rows(window))?, output, rounded, losses })?;
         }
-        if plan.metric.is_present() {
-            let [source, out] = [residual, rounded].map(|all| all.top(tokens));
-            engine.run(gemm(source, Epilogue::Add, out, plan.metric.transposed()))?;
+        Ok(tokens)
+    }
+
+    /// Weights the gradient of the errors by the block's sensitivity, and takes it back to the block's weights.
+    fn backward(&self, tokens: u64) -> Result<()> {
+        let (TunePlan { gradients, metric, .. }, engine) = (self.plan, self.pass.engine);
+        if metric.is_present() {
+            let [source, out] = [gradients.residual, gradients.rounded].map(|all| all.top(tokens));
+            engine.run(gemm(source, Epilogue::Add, out, metric.transposed()))?;
             engine.run(Convert { source, out, reverse: false })?;
         }
-        Ok(tokens)
+        self.block.backward_to_weights(&self.pass, gradients, tokens)
+    }
+
+    fn repeat(&self, replays: &Replays, tokens: u64, work: impl FnOnce() -> Result<()>) -> Result<()> {
+        // A mixture's router needs the host on the way.
+        if self.plan.dense.spec.has_experts() { work() } else { replays.run(self.pass.engine, tokens, work) }
     }
 
     fn mean_error(&self, windows: &[u64]) -> Result<f64> {
