@@ -70,7 +70,7 @@ pub use stages::Storage;
 pub use tensors::{Accelerator, Coring, Ehap, Mask, Tensor};
 pub use types::{
     Compensation, CoringSettings, CpuTier, DeviceChoice, Effort, EhapSettings, Embeddings, Error, Event, Format,
-    IndexOverrides, Level, MaskSearch, Method, Observer, Optimizer, Pattern, Plan, Precision, Quantization, Real,
+    IndexOverrides, Level, MaskSearch, Method, Observer, Optimizer, Pattern, Plan, Precision, Quantization, Rank, Real,
     Redistribution, Result, Score, Silent, Sparsity, Strategy, TuningSettings, WeightType,
 };
 

@@ -4,6 +4,7 @@
 
 mod arguments;
 mod conversation;
+mod launcher;
 mod manual;
 mod render;
 mod stream;
@@ -13,6 +14,7 @@ use std::ffi::OsString;
 use std::io::Write;
 
 use arguments::{Arguments, Command};
+use launcher::Launcher;
 use serde::Serialize;
 use serde_json::{Value, json};
 use stream::Stream;
@@ -21,12 +23,14 @@ use terminal::{Terminal, printable};
 
 /// Runs a command line, without the program's name, and gives its exit status.
 pub fn main(arguments: Vec<OsString>) -> u8 {
+    let is_own_command_line = Vec::from_iter(std::env::args_os()).ends_with(&arguments);
     let arguments = match Arguments::read(arguments) {
         Ok(arguments) => arguments,
         Err(message) => return message.print().map_or(1, |()| message.exit_code() as u8),
     };
     let terminal = Terminal::new(arguments.verbosity());
-    match run(arguments, &terminal) {
+    let checked = if is_own_command_line { Ok(()) } else { refuse_to_launch(&arguments) };
+    match checked.and_then(|()| run(arguments, &terminal)) {
         Ok(is_good) => u8::from(!is_good),
         Err(error) => {
             terminal.fail(&error);
@@ -42,7 +46,18 @@ pub fn answer(arguments: Vec<OsString>, observer: &dyn Observer) -> Result<Value
         let advice = text.lines().take_while(|line| !line.starts_with("Usage:") && !line.starts_with("For more"));
         Error::Usage(advice.flat_map(str::split_whitespace).skip(1).collect::<Vec<_>>().join(" "))
     };
-    Ok(execute(Arguments::read(arguments).map_err(brief)?, observer)?.json)
+    let arguments = Arguments::read(arguments).map_err(brief)?;
+    refuse_to_launch(&arguments)?;
+    Ok(execute(arguments, observer)?.json)
+}
+
+/// `--gpus` runs this process's command line again, which must not be that of a user's script.
+fn refuse_to_launch(arguments: &Arguments) -> Result<()> {
+    let remedy = "from a script, run it under torchrun with --distributed";
+    match arguments.ranks().to_start().is_empty() {
+        true => Ok(()),
+        false => Err(Error::Usage(format!("only the tb-prune command takes --gpus; {remedy}"))),
+    }
 }
 
 /// Whether the answer was a good one.
@@ -65,6 +80,7 @@ fn run(arguments: Arguments, terminal: &Terminal) -> Result<bool> {
             let outcome = host::serve(&flags.into(), &stream);
             stream.finish(outcome)
         }
+        _ if arguments.is_silent() => execute(arguments, terminal).map(|_| true),
         _ => {
             let Answer { json, lines } = execute(arguments, terminal)?;
             terminal.clear();
@@ -88,9 +104,15 @@ fn execute(arguments: Arguments, observer: &dyn Observer) -> Result<Answer> {
     fn both<T: Serialize>(found: T, render: fn(&T) -> Vec<String>) -> Answer {
         Answer { json: json!(found), lines: render(&found) }
     }
-    let run_job = |is_dry_run, job: Job| match is_dry_run {
-        true => host::plan(&job, observer).map(|plan| both(plan, render::dry_run)),
-        false => host::prune(&job, observer).map(|report| both(report, render::report)),
+    let ranks = arguments.ranks();
+    let run_job = |is_dry_run, mut job: Job| {
+        job.rank = ranks.rank()?;
+        if is_dry_run {
+            return host::plan(&job, observer).map(|plan| both(plan, render::dry_run));
+        }
+        let launcher = Launcher::new(ranks.to_start(), observer);
+        let outcome = host::prune(&job, &launcher);
+        launcher.finish(outcome).map(|report| both(report, render::report))
     };
     Ok(match arguments.command {
         None if arguments.version => {

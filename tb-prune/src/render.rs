@@ -39,6 +39,7 @@ pub fn plan(plan: &Plan) -> Vec<String> {
         let tables = if own.embeddings == Embeddings::Int8 { ", and the embeddings to int8" } else { "" };
         format!("quantize {layers} layers to {own}, by {} {effort}{tables}", own.method)
     }));
+    lines.extend((plan.ranks > 1).then(|| format!("ranks    {}, each on a device like the first", plan.ranks)));
     lines.extend([
         format!("text     {text}"),
         format!("device   {} ({}), {} of memory", plan.device, plan.device_name, BinaryBytes(plan.peak_device_bytes)),

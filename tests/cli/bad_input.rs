@@ -130,3 +130,13 @@ fn bad_text() {
         sandbox.fail(&format!("eval tiny --text {file}"), 1, &[file, word]);
     }
 }
+
+#[test]
+fn several_gpus_are_refused_at_once_where_they_cannot_be_had() {
+    let sandbox = Sandbox::new();
+    sandbox.fail("--gpus 2 --device cpu", 2, &["a GPU of its own", "CUDA_VISIBLE_DEVICES"]);
+    sandbox.fail("quantize --distributed", 2, &["torchrun", "--gpus N"]);
+    sandbox.fail("--gpus 0", 2, &["--gpus"]);
+    sandbox.fail("--gpus 2 --distributed", 2, &["cannot be used with"]);
+    sandbox.fail("--gpus 1024 --device auto", 1, &["GPU"]);
+}

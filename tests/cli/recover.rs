@@ -36,7 +36,7 @@ fn a_model_in_any_format_comes_nearer_to_its_teacher_and_keeps_its_layout() {
     ] {
         sandbox.succeed(&format!("{making} --model tiny {TEXT} --output {model}"));
         let report = sandbox
-            .json(&format!("recover --model {model} --teacher tiny --samples 64 --seq-len 64 --distill-tokens 8000"));
+            .json(&format!("recover --model {model} --teacher tiny --samples 128 --seq-len 64 --distill-tokens 8000"));
         assert_eq!((stage_names(&report), &report["output"]), (vec!["start", "tune", "distil"], &result.into()));
         assert!(report["teacher"] == "tiny" && report["own_text"] == true);
         sandbox.succeed(&format!("verify {result}"));

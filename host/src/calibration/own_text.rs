@@ -11,7 +11,7 @@ use crate::formats::{Tokenizer, chat_opening};
 use crate::inference::{BatchSampler, Weights};
 use crate::journal::Journal;
 use crate::model::{Model, Spec};
-use crate::types::{Error, Progress, Result};
+use crate::types::{Error, Progress, Rank, Result};
 
 /// Longer documents cost more KV cache for each token, and have fewer subjects.
 const DOCUMENT_TOKENS: u64 = 512;
@@ -32,7 +32,7 @@ fn with_spares(documents: u64) -> u64 {
     documents + documents / 32 + 1
 }
 
-/// Samples rounds of text. A round depends on the seed and on its number, and not on the batch size.
+/// Samples rounds of text. A round depends on the seed and on its number, and not on the batch size or the ranks.
 pub struct TextSampler {
     tokenizer: Tokenizer,
     /// What a document opens with, in turn. `None` stands for a random word.
@@ -43,10 +43,10 @@ pub struct TextSampler {
 }
 
 impl TextSampler {
-    /// Plans to sample a text in the largest useful batch that ends within `room`, or else one document at a time.
-    pub fn plan(arena: &mut Arena, room: u64, spec: &Spec, size: TextSize) -> BatchSampler {
+    /// Plans to sample a rank's part of a text in the largest useful batch that ends within `room`, or else one document at a time.
+    pub fn plan(arena: &mut Arena, room: u64, spec: &Spec, size: TextSize, rank: Rank) -> BatchSampler {
         let seq_len = DOCUMENT_TOKENS.min(size.seq_len);
-        let documents = with_spares(size.tokens.div_ceil(seq_len));
+        let documents = with_spares(size.tokens.div_ceil(seq_len)).div_ceil(rank.count.into());
         let batches = (documents.div_ceil(MOST_SEQUENCES)..=documents).map(|rounds| documents.div_ceil(rounds));
         let room = room.min(arena.peak().saturating_add(CACHE_BYTES));
         arena.first_fit(room, batches, |arena, batch| BatchSampler::new(arena, spec, batch, seq_len))
@@ -77,7 +77,8 @@ impl TextSampler {
         Ok(Self { tokenizer, openings, words, end_token: spec.end_token, seed })
     }
 
-    /// Samples a round's documents, and packs them into windows. `progress` counts their tokens.
+    /// Samples a round's documents, and packs them into windows. `progress` counts their tokens. All ranks
+    /// get the whole round.
     pub fn sample(
         &self,
         engine: &Engine,
@@ -90,14 +91,17 @@ impl TextSampler {
         let seed = if round == 0 { self.seed } else { xxh3_64_with_seed(&round.to_le_bytes(), self.seed) };
         let (mut prompts, mut layout) = (Rng::with_seed(seed), Rng::with_seed(!seed));
         let (needed, mut ready, mut loops) = (size.tokens.div_ceil(sampler.seq_len()) as usize, Vec::new(), 0);
+        let (rank, length) = (engine.rank(), sampler.seq_len() as usize);
+        let (ranks, batch) =
+            (rank.count as usize, engine.gather(&[sampler.batch()])?.into_iter().fold(usize::MAX, Ord::min));
         while ready.len() < needed {
-            let (count, begun) =
-                ((with_spares((needed - ready.len()) as u64) as usize).min(sampler.batch()), ready.len() + loops);
-            let (mut documents, seeds): (Vec<_>, Vec<_>) = (begun..begun + count)
-                .map(|number| self.begin(number, sampler.seq_len() as usize, &mut prompts))
-                .unzip();
-            sampler.fill(engine, weights, &mut documents, &seeds, |tokens| progress.advance(tokens))?;
-            for (number, document) in (begun..).zip(documents) {
+            let (count, begun) = (with_spares((needed - ready.len()) as u64) as usize, ready.len() + loops);
+            let numbers = begun..begun + count.div_ceil(ranks).min(batch) * ranks;
+            let all = Vec::from_iter(numbers.map(|number| self.begin(number, length, &mut prompts)));
+            let (mut own, seeds): (Vec<_>, Vec<_>) = rank.share_of(&all).iter().cloned().unzip();
+            let stepped = |tokens| progress.advance(tokens * ranks as u64);
+            engine.agreed(sampler.fill(engine, weights, &mut own, &seeds, stepped))?;
+            for (number, document) in (begun..).zip(engine.gather(&own.concat())?.chunks(length).map(<[u32]>::to_vec)) {
                 // A model that does little but loop must still come to an end.
                 if is_loop(&document) && loops < 8 + number * 3 / 4 { loops += 1 } else { ready.push(document) }
             }

@@ -4,7 +4,7 @@ use crate::device::DeviceInfo;
 use crate::formats::Corpus;
 use crate::journal::Journal;
 use crate::model::{Model, Spec};
-use crate::types::{Error, Level, Observer, Result};
+use crate::types::{Error, Level, Observer, Rank, Result};
 
 /// The sequence length that the pruning papers calibrate and score with.
 const USUAL_LENGTH: u64 = 2048;
@@ -42,6 +42,11 @@ pub struct TextSize {
 }
 
 impl TextSize {
+    /// One rank's part of windows that the ranks divide.
+    pub fn share(self, rank: Rank) -> Self {
+        Self { tokens: self.tokens / u64::from(rank.count), ..self }
+    }
+
     /// Tokens in a batch of whole windows: enough to fill a GPU, or few enough to stay near a CPU's cache.
     pub fn batch(self, device: &DeviceInfo) -> u64 {
         let wanted: u64 = if device.is_gpu { 16_384 } else { 4096 };
@@ -55,6 +60,8 @@ pub struct TextBudget {
     pub seq_len: u64,
     pub calibration: u64,
     pub held_out: u64,
+    /// The ranks, which each take equally many of the windows to calibrate on.
+    pub ranks: u64,
 }
 
 impl Windows {
@@ -111,7 +118,11 @@ impl Windows {
                 "{path} has {found} tokens, too few to calibrate on; give at least a few pages"
             )));
         }
-        let TextBudget { seq_len: length, calibration, held_out } = budget.within(found);
+        let TextBudget { seq_len: length, calibration, held_out, ranks } = budget.within(found);
+        if calibration == 0 {
+            let remedy = "give more text, or lower --seq-len";
+            return Err(Error::Text(format!("{path} has only {found} tokens, too few for {ranks} GPUs; {remedy}")));
+        }
         if found < wanted {
             let message = format!(
                 "{path} has only {found} tokens: calibrating on {calibration} x {length}, and holding out {held_out} x {length}"
@@ -168,7 +179,8 @@ impl TextBudget {
         let length = self.seq_len.min(tokens / 2);
         let windows = tokens / length;
         let held_out = self.held_out.min(windows.saturating_sub(self.calibration).max(windows / 9).max(1));
-        Self { seq_len: length, calibration: self.calibration.min(windows - held_out), held_out }
+        let calibration = self.calibration.min(windows - held_out) / self.ranks * self.ranks;
+        Self { seq_len: length, calibration, held_out, ..self }
     }
 }
 
@@ -179,8 +191,8 @@ mod tests {
     #[test]
     fn little_text_is_shared_out_and_never_used_twice() {
         let within = |tokens| {
-            let TextBudget { seq_len: length, calibration, held_out } =
-                TextBudget { seq_len: 100, calibration: 128, held_out: 16 }.within(tokens);
+            let TextBudget { seq_len: length, calibration, held_out, .. } =
+                TextBudget { seq_len: 100, calibration: 128, held_out: 16, ranks: 1 }.within(tokens);
             assert!(held_out >= 1 && calibration >= 1 && (calibration + held_out) * length <= tokens);
             [length, calibration, held_out]
         };

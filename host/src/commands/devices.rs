@@ -2,12 +2,12 @@
 
 use crate::backend::cpu::{Cpu, Tier};
 #[cfg(feature = "cuda")]
-use crate::backend::cuda::{Build, Cuda, driver_version};
+use crate::backend::cuda::{Build, Cuda, Nccl, card_count, driver_version};
 use crate::backend::{Host, free_host_bytes};
-use crate::device::Engine;
+use crate::device::{Engine, Transport};
 use crate::job::{Job, Machine};
 use crate::tensors::Accelerator;
-use crate::types::{CpuTier, DeviceChoice, Error, Level, Observer, Result, Silent};
+use crate::types::{CpuTier, DeviceChoice, Error, Level, Observer, Rank, Result, Silent};
 
 impl Accelerator {
     /// Opens a device for tensors.
@@ -23,11 +23,37 @@ pub fn open(choice: DeviceChoice, observer: &dyn Observer) -> Result<Engine> {
 
 /// The engine of a job's device, with its memory limited as the job asks.
 pub fn open_for_job(job: &Job, observer: &dyn Observer) -> Result<(Engine, Machine)> {
-    let (mut engine, tier) = open_with_tier(job.device, observer)?;
+    let (mut engine, tier, transport) = match job.rank.is_alone() {
+        true => open_with_tier(job.device, observer).map(|(engine, tier)| (engine, tier, None))?,
+        false => gpu_of_rank(job.rank).map(|(engine, transport)| (engine, None, Some(transport)))?,
+    };
     engine.limit(job.max_memory.unwrap_or(u64::MAX));
-    let host_room = engine.info().has_own_memory.then(|| free_host_bytes().unwrap_or(u64::MAX));
-    let machine = Machine { device: engine.info().clone(), tier, room: engine.room(), host_room };
-    Ok((engine, machine))
+    // The ranks of one machine share its memory.
+    let host_room =
+        free_host_bytes().map_or(u64::MAX, |free| free / u64::from(job.rank.local_count.unwrap_or(1).max(1)));
+    let (device, room) = (engine.info().clone(), engine.room());
+    let host_room = device.has_own_memory.then_some(host_room);
+    Ok((engine, Machine { device, tier, room, host_room, rank: job.rank, transport }))
+}
+
+#[cfg(not(feature = "cuda"))]
+fn gpu_of_rank(_: Rank) -> Result<(Engine, Box<dyn Transport>)> {
+    Err(Error::Device("several ranks need the `cuda` feature, which this build lacks".into()))
+}
+
+#[cfg(feature = "cuda")]
+fn gpu_of_rank(rank: Rank) -> Result<(Engine, Box<dyn Transport>)> {
+    let cards = card_count().map_err(|why| Error::Device(format!("each rank needs a GPU, but {why}")))?;
+    let may_share = ["NCCL_HOSTID", "NCCL_MULTI_RANK_GPU_ENABLE"].iter().any(|name| std::env::var_os(name).is_some());
+    if let Some(wanted) = rank.local_count.filter(|&wanted| wanted > cards && !may_share) {
+        return Err(Error::Device(format!(
+            "{wanted} ranks need a GPU each, but this machine has {cards}; start fewer"
+        )));
+    }
+    // Slurm may show each task only its own card.
+    let (nccl, mut engine) = (Nccl::load()?, gpu(rank.local_index % cards.max(1))?);
+    engine.limit(engine.room().saturating_sub(Nccl::DEVICE_BYTES));
+    Ok((engine, Box::new(nccl)))
 }
 
 fn open_with_tier(choice: DeviceChoice, observer: &dyn Observer) -> Result<(Engine, Option<CpuTier>)> {

@@ -1,5 +1,7 @@
 //! The safe interface to a device: every call is checked here, once, for all back ends.
 
+mod ranks;
+
 use std::cell::RefCell;
 use std::ops::Range;
 use std::sync::Arc;
@@ -8,13 +10,16 @@ use std::sync::atomic::{AtomicU64, Ordering};
 use bytemuck::Pod;
 
 use super::arena::Arena;
+use super::collective::Communicator;
 use super::interface::{Device, DeviceInfo};
 use super::ops::{Access, Op};
 use super::view::{View, is_contiguous};
-use crate::types::{Error, Matrix, Result, human_bytes};
+use crate::types::{Error, Matrix, Rank, Result, human_bytes};
 
 /// A device with its arena.
 pub struct Engine {
+    /// Dropped before the device, because its collectives use the arena.
+    connection: Option<(Rank, Box<dyn Communicator>)>,
     device: Box<dyn Device>,
     base: u64,
     capacity: u64,
@@ -46,6 +51,7 @@ impl Engine {
         Self {
             room: device.info().free_bytes.unwrap_or(u64::MAX),
             device: Box::new(device),
+            connection: None,
             base: 0,
             capacity: 0,
             borrowed: Vec::new(),
@@ -89,6 +95,7 @@ impl Engine {
     pub fn reserve(&mut self, arena: &Arena) -> Result<()> {
         if arena.peak() > self.capacity {
             self.check_fits(arena)?;
+            self.finish_exchange()?;
             (self.capacity, self.arena_number) = (0, new_number());
             self.base = self.device.reserve(arena.peak())?;
             self.capacity = arena.peak();
@@ -198,14 +205,16 @@ impl Engine {
     pub fn download<T: Pod>(&self, matrix: Matrix, values: &mut [T]) -> Result<()> {
         let address = self.locate_copy(&matrix, size_of_val(values))?;
         // SAFETY: `locate_copy` checked that this many bytes lie in the arena.
-        unsafe { self.device.download(address, bytemuck::cast_slice_mut(values)) }
+        unsafe { self.device.download(address, bytemuck::cast_slice_mut(values)) }?;
+        self.check_connection()
     }
 
     /// Downloads a matrix while the work since the last [`Self::synchronize`] runs. That work must not change it.
     pub fn download_early(&self, matrix: Matrix, bytes: &mut [u8]) -> Result<()> {
         let address = self.locate_copy(&matrix, bytes.len())?;
         // SAFETY: `locate_copy` checked that this many bytes lie in the arena.
-        unsafe { self.device.download_early(address, bytes) }
+        unsafe { self.device.download_early(address, bytes) }?;
+        self.check_connection()
     }
 
     /// The bytes of a contiguous matrix, as a new vector.

@@ -4,6 +4,7 @@
 //! [`Engine`] checks each operation once and turns its offsets into addresses; a [`Device`] trusts what it is given.
 
 mod arena;
+mod collective;
 mod engine;
 mod interface;
 mod ops;
@@ -12,6 +13,7 @@ pub(crate) mod rows;
 mod view;
 
 pub use arena::Arena;
+pub use collective::{Collective, Communicator, Control, Transport};
 pub(crate) use engine::overlap;
 pub use engine::{Engine, Recording};
 pub use interface::{Device, DeviceInfo};

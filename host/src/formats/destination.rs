@@ -123,7 +123,7 @@ impl Destination {
     }
 
     /// The hidden folder in which the result is made. It is on the file system that the result will stay on.
-    pub(super) fn workplace(&self) -> PathBuf {
+    pub fn workplace(&self) -> PathBuf {
         let in_folder = |folder: &Path| {
             let rest = self.path.strip_prefix(folder).unwrap_or(&self.path).as_os_str().as_encoded_bytes();
             folder.join(format!("{WORKPLACE_PREFIX}{:016x}", xxhash_rust::xxh3::xxh3_64(rest)))

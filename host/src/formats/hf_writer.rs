@@ -18,7 +18,8 @@ use crate::types::{Error, Grid, Precision, Result};
 pub struct HfWriter<'a> {
     source: &'a Checkpoint,
     precision: Option<Precision>,
-    shards: WriteBehind,
+    /// It is absent in a writer that discards all.
+    shards: Option<WriteBehind>,
     /// Where each part of each tensor that is still to be written goes in its shard: its values, or its codes and
     /// scales.
     missing: HashMap<&'a str, Vec<Range<u64>>>,
@@ -68,13 +69,22 @@ impl<'a> HfWriter<'a> {
             |own| vec![own.name.clone()],
         )?;
         write_side_files(source, folder, precision, None)?;
-        Ok(Self { source, precision, shards: WriteBehind::new(files), missing })
+        Ok(Self { source, precision, shards: Some(WriteBehind::new(files)), missing })
+    }
+
+    /// A writer that makes no copy, for a process that leaves that to another.
+    pub fn discarding(source: &'a Checkpoint) -> Self {
+        Self { source, precision: None, shards: None, missing: HashMap::new() }
+    }
+
+    fn buffer(&self) -> Vec<u8> {
+        self.shards.as_ref().map(WriteBehind::buffer).unwrap_or_default()
     }
 
     /// Gives a tensor of the source new rows, in the type that it has there: all of them, or those of its next expert.
     /// `fill` gets a buffer of any length.
     pub fn write(&mut self, tensor: &Tensor, fill: impl FnOnce(&mut Vec<u8>) -> Result<()>) -> Result<()> {
-        let mut bytes = self.shards.buffer();
+        let mut bytes = self.buffer();
         fill(&mut bytes)?;
         if tensor.is_transposed {
             bytes = tensor.turned(&bytes, false);
@@ -87,7 +97,7 @@ impl<'a> HfWriter<'a> {
 
     /// Gives a quantized tensor runs of new rows: all of them, or those of its next expert.
     pub fn write_quantized(&mut self, tensor: &Tensor, runs: impl Iterator<Item = Result<Quantized>>) -> Result<()> {
-        let mut parts = [(); 2].map(|()| self.shards.buffer());
+        let mut parts = [(); 2].map(|()| self.buffer());
         parts.iter_mut().for_each(Vec::clear);
         for run in runs {
             let run = run?;
@@ -99,6 +109,7 @@ impl<'a> HfWriter<'a> {
 
     /// Queues the next bytes of each part of a tensor.
     fn append<const PARTS: usize>(&mut self, tensor: &Tensor, parts: [Vec<u8>; PARTS]) -> Result<()> {
+        let Some(shards) = &mut self.shards else { return Ok(()) };
         let has_room = |(place, bytes): (&Range<u64>, &Vec<u8>)| place.end - place.start >= bytes.len() as u64;
         let places = self.missing.get_mut(tensor.name.as_str());
         let places = places.filter(|places| places.len() == PARTS && places.iter().zip(&parts).all(has_room));
@@ -106,7 +117,7 @@ impl<'a> HfWriter<'a> {
         for (place, bytes) in places.iter_mut().zip(parts) {
             let start = place.start;
             place.start += bytes.len() as u64;
-            self.shards.push(Task::Write(tensor.shard, start, bytes))?;
+            shards.push(Task::Write(tensor.shard, start, bytes))?;
         }
         if places[0].is_empty() {
             self.skip(&tensor.name);
@@ -135,12 +146,13 @@ impl<'a> HfWriter<'a> {
 
     /// Writes a file, once all the tensors so far are on disk.
     pub fn mark(&mut self, path: PathBuf, contents: Vec<u8>) -> Result<()> {
-        self.shards.push(Task::Mark((path, contents)))
+        self.shards.as_mut().map_or(Ok(()), |shards| shards.push(Task::Mark((path, contents))))
     }
 
     /// Copies the other tensors. The copy can then be read, while it goes on to the disk.
     pub fn finish(mut self) -> Result<WriteBehind> {
         self.source.tensors().iter().try_for_each(|tensor| self.keep(tensor))?;
-        self.shards.written().map(|()| self.shards)
+        let mut shards = self.shards.unwrap_or_else(|| WriteBehind::new(Vec::new()));
+        shards.written().map(|()| shards)
     }
 }

@@ -52,7 +52,7 @@ impl Destination {
         // A job that has just ended takes its folder along. Some file systems have no locks, and must do without.
         if matches!(lock.try_lock(), Err(TryLockError::WouldBlock)) || !workplace.join(LOCK).exists() {
             return Err(Error::Output(format!(
-                "another job is writing {}; wait for it, or choose another --output",
+                "another job is writing {}; wait for it, choose another --output, or give the ranks of one job --distributed",
                 self.path.display()
             )));
         }

@@ -39,6 +39,7 @@ impl Job {
             seq_len,
             seed,
             device: _,
+            rank,
             include,
             exclude,
             force: _,
@@ -72,6 +73,9 @@ impl Job {
         }
         let tier = tier.map_or(String::new(), |tier| format!(":{tier}"));
         line.values("device", [plan.device.clone() + &tier]).values("max-memory", max_memory);
+        let is_local = rank.local_count == Some(rank.count);
+        line.values("gpus", (is_local && !rank.is_alone()).then_some(rank.count));
+        line.switch("distributed", !is_local && !rank.is_alone());
         line.values("format", format).storage(storage);
         line.names("output", output);
         line.0

@@ -34,13 +34,14 @@ impl<'a> Layout<'a> {
         let empty = arena.clone();
         let own_text = match (text, model) {
             (&Text::Own { budget, .. }, Some(model)) => {
-                Some(arena.phase(|arena| OwnTextPlan::new(arena, room, &model.spec, budget)))
+                Some(arena.phase(|arena| OwnTextPlan::new(arena, room, &model.spec, budget, machine.rank)))
             }
             _ => None,
         };
         let own_text_bytes = if own_text.is_some() { arena.peak() } else { 0 };
         let inputs = StageInputs {
             device: &machine.device,
+            rank: machine.rank,
             room,
             can_offload: machine.host_room.is_some(),
             has_repairs: recipe.stages.iter().any(|stage| stage.info().is_repair),

@@ -44,6 +44,7 @@ impl<'a> MockJob<'a> {
         let destination =
             Destination::check(&output, Replace::model_if(job.force || is_lone_tb(&output)), job.model.as_slice())?;
         let plan = Plan {
+            ranks: 1,
             model: "mock".into(),
             teacher: None,
             output: output.display().to_string(),

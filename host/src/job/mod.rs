@@ -10,6 +10,7 @@ mod guard;
 mod machine;
 mod output;
 mod resume;
+mod team;
 mod validate;
 
 mod inputs;

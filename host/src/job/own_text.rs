@@ -10,7 +10,7 @@ use crate::inference::{BatchSampler, Weights};
 use crate::journal::Journal;
 use crate::model::{BlockLayout, Network, Spec, Transfer};
 use crate::stages::ResumePoints;
-use crate::types::{Level, Progress, Result};
+use crate::types::{Level, Progress, Rank, Result};
 
 /// The text's token ids, in the job's hidden folder.
 const SAMPLED_IDS: &str = "text.u32";
@@ -26,7 +26,7 @@ pub struct OwnTextPlan {
 }
 
 impl OwnTextPlan {
-    pub fn new(arena: &mut Arena, room: u64, spec: &Spec, budget: TextBudget) -> Self {
+    pub fn new(arena: &mut Arena, room: u64, spec: &Spec, budget: TextBudget, rank: Rank) -> Self {
         arena.first_fit(room, [false, true], |arena, is_streamed| Self {
             budget,
             transfer: Transfer::new(arena),
@@ -35,7 +35,7 @@ impl OwnTextPlan {
                 false => Network::new(arena, spec, 1, BlockLayout::DENSE),
             },
             is_streamed,
-            sampler: TextSampler::plan(arena, room, spec, budget.whole()),
+            sampler: TextSampler::plan(arena, room, spec, budget.whole(), rank),
         })
     }
 
@@ -52,13 +52,15 @@ impl OwnTextPlan {
         let earlier = std::fs::read(&path).unwrap_or_default();
         let tokens = earlier.as_chunks().0.iter().map(|&id| u32::from_le_bytes(id)).collect();
         let mut all = Windows { tokens, seq_len: size.seq_len };
-        if all.size().tokens != size.tokens {
+        if engine.gather(&[all.size().tokens])?.iter().any(|&tokens| tokens != size.tokens) {
             all = self.sample(engine, source, sampler, journal)?;
-            replace_file(&path, |file| {
-                all.tokens.iter().try_for_each(|id| file.write_all(&id.to_le_bytes())).map_err(cannot_write(&path))
-            })?;
-            journal.lap("sample");
-            resume.save(journal)?;
+            if engine.rank().index == 0 {
+                replace_file(&path, |file| {
+                    all.tokens.iter().try_for_each(|id| file.write_all(&id.to_le_bytes())).map_err(cannot_write(&path))
+                })?;
+                journal.lap("sample");
+                resume.save(journal)?;
+            }
         }
         Ok(all.split(self.budget.calibration))
     }

@@ -1,11 +1,14 @@
 //! A job that is ready to run, and its way from the first stage to the committed result.
 
+use std::path::{Path, PathBuf};
+
 use super::guard::Guard;
 use super::layout::Layout;
 use super::own_text;
 use super::recipe::Recipe;
 use super::resume::{Identity, ResumeState};
 use super::runner::Runner;
+use super::team::Team;
 use super::text::Text;
 use crate::calibration::{Split, TextSampler, Windows};
 use crate::device::Engine;
@@ -14,7 +17,7 @@ use crate::formats::{Checkpoint, Staged, Tensor};
 use crate::journal::Journal;
 use crate::report::{Report, Sizes};
 use crate::stages::TextNeed;
-use crate::types::{Error, Format, Level, Plan, Result, human_bytes};
+use crate::types::{Error, Format, Level, Observer, Plan, Result, human_bytes};
 
 /// A job whose text is read or decided on, and whose memory is laid out.
 pub struct PlannedJob<'a> {
@@ -54,6 +57,9 @@ impl<'a> PlannedJob<'a> {
     /// Runs the stages in the output's hidden folder, and gives the result its name only when it is whole.
     pub fn execute(self, engine: &mut Engine, mut journal: Journal) -> Result<Report> {
         let (job, observer, identity) = (self.recipe.job, journal.observer, self.identity());
+        if job.rank.index > 0 {
+            return self.finished_result(&identity).map_or_else(|| self.follow(engine, &identity, journal), Ok);
+        }
         let destination = &self.recipe.inputs.output.destination;
         let mut staged = if job.resume { destination.clone().stage_as_it_is() } else { destination.clone().stage() }?;
         if let Some(report) = self.finished_result(&identity) {
@@ -66,7 +72,14 @@ impl<'a> PlannedJob<'a> {
         }
         destination.check_free()?;
         let (job_hash, resume) = (self.job_hash(&identity), ResumeState::open(&staged, identity, &mut journal)?);
-        self.run(engine, &mut staged, resume, job_hash, journal).inspect_err(|error| match error {
+        let finished = self.in_team(engine, staged.workplace(), job_hash.clone(), observer, |this, engine| {
+            engine.gather(&[resume.position()])?;
+            let (report, result) = this.run(engine, &staged, resume, job_hash, journal)?;
+            engine.first_ranks(serde_json::json!(report).to_string().as_bytes()).map(|_| (report, result))
+        });
+        let commit =
+            |(report, result): (Report, PathBuf)| report.commit(&mut staged, &result, None, observer).map(|()| report);
+        finished.and_then(commit).inspect_err(|error| match error {
             // The same job would fail in the same way, so there is nothing to resume.
             Error::Numerical(_) if !job.resume && job.storage.dtype.is_none() => drop(staged.empty()),
             _ if staged.is_resumable() => observer.say(
@@ -77,6 +90,31 @@ impl<'a> PlannedJob<'a> {
         })
     }
 
+    /// Takes part in the stages as any rank but the first, and gives that rank's report.
+    fn follow(self, engine: &mut Engine, identity: &Identity, mut journal: Journal) -> Result<Report> {
+        let (workplace, job_hash) = (self.recipe.inputs.output.destination.workplace(), self.job_hash(identity));
+        self.in_team(engine, &workplace, job_hash, journal.observer, |mut this, engine| {
+            let resume = ResumeState::at(workplace.clone(), engine.gather(&[[0; 3]])?[0]);
+            this.run_stages(engine, resume, &mut journal)?;
+            serde_json::from_slice(&engine.first_ranks(&[])?).map_err(|error| Error::Internal(error.to_string()))
+        })
+    }
+
+    /// Does some work with the other ranks, if there are any. A failure of one ends that of all.
+    fn in_team<T>(
+        self,
+        engine: &mut Engine,
+        workplace: &Path,
+        job_hash: String,
+        observer: &dyn Observer,
+        work: impl FnOnce(Self, &mut Engine) -> Result<T>,
+    ) -> Result<T> {
+        let machine = &self.recipe.machine;
+        let Some(transport) = machine.transport.as_deref() else { return work(self, engine) };
+        let team = Team::join(engine, (machine.rank, transport), workplace, job_hash, observer)?;
+        work(self, engine).map_err(|error| team.fail(error, observer))
+    }
+
     fn identity(&self) -> Identity {
         let Recipe { job, inputs, machine, selection, stages, .. } = self.recipe;
         Identity {
@@ -85,6 +123,7 @@ impl<'a> PlannedJob<'a> {
             fisher: inputs.fishers.as_ref().map(Checkpoint::digest),
             layers: selection.chosen.iter().map(|tensor| tensor.name.clone()).collect(),
             device: machine.device.arithmetic.clone(),
+            gpus: (!job.rank.is_alone()).then_some(job.rank.count),
             sparsity: selection.sparsity,
             seed: job.seed,
             seq_len: self.plan.seq_len,
@@ -108,31 +147,42 @@ impl<'a> PlannedJob<'a> {
         Checkpoint::open(path).is_ok().then_some(report)
     }
 
-    fn run(
-        mut self,
+    /// Gives the best draft, and the text that it was made with.
+    fn run_stages(
+        &mut self,
         engine: &mut Engine,
-        staged: &mut Staged,
         mut resume: ResumeState,
-        job_hash: String,
-        mut journal: Journal,
-    ) -> Result<Report> {
-        let Recipe { job, inputs, machine, model, selection, .. } = self.recipe;
-        require_finite(&inputs.checkpoint)?;
-        inputs.teacher.iter().try_for_each(|(_, teacher)| require_finite(teacher))?;
-        self.allocate(engine, &mut journal)?;
+        journal: &mut Journal,
+    ) -> Result<(Checkpoint, Split<Windows>)> {
+        self.allocate(engine, journal)?;
         journal.lap("open");
-        let text = self.take_windows(engine, &mut resume, &mut journal)?;
+        let text = self.take_windows(engine, &mut resume, journal)?;
         let runner = Runner {
             engine,
-            source: &inputs.checkpoint,
-            selection,
+            source: &self.recipe.inputs.checkpoint,
+            selection: &self.recipe.selection,
             text: &text,
             text_sampler: self.text_sampler.as_ref(),
             guard: self.layout.guard.as_ref(),
             resume,
-            journal: &mut journal,
+            journal,
         };
-        let best = runner.run(&mut self.layout.stages)?;
+        Ok((runner.run(&mut self.layout.stages)?, text))
+    }
+
+    /// Gives the report, and the result's place in the hidden folder.
+    fn run(
+        mut self,
+        engine: &mut Engine,
+        staged: &Staged,
+        resume: ResumeState,
+        job_hash: String,
+        mut journal: Journal,
+    ) -> Result<(Report, PathBuf)> {
+        let Recipe { job, inputs, machine, model, selection, .. } = self.recipe;
+        require_finite(&inputs.checkpoint)?;
+        inputs.teacher.iter().try_for_each(|(_, teacher)| require_finite(teacher))?;
+        let (best, text) = self.run_stages(engine, resume, &mut journal)?;
         if let Some((completions, model)) = self.layout.completions.as_ref().zip(model.as_ref()) {
             completions.run(engine, model, &best, &mut journal)?;
         }
@@ -151,8 +201,7 @@ impl<'a> PlannedJob<'a> {
         report.job_hash = Some(job_hash);
         report.command = Some(job.command(&report.plan, machine.tier, report.distilled_tokens));
         report.measure(Sizes::stored(inputs.dense()), &Checkpoint::open(&result)?, pattern_of);
-        observer.stop_if_cancelled()?;
-        report.commit(staged, &result, None, observer).map(|()| report)
+        observer.stop_if_cancelled().map(|()| (report, result))
     }
 
     /// A card that also drives a display, or that another program shares, may give less than it called free. The job is
@@ -184,6 +233,7 @@ impl<'a> PlannedJob<'a> {
         ) {
             (Text::Own { saved, .. }, Some((plan, sampler))) => {
                 let windows = plan.obtain(engine, self.recipe.inputs.dense(), sampler, resume, journal)?;
+                let saved = saved.filter(|_| engine.rank().index == 0);
                 saved.map_or(Ok(()), |destination| own_text::save(&windows, sampler, destination)).map(|()| windows)
             }
             (Text::Read(windows), _) => Ok(windows),
@@ -205,6 +255,7 @@ fn describe(recipe: &Recipe, text: &Text, peak_device_bytes: u64) -> Plan {
         format: inputs.output.format,
         device: machine.device.id.clone(),
         device_name: machine.device.name.clone(),
+        ranks: job.rank.count,
         sparsity: selection.sparsity,
         quantization: recipe.quantization,
         method: recipe.method,

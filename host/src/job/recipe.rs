@@ -56,7 +56,7 @@ impl<'a> Recipe<'a> {
             calibrates: calibrates(job, method),
         });
         let tuning = model.as_ref().filter(|_| effort > Effort::Fast).map(|model| TuningSettings {
-            epochs: job.tuning.epochs.or(Some(Tune::usual_epochs(&model.spec))),
+            epochs: job.tuning.epochs.or(Some(Tune::usual_epochs(&model.spec, job.rank))),
             ..job.tuning
         });
 
@@ -85,7 +85,7 @@ impl<'a> Recipe<'a> {
     ) -> Result<Self> {
         let selection = Selection::of_compressed(&inputs.checkpoint)?;
         let is_tuned = inputs.earlier_report().is_some_and(|report| report.applied_effort > Some(Effort::Fast));
-        let epochs = job.tuning.epochs.or((!is_tuned).then(|| Tune::usual_epochs(&teacher.spec)));
+        let epochs = job.tuning.epochs.or((!is_tuned).then(|| Tune::usual_epochs(&teacher.spec, job.rank)));
         let tuning = TuningSettings { epochs, ..job.tuning };
         let quantization = found_quantization(&inputs.checkpoint, &selection);
         let is_quantized = quantization.is_some();

@@ -26,6 +26,9 @@ pub struct Identity {
     pub layers: Vec<String>,
     /// The device's arithmetic.
     pub device: String,
+    /// The number of ranks, if there are several.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub gpus: Option<u32>,
     pub sparsity: Sparsity,
     pub seed: u64,
     pub seq_len: u64,
@@ -58,15 +61,7 @@ impl ResumeState {
         let (folder, job) = (staged.workplace().to_owned(), json!(identity));
         if !staged.is_resumable() {
             staged.empty()?;
-            return Ok(Self {
-                format_version: VERSION,
-                job,
-                steps: 0,
-                best: 0,
-                blocks: 0,
-                results: Results::default(),
-                folder,
-            });
+            return Ok(Self { job, ..Self::at(folder, [0; 3]) });
         }
         let refuse = |why: String| {
             Error::Output(format!(
@@ -93,19 +88,29 @@ impl ResumeState {
         Ok(Self { format_version: VERSION, job, folder, ..saved })
     }
 
+    /// How far the job has come, for [`Self::at`].
+    pub fn position(&self) -> [u64; 3] {
+        [self.steps as u64, self.best as u64, self.blocks]
+    }
+
+    /// A state that has only a position, which is all that the ranks after the first need.
+    pub fn at(folder: PathBuf, [steps, best, blocks]: [u64; 3]) -> Self {
+        let (steps, best) = (steps as usize, best as usize);
+        Self { format_version: VERSION, job: Value::Null, steps, best, blocks, results: Results::default(), folder }
+    }
+
     /// Whether a hidden folder holds the unfinished work of a job other than this one.
     pub fn is_of_another_job(staged: &Staged, identity: &Identity) -> bool {
         let saved = read_json::<Value>(&staged.workplace().join(Staged::RESUME_STATE));
         saved.is_ok_and(|saved| saved["job"].is_object() && !differences(&saved["job"], &json!(identity)).is_empty())
     }
 
-    /// Records that a step is finished and judged. Its draft must be on disk.
-    pub fn finish_step(&mut self, is_best: bool, journal: &Journal) -> Result<()> {
+    /// Counts a step as finished and judged.
+    pub fn finish_step(&mut self, is_best: bool) {
         if is_best {
             self.best = self.steps;
         }
         (self.steps, self.blocks) = (self.steps + 1, 0);
-        self.save(journal)
     }
 
     /// Replaces the file. All that it vouches for must be on disk.
@@ -155,6 +160,9 @@ fn differences<'a>(began: &'a Value, now: &Value) -> Vec<&'a str> {
         entries(began).filter(|&(key, was)| key != "stages" && !agrees(was, now.get(key))).map(|(key, _)| key).collect()
     };
     let (mut changed, [stages_then, stages_now]) = (changed_in(began, now), [&began["stages"], &now["stages"]]);
+    if began["gpus"].is_null() && !now["gpus"].is_null() {
+        changed.push("gpus");
+    }
     if !entries(stages_then).map(|(name, _)| name).eq(entries(stages_now).map(|(name, _)| name)) {
         changed.push("effort");
     }

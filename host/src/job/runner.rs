@@ -1,7 +1,9 @@
 //! Runs a job's stages in turn. Each round of a stage is a step, which writes a whole draft of the model. The draft is
 //! verified and scored before the next step starts, and only the best draft so far is kept.
+//!
+//! All ranks run the stages. Only rank 0 writes and judges the drafts, which the others then read.
 
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
 
 use super::guard::Guard;
 use super::resume::ResumeState;
@@ -34,21 +36,30 @@ pub struct Runner<'a, 'b> {
 impl Runner<'_, '_> {
     /// Takes the steps that no earlier job has finished, and gives the best draft.
     pub fn run(mut self, stages: &mut [PlannedStage]) -> Result<Checkpoint> {
-        let finished = self.resume.steps;
+        let (finished, is_first) = (self.resume.steps, self.engine.rank().index == 0);
         let mut best = (finished > 0).then(|| Checkpoint::open(&self.draft_folder(self.resume.best))).transpose()?;
         let steps = stages.iter().enumerate().flat_map(|(index, own)| (1..=own.info.rounds).map(move |n| (index, n)));
         for (index, round) in Vec::from_iter(steps.skip(finished)) {
             let stage = &mut stages[index];
-            let (draft, mut files) = self.write_draft(stage, best.as_ref().unwrap_or(self.source), round)?;
-            let is_better = round < stage.info.rounds || self.judge(stage.info, &draft)?;
-            self.journal.count_repeats();
-            files.flushed()?;
-            flush(&draft.folder)?;
-            self.journal.lap("write");
-            self.resume.finish_step(is_better, self.journal)?;
-            if let Some(beaten) = if is_better { best.replace(draft) } else { Some(draft) } {
+            let folder = self.draft_folder(self.resume.steps);
+            let mut files = self.write_draft(stage, best.as_ref().unwrap_or(self.source), &folder, round)?;
+            let (mut draft, mut is_better) = (None, round < stage.info.rounds);
+            if is_first {
+                let draft = draft.insert(Checkpoint::open(&folder)?);
+                is_better = is_better || self.judge(stage.info, draft)?;
+                self.journal.count_repeats();
+                files.flushed()?;
+                flush(&folder)?;
+                self.journal.lap("write");
+            }
+            let is_better = self.engine.gather(&[u8::from(is_better)])?[0] == 1;
+            self.resume.finish_step(is_better);
+            let beaten =
+                if is_better { best.replace(draft.map_or_else(|| Checkpoint::open(&folder), Ok)?) } else { draft };
+            if is_first {
+                self.resume.save(self.journal)?;
                 // The whole hidden folder is removed in the end; this only frees the disk sooner.
-                std::fs::remove_dir_all(&beaten.folder).ok();
+                beaten.map(|own| std::fs::remove_dir_all(&own.folder));
             }
         }
         best.ok_or_else(|| Error::Internal("a job took no step".into()))
@@ -63,12 +74,19 @@ impl Runner<'_, '_> {
         &mut self,
         stage: &mut PlannedStage,
         input: &Checkpoint,
+        folder: &Path,
         round: u32,
-    ) -> Result<(Checkpoint, WriteBehind)> {
-        let folder = self.draft_folder(self.resume.steps);
-        let partial_output = (self.resume.finished_blocks() > 0).then(|| Checkpoint::open(&folder)).transpose()?;
-        std::fs::create_dir_all(&folder).map_err(cannot_write(&folder))?;
+    ) -> Result<WriteBehind> {
+        let partial_output = (self.resume.finished_blocks() > 0).then(|| Checkpoint::open(folder)).transpose()?;
+        // All ranks must have opened it before rank 0 writes its side files again.
+        self.engine.barrier()?;
         let grid_of = |tensor: &Tensor| self.selection.grid(&tensor.name).filter(|_| stage.info.is_quantized);
+        let writer = if self.engine.rank().index == 0 {
+            std::fs::create_dir_all(folder).map_err(cannot_write(folder))?;
+            HfWriter::with_grids(input, folder, None, grid_of)?
+        } else {
+            HfWriter::discarding(input)
+        };
         let mut context = StageContext {
             engine: self.engine,
             selection: self.selection,
@@ -76,14 +94,14 @@ impl Runner<'_, '_> {
             text_sampler: self.text_sampler,
             journal: self.journal,
             resume: &mut self.resume,
-            writer: HfWriter::with_grids(input, &folder, None, grid_of)?,
+            writer,
             partial_output: partial_output.as_ref(),
             deferred: Vec::new(),
         };
         stage.plan.run(&mut context, input, round)?;
         let files = context.writer.finish()?;
         self.journal.lap("write");
-        Ok((Checkpoint::open(&folder)?, files))
+        Ok(files)
     }
 
     /// Whether a stage's draft is sound, and replaces the best one so far.

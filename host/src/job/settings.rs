@@ -4,7 +4,7 @@ use std::path::PathBuf;
 
 use crate::stages::Storage;
 use crate::types::{
-    CoringSettings, DeviceChoice, Effort, EhapSettings, Embeddings, Format, Method, Sparsity, TuningSettings,
+    CoringSettings, DeviceChoice, Effort, EhapSettings, Embeddings, Format, Method, Rank, Sparsity, TuningSettings,
     WeightType,
 };
 
@@ -69,6 +69,9 @@ pub struct Job {
     pub seed: u64,
     /// Where the arithmetic runs.
     pub device: DeviceChoice,
+    /// This process's place among several that run the same job, each on a GPU of its own. They must all see the output's
+    /// folder, and they all return the same report.
+    pub rank: Rank,
     /// Globs of the matrices to prune, instead of the blocks' linear layers.
     pub include: Vec<String>,
     /// Globs of the matrices to leave dense.

@@ -1,5 +1,8 @@
 //! Jobs on a device with little memory of its own. A CPU stands in for such a card.
 
+mod ranks;
+mod threads;
+
 use std::path::Path;
 use std::sync::atomic::{AtomicBool, Ordering};
 
@@ -58,7 +61,7 @@ struct Memory {
 
 const PLENTY: Memory = Memory { free: u64::MAX, given: u64::MAX, host: u64::MAX };
 
-/// Gives the report and the weights.
+/// Gives the report, and on rank 0 the weights.
 fn run(job: &Job, memory: Memory) -> Result<(Report, Vec<u8>)> {
     run_within(job, memory, memory.free, &Silent)
 }
@@ -73,12 +76,15 @@ fn run_within(job: &Job, memory: Memory, room: u64, observer: &dyn Observer) -> 
         tier: None,
         room: room.min(engine.room()),
         host_room: Some(memory.host),
+        rank: job.rank,
+        transport: (job.rank.count > 1).then(|| Box::new(threads::Threads) as _),
     };
     let recipe = Recipe::new(job, &inputs, machine, &mut journal)?;
     let planned = PlannedJob::new(&recipe, &mut journal)?;
     planned.check_memory(&engine)?;
     let report = planned.execute(&mut engine, journal)?;
-    Ok((report, std::fs::read(inputs.output.path.join("model.safetensors")).unwrap()))
+    let weights = (job.rank.index == 0).then(|| std::fs::read(inputs.output.path.join("model.safetensors")).unwrap());
+    Ok((report, weights.unwrap_or_default()))
 }
 
 /// A job whose activations are more than all else that it holds.

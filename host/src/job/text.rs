@@ -27,7 +27,9 @@ impl Text {
         let (calibration, held_out) =
             if recipe.machine.device.is_gpu || source.is_built_in() { (128, 16) } else { (16, 4) };
         let seq_len = Windows::choose_length(&model.spec, job.seq_len)?;
-        let budget = TextBudget { seq_len, calibration: job.samples.unwrap_or(calibration), held_out };
+        let ranks = job.rank.count.into();
+        let calibration = job.samples.unwrap_or(calibration).next_multiple_of(ranks);
+        let budget = TextBudget { seq_len, calibration, held_out, ranks };
         let takes_stories = source.is_built_in() && job.calibration.is_empty() && job.save_calibration.is_none();
         let names = if takes_stories { &[source.path.join(BUILT_IN_TEXT)] } else { &job.calibration[..] };
         if !names.is_empty() {

@@ -3,13 +3,16 @@
 use super::settings::Job;
 use crate::formats::has_extension;
 use crate::solvers::PruneTarget;
-use crate::types::{Effort, Format, Grid, Method, Optimizer, Result, Sparsity, TuningSettings, WeightType, require};
+use crate::types::{
+    DeviceChoice, Effort, Format, Grid, Method, Optimizer, Result, Sparsity, TuningSettings, WeightType, require,
+};
 
 pub const ONLY_ADAM_ROUNDS: &str = "only --optimizer adam trains through the rounding";
 
 /// Gives the method that a valid job names or implies, and the target of its first round.
 pub fn validate(job: &Job) -> Result<(Method, PruneTarget)> {
     validate_teacher(job)?;
+    validate_ranks(job)?;
     let target = PruneTarget {
         sparsity: if job.sparsity == Sparsity::Dense { job.sparsity } else { job.sparsity.checked()? },
         round: 1,
@@ -68,6 +71,21 @@ pub fn validate(job: &Job) -> Result<(Method, PruneTarget)> {
         ),
     ])?;
     Ok((method, target))
+}
+
+fn validate_ranks(job: &Job) -> Result<()> {
+    require(&[(job.rank.index < job.rank.count, "a rank must be below the number of ranks, which is at least 1")])?;
+    if job.rank.is_alone() {
+        return Ok(());
+    }
+    require(&[
+        (
+            matches!(job.device, DeviceChoice::Auto | DeviceChoice::Cuda(0)),
+            "each of several ranks takes a GPU of its own; leave out --device, and choose them with CUDA_VISIBLE_DEVICES",
+        ),
+        (job.mock_size.is_none(), "the mock tensor takes one device; leave out --gpus and --distributed"),
+        (job.tuning.optimizer == Optimizer::Adam, "--optimizer sgd is only for comparison, and takes one GPU"),
+    ])
 }
 
 fn validate_teacher(job: &Job) -> Result<()> {

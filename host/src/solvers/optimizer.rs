@@ -23,7 +23,8 @@ const SGD_SHARE: f64 = 0.15;
 pub struct TrainedTensor {
     /// Updated in place.
     pub weights: Matrix,
-    gradient: Matrix,
+    /// Where a step reads their f32 gradient.
+    pub gradient: Matrix,
     /// Optional: one row, with the kept weights of each group.
     pub mask: Matrix,
     /// The f32 master copy of the weights that are trained.

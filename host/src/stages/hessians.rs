@@ -1,6 +1,8 @@
 //! The Hessians `XᵀX` of one projection's inputs, one for each expert.
 
-use crate::device::{Arena, Engine, View};
+use tb_kernels::ops::Fill;
+
+use crate::device::{Arena, Collective, Engine, View};
 use crate::model::{Inputs, ProjectionSpec};
 use crate::solvers::add_to_gram;
 use crate::types::{DType, Matrix, Result};
@@ -26,6 +28,19 @@ impl Hessians {
     pub fn of(&self, expert: u64) -> (Matrix, u64) {
         let size = self.stacked.cols;
         (self.stacked.rows_in(expert * size..(expert + 1) * size), self.tokens[expert as usize])
+    }
+
+    /// Adds the inputs that the other ranks have.
+    pub fn sum_over_ranks(&mut self, engine: &Engine) -> Result<()> {
+        let (experts, counts) = (self.tokens.len(), engine.gather(&self.tokens)?);
+        for expert in 0..experts {
+            let ((out, own), all) = (self.of(expert as u64), counts[expert..].iter().step_by(experts).sum());
+            if own == 0 && all > 0 {
+                engine.run(Fill { out, value: 0.0 })?;
+            }
+            self.tokens[expert] = all;
+        }
+        engine.exchange([Collective::AllReduce(self.stacked)])
     }
 
     /// Adds a batch of inputs.

@@ -1,5 +1,5 @@
 //! Calibration a block at a time, for any method that solves one projection from the Hessian of its inputs. Only the
-//! residual stream carries on to the next block.
+//! residual stream carries on to the next block. Several ranks each take a part of the text, and all solve alike.
 
 use tb_kernels::ops::{Convert, Fill, ScaleColumns};
 
@@ -113,7 +113,7 @@ impl<'a> Layerwise<'a> {
         settings: LayerwiseSettings,
         beside: impl FnOnce(&mut Arena, u64) -> T,
     ) -> (Self, T) {
-        let (text, device, hidden_size) = (inputs.text.calibration, inputs.device, spec.hidden_size);
+        let (text, device, hidden_size) = (inputs.text.calibration.share(inputs.rank), inputs.device, spec.hidden_size);
         let (batch, widest) = (text.batch(device), spec.widest_input());
         let copy =
             if WeightFormat::compression_pays(device, hidden_size) { settings.format } else { WeightFormat::Dense };
@@ -169,7 +169,7 @@ impl<'a> Layerwise<'a> {
         let pass =
             Pass { policy: KernelPolicy::Statistics, ..Pass::new(engine, self.spec, self.rope, self.activations)? };
         self.embedder.load(engine, self.transfer, input)?;
-        self.residual.embed(engine, &self.embedder, &text.tokens, text.seq_len)?;
+        self.residual.embed(engine, &self.embedder, engine.rank().share_of(&text.tokens), text.seq_len)?;
         let mut is_prefetched = false;
         for (index, block) in self.blocks.iter().enumerate() {
             if context.load_finished(self.transfer, block, index as u64)? {
@@ -295,6 +295,7 @@ impl ProjectionTurn<'_> {
         }
         self.was_calibrated = true;
         context.write_deferred()?;
+        self.hessians.sum_over_ranks(context.engine)?;
         context.engine.synchronize()?;
         context.journal.lap("calibrate");
         Ok(self.hessians)

@@ -11,7 +11,7 @@ use crate::calibration::{Split, TextSize};
 use crate::device::{Arena, DeviceInfo};
 use crate::formats::Checkpoint;
 use crate::model::Model;
-use crate::types::{Effort, Error, Result};
+use crate::types::{Effort, Error, Rank, Result};
 
 /// The settings of one stage of a job.
 ///
@@ -87,6 +87,7 @@ pub enum TextNeed {
 #[derive(Clone, Copy)]
 pub struct StageInputs<'a> {
     pub device: &'a DeviceInfo,
+    pub rank: Rank,
     /// The most bytes that the arena may take.
     pub room: u64,
     /// Whether keeping data on the host frees any of that room, which it does not on a CPU.

@@ -20,6 +20,9 @@ pub struct Plan {
     pub device: String,
     /// The card and its kernels, or the CPU's instruction set and threads.
     pub device_name: String,
+    /// The processes that run the job together, each on such a device.
+    #[serde(default = "one")]
+    pub ranks: u32,
     /// The pattern, or the share removed.
     pub sparsity: Sparsity,
     /// How the weights are quantized, if they are.
@@ -59,6 +62,10 @@ pub struct Plan {
     pub held_out_tokens: u64,
     /// The size of the arena, which is all that the job allocates on the device.
     pub peak_device_bytes: u64,
+}
+
+fn one() -> u32 {
+    1
 }
 
 fn usual_format() -> Format {

@@ -4,7 +4,7 @@ use std::ffi::OsString;
 use std::path::PathBuf;
 
 use clap::Args;
-use tb_prune_host::{DeviceChoice, Effort, Embeddings, Job, Optimizer, TuningSettings, WeightType};
+use tb_prune_host::{DeviceChoice, Effort, Embeddings, Job, Optimizer, Rank, TuningSettings, WeightType};
 
 use super::StorageFlags;
 
@@ -62,11 +62,38 @@ pub struct JobFlags {
     #[arg(long)]
     resume: bool,
     #[command(flatten)]
+    pub ranks: RankFlags,
+    #[command(flatten)]
     grid: GridFlags,
     #[command(flatten)]
     tuning: TuningFlags,
     #[command(flatten)]
     storage: StorageFlags,
+}
+
+#[derive(Args, Clone, Copy)]
+#[command(next_help_heading = "Several GPUs")]
+pub struct RankFlags {
+    /// Run on so many GPUs of this machine, through NCCL
+    #[arg(long, value_name = "N", default_value_t = 1, value_parser = clap::value_parser!(u32).range(1..=1024))]
+    gpus: u32,
+    /// Run as one of the processes that torchrun or srun has started, each on a GPU
+    #[arg(long, conflicts_with = "gpus")]
+    distributed: bool,
+    /// Given by the first process of --gpus to those that it starts
+    #[arg(long, hide = true, default_value_t = 0, requires = "gpus")]
+    rank: u32,
+}
+
+impl RankFlags {
+    pub fn rank(self) -> tb_prune_host::Result<Rank> {
+        if self.distributed { Rank::from_launcher() } else { Ok(Rank::local(self.rank, self.gpus)) }
+    }
+
+    /// The processes that this one has to start.
+    pub fn to_start(self) -> std::ops::Range<u32> {
+        1..if self.rank == 0 { self.gpus } else { 1 }
+    }
 }
 
 #[derive(Args)]

@@ -13,6 +13,7 @@ use std::path::PathBuf;
 use clap::error::{ContextKind, ContextValue, ErrorKind};
 use clap::parser::ValueSource;
 use clap::{ArgAction, Args, CommandFactory, FromArgMatches, Parser, Subcommand};
+use job::RankFlags;
 use prune::{Prune, Quantize, Recover};
 use storage::StorageFlags;
 use tb_prune_host::{ConvertJob, DeviceChoice, EvalJob, Level, Sparsity};
@@ -74,9 +75,24 @@ impl Arguments {
         Self::from_arg_matches(&matches)
     }
 
+    /// Those of a job. Any other command has their defaults.
+    pub fn ranks(&self) -> RankFlags {
+        match &self.command {
+            Some(Command::Quantize(flags)) => flags.shared.ranks,
+            Some(Command::Recover(flags)) => flags.shared.ranks,
+            _ => self.prune.shared.ranks,
+        }
+    }
+
+    /// Whether another process of the same job prints its progress and its result.
+    pub fn is_silent(&self) -> bool {
+        self.ranks().rank().is_ok_and(|rank| rank.index > 0)
+    }
+
     /// The lowest level that is shown.
     pub fn verbosity(&self) -> Level {
         match (self.quiet, self.verbose) {
+            _ if self.is_silent() => Level::Fatal,
             (true, _) => Level::Warn,
             (_, 0) => self.log_level.unwrap_or(Level::Info),
             (_, 1) => Level::Debug,

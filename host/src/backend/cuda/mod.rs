@@ -7,6 +7,7 @@ mod graphs;
 mod kernels;
 mod linear;
 mod memory;
+mod nccl;
 mod pinned;
 
 use std::cell::{Cell, RefCell};
@@ -25,6 +26,7 @@ use graphs::Graphs;
 pub use kernels::Build;
 use kernels::{Kernels, OVER_HALF_SHARED_BYTES};
 use memory::CardMemory;
+pub use nccl::Nccl;
 use pinned::PinnedStaging;
 use tb_kernels::ops::{Activate, AnyLinear, AttentionPlan, GatedGemm, Gemm, GemmPlan, GemmWgmma, LinearWgmma};
 use tb_kernels::{Entry, Fusion, HALF_SHARED_BYTES, Kernel, Workspace};
@@ -86,21 +88,25 @@ fn ask_version() -> CudaResult<i32> {
     driver::check(unsafe { sys::cuDriverGetVersion(&mut version) }).map(|()| version)
 }
 
+/// The cards that this process sees.
+pub fn card_count() -> Result<u32> {
+    let refuse = |reason: String| Err(Error::Device(reason));
+    match ask_version() {
+        Err(CudaError::NoDevice) => refuse("no NVIDIA driver was found".into()),
+        Err(error) => refuse(describe(error)),
+        Ok(..OLDEST_DRIVER) => refuse("the NVIDIA driver is older than version 525".into()),
+        Ok(_) => cust::init(CudaFlags::empty())
+            .and_then(|()| cust::device::Device::num_devices())
+            .or_else(|error| refuse(format!("the NVIDIA driver found no usable GPU: {}", describe(error)))),
+    }
+}
+
 impl Cuda {
     /// Opens a card, with the best build of the kernels for it unless one is named.
     pub fn open(ordinal: u32, build: Option<Build>) -> Result<Self> {
-        let refuse = |reason: String| Err(Error::Device(reason));
-        match ask_version() {
-            Err(CudaError::NoDevice) => return refuse("no NVIDIA driver was found".into()),
-            Err(error) => return refuse(describe(error)),
-            Ok(..OLDEST_DRIVER) => return refuse("the NVIDIA driver is older than version 525".into()),
-            Ok(_) => {}
-        }
-        let count = cust::init(CudaFlags::empty()).and_then(|()| cust::device::Device::num_devices());
-        match count {
-            Err(error) => return refuse(format!("the NVIDIA driver found no usable GPU: {}", describe(error))),
-            Ok(count) if count <= ordinal => return refuse(format!("there is no cuda:{ordinal} among {count} GPUs")),
-            Ok(_) => {}
+        let (count, refuse) = (card_count()?, |reason: String| Err(Error::Device(reason)));
+        if count <= ordinal {
+            return refuse(format!("there is no cuda:{ordinal} among {count} GPUs"));
         }
         let card = cust::device::Device::get_device(ordinal).doing("opening it")?;
         let attribute = |which| card.get_attribute(which).doing("describing itself");

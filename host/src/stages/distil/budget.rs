@@ -3,7 +3,8 @@
 use std::time::Instant;
 
 use super::snapshot::Position;
-use crate::types::{Event, Observer, TuningSettings};
+use crate::device::Engine;
+use crate::types::{Event, Observer, Result, TuningSettings};
 
 /// What writing a token is taken to cost before any has been timed, as a multiple of training on it.
 const ASSUMED_WRITING_COST: f64 = 3.0;
@@ -17,21 +18,29 @@ pub struct Budget {
     started: Instant,
     /// The seconds that an earlier job has used.
     earlier: f64,
+    /// The last reading of the clock.
+    seconds: f64,
 }
 
 impl Budget {
     pub fn start(settings: TuningSettings, earlier: f64) -> Self {
-        Self { settings, started: Instant::now(), earlier }
+        Self { settings, started: Instant::now(), earlier, seconds: earlier }
     }
 
-    pub fn seconds(&self) -> f64 {
+    fn now(&self) -> f64 {
         self.earlier + self.started.elapsed().as_secs_f64()
+    }
+
+    /// Takes a new reading. All ranks take that of rank 0, since it decides their steps.
+    pub fn read_clock(&mut self, engine: &Engine) -> Result<f64> {
+        self.seconds = engine.gather(&[self.now()])?[0];
+        Ok(self.seconds)
     }
 
     /// The share that is used once so many tokens are done.
     pub fn share_done(&self, tokens: u64) -> f64 {
         let TuningSettings { distill_tokens, minutes, .. } = self.settings;
-        distill_tokens.map_or(self.seconds() / 60.0 / minutes, |all| tokens as f64 / all as f64)
+        distill_tokens.map_or(self.seconds / 60.0 / minutes, |all| tokens as f64 / all as f64)
     }
 
     /// The tokens of the round after `at`, up to `most`: as many as the rest of the budget allows at the pace so far.
@@ -56,7 +65,7 @@ impl Budget {
 
     /// An observer that also cancels once writing has taken nearly all of the time that is left now.
     pub fn deadline<'a>(&self, observer: &'a dyn Observer) -> Deadline<'a> {
-        let (now, TuningSettings { distill_tokens, minutes, .. }) = (self.seconds(), self.settings);
+        let (now, TuningSettings { distill_tokens, minutes, .. }) = (self.seconds, self.settings);
         let seconds = distill_tokens.map_or(now + WRITING_SHARE * (60.0 * minutes - now), |_| f64::INFINITY);
         Deadline { observer, budget: *self, seconds }
     }
@@ -74,7 +83,7 @@ impl Observer for Deadline<'_> {
     }
 
     fn is_cancelled(&self) -> bool {
-        self.observer.is_cancelled() || self.budget.seconds() >= self.seconds
+        self.observer.is_cancelled() || self.budget.now() >= self.seconds
     }
 }
 

@@ -1,7 +1,8 @@
 //! Distillation: the whole sparse model learns the dense model's token distributions, on fresh text of the latter's
 //! or on the user's.
 //!
-//! Sampling and training take turns in the same memory.
+//! Sampling and training take turns in the same memory. Several ranks each write a part of every round, and each train
+//! on a part of every step.
 
 mod budget;
 mod rounds;
@@ -41,12 +42,13 @@ const SNAPSHOT: &str = "distil.state";
 /// The time from one snapshot to the next, which is far longer than a disk needs for it.
 const SNAPSHOT_SECONDS: f64 = 60.0;
 const SNAPSHOT_SECONDS_FOR_A_GB: f64 = 15.0;
-const WINDOWS_IN_STEP: u64 = 4;
+/// The windows in a step of one rank, and those of each of several.
+const WINDOWS_IN_STEP: [u64; 2] = [4, 2];
 /// The peak learning rate, as a share of a tensor's typical weight.
 const PEAK_LR: f64 = 0.008;
-/// The most windows that are sampled at once. With its spare documents, this fills the sampler's largest batch.
+/// The most windows that a rank samples at once. With its spare documents, this fills the sampler's largest batch.
 const MOST_IN_ROUND: u64 = 496;
-/// Masks move in a model of up to so many weights. That doubles the optimizer's state, which a larger one has no room for.
+/// Masks move in a model of up to so many weights for each rank. A larger one has no room for the state, which doubles.
 const MOST_WEIGHTS_WITH_MOVING_MASKS: u64 = 2 << 30;
 
 /// So many passes over the files get a warning.
@@ -107,11 +109,13 @@ impl Stage for Distil {
     fn plan<'a>(&self, arena: &mut Arena, inputs: StageInputs<'a>) -> Result<Box<dyn StagePlan + 'a>> {
         let (dense, TextSize { tokens, seq_len }) = (inputs.dense_model()?, inputs.text.calibration);
         let (spec, pattern) = (&dense.spec, inputs.selection.sparsity.pattern().unwrap_or_default());
-        let round = TextSize { tokens: (tokens / seq_len).saturating_mul(4).min(MOST_IN_ROUND) * seq_len, seq_len };
+        let (rank, ranks) = (inputs.rank, u64::from(inputs.rank.count));
+        let windows = (tokens / seq_len).saturating_mul(4).min(MOST_IN_ROUND) * ranks;
+        let round = TextSize { tokens: windows * seq_len, seq_len };
         // The batch is the same on every device, so that memory changes the time and not the result.
-        let batch = (WINDOWS_IN_STEP * seq_len).min(tokens);
+        let batch = (WINDOWS_IN_STEP[usize::from(ranks > 1)] * seq_len).min(tokens / ranks);
         let weights: u64 = inputs.selection.chosen.iter().map(|tensor| tensor.count()).sum();
-        let moves_masks = weights <= MOST_WEIGHTS_WITH_MOVING_MASKS;
+        let moves_masks = weights <= ranks * MOST_WEIGHTS_WITH_MOVING_MASKS;
         let rounding = self.weights.map(|weights| {
             if self.is_pruned { rounding_rates::after_pruning(weights) } else { rounding_rates::OF_DISTILLATION }
         });
@@ -121,7 +125,7 @@ impl Stage for Distil {
         Ok(Box::new(arena.first_fit(inputs.room, Saving::choices(inputs.can_offload), |arena, saving| {
             let (gradients, streams_teacher) = (Gradients::new(arena, spec, batch), saving == Saving::Teacher);
             let optimizer = plan_optimizer(arena, spec, self.tuning.optimizer, pattern, moves_masks);
-            let training = Training { optimizer, selection: inputs.selection, rounding, format };
+            let training = Training { optimizer, selection: inputs.selection, rounding, format, rank };
             let student = Student::new(arena, spec, &gradients, training, saving);
             let lay_out = if streams_teacher { Network::streamed } else { Network::new };
             let trainer = Trainer {
@@ -137,7 +141,7 @@ impl Stage for Distil {
                 teacher_residual: arena.matrix(DType::F32, batch, spec.hidden_size),
                 student_residual: arena.matrix(DType::F32, batch, spec.hidden_size),
                 sampler: (!self.reads_files)
-                    .then(|| arena.phase(|arena| TextSampler::plan(arena, inputs.room, spec, round))),
+                    .then(|| arena.phase(|arena| TextSampler::plan(arena, inputs.room, spec, round, rank))),
                 tape: arena.phase(|arena| Tape::new(arena, spec, batch, saving >= Saving::Activations)),
                 streams_teacher,
                 gradients,
@@ -164,7 +168,7 @@ impl StagePlan for DistilPlan<'_> {
         )?;
         student.load(context, trainer.transfer, sparse)?;
         let mut at = Position::default();
-        if path.exists() {
+        if engine.first_ranks(&[u8::from(path.exists())])? == [1] {
             let curve;
             (at, curve) = snapshot::restore(engine, &path, student)?;
             context.journal.results.curves.extend(curve);
@@ -197,19 +201,20 @@ impl Trainer<'_> {
         student: &mut Student,
         at: &mut Position,
     ) -> Result<()> {
-        let (engine, observer, batch) = (context.engine, context.journal.observer, self.student_residual.rows as usize);
+        let (engine, observer, rank) = (context.engine, context.journal.observer, context.engine.rank());
+        let batch = self.student_residual.rows as usize * rank.count as usize;
         let mut progress = Progress::start(observer, "distilling", TICKS);
-        progress.advance(at.tick)?;
+        engine.agreed(progress.advance(at.tick))?;
         let pass = Pass::new(engine, &self.dense.spec, self.rope, self.tape.spare())?;
         let supply = match self.sampler.as_ref().zip(context.text_sampler) {
-            Some((memory, sampler)) => Supply::Teacher { engine, weights: teacher, sampler, memory },
+            Some((memory, sampler)) => Supply::Teacher { weights: teacher, sampler, memory },
             None => Supply::Files(TextStream::new(self.dense, self.files, self.text, observer)?.into(), self.seed),
         };
-        let mut rounds = Rounds::new(supply, self.round, &context.text.calibration, at, observer)?;
+        let mut rounds = Rounds::new(engine, supply, self.round, &context.text.calibration, at, observer)?;
         let state_bytes: usize = student.tensors().flat_map(TrainedTensor::matrices).map(View::bytes).sum();
         let (interval, mut saved) =
             (SNAPSHOT_SECONDS.max(SNAPSHOT_SECONDS_FOR_A_GB * state_bytes as f64 / 1e9), at.seconds);
-        let (budget, peak_lr) = (Budget::start(self.settings, at.seconds), peak_lr_for(&self.dense.spec, PEAK_LR));
+        let (mut budget, peak_lr) = (Budget::start(self.settings, at.seconds), peak_lr_for(&self.dense.spec, PEAK_LR));
         loop {
             context.journal.lap(if self.sampler.is_some() { "sample" } else { "text" });
             for ids in rounds.text.tokens.get(at.done_in_round as usize..).unwrap_or_default().chunks(batch) {
@@ -217,33 +222,29 @@ impl Trainer<'_> {
                 if share >= 1.0 && at.tokens > 0 {
                     break;
                 }
-                self.step(
-                    &pass,
-                    teacher,
-                    student,
-                    ids,
-                    LrSchedule { progress: share.midpoint(budget.share_done(tokens)), peak_lr },
-                )?;
-                let (done_in_round, seconds) = (at.done_in_round + ids.len() as u64, budget.seconds());
+                let schedule = LrSchedule { progress: share.midpoint(budget.share_done(tokens)), peak_lr };
+                self.step(&pass, teacher, student, rank.share_of(ids), schedule)?;
+                let (done_in_round, seconds) = (at.done_in_round + ids.len() as u64, budget.read_clock(engine)?);
                 let (before, tick) = (at.tick, ((share * TICKS as f64) as u64).min(TICKS));
                 *at = Position { tokens, done_in_round, seconds, tick, ..*at };
                 if tokens == ids.len() as u64 || tick / TICKS_IN_POINT > before / TICKS_IN_POINT {
-                    self.plot(context, ids.len() as u64, tokens)?;
+                    self.plot(context, rank.share_of(ids).len() as u64, tokens)?;
                 }
                 // A snapshot so near the end would only make the job late.
                 if seconds > saved + interval && share < 0.9 {
                     save(context, student, *at)?;
-                    saved = budget.seconds();
+                    saved = budget.read_clock(engine)?;
                 }
-                progress.advance(tick.saturating_sub(before))?;
+                engine.agreed(progress.advance(tick.saturating_sub(before)))?;
             }
             engine.synchronize()?;
             observer.say(Level::Debug, format!("distilled on {} tokens", at.tokens));
             context.journal.lap("distil");
+            budget.read_clock(engine)?;
             if budget.share_done(at.tokens) >= 1.0 {
                 break;
             }
-            rounds.advance(at, &budget)?;
+            rounds.advance(at, &mut budget)?;
         }
         if let passes @ MOST_PASSES.. = rounds.passes(at.tokens) {
             let why = format!("it was read {passes} times over, so the model may have learnt it by heart");
@@ -252,7 +253,7 @@ impl Trainer<'_> {
         Ok(())
     }
 
-    /// Adds the KL divergence of the last step, which had `in_step` tokens, to the report's curve.
+    /// Adds the KL divergence of the last step, in which this rank had `in_step` tokens, to the report's curve.
     fn plot(&self, context: &mut StageContext, in_step: u64, so_far: u64) -> Result<()> {
         let sum: f64 = self.loss.fetch(context.engine, in_step)?.iter().map(|own| f64::from(own.kl_divergence)).sum();
         let (point, curves) = ([so_far as f64, sum / in_step as f64], &mut context.journal.results.curves);

@@ -11,7 +11,6 @@ use crate::types::{Error, Observer, Progress, Result};
 /// Where the later rounds come from.
 pub enum Supply<'a> {
     Teacher {
-        engine: &'a Engine,
         weights: Weights<'a>,
         sampler: &'a TextSampler,
         memory: &'a BatchSampler,
@@ -21,6 +20,7 @@ pub enum Supply<'a> {
 }
 
 pub struct Rounds<'a> {
+    engine: &'a Engine,
     supply: Supply<'a>,
     /// The largest round.
     most: TextSize,
@@ -34,16 +34,17 @@ pub struct Rounds<'a> {
 impl<'a> Rounds<'a> {
     /// Starts with the round that `at` is in.
     pub fn new(
+        engine: &'a Engine,
         supply: Supply<'a>,
         most: TextSize,
         first: &Windows,
         at: &Position,
         observer: &'a dyn Observer,
     ) -> Result<Self> {
-        let mut rounds = Self { supply, most, observer, text: first.clone(), is_last: false };
+        let mut rounds = Self { engine, supply, most, observer, text: first.clone(), is_last: false };
         if at.round > 0 {
             if let Supply::Files(stream, _) = &mut rounds.supply {
-                stream.skip(at.fresh_tokens.saturating_sub(at.round_tokens))?;
+                engine.agreed(stream.skip(at.fresh_tokens.saturating_sub(at.round_tokens)))?;
             }
             rounds.text = rounds.obtain(at.round, at.round_tokens, observer)?;
             if rounds.hash() != at.fresh_hash {
@@ -56,23 +57,25 @@ impl<'a> Rounds<'a> {
     }
 
     /// Goes on to the next round, or to the same text again if time is too short for another.
-    pub fn advance(&mut self, at: &mut Position, budget: &Budget) -> Result<()> {
-        let (is_written, began) = (matches!(self.supply, Supply::Teacher { .. }), budget.seconds());
+    pub fn advance(&mut self, at: &mut Position, budget: &mut Budget) -> Result<()> {
+        let (is_written, began) = (matches!(self.supply, Supply::Teacher { .. }), budget.read_clock(self.engine)?);
         let wanted = budget.next_round(&Position { seconds: began, ..*at }, self.most.tokens, is_written);
         let (round, deadline) = (at.round + 1, budget.deadline(self.observer));
-        let tokens = wanted.filter(|_| !self.is_last).map(|tokens| tokens.next_multiple_of(self.most.seq_len));
-        match tokens.map(|tokens| self.obtain(round, tokens, &deadline)) {
-            Some(Ok(text)) => {
-                let round_tokens = text.size().tokens;
-                let (fresh_tokens, fresh_seconds) =
-                    (at.fresh_tokens + round_tokens, at.fresh_seconds + budget.seconds() - began);
-                *at = Position { round, round_tokens, fresh_tokens, fresh_seconds, fresh_hash: self.hash(), ..*at };
-                self.text = text;
-            }
-            Some(Err(error)) if self.observer.is_cancelled() || !matches!(error, Error::Cancelled) => {
-                return Err(error);
-            }
-            _ => self.is_last = true,
+        let window_for_each = self.most.seq_len * u64::from(self.engine.rank().count);
+        let tokens = wanted.filter(|_| !self.is_last).map(|tokens| tokens.next_multiple_of(window_for_each));
+        let text = match tokens.map(|tokens| self.obtain(round, tokens, &deadline)) {
+            // Either the deadline or the user has stopped it.
+            Some(Err(Error::Cancelled)) => self.engine.agreed(self.observer.stop_if_cancelled()).map(|()| None)?,
+            text => text.transpose()?,
+        };
+        let ended = budget.read_clock(self.engine)?;
+        if let Some(text) = text {
+            let round_tokens = text.size().tokens;
+            let (fresh_tokens, fresh_seconds) = (at.fresh_tokens + round_tokens, at.fresh_seconds + ended - began);
+            *at = Position { round, round_tokens, fresh_tokens, fresh_seconds, fresh_hash: self.hash(), ..*at };
+            self.text = text;
+        } else {
+            self.is_last = true;
         }
         at.done_in_round = 0;
         Ok(())
@@ -90,10 +93,12 @@ impl<'a> Rounds<'a> {
     /// `observer` may stop the teacher's writing.
     fn obtain(&mut self, round: u64, tokens: u64, observer: &dyn Observer) -> Result<Windows> {
         match &mut self.supply {
-            Supply::Files(stream, seed) => Ok(stream.take(tokens)?.shuffled(seed.wrapping_add(round))),
-            Supply::Teacher { engine, weights, sampler, memory } => {
+            Supply::Files(stream, seed) => {
+                Ok(self.engine.agreed(stream.take(tokens))?.shuffled(seed.wrapping_add(round)))
+            }
+            Supply::Teacher { weights, sampler, memory } => {
                 let (size, progress) = (TextSize { tokens, ..self.most }, &mut Progress::unseen(observer));
-                Ok(sampler.sample(engine, *weights, memory, round, size, progress)?.windows)
+                Ok(sampler.sample(self.engine, *weights, memory, round, size, progress)?.windows)
             }
         }
     }

@@ -56,7 +56,13 @@ fn stored(tensor: &TrainedTensor, has_masks: bool) -> impl Iterator<Item = Matri
     tensor.matrices().chain(Some(tensor.mask).filter(|mask| has_masks && mask.is_present()))
 }
 
+/// All ranks call it together, and rank 0 writes the state of them all.
 pub fn save(engine: &Engine, path: &Path, position: Position, curve: Option<&Curve>, student: &Student) -> Result<()> {
+    if engine.rank().index > 0 {
+        student.visit(engine, |_| Ok(()))?;
+        // No rank may leave before rank 0 has the whole state.
+        return engine.barrier();
+    }
     let header = Header {
         position,
         scales_and_steps: student.tensors().map(|own| (own.scale, own.steps)).collect(),
@@ -73,7 +79,8 @@ pub fn save(engine: &Engine, path: &Path, position: Position, curve: Option<&Cur
                 file.write_all(&bytes).map_err(cannot_write(path))
             })
         })
-    })
+    })?;
+    engine.barrier()
 }
 
 pub fn restore(engine: &Engine, path: &Path, student: &mut Student) -> Result<(Position, Option<Curve>)> {

@@ -1,7 +1,12 @@
 //! The model that distillation trains, with its optimizer's state. What does not fit on the device is kept on the host,
 //! and the blocks then take turns in one place for it.
+//!
+//! Among several ranks, each block's state has one owner. It gets the sum of the block's gradients, takes the step, and
+//! sends the new weights to the others, all while the backward pass goes on below.
 
-use crate::device::{Arena, Engine, View};
+use tb_kernels::ops::Convert;
+
+use crate::device::{Arena, Collective, Engine, View};
 use crate::formats::Checkpoint;
 use crate::model::{
     Block, BlockLayout, Gradients, Network, Pass, Placement, Spec, Tape, Transfer, WeightFormat, Workspace,
@@ -10,7 +15,7 @@ use crate::solvers::{LrSchedule, MaskedOptimizer, RoundingRates, TrainedTensor};
 use crate::stages::context::StageContext;
 use crate::stages::parameter_group::ParameterGroup;
 use crate::stages::selection::Selection;
-use crate::types::{Matrix, Result};
+use crate::types::{DType, Matrix, Rank, Result};
 
 /// What distillation gives up to take less of the device. Each level includes those before it, and none changes a bit.
 #[derive(Clone, Copy, PartialEq, PartialOrd)]
@@ -58,6 +63,10 @@ impl HostCopy {
 /// A block's trained tensors, or the final norm's gain, with what of them is kept on the host.
 struct Part {
     group: ParameterGroup,
+    /// The rank that has its optimizer's state.
+    owner: u32,
+    /// Among several ranks: where a backward pass leaves each gradient. It is copied from there, to be summed during the next.
+    gradients: Vec<Matrix>,
     weights: HostCopy,
     state: HostCopy,
 }
@@ -70,6 +79,30 @@ impl Part {
     fn download(&mut self, engine: &Engine) -> Result<()> {
         self.weights.download(engine).and_then(|()| self.state.download(engine))
     }
+
+    /// Starts summing the gradients for their owner.
+    fn send_gradients(&self, engine: &Engine) -> Result<()> {
+        for (&source, own) in self.gradients.iter().zip(self.group.tensors()) {
+            engine.run(Convert { source, out: own.gradient, reverse: false })?;
+        }
+        engine.start_exchange(self.group.tensors().map(|own| Collective::Reduce(own.gradient, self.owner)))
+    }
+
+    /// Lets the owner take a step with those sums, and starts sending its weights.
+    fn step(&mut self, engine: &Engine, optimizer: &MaskedOptimizer, schedule: LrSchedule) -> Result<()> {
+        engine.finish_exchange()?;
+        if engine.rank().index == self.owner {
+            self.state.upload(engine)?;
+            self.group.step(engine, optimizer, schedule)?;
+        } else {
+            self.group.parameters().for_each(|own| optimizer.count_step(own, schedule));
+        }
+        engine.start_exchange(self.group.tensors().map(|own| Collective::Broadcast(own.weights, self.owner)))?;
+        if !self.weights.0.is_empty() {
+            engine.finish_exchange()?;
+        }
+        self.download(engine)
+    }
 }
 
 pub struct Student {
@@ -77,6 +110,8 @@ pub struct Student {
     optimizer: MaskedOptimizer,
     /// One for each block, and then one for the final norm.
     parts: Vec<Part>,
+    /// Whether a block's step waits until the backward pass has left the next one, so that the exchange overlaps that.
+    steps_late: bool,
 }
 
 /// How a student is trained.
@@ -88,32 +123,50 @@ pub struct Training<'a> {
     pub rounding: Option<RoundingRates>,
     /// What forward passes multiply by.
     pub format: WeightFormat,
+    pub rank: Rank,
 }
 
 impl Student {
     /// Plans for batches of as many tokens as `gradients` has room for.
     pub fn new(arena: &mut Arena, spec: &Spec, gradients: &Gradients, training: Training, saving: Saving) -> Self {
-        let Training { optimizer, selection, rounding, format } = training;
+        let Training { optimizer, selection, rounding, format, rank } = training;
         let (offloads_state, offloads_weights) = (saving >= Saving::State, saving >= Saving::Student);
         let lay_out = if offloads_weights { Network::streamed } else { Network::new };
         let layout = BlockLayout { placement: &|_| Placement::Editable(format), gradients: Some(gradients) };
         let network = lay_out(arena, spec, gradients.residual.rows, layout);
-        let group = |arena: &mut Arena, block: &Block| {
-            ParameterGroup::of_block(arena, &optimizer, block.tensors(), selection, rounding)
+        let group = |arena: &mut Arena, index: usize| match network.blocks.get(index) {
+            Some(block) => ParameterGroup::of_block(arena, &optimizer, block.tensors(), selection, rounding),
+            None => ParameterGroup::of_dense(arena, &optimizer, &spec.head.norm.name, network.head.norm.gain, rounding),
         };
-        let shared = offloads_state.then(|| Workspace::new(arena, &network.blocks, group));
-        let of_block = |block: &Block| {
-            let group = match shared {
-                Some(shared) => shared.lay_out(|arena| group(arena, block)),
-                None => group(arena, block),
+        let move_gradients = |arena: &mut Arena, group: &mut ParameterGroup| {
+            let moved = |own: &mut TrainedTensor| {
+                let place = arena.like(own.gradient, DType::F32);
+                std::mem::replace(&mut own.gradient, place)
             };
-            let weights = HostCopy::of(block.tensors().into_iter().map(|(_, own)| own.value), offloads_weights);
-            Part { weights, state: HostCopy::of(group.tensors().flat_map(TrainedTensor::state), offloads_state), group }
+            Vec::from_iter(group.parameters().map(moved))
         };
-        let mut parts = Vec::from_iter(network.blocks.iter().map(of_block));
-        let group = ParameterGroup::of_dense(arena, &optimizer, &spec.head.norm.name, network.head.norm.gain, rounding);
-        parts.push(Part { group, weights: HostCopy::default(), state: HostCopy::default() });
-        Self { network, optimizer, parts }
+        let indices = 0..=network.blocks.len();
+        let shared = (offloads_state || !rank.is_alone()).then(|| Workspace::new(arena, indices.clone(), group));
+        let exchanged = (!rank.is_alone()).then(|| {
+            Workspace::new(arena, indices.clone(), |arena, index| {
+                move_gradients(arena, &mut group(&mut Arena::default(), index))
+            })
+        });
+        let part = |index: usize| {
+            let owner = index as u32 % rank.count;
+            let is_own = owner == rank.index;
+            let mut group = match shared.filter(|_| offloads_state || !is_own) {
+                Some(shared) => shared.lay_out(|arena| group(arena, index)),
+                None => group(arena, index),
+            };
+            let gradients = exchanged.map(|place| place.lay_out(|arena| move_gradients(arena, &mut group)));
+            let tensors = network.blocks.get(index).into_iter().flat_map(Block::tensors);
+            let weights = HostCopy::of(tensors.map(|(_, own)| own.value), offloads_weights);
+            let state = HostCopy::of(group.tensors().flat_map(TrainedTensor::state), offloads_state && is_own);
+            Part { group, owner, gradients: gradients.unwrap_or_default(), weights, state }
+        };
+        let parts = indices.map(part).collect();
+        Self { network, optimizer, parts, steps_late: !rank.is_alone() && !offloads_weights }
     }
 
     pub fn offloaded_bytes(&self) -> u64 {
@@ -141,9 +194,14 @@ impl Student {
         tensors.for_each(|own| self.optimizer.freeze_mask(own));
     }
 
-    /// Shows `look` each group of tensors while it is on the device.
+    /// Shows `look` each group of tensors while it is on the device. All ranks must call it together.
     pub fn visit(&self, engine: &Engine, mut look: impl FnMut(&ParameterGroup) -> Result<()>) -> Result<()> {
-        self.parts.iter().try_for_each(|part| part.upload(engine).and_then(|()| look(&part.group)))
+        self.parts.iter().try_for_each(|part| {
+            part.upload(engine)?;
+            let state = part.group.tensors().flat_map(TrainedTensor::state);
+            engine.exchange(state.map(|matrix| Collective::Broadcast(matrix, part.owner)))?;
+            look(&part.group)
+        })
     }
 
     /// Lets `edit` change each trained tensor while it is on the device.
@@ -174,15 +232,21 @@ impl Student {
         tokens: u64,
         schedule: LrSchedule,
     ) -> Result<()> {
-        let (engine, Self { network, optimizer, parts }) = (pass.engine, self);
+        let (engine, Self { network, optimizer, parts, steps_late }) = (pass.engine, self);
+        let (last, mut waiting) = (network.blocks.len(), None);
+        let mut hand_on = |parts: &mut [Part], index: usize| {
+            waiting.take().map_or(Ok(()), |above: usize| parts[above].step(engine, optimizer, schedule))?;
+            parts[index].send_gradients(engine)?;
+            waiting = (*steps_late && index != last).then_some(index);
+            if waiting.is_some() { Ok(()) } else { parts[index].step(engine, optimizer, schedule) }
+        };
         tape.backward(pass, &network.blocks, gradients, tokens, 0, |index| {
-            parts[index].state.upload(engine)?;
-            parts[index].group.step(engine, optimizer, schedule)?;
-            parts[index].download(engine)?;
+            hand_on(parts, index)?;
             let Some(below) = index.checked_sub(1) else { return Ok(()) };
             parts[below].weights.upload(engine)?;
             if tape.has_checkpoints() { network.blocks[below].recompress(engine) } else { Ok(()) }
         })?;
-        parts[network.blocks.len()].group.step(engine, optimizer, schedule)
+        hand_on(parts, last)?;
+        engine.finish_exchange()
     }
 }

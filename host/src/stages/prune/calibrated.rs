@@ -2,7 +2,7 @@
 
 use std::sync::mpsc::Receiver;
 
-use crate::device::{Arena, View};
+use crate::device::{Arena, Collective, View};
 use crate::formats::Checkpoint;
 use crate::model::{BlockSpec, OperatorSpec, ProjectionKind, ProjectionSpec, Spec, WeightFormat};
 use crate::solvers::{ChannelPermuter, LayerSolver};
@@ -135,6 +135,8 @@ impl<'a> LayerPruner<'a> {
             let mut solution = solver.solve(engine, method, &coring, hessian, tokens)?;
             if let Permute::Rows(order, search) = &permute {
                 engine.upload(*order, &search.recv().map_err(|error| Error::Internal(error.to_string()))?)?;
+                // Each rank has searched on text of its own.
+                engine.exchange([Collective::Broadcast(*order, 0)])?;
                 task.reorder_biases(context, *order, solver.dense)?;
                 solution.weights = solver.reordered_solution(engine, *order)?;
             }

@@ -1,5 +1,7 @@
 //! Block tuning. From the sparse model's input, each block learns to give what the dense block gives from the dense
 //! model's input, and so also makes up for the blocks below it. One block is on the device at a time.
+//!
+//! Several ranks each keep a part of the windows, and sum their gradients at every step.
 
 mod sensitivity;
 mod step_size;
@@ -11,14 +13,14 @@ use serde::Serialize;
 use tb_kernels::ops::{BlockError, Convert, Epilogue};
 
 use self::sensitivity::Sensitivity;
-use self::step_size::StepSize;
+use self::step_size::{StepSize, WINDOWS_IN_STEP};
 use super::context::StageContext;
 use super::parameter_group::{ParameterGroup, plan_optimizer};
 use super::residual_stream::ResidualStream;
 use super::rounding_rates;
 use super::stage::{Stage, StageInfo, StageInputs, StagePlan, TextNeed};
 use crate::calibration::{Split, TextSize};
-use crate::device::{Arena, Replays, View, gemm};
+use crate::device::{Arena, Collective, Replays, View, gemm};
 use crate::formats::Checkpoint;
 use crate::journal::Curve;
 use crate::model::{
@@ -26,7 +28,7 @@ use crate::model::{
     WeightFormat,
 };
 use crate::solvers::{LrSchedule, MaskedOptimizer};
-use crate::types::{DType, Effort, Level, Matrix, Progress, Result, TuningSettings};
+use crate::types::{DType, Effort, Level, Matrix, Progress, Rank, Result, TuningSettings};
 
 /// The settings of block tuning.
 #[derive(Clone, Copy, Serialize)]
@@ -37,9 +39,11 @@ pub struct Tune {
 }
 
 impl Tune {
-    /// The epochs of a job that names none. A small model loses more, and costs little.
-    pub fn usual_epochs(spec: &Spec) -> u32 {
-        if spec.hidden_size < 2048 { 6 } else { 4 }
+    /// The epochs of a job that names none. A small model loses more, and costs little. Each of many ranks adds a window
+    /// to a step, so an epoch then has fewer steps.
+    pub fn usual_epochs(spec: &Spec, rank: Rank) -> u32 {
+        let growth = (f64::from(rank.count) / WINDOWS_IN_STEP as f64).max(1.0).sqrt();
+        (growth * if spec.hidden_size < 2048 { 6.0 } else { 4.0 }).round() as u32
     }
 }
 
@@ -86,9 +90,11 @@ impl Stage for Tune {
     fn plan<'a>(&self, arena: &mut Arena, inputs: StageInputs<'a>) -> Result<Box<dyn StagePlan + 'a>> {
         let (dense, Split { calibration, held_out }) = (inputs.dense_model()?, inputs.text);
         let (spec, pattern) = (&dense.spec, inputs.selection.sparsity.pattern().unwrap_or_default());
-        let all = TextSize { tokens: calibration.tokens + held_out.tokens, ..calibration };
-        let StepSize { tokens: step, peak_lr } = StepSize::new(spec, calibration);
-        let (batch, trained) = (all.batch(inputs.device).max(step), calibration.tokens / all.seq_len);
+        let (own, seq_len) = (calibration.share(inputs.rank), calibration.seq_len);
+        let all = TextSize { tokens: own.tokens + held_out.tokens, seq_len };
+        let StepSize { tokens, peak_lr } = StepSize::new(spec, calibration);
+        let step = TextSize { tokens, seq_len }.share(inputs.rank).tokens.max(1).next_multiple_of(seq_len);
+        let (batch, trained) = (all.batch(inputs.device).max(step), own.tokens / seq_len);
         let compresses = WeightFormat::compression_pays(inputs.device, spec.hidden_size);
         let placement = if compresses { Placement::Editable(WeightFormat::Sparse24) } else { Placement::DENSE };
         let offload_choices = [false].into_iter().chain(inputs.can_offload.then_some(true));
@@ -114,7 +120,7 @@ impl Stage for Tune {
             };
             TunePlan {
                 dense,
-                epochs: self.tuning.epochs.unwrap_or(Self::usual_epochs(spec)),
+                epochs: self.tuning.epochs.unwrap_or(Self::usual_epochs(spec, inputs.rank)),
                 peak_lr,
                 seed: inputs.seed,
                 windows: Split { calibration: 0..trained, held_out: trained..all.tokens / all.seq_len },
@@ -144,7 +150,7 @@ impl StagePlan for TunePlan<'_> {
             None => Vec::new(),
         };
         let pass = Pass::new(engine, spec, self.rope, self.activations)?;
-        let tokens = [&calibration.tokens[..], &held_out.tokens].concat();
+        let tokens = [engine.rank().share_of(&calibration.tokens), &held_out.tokens].concat();
         for (checkpoint, residual) in [(self.dense.checkpoint, &self.targets), (sparse, &self.inputs)] {
             self.embedder.load(engine, self.transfer, checkpoint)?;
             residual.embed(engine, &self.embedder, &tokens, calibration.seq_len)?;
@@ -234,6 +240,7 @@ impl BlockTrainer<'_> {
             for (step, windows) in order.chunks(in_step).enumerate() {
                 let tokens = self.forward(windows)?;
                 self.repeat(&self.passes[1], tokens, || self.backward(tokens))?;
+                engine.exchange(self.group.tensors().map(|own| Collective::AllReduce(own.gradient)))?;
                 let done = (f64::from(epoch) + (step as f64 + 0.5) / steps) / f64::from(plan.epochs);
                 self.group.step(engine, &plan.optimizer, LrSchedule { progress: done, peak_lr })?;
                 self.block.recompress(engine)?;

@@ -4,7 +4,7 @@ use crate::calibration::{TextSize, Windows};
 use crate::model::Spec;
 use crate::stages::parameter_group::peak_lr_for;
 
-const WINDOWS_IN_STEP: u64 = 2;
+pub const WINDOWS_IN_STEP: u64 = 2;
 /// The peak learning rate with enough text, as a share of a tensor's typical weight.
 const PEAK_LR: f64 = 0.07;
 /// From this many tokens on, the full learning rate was best at a hidden size of 576.
