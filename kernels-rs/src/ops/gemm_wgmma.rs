@@ -418,7 +418,8 @@ mod device {
         fill(staged);
         fence_proxy_async();
         sync_warp();
-        if lane() == 0 {
+        // Given the same test twice, LLVM would copy the warp-wide instructions between the two into both of its branches.
+        if fresh_thread_index().is_multiple_of(WARP) {
             out.store(corner, staged, accumulate);
         }
     }
