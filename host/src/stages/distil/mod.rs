@@ -46,7 +46,7 @@ const SNAPSHOT_SECONDS_FOR_A_GB: f64 = 15.0;
 const WINDOWS_IN_STEP: [u64; 2] = [4, 2];
 /// The peak learning rate, as a share of a tensor's typical weight.
 const PEAK_LR: f64 = 0.008;
-/// The most windows that a rank samples at once. With its spare documents, this fills the sampler's largest batch.
+/// The most windows that are sampled at once. With its spare documents, this fills the sampler's largest batch.
 const MOST_IN_ROUND: u64 = 496;
 /// Masks move in a model of up to so many weights for each rank. A larger one has no room for the state, which doubles.
 const MOST_WEIGHTS_WITH_MOVING_MASKS: u64 = 2 << 30;
@@ -110,8 +110,9 @@ impl Stage for Distil {
         let (dense, TextSize { tokens, seq_len }) = (inputs.dense_model()?, inputs.text.calibration);
         let (spec, pattern) = (&dense.spec, inputs.selection.sparsity.pattern().unwrap_or_default());
         let (rank, ranks) = (inputs.rank, u64::from(inputs.rank.count));
-        let windows = (tokens / seq_len).saturating_mul(4).min(MOST_IN_ROUND) * ranks;
-        let round = TextSize { tokens: windows * seq_len, seq_len };
+        // Two ranks have the rounds and the steps of one, so that their results can be compared.
+        let windows = (tokens / seq_len).saturating_mul(4).min(MOST_IN_ROUND) * ranks.div_ceil(2);
+        let round = TextSize { tokens: windows.next_multiple_of(ranks) * seq_len, seq_len };
         // The batch is the same on every device, so that memory changes the time and not the result.
         let batch = (WINDOWS_IN_STEP[usize::from(ranks > 1)] * seq_len).min(tokens / ranks);
         let weights: u64 = inputs.selection.chosen.iter().map(|tensor| tensor.count()).sum();

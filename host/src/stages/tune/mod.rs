@@ -3,6 +3,7 @@
 //!
 //! Several ranks each keep a part of the windows, and sum their gradients at every step.
 
+mod order;
 mod sensitivity;
 mod step_size;
 
@@ -232,11 +233,10 @@ impl BlockTrainer<'_> {
     fn train(&mut self, progress: &mut Progress) -> Result<Vec<[f64; 2]>> {
         let (plan, engine, in_step) = (self.plan, self.pass.engine, self.windows_in_step());
         let probe = &Vec::from_iter(plan.windows.held_out.clone().take(in_step));
-        let (mut points, mut order) =
-            (vec![[0.0, self.mean_error(probe)?]], Vec::from_iter(plan.windows.calibration.clone()));
-        let (steps, peak_lr) = (order.chunks(in_step).len() as f64, plan.peak_lr);
+        let (mut points, count) = (vec![[0.0, self.mean_error(probe)?]], plan.windows.calibration.end);
+        let (steps, peak_lr) = (count.div_ceil(in_step as u64) as f64, plan.peak_lr);
         for epoch in 0..plan.epochs {
-            self.rng.shuffle(&mut order);
+            let order = order::shuffled(count, engine.rank(), self.rng.u64(..));
             for (step, windows) in order.chunks(in_step).enumerate() {
                 let tokens = self.forward(windows)?;
                 self.repeat(&self.passes[1], tokens, || self.backward(tokens))?;
