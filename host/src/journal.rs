@@ -45,6 +45,9 @@ pub struct StageReport {
     pub perplexity: Option<f64>,
     /// The KL divergence from the dense model on the same windows, in nats a token.
     pub kl_divergence: Option<f64>,
+    /// The 99th percentile of that divergence over the tokens.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub kl_p99: Option<f64>,
     /// The KL divergence on short windows that open anywhere, which only jobs that tune are scored on.
     pub opening_kl_divergence: Option<f64>,
     /// The share of all those windows that diverge far more than the others.

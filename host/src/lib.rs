@@ -55,17 +55,19 @@ mod job;
 mod commands;
 
 pub use commands::{
-    BatchSpeed, BenchJob, Benchmark, Conversion, ConvertJob, DecodingSpeed, DeviceCheck, Diagnosis, EvalJob,
-    FormatSpeed, GenerateJob, Generation, Rates, bench, chat, convert, diagnose, evaluate, generate, inspect, plan,
-    prune, quantize, recover, verify,
+    BatchSpeed, BenchJob, Benchmark, CompareJob, Conversion, ConvertJob, DecodingSpeed, DeviceCheck, Diagnosis,
+    EvalJob, FormatSpeed, GenerateJob, Generation, Rates, bench, chat, compare, convert, diagnose, evaluate, generate,
+    inspect, plan, prune, quantize, recover, verify,
 };
 #[cfg(feature = "serve")]
 pub use commands::{ServeJob, serve};
-pub use evaluation::{Evaluation, Inspection, Problem, TensorSummary, Verification};
+pub use evaluation::{
+    Evaluation, Gate, Grade, Inspection, Metric, Problem, TaskScore, TensorSummary, Verdict, Verification,
+};
 pub use formats::TbFile;
 pub use job::Job;
 pub use journal::{Completion, Curve, Fallback, LayerReport, StageReport};
-pub use report::{Report, Sizes};
+pub use report::{ComparedModel, Comparison, Report, Sizes, Speeds};
 pub use stages::Storage;
 pub use tensors::{Accelerator, Coring, Ehap, Mask, Tensor};
 pub use types::{

@@ -18,8 +18,10 @@ use launcher::Launcher;
 use serde::Serialize;
 use serde_json::{Value, json};
 use stream::Stream;
-use tb_prune_host::{self as host, Error, Job, Observer, Result};
+use tb_prune_host::{self as host, Error, Event, Job, Level, Observer, Result};
 use terminal::{Terminal, printable};
+
+const GATE_NOT_MET: u8 = 3;
 
 /// Runs a command line, without the program's name, and gives its exit status.
 pub fn main(arguments: Vec<OsString>) -> u8 {
@@ -31,7 +33,7 @@ pub fn main(arguments: Vec<OsString>) -> u8 {
     let terminal = Terminal::new(arguments.verbosity());
     let checked = if is_own_command_line { Ok(()) } else { refuse_to_launch(&arguments) };
     match checked.and_then(|()| run(arguments, &terminal)) {
-        Ok(is_good) => u8::from(!is_good),
+        Ok(status) => status,
         Err(error) => {
             terminal.fail(&error);
             1 + u8::from(matches!(error, Error::Usage(_)))
@@ -60,10 +62,10 @@ fn refuse_to_launch(arguments: &Arguments) -> Result<()> {
     }
 }
 
-/// Whether the answer was a good one.
-fn run(arguments: Arguments, terminal: &Terminal) -> Result<bool> {
+/// Gives the exit status.
+fn run(arguments: Arguments, terminal: &Terminal) -> Result<u8> {
     let wants_json = arguments.json;
-    match arguments.command {
+    let is_good = match arguments.command {
         Some(Command::Completions { shell }) => print(&manual::completions(shell)),
         Some(Command::Manpage) => print(&manual::man_page()?),
         Some(Command::Generate(flags)) if !wants_json => {
@@ -89,9 +91,15 @@ fn run(arguments: Arguments, terminal: &Terminal) -> Result<bool> {
             } else {
                 lines.iter().map(|line| printable(line)).collect::<Vec<_>>().join("\n")
             };
-            Ok(print((text + "\n").as_bytes())? && json["ok"] != false)
+            print((text + "\n").as_bytes())?;
+            if json["gate"]["passed"] == false {
+                terminal.notify(Event::Message(Level::Error, &render::missed_gate(&json)));
+                return Ok(GATE_NOT_MET);
+            }
+            Ok(json["ok"] != false)
         }
-    }
+    };
+    Ok(u8::from(!is_good?))
 }
 
 /// For programs, and for people.
@@ -122,6 +130,7 @@ fn execute(arguments: Arguments, observer: &dyn Observer) -> Result<Answer> {
         Some(Command::Quantize(flags)) => run_job(flags.shared.dry_run, (*flags).into())?,
         Some(Command::Recover(flags)) => run_job(flags.shared.dry_run, (*flags).into())?,
         Some(Command::Eval(flags)) => both(host::evaluate(&flags.into(), observer)?, render::evaluation),
+        Some(Command::Compare(flags)) => both(host::compare(&flags.into(), observer)?, render::comparison),
         Some(Command::Convert(flags)) => both(host::convert(&flags.into(), observer)?, render::conversion),
         Some(Command::Generate(flags)) if flags.prompt.is_none() => {
             return Err(Error::Usage("a conversation has no JSON result; give --prompt".into()));

@@ -1,9 +1,10 @@
 //! Results as lines for people.
 
 use indicatif::{BinaryBytes, HumanCount};
+use serde_json::Value;
 use tb_prune_host::{
-    Benchmark, Conversion, Diagnosis, Effort, Embeddings, Evaluation, Generation, Inspection, Method, Plan, Report,
-    Sparsity, Verification,
+    Benchmark, Comparison, Conversion, Diagnosis, Effort, Embeddings, Evaluation, Generation, Inspection, Method, Plan,
+    Report, Sparsity, TaskScore, Verdict, Verification,
 };
 
 /// A dense model would otherwise fill the screen.
@@ -84,6 +85,10 @@ pub fn report(report: &Report) -> Vec<String> {
         let before = start.map_or(String::new(), |perplexity| format!(" at the start {perplexity:.2},"));
         lines.push(format!("Perplexity on held-out text: dense {dense:.2},{before} {result} {pruned:.2}"));
     }
+    lines.extend(report.task_scores.iter().map(task));
+    lines.extend(report.tokens_per_second.map(|own| {
+        format!("Tokens a second, decoding one sequence: dense {:.0}, {result} {:.0}", own.dense, own.result)
+    }));
     if !plan.layers_left_dense.is_empty() {
         lines.push(format!("Linear layers left dense: {}", plan.layers_left_dense.len()));
     }
@@ -97,18 +102,56 @@ pub fn report(report: &Report) -> Vec<String> {
     if !report.fallbacks.is_empty() {
         lines.push(format!("Fallbacks: {} (see the warnings, or report.html)", report.fallbacks.len()));
     }
+    lines.extend(report.verdict.iter().flat_map(verdict));
     lines
 }
 
+fn verdict(own: &Verdict) -> [String; 3] {
+    [format!("Verdict: {}", own.summary), own.advice.clone(), format!("  {}", own.command)]
+}
+
+fn task(own: &TaskScore) -> String {
+    let compared = own.reference_accuracy.zip(own.flipped).map_or(String::new(), |(dense, flipped)| {
+        format!("; dense {:.1}%, and {:.1}% flipped", 100.0 * dense, 100.0 * flipped)
+    });
+    let [accuracy, error] = [own.accuracy, own.standard_error].map(|share| 100.0 * share);
+    format!("{}: {accuracy:.1}% ± {error:.1} of {} questions{compared}", own.name, own.questions)
+}
+
+/// From the JSON of a job or of `eval`.
+pub fn missed_gate(answer: &Value) -> String {
+    let kl = answer["kl"].as_f64().or(answer["kl_divergence"].as_f64());
+    let found = kl.map_or("could not be measured".into(), |kl| format!("is {kl:.4}"));
+    let kept = answer["output"].as_str().map_or(String::new(), |path| format!("; the result is kept in {path}"));
+    format!("--max-kl {} is not met, because the KL divergence {found}{kept}", answer["gate"]["max_kl"])
+}
+
 pub fn evaluation(score: &Evaluation) -> Vec<String> {
-    let own = format!(
-        "Perplexity {:.3} on {} x {} tokens ({})",
-        score.perplexity, score.windows, score.seq_len, score.device
-    );
+    let Evaluation { perplexity, windows, seq_len, device, .. } = score;
+    let whose = if score.own_text { " that the reference wrote" } else { "" };
+    let own =
+        (*windows > 0).then(|| format!("Perplexity {perplexity:.3} on {windows} x {seq_len} tokens{whose} ({device})"));
     let compared = score.kl_divergence.zip(score.top1_agreement).map(|(divergence, agreement)| {
         format!("Against the reference: KL divergence {divergence:.4}, top-1 agreement {:.1}%", 100.0 * agreement)
     });
-    [own].into_iter().chain(compared).collect()
+    let tasks = score.task_scores.iter().map(task);
+    own.into_iter().chain(compared).chain(tasks).chain(score.verdict.iter().flat_map(verdict)).collect()
+}
+
+pub fn comparison(found: &Comparison) -> Vec<String> {
+    let page = found.output.as_ref().map(|path| format!("Wrote {path}"));
+    let next = page.unwrap_or("--output PAGE.html adds a plot, and the models' answers side by side".into());
+    aligned(&found.table()).chain([next]).collect()
+}
+
+/// Rows of equally many cells, in columns.
+fn aligned(rows: &[impl AsRef<[String]>]) -> impl Iterator<Item = String> {
+    let width = move |col: usize| rows.iter().map(|row| row.as_ref()[col].chars().count().min(100)).fold(0, usize::max);
+    let widths = Vec::from_iter((0..rows[0].as_ref().len()).map(width));
+    rows.iter().map(move |row| {
+        let cells = row.as_ref().iter().zip(&widths).map(|(cell, width)| format!("{cell:width$}  "));
+        String::from_iter(cells).trim_end().into()
+    })
 }
 
 pub fn generation(done: &Generation) -> String {
@@ -181,13 +224,9 @@ pub fn inspection(model: &Inspection) -> Vec<String> {
             BinaryBytes(tensor.packed_bytes).to_string(),
         ]
     }));
-    let widths: [usize; 7] =
-        std::array::from_fn(|col| rows.iter().map(|row| row[col].len().min(100)).fold(0, usize::max));
-    let line =
-        |row: &[String; 7]| row.iter().zip(widths).map(|(cell, width)| format!("{cell:width$}  ")).collect::<String>();
     let (stored, packed) = (BinaryBytes(model.stored_bytes), BinaryBytes(model.packed_bytes));
     let total = format!("{} parameters: {stored} stored, {packed} packed", HumanCount(model.parameters));
-    rows.iter().map(|row| line(row).trim_end().into()).chain([total]).collect()
+    aligned(&rows).chain([total]).collect()
 }
 
 pub fn diagnosis(machine: &Diagnosis) -> Vec<String> {

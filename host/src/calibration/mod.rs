@@ -3,8 +3,10 @@
 mod windows;
 
 mod own_text;
+mod own_text_plan;
 mod stream;
 
-pub use own_text::{OwnText, TextSampler};
-pub use stream::TextStream;
+pub use own_text::TextSampler;
+pub use own_text_plan::OwnTextPlan;
+pub use stream::{TextFiles, TextStream};
 pub use windows::{Split, TextBudget, TextSize, Windows};

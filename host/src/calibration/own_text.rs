@@ -59,9 +59,7 @@ impl TextSampler {
             return Err(Error::Model("the tokenizer has no ordinary tokens; give text with --calibration".into()));
         }
         // A random first word widens the subjects, and shows the model openings that it would seldom choose.
-        let always_first =
-            spec.start_token.filter(|start| tokenizer.encode("a", true).is_ok_and(|ids| ids.first() == Some(start)));
-        let random = always_first.map(Some).into_iter().chain([None]).collect();
+        let random = tokenizer.opening(spec.start_token).map(Some).into_iter().chain([None]).collect();
         let plain = vec![spec.start_token.or(spec.end_token)];
         let chat = match chat_opening(&model.checkpoint.folder) {
             Some(Ok(text)) => Some(tokenizer.encode(&text, false)?.into_iter().map(Some).collect::<Vec<_>>())

@@ -13,11 +13,20 @@ use crate::types::{Error, Observer, Result};
 /// Text is tokenized so many tokens at a time, whatever is asked for, so that the tokens do not depend on the asking.
 const READ_TOKENS: u64 = 1 << 17;
 
-/// The tokens that follow a job's held-out ones. After the last it starts again, and leaves the held-out ones out.
+/// A job's files of text.
+#[derive(Clone, Copy)]
+pub struct TextFiles<'a> {
+    pub names: &'a [PathBuf],
+    pub field: Option<&'a str>,
+    /// The tokens before the held-out ones.
+    pub held_out_start: u64,
+}
+
+/// The tokens that follow those that a job calibrates on. After the last it starts again. It leaves the held-out ones out.
 pub struct TextStream<'a> {
     model: &'a Model<'a>,
     tokenizer: Tokenizer,
-    files: (&'a [PathBuf], Option<&'a str>),
+    files: TextFiles<'a>,
     sizes: Split<TextSize>,
     observer: &'a dyn Observer,
     /// It is `None` between two passes.
@@ -31,10 +40,10 @@ pub struct TextStream<'a> {
 }
 
 impl<'a> TextStream<'a> {
-    /// Goes on after calibration and held-out windows of these sizes, which the files start with.
+    /// Goes on from a job that has windows of these sizes.
     pub fn new(
         model: &'a Model<'a>,
-        files: (&'a [PathBuf], Option<&'a str>),
+        files: TextFiles<'a>,
         sizes: Split<TextSize>,
         observer: &'a dyn Observer,
     ) -> Result<Self> {
@@ -73,16 +82,16 @@ impl<'a> TextStream<'a> {
             self.ready.extend(tokens);
             return Ok(());
         }
-        let ((names, field), Split { calibration, held_out }) = (self.files, self.sizes);
+        let (TextFiles { names, field, held_out_start }, Split { calibration, held_out }) = (self.files, self.sizes);
         let corpus = self.corpus.insert(Corpus::open(names, field, &self.model.checkpoint.folder, self.observer)?);
-        let used = (calibration.tokens + held_out.tokens) as usize;
-        let tokens = self.tokenizer.pack(corpus, end, used as u64)?;
+        let used = (calibration.tokens.max(held_out_start) + held_out.tokens) as usize;
+        let mut tokens = self.tokenizer.pack(corpus, end, used as u64)?;
         if tokens.len() < used {
             return Err(Error::Text(format!("{} has become shorter while the job ran; start again", corpus.name())));
         }
-        self.ready.extend(&tokens[..if self.pass_tokens.is_some() { calibration.tokens as usize } else { 0 }]);
-        self.ready.extend(&tokens[used..]);
-        self.in_pass = tokens.len() as u64 - held_out.tokens;
+        tokens.drain(held_out_start as usize..(held_out_start + held_out.tokens) as usize);
+        self.ready.extend(&tokens[if self.pass_tokens.is_some() { 0 } else { calibration.tokens as usize }..]);
+        self.in_pass = tokens.len() as u64;
         Ok(())
     }
 }
@@ -101,8 +110,9 @@ mod tests {
             (Model::new(&checkpoint).unwrap(), Corpus::open(&names, None, &source.path, &Silent).unwrap());
         let all = model.tokenizer().unwrap().pack(&mut corpus, model.spec.end_token, u64::MAX).unwrap();
         let [calibration, held_out] = [640, 192].map(|tokens| TextSize { tokens, seq_len: 64 });
-        let open = || TextStream::new(&model, (&names, None), Split { calibration, held_out }, &Silent).unwrap();
-        let wanted = [&all[832..], &all[..640], &all[832..], &all[..100]].concat();
+        let files = TextFiles { names: &names, field: None, held_out_start: 1280 };
+        let open = || TextStream::new(&model, files, Split { calibration, held_out }, &Silent).unwrap();
+        let wanted = [&all[640..1280], &all[1472..], &all[..1280], &all[1472..], &all[..100]].concat();
 
         let (mut whole, mut skipping) = (open(), open());
         assert!(whole.take(wanted.len() as u64).unwrap().tokens == wanted);

@@ -60,6 +60,8 @@ pub struct TextBudget {
     pub seq_len: u64,
     pub calibration: u64,
     pub held_out: u64,
+    /// The windows of a file that come before the held-out ones, however many are calibrated on.
+    pub before_held_out: u64,
     /// The ranks, which each take equally many of the windows to calibrate on.
     pub ranks: u64,
 }
@@ -103,22 +105,24 @@ impl Windows {
         Ok(Self { tokens, seq_len: length.min(found) }.opened_for(&model.spec))
     }
 
-    /// Packs documents into windows to calibrate on, and later ones to hold out.
+    /// Packs documents into windows to hold out, and others to calibrate on. Also gives the tokens before the former.
     pub fn for_calibration(
         model: &Model,
         mut corpus: Corpus,
         budget: TextBudget,
         journal: &mut Journal,
-    ) -> Result<Split<Self>> {
-        let wanted = budget.calibration.saturating_add(budget.held_out).saturating_mul(budget.seq_len);
-        let mut tokens = model.tokenizer()?.pack(&mut corpus, model.spec.end_token, wanted)?;
-        let (path, found) = (corpus.name(), wanted.min(tokens.len() as u64));
+    ) -> Result<(Split<Self>, u64)> {
+        let with_held_out = |windows: u64| windows.saturating_add(budget.held_out).saturating_mul(budget.seq_len);
+        let wanted = with_held_out(budget.calibration);
+        let most = wanted.max(with_held_out(budget.before_held_out));
+        let mut tokens = model.tokenizer()?.pack(&mut corpus, model.spec.end_token, most)?;
+        let (path, found) = (corpus.name(), most.min(tokens.len() as u64));
         if found < FEWEST_TOKENS.min(wanted) {
             return Err(Error::Text(format!(
                 "{path} has {found} tokens, too few to calibrate on; give at least a few pages"
             )));
         }
-        let TextBudget { seq_len: length, calibration, held_out, ranks } = budget.within(found);
+        let TextBudget { seq_len: length, calibration, held_out, before_held_out, ranks } = budget.within(found);
         if calibration == 0 {
             let remedy = "give more text, or lower --seq-len";
             return Err(Error::Text(format!("{path} has only {found} tokens, too few for {ranks} GPUs; {remedy}")));
@@ -129,8 +133,12 @@ impl Windows {
             );
             journal.fall_back("calibration", message);
         }
-        tokens.truncate(((calibration + held_out) * length) as usize);
-        Ok(Self { tokens, seq_len: length }.opened_for(&model.spec).split(calibration))
+        let [start, end] = [before_held_out, before_held_out + held_out].map(|windows| (windows * length) as usize);
+        let held_out = Vec::from_iter(tokens.drain(start..end));
+        tokens.truncate((calibration * length) as usize);
+        let [calibration, held_out] =
+            [tokens, held_out].map(|tokens| Self { tokens, seq_len: length }.opened_for(&model.spec));
+        Ok((Split { calibration, held_out }, start as u64))
     }
 
     /// For a model that needs it, puts the start token in place of each window's first token.
@@ -164,6 +172,12 @@ impl Windows {
 }
 
 impl TextBudget {
+    /// The default windows of one rank on a GPU, or else on a CPU.
+    pub fn usual(is_fast: bool, seq_len: u64) -> Self {
+        let (calibration, held_out) = if is_fast { (128, 16) } else { (16, 4) };
+        Self { seq_len, calibration, held_out, before_held_out: calibration, ranks: 1 }
+    }
+
     /// The size of all its windows together.
     pub fn whole(self) -> TextSize {
         TextSize { tokens: (self.calibration + self.held_out) * self.seq_len, seq_len: self.seq_len }
@@ -174,13 +188,15 @@ impl TextBudget {
         Split { calibration: size(self.calibration), held_out: size(self.held_out) }
     }
 
-    /// The nearest budget that so many tokens allow. Calibration comes first, but a window is always held out.
+    /// The nearest budget that so many tokens allow. A window is always held out, and which ones are does not depend on
+    /// how many are calibrated on.
     fn within(self, tokens: u64) -> Self {
         let length = self.seq_len.min(tokens / 2);
         let windows = tokens / length;
-        let held_out = self.held_out.min(windows.saturating_sub(self.calibration).max(windows / 9).max(1));
+        let first = windows.min(self.before_held_out + self.held_out);
+        let held_out = self.held_out.min(first.saturating_sub(self.before_held_out).max(first / 9).max(1));
         let calibration = self.calibration.min(windows - held_out) / self.ranks * self.ranks;
-        Self { seq_len: length, calibration, held_out, ..self }
+        Self { seq_len: length, calibration, held_out, before_held_out: first - held_out, ..self }
     }
 }
 
@@ -191,8 +207,7 @@ mod tests {
     #[test]
     fn little_text_is_shared_out_and_never_used_twice() {
         let within = |tokens| {
-            let TextBudget { seq_len: length, calibration, held_out, .. } =
-                TextBudget { seq_len: 100, calibration: 128, held_out: 16, ranks: 1 }.within(tokens);
+            let TextBudget { seq_len: length, calibration, held_out, .. } = TextBudget::usual(true, 100).within(tokens);
             assert!(held_out >= 1 && calibration >= 1 && (calibration + held_out) * length <= tokens);
             [length, calibration, held_out]
         };

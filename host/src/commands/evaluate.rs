@@ -1,15 +1,13 @@
-//! A model's perplexity on a text, alone or beside a reference.
+//! A model's perplexity on a text and its accuracy on tasks, alone or beside a reference.
 
 use std::path::PathBuf;
 
-use super::devices;
+use super::examiner::{Exam, require_same_shape};
 use super::pool::in_pool;
-use crate::calibration::Windows;
-use crate::device::Arena;
-use crate::evaluation::{Evaluation, Evaluator, require_finite};
-use crate::formats::{Checkpoint, Corpus, Source, local_text_files};
+use super::{devices, loading};
+use crate::evaluation::{Evaluation, Gate, require_finite};
 use crate::model::Model;
-use crate::types::{DeviceChoice, Error, Level, Observer, Result, require};
+use crate::types::{DeviceChoice, Observer, Result, require};
 
 /// A model to score, and the text.
 #[derive(Clone, Debug)]
@@ -17,7 +15,8 @@ use crate::types::{DeviceChoice, Error, Level, Observer, Result, require};
 pub struct EvalJob {
     /// As for [`Job::model`](crate::Job::model).
     pub model: PathBuf,
-    /// As for [`Job::calibration`](crate::Job::calibration), but at least one.
+    /// As for [`Job::calibration`](crate::Job::calibration). With none, a reference writes the text that a job
+    /// would hold out, and without one only the tasks are scored.
     pub text: Vec<PathBuf>,
     /// As for [`Job::text_field`](crate::Job::text_field).
     pub text_field: Option<String>,
@@ -27,6 +26,12 @@ pub struct EvalJob {
     pub seq_len: Option<u64>,
     /// Score only the first so many windows.
     pub windows: Option<u64>,
+    /// As for [`Job::tasks`](crate::Job::tasks).
+    pub tasks: Vec<PathBuf>,
+    /// The most KL divergence from the reference that passes, as [`Evaluation::gate`] tells.
+    pub max_kl: Option<f64>,
+    /// Decides the reference's own text.
+    pub seed: u64,
     /// Where the arithmetic runs.
     pub device: DeviceChoice,
 }
@@ -41,42 +46,40 @@ impl EvalJob {
             reference: None,
             seq_len: None,
             windows: None,
+            tasks: Vec::new(),
+            max_kl: None,
+            seed: 0,
             device: DeviceChoice::Auto,
         }
     }
 }
 
-/// A model's perplexity on a text.
+/// A model's perplexity on a text, and its accuracy on tasks.
 pub fn evaluate(job: &EvalJob, observer: &dyn Observer) -> Result<Evaluation> {
+    let (text, tasks, has_reference) = (&job.text[..], &job.tasks[..], job.reference.is_some());
     require(&[
-        (job.windows != Some(0), "--windows must be at least 1"),
-        (!job.text.is_empty(), "--text needs a file"),
+        (
+            !text.is_empty() || !tasks.is_empty() || has_reference,
+            "--text needs a file, unless --tasks or --reference is given",
+        ),
+        (job.max_kl.is_none() || has_reference, "--max-kl needs --reference, the dense model"),
     ])?;
+    Gate::check(job.max_kl)?;
+    let (seq_len, windows, seed) = (job.seq_len, job.windows, job.seed);
+    let exam = Exam { text, text_field: job.text_field.as_deref(), tasks, seq_len, windows, seed };
     in_pool(|| {
-        // What is quick to refuse comes before any download.
-        local_text_files(&job.text)?;
-        let open = |name: &PathBuf| Checkpoint::open(&Source::find(name, observer)?.path);
-        let checkpoint = open(&job.model)?;
+        exam.check()?;
+        let checkpoint = loading::open(&job.model, observer)?;
         let model = Model::new(&checkpoint)?;
-        if let Some(message) = checkpoint.ignored_adapter() {
-            observer.say(Level::Warn, message);
-        }
-        let reference = job.reference.as_ref().map(open).transpose()?;
+        let reference = job.reference.as_ref().map(|name| loading::open(name, observer)).transpose()?;
         let reference = reference.as_ref().map(Model::new).transpose()?;
-        if reference.as_ref().is_some_and(|reference| !reference.spec.has_shape_of(&model.spec)) {
-            return Err(Error::Model(
-                "the --reference model has another shape; name the model that this one was pruned from".into(),
-            ));
+        reference.iter().try_for_each(|dense| require_same_shape((&job.model, &model), dense, "--reference"))?;
+        [&model].into_iter().chain(&reference).try_for_each(|own| require_finite(own.checkpoint))?;
+        let (mut examiner, mut engine) = (exam.read(&model, observer)?, devices::open(job.device, observer)?);
+        if let Some(reference) = job.reference.as_deref().zip(reference.as_ref()) {
+            examiner.set_reference(&mut engine, &exam, reference)?;
         }
-        let checkpoints: Vec<_> = [&model].into_iter().chain(&reference).map(|model| model.checkpoint).collect();
-        checkpoints.iter().copied().try_for_each(require_finite)?;
-        let length = Windows::choose_length(&model.spec, job.seq_len)?;
-        let corpus = Corpus::open(&job.text, job.text_field.as_deref(), &checkpoint.folder, observer)?;
-        let windows = Windows::for_scoring(&model, corpus, length, job.windows, observer)?;
-        let (mut engine, mut arena) = (devices::open(job.device, observer)?, Arena::default());
-        let reference_spec = reference.as_ref().map(|reference| &reference.spec);
-        let evaluator = Evaluator::new(&mut arena, engine.info(), &model.spec, reference_spec, windows.size());
-        engine.reserve(&arena)?;
-        evaluator.score(&engine, &checkpoints, &windows, observer)?.finite()
+        let score = examiner.score(&mut engine, (&job.model, &model))?;
+        Ok(Evaluation { gate: Gate::judge(job.max_kl, score.kl_divergence), ..score })
     })
 }

@@ -3,9 +3,11 @@
 mod devices;
 mod pool;
 
+mod examiner;
 mod loading;
 
 mod bench;
+mod compare;
 mod convert;
 mod doctor;
 mod evaluate;
@@ -16,6 +18,7 @@ mod prune;
 mod serve;
 
 pub use bench::{BatchSpeed, BenchJob, Benchmark, DecodingSpeed, FormatSpeed, Rates, bench};
+pub use compare::{CompareJob, compare};
 pub use convert::{Conversion, ConvertJob, convert};
 pub use devices::open as open_device;
 pub use doctor::{DeviceCheck, Diagnosis, diagnose};

@@ -1,7 +1,6 @@
 //! Perplexity and KL divergence, with one block on the device at a time.
 
-use serde::Serialize;
-
+use super::score::Evaluation;
 use crate::calibration::{TextSize, Windows};
 use crate::device::{Arena, DeviceInfo, Engine, View};
 use crate::formats::Checkpoint;
@@ -9,38 +8,10 @@ use crate::model::{
     Activations, Block, BlockLayout, Embedder, Head, Loss, LossOptions, Pass, Placement, Prediction, RopeTables, Spec,
     Target, TokenLoss, Transfer, WeightFormat,
 };
-use crate::types::{DType, Error, Matrix, Observer, Progress, Result};
+use crate::types::{DType, Matrix, Observer, Progress, Result};
 
 /// The most memory for one model's residual stream. A longer text goes through the model in several rounds.
-const RESIDUAL_BYTES: u64 = 2 << 30;
-
-/// A model's score on a text.
-#[derive(Clone, Debug, PartialEq, Serialize)]
-#[non_exhaustive]
-pub struct Evaluation {
-    /// e to the mean loss of each window's tokens but its first.
-    pub perplexity: f64,
-    /// Tokens in all windows.
-    pub tokens: u64,
-    /// Windows.
-    pub windows: u64,
-    /// Tokens in a window.
-    pub seq_len: u64,
-    /// `cpu` or `cuda:N`.
-    pub device: String,
-    /// The mean Kullback-Leibler divergence from a reference model's predictions, in nats.
-    #[serde(skip_serializing_if = "Option::is_none")]
-    pub kl_divergence: Option<f64>,
-    /// The share of tokens after which both models favour the same next one.
-    #[serde(skip_serializing_if = "Option::is_none")]
-    pub top1_agreement: Option<f64>,
-    /// The reference model's own perplexity.
-    #[serde(skip_serializing_if = "Option::is_none")]
-    pub reference_perplexity: Option<f64>,
-    /// The mean divergence in each window.
-    #[serde(skip)]
-    pub(crate) window_divergences: Vec<f64>,
-}
+pub const RESIDUAL_BYTES: u64 = 2 << 30;
 
 /// The memory to score a model on some windows, alone or beside a reference model.
 pub struct Evaluator<'a> {
@@ -70,9 +41,7 @@ struct WindowLoss {
 }
 
 impl WindowLoss {
-    fn new(tokens: &[TokenLoss]) -> Self {
-        // A window's last token predicts nothing.
-        let scored = &tokens[..tokens.len() - 1];
+    fn new(scored: &[TokenLoss]) -> Self {
         let mean = |figure: fn(&TokenLoss) -> f32| {
             scored.iter().map(|token| f64::from(figure(token))).sum::<f64>() / scored.len() as f64
         };
@@ -83,6 +52,13 @@ impl WindowLoss {
             agreement: mean(|token| token.agreement),
         }
     }
+}
+
+/// Plans for blocks that take turns in one place, compressed where that pays.
+pub fn scoring_blocks(arena: &mut Arena, device: &DeviceInfo, spec: &Spec) -> Vec<Block> {
+    let compresses = WeightFormat::compression_pays(device, spec.hidden_size);
+    let placement = if compresses { Placement::Smallest } else { Placement::DENSE };
+    BlockLayout { placement: &|_| placement, gradients: None }.streamed(arena, spec)
 }
 
 impl<'a> Evaluator<'a> {
@@ -96,10 +72,6 @@ impl<'a> Evaluator<'a> {
     ) -> Self {
         let (batch, specs) = (size.batch(device), Vec::from_iter([spec].into_iter().chain(reference)));
         let round = ((RESIDUAL_BYTES / 4 / spec.hidden_size / batch).max(1) * batch).min(size.tokens);
-        let compresses = WeightFormat::compression_pays(device, spec.hidden_size);
-        let placement = if compresses { Placement::Smallest } else { Placement::DENSE };
-        let layout = BlockLayout { placement: &|_| placement, gradients: None };
-
         let transfer = Transfer::new(arena);
         let residuals: Vec<_> = specs.iter().map(|_| arena.matrix(DType::F32, round, spec.hidden_size)).collect();
         let body = |(&spec, residual): (&&'a Spec, Matrix)| {
@@ -108,7 +80,7 @@ impl<'a> Evaluator<'a> {
                 spec,
                 residual,
                 embedder,
-                blocks: layout.streamed(arena, spec),
+                blocks: scoring_blocks(arena, device, spec),
                 rope: RopeTables::new(arena, spec, size.seq_len),
                 activations: Activations::new(arena, spec, batch),
             })
@@ -133,6 +105,7 @@ impl<'a> Evaluator<'a> {
         let (TextSize { tokens, seq_len }, first) = (windows.size(), &self.bodies[0]);
         let steps = tokens * (checkpoints.len() as u64 * first.spec.depth() + 1);
         let (mut progress, mut losses) = (Progress::start(observer, "scoring", steps), Vec::new());
+        let mut divergences = Vec::new();
         for round in windows.tokens.chunks(first.residual.rows as usize) {
             for (body, checkpoint) in self.bodies.iter().zip(checkpoints) {
                 body.run(engine, self.transfer, checkpoint, round, &mut progress)?;
@@ -147,7 +120,12 @@ impl<'a> Evaluator<'a> {
                 };
                 let teacher = (checkpoints.len() > 1).then(|| prediction(1));
                 self.loss.compute(engine, prediction(0), Target { teacher, ..Target::text(ids, seq_len) }, None)?;
-                losses.extend(self.loss.fetch(engine, ids.len() as u64)?.chunks(seq_len as usize).map(WindowLoss::new));
+                for window in self.loss.fetch(engine, ids.len() as u64)?.chunks(seq_len as usize) {
+                    // A window's last token predicts nothing.
+                    let scored = &window[..window.len() - 1];
+                    losses.push(WindowLoss::new(scored));
+                    divergences.extend(scored.iter().map(|token| token.kl_divergence));
+                }
                 progress.advance(ids.len() as u64)?;
             }
         }
@@ -160,11 +138,19 @@ impl<'a> Evaluator<'a> {
             seq_len,
             device: engine.info().id.clone(),
             kl_divergence: compared(|window| window.kl_divergence),
+            kl_p99: (checkpoints.len() > 1).then(|| percentile_99(divergences)),
             top1_agreement: compared(|window| window.agreement),
             reference_perplexity: compared(|window| window.teacher_cross_entropy).map(f64::exp),
             window_divergences: losses.iter().map(|window| window.kl_divergence).collect(),
+            ..Evaluation::default()
         })
     }
+}
+
+/// The least value that 99% of them do not exceed.
+fn percentile_99(mut values: Vec<f32>) -> f64 {
+    let rank = (99 * values.len()).div_ceil(100) - 1;
+    f64::from(*values.select_nth_unstable_by(rank, |a, b| a.abs().total_cmp(&b.abs())).1)
 }
 
 impl Body<'_> {
@@ -189,15 +175,5 @@ impl Body<'_> {
             }
         }
         Ok(())
-    }
-}
-
-impl Evaluation {
-    /// Refuses the score of a model whose arithmetic broke down.
-    pub(crate) fn finite(self) -> Result<Self> {
-        match self.perplexity.is_finite() && self.kl_divergence.is_none_or(f64::is_finite) {
-            true => Ok(self),
-            false => Err(Error::Numerical("a model's output overflows on this text, so it has no perplexity".into())),
-        }
     }
 }

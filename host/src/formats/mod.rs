@@ -34,7 +34,7 @@ pub use builtin::{BUILT_IN, BUILT_IN_TEXT};
 pub use chat::{ChatTemplate, chat_opening};
 pub use checkpoint::Checkpoint;
 pub use contents::StoredCodes;
-pub use corpus::{Corpus, exercise_text_readers, local_text_files};
+pub use corpus::{Corpus, RecordFile, exercise_text_readers, local_text_files};
 pub use destination::{Destination, Replace, is_tb_file};
 pub use hf_writer::HfWriter;
 pub use mock::mock_tensor;

@@ -102,6 +102,11 @@ impl Tokenizer {
         }
     }
 
+    /// A model's start token, if the tokenizer puts it before every text.
+    pub fn opening(&self, start: Option<u32>) -> Option<u32> {
+        start.filter(|start| self.encode("a", true).is_ok_and(|ids| ids.first() == Some(start)))
+    }
+
     /// The text of some ids, special tokens included.
     pub fn decode(&self, ids: &[u32]) -> Result<String> {
         guarded(|| self.inner.decode(ids, false))

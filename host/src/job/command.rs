@@ -5,7 +5,7 @@ use std::fmt::Display;
 
 use super::settings::Job;
 use crate::stages::Storage;
-use crate::types::{CoringSettings, CpuTier, EhapSettings, IndexOverrides, Plan, TuningSettings};
+use crate::types::{CoringSettings, CpuTier, EhapSettings, IndexOverrides, Plan, TuningSettings, quoted};
 
 impl Job {
     /// The command for a POSIX shell. It names the device that was used and its CPU tier, which decide the defaults and
@@ -34,6 +34,8 @@ impl Job {
             calibration,
             text_field,
             save_calibration,
+            tasks,
+            max_kl,
             max_memory,
             samples,
             seq_len,
@@ -57,6 +59,7 @@ impl Job {
             .switch("keep-order", *keep_order);
         line.names("calibration", calibration).names("text-field", text_field);
         line.names("save-calibration", save_calibration).values("samples", samples).values("seq-len", seq_len);
+        line.names("tasks", tasks).values("max-kl", max_kl);
         line.names("include", include).names("exclude", exclude).names("fisher", fisher).values("seed", [seed]);
         let TuningSettings { optimizer, epochs, minutes, distill_tokens } = *tuning;
         let tokens = distill_tokens.or((distilled_tokens > 0).then_some(distilled_tokens));
@@ -143,23 +146,4 @@ impl Line {
         self.values("vocab-size", vocab_size).values("max-seq-len", max_seq_len);
         self.values("norm-eps", norm_eps).values("rope-theta", rope_theta);
     }
-}
-
-/// One word of a shell. What JSON or a page could not carry is spelt out for `printf`.
-fn quoted(bytes: &[u8]) -> String {
-    if !bytes.is_empty() && bytes.iter().all(|byte| byte.is_ascii_alphanumeric() || b"-_./:@+".contains(byte)) {
-        return String::from_utf8_lossy(bytes).into();
-    }
-    let spelt = |byte: u8| format!("'\"$(printf '\\{byte:03o}')\"'");
-    let mut word = String::new();
-    for chunk in bytes.utf8_chunks() {
-        word.extend(chunk.valid().chars().map(|letter| match letter {
-            '\'' => r"'\''".into(),
-            // A substitution would drop a newline.
-            _ if letter.is_control() && letter != '\n' => letter.to_string().bytes().map(spelt).collect(),
-            _ => letter.to_string(),
-        }));
-        word.extend(chunk.invalid().iter().copied().map(spelt));
-    }
-    format!("'{word}'")
 }

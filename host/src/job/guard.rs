@@ -10,7 +10,7 @@ use fastrand::Rng;
 
 use crate::calibration::{TextSize, Windows};
 use crate::device::{Arena, DeviceInfo, Engine};
-use crate::evaluation::Evaluator;
+use crate::evaluation::{Evaluator, broken_share, has_collapsed};
 use crate::formats::Checkpoint;
 use crate::journal::{Journal, StageReport};
 use crate::model::{Model, Spec};
@@ -19,10 +19,6 @@ use crate::types::{Level, Result};
 
 /// The length of the short windows.
 const OPENING_TOKENS: u64 = 64;
-/// A perplexity so many times the dense one is a collapse.
-const COLLAPSE: f64 = 10.0;
-/// A window is broken if its divergence is so many nats above the median one's.
-const OUTLIER: f64 = 2.0;
 
 /// The memory to score drafts against the dense model.
 pub struct Guard<'a> {
@@ -93,15 +89,17 @@ impl<'a> Guard<'a> {
             effort,
             perplexity,
             kl_divergence,
+            kl_p99: finite(scores[0].kl_p99),
             opening_kl_divergence,
             broken_share,
             kept: true,
         };
         stage.kept = !is_repair || journal.results.best_stage().is_none_or(|best| stage.improves_on(best));
         let figures = format!(
-            "held-out perplexity {:.2}, KL divergence {:.4}, {:.1}% of windows broken",
+            "held-out perplexity {:.2}, KL divergence {:.4} (99th percentile {:.3}), {:.1}% of windows broken",
             scores[0].perplexity,
             kl_divergence.unwrap_or(f64::NAN),
+            stage.kl_p99.unwrap_or(f64::NAN),
             100.0 * broken_share
         );
         if stage.kept {
@@ -122,7 +120,7 @@ impl<'a> Guard<'a> {
             return;
         };
         let (ratio, broken) = (best.perplexity.unwrap_or(f64::INFINITY) / dense, 100.0 * best.broken_share);
-        if ratio > COLLAPSE || broken > 2.0 {
+        if has_collapsed(ratio, best.broken_share) {
             let found = format!(
                 "the result has {ratio:.1} times the dense perplexity, and is broken on {broken:.0}% of the held-out windows"
             );
@@ -142,19 +140,6 @@ impl StageReport {
     }
 }
 
-/// The share of windows that are outliers in their text, from each window's KL divergence.
-fn broken_share<'a>(texts: impl Iterator<Item = &'a [f64]>) -> f64 {
-    let (mut broken, mut windows) = (0, 0);
-    for divergences in texts {
-        let mut sorted = divergences.to_vec();
-        sorted.sort_by(|a, b| a.abs().total_cmp(&b.abs()));
-        broken +=
-            sorted.iter().filter(|&&own| !own.is_finite() || own > sorted[(sorted.len() - 1) / 2] + OUTLIER).count();
-        windows += sorted.len();
-    }
-    broken as f64 / windows as f64
-}
-
 #[cfg(test)]
 mod tests {
     use super::*;
@@ -167,6 +152,7 @@ mod tests {
             effort: Effort::Balanced,
             perplexity: None,
             kl_divergence,
+            kl_p99: None,
             opening_kl_divergence: Some(opening),
             broken_share: broken_share([windows].into_iter()),
             kept: true,

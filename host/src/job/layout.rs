@@ -1,12 +1,12 @@
 //! Lays out a whole job's memory, before any of it exists.
 
 use super::guard::Guard;
-use super::own_text::OwnTextPlan;
 use super::recipe::Recipe;
 use super::runner::PlannedStage;
 use super::text::Text;
+use crate::calibration::{OwnTextPlan, TextFiles};
 use crate::device::{Arena, Engine};
-use crate::evaluation::Completions;
+use crate::evaluation::{TaskScorer, Tasks};
 use crate::formats::WriteBehind;
 use crate::model::ProjectionSpec;
 use crate::stages::StageInputs;
@@ -20,12 +20,14 @@ pub struct Layout<'a> {
     own_text_bytes: u64,
     pub stages: Vec<PlannedStage<'a>>,
     pub guard: Option<Guard<'a>>,
-    pub completions: Option<Completions>,
+    pub scorer: Option<TaskScorer<'a>>,
+    /// The arena before any of those.
+    pub empty: Arena,
 }
 
 impl<'a> Layout<'a> {
     /// The fastest layout that takes at most `room` on the device, or else the smallest.
-    pub fn new(recipe: &'a Recipe<'a>, text: &Text, room: u64) -> Result<Self> {
+    pub fn new(recipe: &'a Recipe<'a>, text: &Text, tasks: &Tasks, room: u64) -> Result<Self> {
         let (model, machine, mut arena) = (recipe.model.as_ref(), &recipe.machine, Arena::default());
         if machine.tier.is_some() {
             // These pages are never touched. They stand for what the process takes of the same memory elsewhere.
@@ -49,7 +51,11 @@ impl<'a> Layout<'a> {
             selection: &recipe.selection,
             fishers: recipe.inputs.fishers.as_ref(),
             text: text.sizes(),
-            files: (&recipe.job.calibration, recipe.job.text_field.as_deref()),
+            files: TextFiles {
+                names: &recipe.job.calibration,
+                field: recipe.job.text_field.as_deref(),
+                held_out_start: text.held_out_start(),
+            },
             seed: recipe.job.seed,
         };
         let mut stages = Vec::new();
@@ -59,8 +65,9 @@ impl<'a> Layout<'a> {
         let (held_out, has_repairs) = (inputs.text.held_out, inputs.has_repairs);
         let scored_model = model.filter(|_| held_out.tokens > 0);
         let guard = scored_model.map(|model| Guard::new(&mut arena, &machine.device, model, held_out, has_repairs));
-        let completions = scored_model.and_then(|model| Completions::new(empty, arena.peak(), &model.spec));
-        Ok(Self { arena, own_text, own_text_bytes, stages, guard, completions })
+        let scorer =
+            model.and_then(|own| arena.phase(|arena| TaskScorer::new(arena, &machine.device, &own.spec, tasks)));
+        Ok(Self { arena, own_text, own_text_bytes, stages, guard, scorer, empty })
     }
 
     /// Fails if the device lacks the memory.

@@ -28,6 +28,8 @@ mod runner;
 
 mod layout;
 
+mod appraisal;
+
 mod plan;
 
 pub use inputs::Inputs;

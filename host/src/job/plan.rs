@@ -2,6 +2,7 @@
 
 use std::path::{Path, PathBuf};
 
+use super::appraisal::{self, Appraisal};
 use super::guard::Guard;
 use super::layout::Layout;
 use super::own_text;
@@ -12,7 +13,7 @@ use super::team::Team;
 use super::text::Text;
 use crate::calibration::{Split, TextSampler, Windows};
 use crate::device::Engine;
-use crate::evaluation::require_finite;
+use crate::evaluation::{Gate, Tasks, accuracies, require_finite};
 use crate::formats::{Checkpoint, Staged, Tensor};
 use crate::journal::Journal;
 use crate::report::{Report, Sizes};
@@ -25,6 +26,7 @@ pub struct PlannedJob<'a> {
     pub plan: Plan,
     recipe: &'a Recipe<'a>,
     text: Text,
+    tasks: Tasks,
     text_sampler: Option<TextSampler>,
     layout: Layout<'a>,
 }
@@ -34,13 +36,15 @@ impl<'a> PlannedJob<'a> {
         let text = Text::open(recipe, journal)?;
         let sampled_model = recipe.model.as_ref().filter(|_| text.is_own() || recipe.text_need() == TextNeed::Sampled);
         let text_sampler = sampled_model.map(|model| TextSampler::new(model, recipe.job.seed, journal)).transpose()?;
-        let layout = Layout::new(recipe, &text, recipe.machine.room)?;
+        let read_tasks = |model| Tasks::read(&recipe.job.tasks, model, journal.observer);
+        let tasks = recipe.model.as_ref().map(read_tasks).transpose()?.unwrap_or_default();
+        let layout = Layout::new(recipe, &text, &tasks, recipe.machine.room)?;
         if layout.own_text.as_ref().is_some_and(|plan| plan.is_streamed) && layout.arena.peak() <= recipe.machine.room {
             let why = "the model does not fit on the device, so it writes its text a block at a time, which is slow";
             journal.observer.say(Level::Warn, format!("{why}; text from --calibration spares that"));
         }
         journal.lap("text");
-        Ok(Self { plan: describe(recipe, &text, layout.arena.peak()), recipe, text, text_sampler, layout })
+        Ok(Self { plan: describe(recipe, &text, layout.arena.peak()), recipe, text, tasks, text_sampler, layout })
     }
 
     /// Fails if the device or the host has too little memory for the job.
@@ -137,14 +141,16 @@ impl<'a> PlannedJob<'a> {
     fn job_hash(&self, identity: &Identity) -> String {
         let Recipe { job, inputs, .. } = self.recipe;
         let all = (serde_json::json!(identity).to_string(), inputs.output.format, &job.storage, &job.save_calibration);
-        format!("{:016x}", xxhash_rust::xxh3::xxh3_64(format!("{all:?}").as_bytes()))
+        let tasks = self.tasks.digest().map_or(String::new(), |digest| digest.to_string());
+        format!("{:016x}", xxhash_rust::xxh3::xxh3_64(format!("{all:?}{tasks}").as_bytes()))
     }
 
     /// With `--resume`, the report at the output if this very job has finished there.
     fn finished_result(&self, identity: &Identity) -> Option<Report> {
         let path = Some(&self.recipe.inputs.output.path).filter(|_| self.recipe.job.resume)?;
         let report = Report::load(path).ok().filter(|report| report.job_hash == Some(self.job_hash(identity)))?;
-        Checkpoint::open(path).is_ok().then_some(report)
+        let gate = Gate::judge(self.recipe.job.max_kl, report.kl);
+        Checkpoint::open(path).is_ok().then_some(Report { gate, ..report })
     }
 
     /// Gives the best draft, and the text that it was made with.
@@ -183,8 +189,13 @@ impl<'a> PlannedJob<'a> {
         require_finite(&inputs.checkpoint)?;
         inputs.teacher.iter().try_for_each(|(_, teacher)| require_finite(teacher))?;
         let (best, text) = self.run_stages(engine, resume, &mut journal)?;
-        if let Some((completions, model)) = self.layout.completions.as_ref().zip(model.as_ref()) {
-            completions.run(engine, model, &best, &mut journal)?;
+        let (mut task_scores, mut speeds) = (Vec::new(), None);
+        if let Some(dense) = model {
+            let appraisal = Appraisal { engine, layout: &self.layout, dense, result: &best };
+            task_scores = appraisal.task_scores(&self.tasks, &mut journal)?;
+            if self.layout.guard.is_some() {
+                speeds = appraisal.complete(&mut journal)?;
+            }
         }
 
         // A draft of floats is a Hugging Face folder in the source's types, so it often is the result as it stands.
@@ -198,7 +209,9 @@ impl<'a> PlannedJob<'a> {
         let mut report = Report::new(self.plan, journal.results);
         report.hub_model = inputs.teacher.as_ref().map_or(&inputs.source, |(teacher, _)| teacher).hub_name.clone();
         report.text_hash = (!text.held_out.tokens.is_empty()).then(|| text.hash());
-        report.job_hash = Some(job_hash);
+        (report.tasks, report.task_scores) = (accuracies(&task_scores), task_scores);
+        (report.tokens_per_second, report.job_hash) = (speeds, Some(job_hash));
+        appraisal::judge(&mut report, self.recipe);
         report.command = Some(job.command(&report.plan, machine.tier, report.distilled_tokens));
         report.measure(Sizes::stored(inputs.dense()), &Checkpoint::open(&result)?, pattern_of);
         observer.stop_if_cancelled().map(|()| (report, result))
@@ -209,7 +222,7 @@ impl<'a> PlannedJob<'a> {
     fn allocate(&mut self, engine: &mut Engine, journal: &mut Journal) -> Result<()> {
         while let Err(error) = engine.reserve(&self.layout.arena) {
             let refused = self.layout.arena.peak();
-            self.layout = Layout::new(self.recipe, &self.text, refused / 8 * 7)?;
+            self.layout = Layout::new(self.recipe, &self.text, &self.tasks, refused / 8 * 7)?;
             self.plan.peak_device_bytes = self.layout.arena.peak();
             if self.plan.peak_device_bytes >= refused || self.layout.check_host(self.recipe, &self.text).is_err() {
                 return Err(error);
@@ -232,11 +245,11 @@ impl<'a> PlannedJob<'a> {
             self.layout.own_text.as_ref().zip(self.text_sampler.as_ref()),
         ) {
             (Text::Own { saved, .. }, Some((plan, sampler))) => {
-                let windows = plan.obtain(engine, self.recipe.inputs.dense(), sampler, resume, journal)?;
+                let windows = own_text::obtain(plan, engine, self.recipe.inputs.dense(), sampler, resume, journal)?;
                 let saved = saved.filter(|_| engine.rank().index == 0);
                 saved.map_or(Ok(()), |destination| own_text::save(&windows, sampler, destination)).map(|()| windows)
             }
-            (Text::Read(windows), _) => Ok(windows),
+            (Text::Read { windows, .. }, _) => Ok(windows),
             _ => Ok(Split::default()),
         }
     }

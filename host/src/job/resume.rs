@@ -99,6 +99,11 @@ impl ResumeState {
         Self { format_version: VERSION, job: Value::Null, steps, best, blocks, results: Results::default(), folder }
     }
 
+    /// The [`Identity::text`] of the unfinished job in a hidden folder.
+    pub fn text_in(workplace: &Path) -> Option<String> {
+        Some(read_json::<Value>(&workplace.join(Staged::RESUME_STATE)).ok()?["job"]["text"].as_str()?.into())
+    }
+
     /// Whether a hidden folder holds the unfinished work of a job other than this one.
     pub fn is_of_another_job(staged: &Staged, identity: &Identity) -> bool {
         let saved = read_json::<Value>(&staged.workplace().join(Staged::RESUME_STATE));

@@ -59,6 +59,10 @@ pub struct Job {
     pub text_field: Option<String>,
     /// A `.jsonl` file to save that own text in.
     pub save_calibration: Option<PathBuf>,
+    /// Files of tasks to score the result and the dense model on, named as `calibration` is. Nothing is chosen by them.
+    pub tasks: Vec<PathBuf>,
+    /// The most KL divergence that passes. The result is kept either way, and [`Report::gate`](crate::Report::gate) tells.
+    pub max_kl: Option<f64>,
     /// The most bytes to take on the device.
     pub max_memory: Option<u64>,
     /// Windows to calibrate on; by default 128 on a GPU and 16 on a CPU.

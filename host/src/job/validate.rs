@@ -1,6 +1,7 @@
 //! Refuses settings that are out of range or contradict each other, before any file is opened.
 
 use super::settings::Job;
+use crate::evaluation::Gate;
 use crate::formats::has_extension;
 use crate::solvers::PruneTarget;
 use crate::types::{
@@ -13,6 +14,7 @@ pub const ONLY_ADAM_ROUNDS: &str = "only --optimizer adam trains through the rou
 pub fn validate(job: &Job) -> Result<(Method, PruneTarget)> {
     validate_teacher(job)?;
     validate_ranks(job)?;
+    Gate::check(job.max_kl)?;
     let target = PruneTarget {
         sparsity: if job.sparsity == Sparsity::Dense { job.sparsity } else { job.sparsity.checked()? },
         round: 1,
@@ -34,6 +36,10 @@ pub fn validate(job: &Job) -> Result<(Method, PruneTarget)> {
         (
             job.mock_size.is_some() || job.model.as_ref().is_none_or(|name| !name.as_os_str().is_empty()),
             "--model is empty, as an unset variable leaves it; name a model, or leave it out for the built-in one",
+        ),
+        (
+            job.mock_size.is_none() || job.max_kl.is_none() && job.tasks.is_empty(),
+            "the mock tensor cannot be scored; leave out --max-kl and --tasks",
         ),
         (
             job.samples.is_none_or(|samples| (1..1 << 24).contains(&samples)),

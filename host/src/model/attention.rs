@@ -100,7 +100,7 @@ impl Attention {
         }
         self.rotate(pass, buffers.qkv, false)?;
         match pass.kv_cache {
-            None => engine.run(op)?,
+            None => pass.prefixes.map_or_else(|| engine.run(op), |prefixes| prefixes.attend(engine, op))?,
             Some(cache) => {
                 let both =
                     (!self.spec.interleaves_heads).then(|| buffers.qkv.cols_in(op.queries.cols..buffers.qkv.cols));
@@ -162,7 +162,8 @@ impl Attention {
     /// Applies RoPE to the queries and keys, or its inverse to their gradients.
     fn rotate(&self, pass: &Pass, qkv: Matrix, inverse: bool) -> Result<()> {
         let Some(angles) = self.spec.rope.map(|variant| pass.rope.table(variant)) else { return Ok(()) };
-        let positions = pass.kv_cache.map_or(Matrix::ABSENT, |cache| cache.positions);
+        let shared = pass.prefixes.map_or(Matrix::ABSENT, |prefixes| prefixes.positions);
+        let positions = pass.kv_cache.map_or(shared, |cache| cache.positions);
         let head_dim = self.spec.head_dim as u32;
         let rotate = |heads| pass.engine.run(Rope { heads, angles, positions, head_dim, inverse });
         let [queries, keys, _] = self.split_qkv(qkv);

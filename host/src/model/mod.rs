@@ -20,6 +20,7 @@ mod rope;
 
 mod paged_attention;
 mod pass;
+mod shared_prefixes;
 
 mod norm;
 mod projection;
@@ -62,6 +63,7 @@ pub use pass::{Activations, Gradients, Pass};
 pub use projection::{Inputs, Projection, holds};
 pub(crate) use quantized_weight::{QuantizedWeight, device_bytes};
 pub use rope::RopeTables;
+pub use shared_prefixes::SharedPrefixes;
 pub use spec::{BlockSpec, Layer, MlpSpec, OperatorSpec, ProjectionKind, ProjectionSpec, Spec};
 pub use sublayer::Sublayer;
 pub use tape::Tape;

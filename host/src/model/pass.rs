@@ -2,6 +2,7 @@
 
 use super::paged_attention::KvAccess;
 use super::rope::RopeTables;
+use super::shared_prefixes::SharedPrefixes;
 use super::spec::{Half, Spec};
 use super::weight::KernelPolicy;
 use super::workspace::{BlockWorkspace, Workspace};
@@ -20,6 +21,8 @@ pub struct Pass<'a> {
     pub activations: Activations,
     /// The block's KV cache. Without one, the batch is whole sequences.
     pub kv_cache: Option<KvAccess<'a>>,
+    /// The sequences of a batch that has no KV cache, if they share rows.
+    pub prefixes: Option<SharedPrefixes>,
     /// Which GEMM kernels may be used.
     pub policy: KernelPolicy,
 }
@@ -28,7 +31,7 @@ impl<'a> Pass<'a> {
     /// Loads the RoPE tables, for a pass over whole sequences.
     pub fn new(engine: &'a Engine, spec: &Spec, rope: RopeTables, activations: Activations) -> Result<Self> {
         rope.load(engine, spec)?;
-        Ok(Self { engine, rope, activations, kv_cache: None, policy: KernelPolicy::default() })
+        Ok(Self { engine, rope, activations, kv_cache: None, prefixes: None, policy: KernelPolicy::default() })
     }
 }
 

@@ -30,6 +30,8 @@ pub fn card(report: &Report) -> String {
             figure(report.pruned_perplexity)
         ));
     }
+    let task_row = |[name, dense, own, _]: [String; 4]| format!("| {} | {dense} | {own} |", escaped(&name));
+    table.extend(report.task_rows().into_iter().map(task_row));
     table.extend(report.sizes.map(|sizes| {
         let [source, output, packed] = [sizes.source_bytes, sizes.output_bytes, sizes.packed_bytes].map(human_bytes);
         format!("| Weights | {source} | {output} stored, {packed} if packed |")
@@ -46,7 +48,14 @@ pub fn card(report: &Report) -> String {
              [report.json](report.json) have the details.",
             escaped(&report.generator)
         )),
-        report.collapse().map(|message| format!("**This model has collapsed:** {}", escaped(message))),
+        report.verdict.as_ref().map(|own| {
+            let (headline, reasons) = (own.grade.headline(), escaped(own.reasons()));
+            format!("**{headline}.** {reasons}\n\n{}\n\n{}", escaped(&own.advice), fenced(&own.command))
+        }),
+        report
+            .collapse()
+            .filter(|_| report.verdict.is_none())
+            .map(|message| format!("**This model has collapsed:** {}", escaped(message))),
         (table.len() > 1).then(|| table.join("\n")),
         Some(report.about_scores()),
         Some(format!("## How it was made\n\n{}", Vec::from_iter(recipe).join("\n"))),

@@ -54,3 +54,14 @@ pub fn chart<'a>(curves: impl Iterator<Item = &'a Curve>) -> Option<Value> {
     });
     Some(json!({ "x": x.marks(), "y": y.marks(), "lines": Vec::from_iter(lines) }))
 }
+
+/// Points of bytes and a divergence, for the page's template to draw.
+pub fn scatter(points: &[[f64; 2]]) -> Value {
+    let is_small = points.iter().all(|at| at[0] < 1e10);
+    let (scale, unit) = if is_small { (f64::from(1 << 20), "MiB") } else { (f64::from(1 << 30), "GiB") };
+    let x = Axis::new(points.iter().map(|at| at[0] / scale), false);
+    // The reference's 0 lies at the foot of a logarithmic axis too.
+    let y = Axis::new(points.iter().map(|at| at[1]).filter(|&value| value > 0.0), true);
+    let dots = points.iter().map(|at| json!({ "x": x.place(at[0] / scale), "y": 100.0 - y.place(at[1]) }));
+    json!({ "x": x.marks(), "y": y.marks(), "lines": [], "dots": Vec::from_iter(dots), "unit": unit })
+}

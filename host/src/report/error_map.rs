@@ -31,16 +31,22 @@ pub fn error_map(layers: &[LayerReport]) -> Option<Value> {
         grid.entry(kind).or_default().entry(block).or_default().push(error);
         blocks.insert(block);
     }
-    let means = || grid.values().flat_map(BTreeMap::values).map(|errors| mean(errors));
-    let most = means().reduce(f64::max)?;
-    // One layer with next to no error would flatten all the others.
-    let least = means().fold(most, f64::min).max(most / 1000.0);
+    let mut means = Vec::from_iter(grid.values().flat_map(BTreeMap::values).map(|errors| mean(errors)));
+    means.sort_by(f64::total_cmp);
+    let (&least, &most, median) = (means.first()?, means.last()?, means[means.len() / 2]);
+    // From -1 to 1 by rank, because on any scale of values a few outliers leave all other layers one colour.
+    let heat_of = |error: f64| {
+        let (below, above) =
+            (means.partition_point(|&own| own < error), means.len() - means.partition_point(|&own| own <= error));
+        (below as f64 - above as f64) / (means.len() - 1).max(1) as f64
+    };
     let cell = |kind: &str, block: u64, errors: &Vec<f64>| {
         let (error, worst) = (mean(errors), figure(errors.iter().copied().reduce(f64::max)));
         let experts = (errors.len() > 1).then(|| format!(" (mean of {}; worst {worst})", errors.len()));
-        let heat = if most > least { (error.max(least) / least).ln() / (most / least).ln() } else { 0.5 };
+        let heat = heat_of(error);
+        let side = if heat < 0.0 { "low" } else { "high" };
         let title = format!("block {block}, {kind}: {}{}", figure(error), experts.unwrap_or_default());
-        json!({ "heat": (100.0 * heat) as u32, "figure": format!("{error:.4}"), "title": title })
+        json!({ "side": side, "heat": (100.0 * heat.abs()) as u32, "figure": format!("{error:.4}"), "title": title })
     };
     let rows = grid.iter().map(|(kind, row)| {
         let cells = blocks.iter().map(|block| Some(cell(kind, *block, row.get(block)?)));
@@ -58,6 +64,7 @@ pub fn error_map(layers: &[LayerReport]) -> Option<Value> {
         "rows": Vec::from_iter(rows),
         "blocks": blocks.len(),
         "has_figures": step == 1,
+        "median": figure(median),
         "least": figure(least),
         "most": figure(most),
         "worst": Vec::from_iter(worst),

@@ -27,3 +27,13 @@ pub fn duration(seconds: f64) -> String {
         _ => format!("{:.1} min", seconds / 60.0),
     }
 }
+
+/// A share as a percentage, with its standard error if that is given.
+pub fn percent(share: f64, error: Option<f64>) -> String {
+    format!("{:.1}%{}", 100.0 * share, error.map_or(String::new(), |error| format!(" ± {:.1}", 100.0 * error)))
+}
+
+/// A KL divergence and its 99th percentile, with the digits that they have everywhere.
+pub fn divergences(mean: Option<f64>, p99: Option<f64>) -> [String; 2] {
+    [(mean, 4), (p99, 3)].map(|(number, digits)| number.map_or("–".into(), |number| format!("{number:.digits$}")))
+}

@@ -2,8 +2,10 @@
 
 mod card;
 mod chart;
+mod comparison;
 mod error_map;
 mod figures;
+mod html;
 mod page;
 mod sizes;
 mod summary;
@@ -11,9 +13,11 @@ mod summary;
 use std::collections::BTreeMap;
 use std::path::{Path, PathBuf};
 
+pub use comparison::{ComparedModel, Comparison};
 use serde::{Deserialize, Serialize};
 pub use sizes::Sizes;
 
+use crate::evaluation::{Gate, TaskScore, Verdict};
 use crate::formats::{Checkpoint, Staged, Tensor, cannot_write, has_extension, read_json};
 use crate::journal::{Completion, Curve, Fallback, LayerReport, Results, StageReport};
 use crate::types::{Effort, Error, Level, Observer, Pattern, Plan, Result};
@@ -36,6 +40,24 @@ pub struct Report {
     /// The KL divergence of the written result from that model on the same windows, in nats a token.
     #[serde(default)]
     pub kl: Option<f64>,
+    /// The 99th percentile of that divergence over the tokens.
+    #[serde(default)]
+    pub kl_p99: Option<f64>,
+    /// How good the result is, and what to try next. The mock tensor and a report of version 0.3 have none.
+    #[serde(default)]
+    pub verdict: Option<Verdict>,
+    /// The outcome of `--max-kl`.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub gate: Option<Gate>,
+    /// The result's accuracy on each of `--tasks`, from 0 to 1.
+    #[serde(default, skip_serializing_if = "BTreeMap::is_empty")]
+    pub tasks: BTreeMap<String, f64>,
+    /// The same with standard errors, beside the dense model's.
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub task_scores: Vec<TaskScore>,
+    /// How fast both models decode one sequence on the job's device, if each fits whole in the job's memory.
+    #[serde(default)]
+    pub tokens_per_second: Option<Speeds>,
     /// The bits that a weight of the pruned or quantized layers takes as it is stored, with its scales and indices.
     #[serde(default)]
     pub bits_per_weight: Option<f64>,
@@ -77,6 +99,16 @@ pub struct Report {
     pub layers: Vec<LayerReport>,
 }
 
+/// Tokens a second.
+#[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
+#[non_exhaustive]
+pub struct Speeds {
+    /// Of the dense model.
+    pub dense: f64,
+    /// Of the result.
+    pub result: f64,
+}
+
 impl Report {
     const VERSION: u32 = 1;
     pub(crate) const FILE: &str = "report.json";
@@ -92,6 +124,12 @@ impl Report {
             dense_perplexity: scored.map(|(_, dense)| dense),
             pruned_perplexity: scored.and_then(|(best, _)| best.perplexity),
             kl: scored.and_then(|(best, _)| best.kl_divergence),
+            kl_p99: scored.and_then(|(best, _)| best.kl_p99),
+            verdict: None,
+            gate: None,
+            tasks: BTreeMap::new(),
+            task_scores: Vec::new(),
+            tokens_per_second: None,
             bits_per_weight: None,
             applied_effort: Some(results.best_stage().map_or(Effort::Fast, |best| best.effort)),
             stages: results.stages,

@@ -1,7 +1,8 @@
 //! What the page and the model card both say.
 
 use super::Report;
-use super::figures::{duration, short};
+use super::figures::{duration, percent, short};
+use crate::evaluation::TaskScore;
 use crate::types::{Effort, Embeddings, Method, Quantization, Sparsity};
 
 impl Report {
@@ -96,8 +97,27 @@ impl Report {
         }
     }
 
+    pub(super) fn about_gate(&self) -> Option<String> {
+        self.gate
+            .map(|gate| format!("It {} --max-kl {}.", if gate.passed { "meets" } else { "does not meet" }, gate.max_kl))
+    }
+
+    /// For each task: its name, the dense model's accuracy, the result's, and the share that flipped.
+    pub(super) fn task_rows(&self) -> Vec<[String; 4]> {
+        let plain = |share: Option<f64>| share.map_or(String::new(), |share| percent(share, None));
+        let row = |own: &TaskScore| {
+            [
+                own.name.clone(),
+                plain(own.reference_accuracy),
+                percent(own.accuracy, Some(own.standard_error)),
+                plain(own.flipped),
+            ]
+        };
+        self.task_scores.iter().map(row).collect()
+    }
+
     /// What the guard said, if the result is probably useless.
-    pub(super) fn collapse(&self) -> Option<&str> {
+    pub(crate) fn collapse(&self) -> Option<&str> {
         self.fallbacks.iter().find(|fallback| fallback.subject == "COLLAPSE").map(|collapse| collapse.message.as_str())
     }
 }

@@ -1,13 +1,11 @@
 //! What a stage is to the job that runs it.
 
-use std::path::PathBuf;
-
 use serde::Serialize;
 use serde_json::Value;
 
 use super::context::StageContext;
 use super::selection::Selection;
-use crate::calibration::{Split, TextSize};
+use crate::calibration::{Split, TextFiles, TextSize};
 use crate::device::{Arena, DeviceInfo};
 use crate::formats::Checkpoint;
 use crate::model::Model;
@@ -101,7 +99,7 @@ pub struct StageInputs<'a> {
     pub fishers: Option<&'a Checkpoint>,
     pub text: Split<TextSize>,
     /// The files that the text starts, and the field of their rows that has it.
-    pub files: (&'a [PathBuf], Option<&'a str>),
+    pub files: TextFiles<'a>,
     pub seed: u64,
 }
 

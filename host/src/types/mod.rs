@@ -9,6 +9,7 @@ mod quantization;
 mod rank;
 mod real;
 mod settings;
+mod shell;
 mod sparsity;
 
 pub use choices::*;
@@ -21,6 +22,7 @@ pub use rank::Rank;
 pub use real::Real;
 pub(crate) use settings::require;
 pub use settings::{CoringSettings, EhapSettings, IndexOverrides, TuningSettings};
+pub(crate) use shell::quoted;
 pub use sparsity::Sparsity;
 pub use tb_kernels::{DType, Matrix};
 

@@ -46,6 +46,12 @@ pub struct JobFlags {
     /// The most memory to take on the device, such as 24GiB [default: what is free]
     #[arg(long, value_name = "SIZE", value_parser = bytes)]
     max_memory: Option<u64>,
+    /// Score the result and the dense model on these files of questions, as `eval` does
+    #[arg(long, value_name = "FILE", num_args = 1..)]
+    tasks: Vec<PathBuf>,
+    /// Exit with 3 if the result's KL divergence is above this; the result is kept
+    #[arg(long, value_name = "X")]
+    max_kl: Option<f64>,
     /// Take the matrices that match, instead of the blocks' linear layers; may be repeated
     #[arg(long, value_name = "GLOB")]
     include: Vec<String>,
@@ -159,6 +165,8 @@ impl From<JobFlags> for Job {
         job.seed = flags.seed;
         job.device = flags.device;
         job.max_memory = flags.max_memory;
+        job.tasks = flags.tasks;
+        job.max_kl = flags.max_kl;
         job.include = flags.include;
         job.exclude = flags.exclude;
         job.force = flags.force;

@@ -2,6 +2,7 @@
 
 mod inference;
 mod job;
+mod judging;
 mod prune;
 #[cfg(feature = "serve")]
 mod serve;
@@ -16,7 +17,7 @@ use clap::{ArgAction, Args, CommandFactory, FromArgMatches, Parser, Subcommand};
 use job::RankFlags;
 use prune::{Prune, Quantize, Recover};
 use storage::StorageFlags;
-use tb_prune_host::{ConvertJob, DeviceChoice, EvalJob, Level, Sparsity};
+use tb_prune_host::{ConvertJob, Level, Sparsity};
 
 const ABOUT: &str = "Prunes a language model to N:M sparsity, quantizes it, or both.
 
@@ -28,6 +29,7 @@ Examples:
   tb-prune quantize --model org/name --output name.gguf    for llama.cpp
   tb-prune recover --model name-2of4 --teacher org/name --minutes 60
   tb-prune eval name-2of4 --text text.jsonl    its perplexity
+  tb-prune compare org/name name-2of4 name-int4 --output page.html
   tb-prune convert name-2of4 small --format packed
   tb-prune generate small --prompt Hello       text, from sparse kernels";
 
@@ -116,8 +118,10 @@ pub enum Command {
     Quantize(Box<Quantize>),
     /// Go on training a pruned or quantized model from its dense original
     Recover(Box<Recover>),
-    /// Measure a model's perplexity on a text
-    Eval(Eval),
+    /// Measure a model's perplexity on a text, and its accuracy on tasks
+    Eval(judging::Eval),
+    /// Show a dense model and its results side by side: size, quality, speed and answers
+    Compare(judging::Compare),
     /// Check that a model is whole, finite and N:M, and say where it is not
     Verify {
         /// A folder, a .safetensors file, a shard index or a hub name
@@ -150,43 +154,6 @@ pub enum Command {
     },
     /// Print the man page
     Manpage,
-}
-
-#[derive(Args)]
-#[command(override_usage = "tb-prune eval <MODEL> --text <FILE>... [OPTIONS]")]
-pub struct Eval {
-    /// A folder, a .safetensors file, a shard index or a hub name
-    model: PathBuf,
-    /// .txt, .md, .jsonl, .json, .csv, .tsv, their .gz and .zst forms, .parquet, .arrow, folders of them, or hf://datasets/owner/name/file
-    #[arg(long, value_name = "FILE", num_args = 1.., required = true)]
-    text: Vec<PathBuf>,
-    /// The field of a row that holds its text or its chat [default: text, or else messages]
-    #[arg(long, value_name = "NAME")]
-    text_field: Option<String>,
-    /// Also give the KL divergence from this model, and how often the two agree
-    #[arg(long, value_name = "DENSE")]
-    reference: Option<PathBuf>,
-    /// Tokens in a window [default: 2048, or the model's context if shorter]
-    #[arg(long, value_name = "L")]
-    seq_len: Option<u64>,
-    /// Score only the first N windows
-    #[arg(long, value_name = "N")]
-    windows: Option<u64>,
-    /// auto, cuda, cuda:N, cpu, or cpu:TIER (amx, avx512-bf16, avx512, avx2, neon or scalar)
-    #[arg(long, default_value = "auto")]
-    device: DeviceChoice,
-}
-
-impl From<Eval> for EvalJob {
-    fn from(flags: Eval) -> Self {
-        let mut job = Self::new(flags.model, flags.text);
-        job.text_field = flags.text_field;
-        job.seq_len = flags.seq_len;
-        job.reference = flags.reference;
-        job.windows = flags.windows;
-        job.device = flags.device;
-        job
-    }
 }
 
 #[derive(Args)]

@@ -1,7 +1,7 @@
 //! Rows of an Arrow stream, which is what `save_to_disk` of the `datasets` library writes.
 
 use arrow_array::cast::AsArray;
-use arrow_array::types::{Float64Type, Int64Type};
+use arrow_array::types::{Float64Type, Int32Type, Int64Type};
 use arrow_array::{Array, RecordBatch};
 use arrow_buffer::Buffer;
 use arrow_ipc::reader::StreamDecoder;
@@ -11,7 +11,7 @@ use serde_json::{Map, Value};
 
 use super::Fault;
 use super::panics::catch_panic;
-use super::row::{Budget, Row, Rows, TOOLS, choose_fields, drop_absent_keys};
+use super::row::{Budget, Records, Row, Rows, TOOLS, choose_fields, drop_absent_keys};
 
 pub struct ArrowRows {
     /// The rest of the file. Batches point into it, so no length in a damaged header is ever allocated.
@@ -34,10 +34,12 @@ impl ArrowRows {
             batch => Ok(batch),
         }
     }
-}
 
-impl Rows for ArrowRows {
-    fn next_row(&mut self) -> Result<Option<Row>, Fault> {
+    /// The fields of the next row that `choose` picks from its names.
+    fn next_fields(
+        &mut self,
+        choose: impl for<'a> Fn(&[&'a str]) -> Result<Vec<&'a str>, Fault>,
+    ) -> Result<Option<Map<String, Value>>, Fault> {
         self.number += 1;
         let damaged = |why| format!("it is damaged, or no uncompressed Arrow stream ({why}); save it as .parquet");
         let batch = loop {
@@ -52,14 +54,28 @@ impl Rows for ArrowRows {
         };
         let names: Vec<_> = batch.schema_ref().fields().iter().map(|field| field.name().as_str()).collect();
         let (mut fields, mut budget) = (Map::new(), Budget::default());
-        for name in choose_fields(self.field.as_deref(), &names)?.into_iter().chain([TOOLS]) {
+        for name in choose(&names)? {
             let Some(column) = batch.column_by_name(name) else { continue };
             let mut value = catch_panic(|| cell(column, self.next_in_batch, &mut budget)).map_err(damaged)??;
             drop_absent_keys(&mut value);
             fields.insert(name.into(), value);
         }
         self.next_in_batch += 1;
-        Row::of_fields(fields, self.field.as_deref()).map(Some)
+        Ok(Some(fields))
+    }
+}
+
+impl Rows for ArrowRows {
+    fn next_row(&mut self) -> Result<Option<Row>, Fault> {
+        let named = self.field.clone();
+        let fields = self.next_fields(|names| Ok([choose_fields(named.as_deref(), names)?, vec![TOOLS]].concat()))?;
+        fields.map(|fields| Row::of_fields(fields, named.as_deref())).transpose()
+    }
+}
+
+impl Records for ArrowRows {
+    fn next_record(&mut self) -> Result<Option<Value>, Fault> {
+        Ok(self.next_fields(|names| Ok(names.to_vec()))?.map(Value::Object))
     }
 
     fn place(&self) -> String {
@@ -80,6 +96,7 @@ fn cell(array: &dyn Array, index: usize, budget: &mut Budget) -> Result<Value, F
         DataType::LargeUtf8 => budget.string(array.as_string::<i64>().value(index)),
         DataType::Utf8View => budget.string(array.as_string_view().value(index)),
         DataType::Boolean => Ok(array.as_boolean().value(index).into()),
+        DataType::Int32 => Ok(array.as_primitive::<Int32Type>().value(index).into()),
         DataType::Int64 => Ok(array.as_primitive::<Int64Type>().value(index).into()),
         DataType::Float64 => Ok(array.as_primitive::<Float64Type>().value(index).into()),
         DataType::Struct(fields) => {

@@ -3,23 +3,58 @@
 use std::io::{self, Cursor, Read};
 
 use csv::{Reader, ReaderBuilder, StringRecord};
+use serde_json::Value;
 
 use super::lines::Lines;
-use super::row::{Row, Rows, TOO_LONG, choose_fields};
+use super::row::{Records, Row, Rows, TOO_LONG, choose_fields};
 use super::{Fault, MAX_TEXT_BYTES};
 
 /// Spreadsheets use a semicolon where the decimal mark is a comma.
 const DELIMITERS: [u8; 3] = *b",;\t";
 
 pub struct CsvRows {
-    reader: Reader<Input>,
+    records: CsvRecords,
     field: Option<String>,
     /// The index and the name of each column that holds text.
     columns: Vec<(usize, String)>,
     width: usize,
-    /// The number of lines before the first row of data.
+}
+
+/// Rows as lists of cells.
+pub struct CsvRecords {
+    reader: Reader<Input>,
+    /// The number of lines that were read before the first row.
     header_lines: u64,
     line: u64,
+}
+
+impl CsvRecords {
+    /// Reads a file with commas, from its first line.
+    pub fn new(lines: Lines) -> Self {
+        Self::with_delimiter(lines, b',', 0)
+    }
+
+    fn with_delimiter(lines: Lines, delimiter: u8, header_lines: u64) -> Self {
+        let reader = builder(delimiter).from_reader(Input { lines, part: Cursor::default(), row_bytes: 0 });
+        Self { reader, header_lines, line: header_lines }
+    }
+
+    fn next_cells(&mut self) -> Result<Option<StringRecord>, Fault> {
+        let mut record = StringRecord::new();
+        self.reader.get_mut().row_bytes = 0;
+        self.line = self.header_lines + self.reader.position().line();
+        Ok(self.reader.read_record(&mut record).map_err(|error| error.to_string())?.then_some(record))
+    }
+}
+
+impl Records for CsvRecords {
+    fn next_record(&mut self) -> Result<Option<Value>, Fault> {
+        Ok(self.next_cells()?.map(|cells| cells.iter().collect()))
+    }
+
+    fn place(&self) -> String {
+        format!("line {}", self.line)
+    }
 }
 
 impl CsvRows {
@@ -49,8 +84,7 @@ impl CsvRows {
             return Err("it has spaces after its delimiters; remove them, or save the rows as .jsonl".into());
         }
         let (header_lines, width) = (lines.number(), names.len());
-        let reader = builder(*delimiter).from_reader(Input { lines, part: Cursor::default(), row_bytes: 0 });
-        Ok(Self { reader, field, columns, width, header_lines, line: header_lines })
+        Ok(Self { records: CsvRecords::with_delimiter(lines, *delimiter, header_lines), field, columns, width })
     }
 }
 
@@ -62,14 +96,7 @@ fn builder(delimiter: u8) -> ReaderBuilder {
 
 impl Rows for CsvRows {
     fn next_row(&mut self) -> Result<Option<Row>, Fault> {
-        let mut record = StringRecord::new();
-        self.reader.get_mut().row_bytes = 0;
-        self.line = self.header_lines + self.reader.position().line();
-        match self.reader.read_record(&mut record) {
-            Ok(true) => {}
-            Ok(false) => return Ok(None),
-            Err(error) => return Err(error.to_string()),
-        }
+        let Some(record) = self.records.next_cells()? else { return Ok(None) };
         if record.iter().all(|cell| cell.trim().is_empty()) {
             return Ok(Some(Row::Null));
         }
@@ -86,9 +113,15 @@ impl Rows for CsvRows {
             .map(|(index, name)| (name.clone(), record.get(*index).filter(|cell| !cell.is_empty()).into()));
         Row::of_fields(cells.collect(), self.field.as_deref()).map(Some)
     }
+}
+
+impl Records for CsvRows {
+    fn next_record(&mut self) -> Result<Option<Value>, Fault> {
+        self.records.next_record()
+    }
 
     fn place(&self) -> String {
-        format!("line {}", self.line)
+        self.records.place()
     }
 }
 

@@ -8,7 +8,7 @@ use jiter::{Jiter, JiterError, JiterErrorType, JsonErrorType, Peek};
 use serde_json::{Map, Value};
 
 use super::lines::Lines;
-use super::row::{MAX_DEPTH, MAX_VALUES, Row, Rows, TOO_LONG, TOO_MANY_VALUES};
+use super::row::{MAX_DEPTH, MAX_VALUES, Records, Row, Rows, TOO_LONG, TOO_MANY_VALUES};
 use super::{Fault, MAX_TEXT_BYTES, pandas};
 
 /// A syntax error this close to the end of the buffer may only mean that a token is cut in two.
@@ -166,6 +166,12 @@ impl Rows for JsonRows {
                 }
             }
         }
+    }
+}
+
+impl Records for JsonRows {
+    fn next_record(&mut self) -> Result<Option<Value>, Fault> {
+        self.find_row()?.then(|| self.parse_row()).transpose()
     }
 
     fn place(&self) -> String {

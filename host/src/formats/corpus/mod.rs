@@ -12,6 +12,7 @@ mod panics;
 mod parquet;
 mod parquet_column;
 mod parquet_pages;
+mod records;
 mod row;
 
 use std::fs::File;
@@ -28,6 +29,7 @@ use json::JsonRows;
 use lines::Lines;
 pub(super) use panics::catch_panic;
 use parquet::ParquetRows;
+pub use records::RecordFile;
 use row::{Row, Rows};
 
 use super::chat::ChatTemplate;

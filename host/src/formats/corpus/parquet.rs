@@ -1,4 +1,4 @@
-//! Rows of a Parquet file. Only the columns that hold the text are read, a page at a time.
+//! Rows of a Parquet file. Only the columns that are needed are read, a page at a time.
 
 use std::sync::Arc;
 
@@ -12,7 +12,7 @@ use super::Fault;
 use super::panics::catch_panic;
 use super::parquet_column::Column;
 use super::parquet_pages::{Bounded, Pages};
-use super::row::{Budget, Row, Rows, TOOLS, choose_fields, drop_absent_keys, neither_text_nor_chat};
+use super::row::{Budget, Records, Row, Rows, TOOLS, choose_fields, drop_absent_keys, neither_text_nor_chat};
 
 /// The parts of a message that chat templates use. Data sets store many more, in any type and encoding.
 const MESSAGE_KEYS: [&str; 9] =
@@ -31,10 +31,18 @@ pub struct ParquetRows<R> {
 }
 
 impl<R: ChunkReader + 'static> ParquetRows<R> {
+    /// Reads every column.
+    pub fn open_whole(file: R) -> Result<Self, Fault> {
+        let file = Arc::new(Bounded(file));
+        let metadata = guarded(|| ParquetMetaDataReader::new().parse_and_finish(&*file))?;
+        let leaves = Vec::from_iter(0..metadata.file_metadata().schema_descr().num_columns());
+        Ok(Self { file, metadata, field: None, leaves, columns: Vec::new(), next_group: 0, number: 0 })
+    }
+
+    /// Reads only the columns that hold the text.
     pub fn open(file: R, named: Option<&str>) -> Result<Self, Fault> {
-        let file = Bounded(file);
-        let metadata = guarded(|| ParquetMetaDataReader::new().parse_and_finish(&file))?;
-        let schema = metadata.file_metadata().schema_descr();
+        let whole = Self::open_whole(file)?;
+        let schema = whole.metadata.file_metadata().schema_descr();
         let names: Vec<_> = schema.root_schema().get_fields().iter().map(|field| field.name()).collect();
         let leaves_of = |field: &str, is_wanted: fn(&ColumnDescPtr) -> bool| -> Vec<usize> {
             let is_under = |leaf: &ColumnDescPtr| leaf.path().parts().first().is_some_and(|top| top == field);
@@ -55,8 +63,7 @@ impl<R: ChunkReader + 'static> ParquetRows<R> {
         if leaves.iter().any(|&leaf| schema.column(leaf).max_rep_level() > 0) && named != Some(TOOLS) {
             leaves.extend(leaves_of(TOOLS, |_| true));
         }
-        let (file, field) = (Arc::new(file), named.map(String::from));
-        Ok(Self { file, metadata, field, leaves, columns: Vec::new(), next_group: 0, number: 0 })
+        Ok(Self { field: named.map(String::from), leaves, ..whole })
     }
 
     /// Returns `false` after the last row group.
@@ -74,6 +81,12 @@ impl<R: ChunkReader + 'static> ParquetRows<R> {
 
 impl<R: ChunkReader + 'static> Rows for ParquetRows<R> {
     fn next_row(&mut self) -> Result<Option<Row>, Fault> {
+        self.next_record()?.map(|row| Row::of_json(row, self.field.as_deref())).transpose()
+    }
+}
+
+impl<R: ChunkReader + 'static> Records for ParquetRows<R> {
+    fn next_record(&mut self) -> Result<Option<Value>, Fault> {
         self.number += 1;
         loop {
             let (mut row, mut budget, mut columns_read) = (Value::Null, Budget::default(), 0);
@@ -85,7 +98,7 @@ impl<R: ChunkReader + 'static> Rows for ParquetRows<R> {
             }
             if let Value::Object(mut fields) = row {
                 fields.values_mut().for_each(drop_absent_keys);
-                return Row::of_fields(fields, self.field.as_deref()).map(Some);
+                return Ok(Some(fields.into()));
             }
             if !guarded(|| self.open_next_group())? {
                 return Ok(None);

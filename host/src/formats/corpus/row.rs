@@ -22,12 +22,19 @@ pub enum Row {
     Chat(Chat),
 }
 
-pub trait Rows {
+/// A file's rows with all their fields.
+pub trait Records {
     /// Returns `None` after the last row.
-    fn next_row(&mut self) -> Result<Option<Row>, Fault>;
+    fn next_record(&mut self) -> Result<Option<Value>, Fault>;
 
     /// Where the last row or fault is, such as `line 3`.
     fn place(&self) -> String;
+}
+
+/// A file's rows as texts and chats.
+pub trait Rows: Records {
+    /// Returns `None` after the last row.
+    fn next_row(&mut self) -> Result<Option<Row>, Fault>;
 }
 
 /// Picks the fields that hold a row's text from those that it has. An exact name wins over one in another letter case.

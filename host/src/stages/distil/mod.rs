@@ -9,8 +9,6 @@ mod rounds;
 mod snapshot;
 mod student;
 
-use std::path::PathBuf;
-
 use serde::Serialize;
 
 use self::budget::Budget;
@@ -21,7 +19,7 @@ use super::context::StageContext;
 use super::parameter_group::{peak_lr_for, plan_optimizer};
 use super::rounding_rates;
 use super::stage::{Stage, StageInfo, StageInputs, StagePlan, TextNeed};
-use crate::calibration::{Split, TextSampler, TextSize, TextStream};
+use crate::calibration::{Split, TextFiles, TextSampler, TextSize, TextStream};
 use crate::device::{Arena, View};
 use crate::formats::Checkpoint;
 use crate::inference::{BatchSampler, Weights};
@@ -76,7 +74,7 @@ struct DistilPlan<'a> {
 struct Trainer<'a> {
     dense: &'a Model<'a>,
     settings: TuningSettings,
-    files: (&'a [PathBuf], Option<&'a str>),
+    files: TextFiles<'a>,
     text: Split<TextSize>,
     seed: u64,
     transfer: Transfer,

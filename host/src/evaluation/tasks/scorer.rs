@@ -1,0 +1,169 @@
+//! The likelihood of every continuation of some tasks, with one block on the device at a time.
+
+use tb_kernels::ops::{CrossEntropy, Fill, GatherRows, Sample};
+
+use super::batches::{Batch, Target, pack};
+use super::task::{Likelihood, Tasks};
+use crate::device::{Arena, DeviceInfo, Engine, View};
+use crate::evaluation::perplexity::{RESIDUAL_BYTES, scoring_blocks};
+use crate::formats::Checkpoint;
+use crate::model::{
+    Activations, Block, Embedder, Head, KernelPolicy, Pass, RopeTables, SharedPrefixes, Spec, Transfer,
+};
+use crate::types::{DType, Matrix, Observer, Progress, Result};
+
+/// The size of the logits that exist at once.
+const LOGIT_BYTES: u64 = 256 << 20;
+
+/// The memory to score a model on some tasks. A round of batches goes through each block in turn.
+pub struct TaskScorer<'a> {
+    spec: &'a Spec,
+    batches: Vec<Batch>,
+    continuations: usize,
+    transfer: Transfer,
+    /// The residual stream of a round.
+    residual: Matrix,
+    /// A round's ids, positions, places and rows.
+    columns: [Matrix; 4],
+    embedder: Embedder,
+    body: Body,
+    top: Top,
+}
+
+struct Body {
+    blocks: Vec<Block>,
+    rope: RopeTables,
+    activations: Activations,
+    scratch: [Matrix; 4],
+}
+
+/// The LM head, with room for a slice of the targets.
+struct Top {
+    head: Head,
+    picked: Matrix,
+    normed: Matrix,
+    logits: Matrix,
+    /// The targets' rows and tokens, and three columns for [`Sample`].
+    words: [Matrix; 5],
+    losses: Matrix,
+    zeros: Matrix,
+}
+
+impl<'a> TaskScorer<'a> {
+    /// Gives none if there are no tasks.
+    pub fn new(arena: &mut Arena, device: &DeviceInfo, spec: &'a Spec, tasks: &Tasks) -> Option<Self> {
+        let longest = tasks.continuations.iter().map(|own| own.inputs().len()).max()?;
+        let capacity = longest.max(if device.is_gpu { 32_768 } else { 4096 });
+        let batches = pack(&tasks.continuations, tasks.groups(), capacity);
+        let sizes = || batches.iter().map(|batch| batch.rows.len() as u64);
+        let (batch, hidden) = (sizes().max()?, spec.hidden_size);
+        let round = (RESIDUAL_BYTES / 16 / hidden).clamp(batch, sizes().sum());
+        let slice = (LOGIT_BYTES / 4 / spec.vocab_size).clamp(64, 4096);
+        Some(Self {
+            spec,
+            continuations: tasks.continuations.len(),
+            transfer: Transfer::new(arena),
+            residual: arena.matrix(DType::F32, round, hidden),
+            columns: [(); 4].map(|()| arena.matrix(DType::U32, round, 1)),
+            embedder: arena.phase(|arena| Embedder::new(arena, spec, 1)),
+            body: arena.phase(|arena| Body {
+                blocks: scoring_blocks(arena, device, spec),
+                rope: RopeTables::new(arena, spec, longest as u64),
+                activations: Activations::new(arena, spec, batch),
+                scratch: SharedPrefixes::plan_scratch(arena, spec, batch),
+            }),
+            top: arena.phase(|arena| Top {
+                head: Head::new(arena, spec),
+                picked: arena.matrix(DType::F32, slice, hidden),
+                normed: arena.matrix(DType::Bf16, slice, hidden),
+                logits: Head::plan_logits(arena, spec, DType::F32, slice),
+                words: [(); 5].map(|()| arena.matrix(DType::U32, slice, 1)),
+                losses: arena.matrix(DType::F32, slice, 1),
+                zeros: arena.matrix(DType::F32, slice, 1),
+            }),
+            batches,
+        })
+    }
+
+    /// What a model makes of each continuation.
+    pub fn run(&self, engine: &Engine, checkpoint: &Checkpoint, observer: &dyn Observer) -> Result<Vec<Likelihood>> {
+        let tokens: usize = self.batches.iter().map(|batch| batch.ids.len()).sum();
+        let mut progress = Progress::start(observer, "answering", tokens as u64 * self.spec.depth());
+        let (mut found, mut rest) =
+            (vec![Likelihood { log_probability: 0.0, is_greedy: true }; self.continuations], &self.batches[..]);
+        while !rest.is_empty() {
+            let mut used = 0;
+            let fits = |batch: &&Batch| {
+                used += batch.rows.len() as u64;
+                used <= self.residual.rows
+            };
+            let round;
+            (round, rest) = rest.split_at(rest.iter().take_while(fits).count());
+            self.run_blocks(engine, checkpoint, round, &mut progress)?;
+            self.top.head.load(engine, self.transfer, checkpoint)?;
+            let (mut targets, mut first) = (Vec::new(), 0);
+            for batch in round {
+                targets.extend(batch.targets.iter().map(|own| Target { row: first + own.row, ..*own }));
+                first += batch.ids.len() as u32;
+            }
+            for slice in targets.chunks(self.top.logits.rows as usize) {
+                self.top.score(engine, self.residual, slice, &mut found)?;
+                observer.stop_if_cancelled()?;
+            }
+        }
+        Ok(found)
+    }
+
+    /// Leaves the last block's output for the batches at the top of the residual stream, one after another.
+    fn run_blocks(&self, engine: &Engine, model: &Checkpoint, round: &[Batch], progress: &mut Progress) -> Result<()> {
+        let parts: [fn(&Batch) -> &Vec<u32>; 4] =
+            [|own| &own.ids, |own| &own.positions, |own| &own.places, |own| &own.rows];
+        for (column, part) in self.columns.into_iter().zip(parts) {
+            let words = Vec::from_iter(round.iter().flat_map(part).copied());
+            engine.upload(column.top(words.len() as u64), &words)?;
+        }
+        let ([ids, positions, places, rows], Body { blocks, rope, activations, scratch }) = (self.columns, &self.body);
+        let tokens = round.iter().map(|batch| batch.ids.len() as u64).sum();
+        self.embedder.load(engine, self.transfer, model)?;
+        self.embedder.look_up(engine, ids.top(tokens), positions.top(tokens), self.residual.top(tokens))?;
+        let pass = Pass::new(engine, self.spec, *rope, *activations)?;
+        for block in blocks {
+            block.load(engine, self.transfer, model)?;
+            let (mut own, mut windows) = (0..0, 0..0);
+            for batch in round {
+                own = own.end..own.end + batch.ids.len() as u64;
+                windows = windows.end..windows.end + batch.rows.len() as u64;
+                let [positions, places, residual] =
+                    [positions, places, self.residual].map(|all| all.rows_in(own.clone()));
+                let (rows, window) = (rows.rows_in(windows.clone()), batch.window as u32);
+                let prefixes = Some(SharedPrefixes { positions, rows, places, window, scratch: *scratch });
+                block.forward(&Pass { prefixes, ..pass }, residual)?;
+                progress.advance(residual.rows)?;
+            }
+        }
+        Ok(())
+    }
+}
+
+impl Top {
+    /// Adds some targets to their continuations' likelihoods.
+    fn score(&self, engine: &Engine, table: Matrix, slice: &[Target], found: &mut [Likelihood]) -> Result<()> {
+        let count = slice.len() as u64;
+        let [picks, targets, streams, tokens, shown] = self.words.map(|all| all.top(count));
+        let [out, normed, logits, losses, temperatures] =
+            [self.picked, self.normed, self.logits, self.losses, self.zeros].map(|all| all.top(count));
+        engine.upload(picks, &Vec::from_iter(slice.iter().map(|own| own.row)))?;
+        engine.upload(targets, &Vec::from_iter(slice.iter().map(|own| own.token)))?;
+        engine.run(GatherRows { table, picks, weights: Matrix::ABSENT, out, scale: 1.0, accumulate: false })?;
+        self.head.forward(engine, KernelPolicy::BatchInvariant, out, normed, logits)?;
+        engine.run(CrossEntropy { logits, targets, losses, gradient: Matrix::ABSENT })?;
+        engine.run(Fill { out: temperatures, value: 0.0 })?;
+        engine.run(Sample { logits, temperatures, streams, tokens, shown })?;
+        let (losses, likeliest) = (engine.fetch::<f32>(losses)?, engine.fetch::<u32>(shown)?);
+        for ((target, loss), token) in slice.iter().zip(losses).zip(likeliest) {
+            found[target.owner].log_probability -= f64::from(loss);
+            found[target.owner].is_greedy &= token == target.token;
+        }
+        Ok(())
+    }
+}
