@@ -71,9 +71,9 @@ pub use report::{ComparedModel, Comparison, Report, Sizes, Speeds};
 pub use stages::Storage;
 pub use tensors::{Accelerator, Coring, Ehap, Mask, Tensor};
 pub use types::{
-    Compensation, CoringSettings, CpuTier, DeviceChoice, Effort, EhapSettings, Embeddings, Error, Event, Format,
-    IndexOverrides, Level, MaskSearch, Method, Observer, Optimizer, Pattern, Plan, Precision, Quantization, Rank, Real,
-    Redistribution, Result, Score, Silent, Sparsity, Strategy, TuningSettings, WeightType,
+    Compensation, CoringSettings, CpuTier, DeviceChoice, Effort, EhapSettings, Embeddings, Error, Estimate, Event,
+    Format, IndexOverrides, Level, MaskSearch, Method, Observer, Optimizer, Pattern, Plan, Precision, Quantization,
+    Rank, Real, Redistribution, Result, Score, Silent, Sparsity, Strategy, TuningSettings, WeightType,
 };
 
 /// The inner layers, for this workspace's tests, benchmarks and bindings. They change without notice.

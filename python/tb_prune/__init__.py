@@ -1,10 +1,12 @@
 """Prunes and quantizes language models, and prunes any PyTorch module. Only what takes a module needs PyTorch."""
 
+from importlib import import_module, util
 from typing import TYPE_CHECKING, Any
 
 from ._arrays import PrunedLayer, TbFile, fisher_diagonal, fisher_scores, nm_mask, prune_layer, read_tb, write_tb
-from ._commands import convert, evaluate, generate, prune, quantize, recover, verify
+from ._commands import compare, convert, evaluate, generate, prune, quantize, recover, verify
 from ._native import VERSION
+from ._result import Result
 from .errors import DeviceError, Error, ModelError, NumericalError, OutputError, TextError, UsageError
 
 if TYPE_CHECKING:
@@ -23,9 +25,11 @@ __all__ = [
     "NumericalError",
     "OutputError",
     "PrunedLayer",
+    "Result",
     "TbFile",
     "TextError",
     "UsageError",
+    "compare",
     "convert",
     "evaluate",
     "fisher_diagonal",
@@ -49,11 +53,11 @@ _NEED_TORCH = {
     "prune_module": "_modules",
     "sparsify": "_loading",
 }
+if util.find_spec("torch") is not None:
+    __all__ += list(_NEED_TORCH)
 
 
 def __getattr__(name: str) -> Any:
-    from importlib import import_module, util
-
     if name not in _NEED_TORCH:
         raise AttributeError(f"module 'tb_prune' has no attribute {name!r}")
     if util.find_spec("torch") is None:

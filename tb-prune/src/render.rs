@@ -1,6 +1,8 @@
 //! Results as lines for people.
 
-use indicatif::{BinaryBytes, HumanCount};
+use std::time::Duration;
+
+use indicatif::{BinaryBytes, HumanCount, HumanDuration};
 use serde_json::Value;
 use tb_prune_host::{
     Benchmark, Comparison, Conversion, Diagnosis, Effort, Embeddings, Evaluation, Generation, Inspection, Method, Plan,
@@ -52,11 +54,16 @@ pub fn plan(plan: &Plan) -> Vec<String> {
 /// Such as `2:4 and int4`.
 fn target(plan: &Plan) -> String {
     let sparsity = (plan.sparsity != Sparsity::Dense).then(|| plan.sparsity.to_string());
-    Vec::from_iter(sparsity.into_iter().chain(plan.quantization.map(|own| own.weights.to_string()))).join(" and ")
+    let weights = plan.quantization.map(|own| format!("{}{}", own.size.map_or("", |_| "mostly "), own.weights));
+    Vec::from_iter(sparsity.into_iter().chain(weights)).join(" and ")
 }
 
-pub fn dry_run(_: &Plan) -> Vec<String> {
-    vec!["The job can run. Nothing was written.".into()]
+pub fn dry_run(plan: &Plan) -> Vec<String> {
+    let estimate = plan.estimate.map(|own| {
+        let time = HumanDuration(Duration::try_from_secs_f64(own.seconds.max(1.0)).unwrap_or(Duration::MAX / 2));
+        format!("It should take roughly {time}, and up to {} of disk.", BinaryBytes(own.disk_bytes))
+    });
+    estimate.into_iter().chain(["The job can run. Nothing was written.".into()]).collect()
 }
 
 pub fn report(report: &Report) -> Vec<String> {

@@ -1,7 +1,8 @@
-"""Opens report.html in Firefox, light and dark, narrow and wide. Needs firefox and geckodriver on the PATH."""
+"""Opens both pages in Firefox, light and dark, narrow and wide. Needs firefox and geckodriver on the PATH."""
 
 import argparse
 import base64
+import itertools
 import json
 import math
 import random
@@ -15,7 +16,8 @@ from pathlib import Path
 from typing import Any
 
 HOSTILE = '</p></title><img src=x onerror="alert(1)"><script>alert(1)</script> &amp; ' + "w" * 90
-SECTIONS = ["quality", "recipe", "errors", "tuning", "distillation", "completions", "time", "fallbacks", "command"]
+SECTIONS = "verdict quality recipe errors tuning distillation completions time fallbacks command"
+BUILT_IN = Path(__file__).resolve().parents[2] / "host/assets/tiny-llama"
 BLOCKS = 94
 FACTS = """
 const all = selector => [...document.querySelectorAll(selector)], root = document.documentElement;
@@ -32,7 +34,8 @@ return {
     colours: new Set(all(".map td[title]").map(cell => getComputedStyle(cell).backgroundColor)).size,
     curves: all(".plot path").filter(path => path.getBoundingClientRect().width > 100).length,
     said: all(".said").map(element => element.textContent),
-    command: document.querySelector("pre").textContent,
+    commands: all("pre").map(element => element.textContent),
+    dots: all(".plot circle").length,
     width: innerWidth,
     height: root.scrollHeight,
 };
@@ -99,6 +102,7 @@ def fill(report: dict[str, Any]) -> None:
     ] + [{"name": "distillation", "points": [[x * 4e5, 0.2 + 0.3 / (1 + x / 5)] for x in range(60)]}]
     report["completions"] = [{"prompt": "Once upon a time", "dense": "there was a cat.\nIt slept.", "pruned": HOSTILE}]
     report["fallbacks"] = [{"subject": subject, "message": HOSTILE} for subject in ["COLLAPSE", *kinds[:40]]]
+    report["verdict"] |= {"grade": "collapsed", "summary": f"This model has collapsed. {HOSTILE}", "command": HOSTILE}
     report["command"] += f" --include '{HOSTILE}'"
 
 
@@ -121,15 +125,31 @@ def make_pages(program: Path, folder: Path) -> None:
     subprocess.run([program, "-q", "convert", "large", "full", "--format", "hf"], cwd=folder, check=True)
 
 
-def check(facts: dict[str, Any], report: dict[str, Any], is_dark: bool, blocks: int) -> None:
+def check(facts: dict[str, Any], report: dict[str, Any], blocks: int) -> None:
     has_curves, has_completions = bool(report["curves"]), bool(report["completions"])
     shown = {"tuning": has_curves, "distillation": has_curves, "completions": has_completions}
-    assert facts["sections"] == [name for name in SECTIONS if shown.get(name, True)], facts
-    assert facts["foreign"] == 0 and facts["overflow"] == 0, facts
-    assert (facts["page"] < 0.5) == is_dark and abs(facts["page"] - facts["ink"]) > 0.7, facts
+    assert facts["sections"] == [name for name in SECTIONS.split() if shown.get(name, True)], facts
     assert facts["cells"] == 7 * blocks and facts["colours"] > 10 and facts["curves"] == len(report["curves"]), facts
     assert facts["said"] == [each[key] for each in report["completions"] for key in ("prompt", "dense", "pruned")]
-    assert facts["command"] == report["command"], facts
+    assert facts["commands"] == [report["verdict"]["command"], report["command"]], facts
+
+
+def compare(program: Path, folder: Path) -> dict[str, Any]:
+    """Writes `compare.html`, with markup in a prompt, a model's name and a task's, and gives its figures."""
+    name = "<i>" + "w" * 40
+    subprocess.run([program, "-q", "quantize", "--samples", "8", "--output", name], cwd=folder, check=True)
+    (folder / "prompts.txt").write_text(f"Once upon a time\n{HOSTILE[:68]}\n")
+    (folder / "<b>task.txt").write_text("Once upon a time\nThere was a cat\n")
+    flags = ["--prompts", "prompts.txt", "--tasks", "<b>task.txt", "--output", "compare.html", "--json"]
+    command: list[str | Path] = [program, "-q", "compare", BUILT_IN, "plain", name, *flags]
+    found: dict[str, Any] = json.loads(subprocess.check_output(command, cwd=folder))
+    return found
+
+
+def check_comparison(facts: dict[str, Any], found: dict[str, Any]) -> None:
+    assert facts["sections"] == ["figures", "plot", "verdicts", "answers"] and facts["dots"] == 3, facts
+    answers = zip(found["prompts"], *(model["answers"] for model in found["models"]), strict=True)
+    assert facts["said"] == [text for row in answers for text in row], facts
 
 
 def main() -> None:
@@ -140,16 +160,20 @@ def main() -> None:
     with tempfile.TemporaryDirectory() as temporary:
         folder = Path(temporary)
         make_pages(arguments.program.resolve(), folder)
+        comparison = compare(arguments.program.resolve(), folder)
         for scheme in ["light", "dark"]:
             with firefox(scheme == "dark") as session:
-                for name, blocks in [("plain", 4), ("full", BLOCKS)]:
-                    report = json.loads((folder / name / "report.json").read_text())
-                    for width in [360, 1280]:
-                        picture = arguments.screenshots and arguments.screenshots / f"{name}-{scheme}-{width}.png"
-                        facts = look(session, folder / name / "report.html", width, picture)
-                        assert facts["width"] == width, facts
-                        check(facts, report, scheme == "dark", blocks)
-                        print(f"ok: {name}, {scheme}, {width} px")
+                for name, width in itertools.product(["plain", "full", "compare"], [360, 1280]):
+                    picture = arguments.screenshots and arguments.screenshots / f"{name}-{scheme}-{width}.png"
+                    page = folder / ("compare.html" if name == "compare" else f"{name}/report.html")
+                    facts = look(session, page, width, picture)
+                    assert facts["width"] == width and facts["foreign"] == 0 and facts["overflow"] == 0, facts
+                    assert (facts["page"] < 0.5) == (scheme == "dark") and abs(facts["page"] - facts["ink"]) > 0.7
+                    if name == "compare":
+                        check_comparison(facts, comparison)
+                    else:
+                        check(facts, json.loads(page.with_suffix(".json").read_text()), BLOCKS if name == "full" else 4)
+                    print(f"ok: {name}, {scheme}, {width} px")
 
 
 if __name__ == "__main__":

@@ -9,6 +9,7 @@ mod examine;
 mod generate;
 mod golden;
 mod hub;
+mod judging;
 mod limits;
 mod models;
 mod numbers;
@@ -23,6 +24,7 @@ mod report;
 mod resume;
 #[cfg(all(unix, feature = "serve"))]
 mod serve;
+mod size;
 mod support;
 mod tensorbit;
 mod text;

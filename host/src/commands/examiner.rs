@@ -104,6 +104,7 @@ impl<'a> Examiner<'a> {
                 result: &name.to_string_lossy(),
                 is_pruned: layers().any(|own| own.pattern.or_else(|| pattern_in(model.checkpoint, own)).is_some()),
                 weights: layers().find_map(Tensor::grid).map(|grid| grid.weights),
+                size: None,
                 effort: None,
             };
             score.verdict = Some(Verdict::new(&evidence, &making));

@@ -30,11 +30,11 @@ pub fn recover(job: &Job, observer: &dyn Observer) -> Result<Report> {
     prune(&Job { method: Some(Method::Recover), ..job.clone() }, observer)
 }
 
-/// Checks a job's inputs and gives its plan, but computes and writes nothing.
+/// Checks a job's inputs and gives its plan, with an estimate of its time and disk. It writes nothing.
 pub fn plan(job: &Job, observer: &dyn Observer) -> Result<Plan> {
     in_pool(|| match job.mock_size {
         Some(count) => Ok(MockJob::plan(job, count, observer)?.plan),
-        None => with_plan(job, true, observer, |planned, _, _| Ok(planned.plan)),
+        None => with_plan(job, true, observer, |planned, engine, _| planned.estimated(engine)),
     })
 }
 
@@ -48,7 +48,8 @@ fn with_plan<T>(
     let mut journal = Journal::new(observer);
     let inputs = Inputs::open(job, is_dry_run, observer)?;
     let (mut engine, machine) = devices::open_for_job(job, observer)?;
-    let recipe = Recipe::new(job, &inputs, machine, &mut journal)?;
+    let mut recipe = Recipe::new(job, &inputs, machine, &mut journal)?;
+    recipe.fit_size((!is_dry_run).then_some(&mut engine), &mut journal)?;
     let planned = PlannedJob::new(&recipe, &mut journal)?;
     planned.check_output()?;
     observer.notify(Event::Planned(&planned.plan));

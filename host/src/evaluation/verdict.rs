@@ -85,6 +85,8 @@ pub struct Making<'a> {
     pub result: &'a str,
     pub is_pruned: bool,
     pub weights: Option<WeightType>,
+    /// The bytes of `--size`.
+    pub size: Option<u64>,
     pub effort: Option<Effort>,
 }
 
@@ -134,8 +136,19 @@ impl Making<'_> {
         let word = |name: &str| quoted(format!("{}{name}", if name.starts_with('-') { "./" } else { "" }).as_bytes());
         let (result, dense) = (word(self.result), self.dense.map(word));
         let flag = |name: &str| dense.as_ref().map_or(String::new(), |dense| format!(" --{name} {dense}"));
-        let quantize = |flags: &str| format!("tb-prune quantize{}{flags}", flag("model"));
-        let wider = if self.weights == Some(WeightType::Int3) { " --weights int4" } else { " --weights int8" };
+        let quantize = || format!("tb-prune quantize{}", flag("model"));
+        // The next result goes beside this one, as the same kind of file.
+        let (stem, end) = self.result.strip_suffix(".gguf").map_or((self.result, ""), |stem| (stem, ".gguf"));
+        let output = word(&format!("{}-next{end}", stem.trim_end_matches('/')));
+        let again = |flags: String| format!("{} {flags} --output {output}", quantize());
+        let [same, wider] = match (self.size, self.weights.unwrap_or(WeightType::Int4)) {
+            (Some(size), _) => [size, size.saturating_add(size / 5)].map(|size| format!("--size {size}")),
+            (_, WeightType::Iq4) if end.is_empty() => {
+                ["iq4 --format packed", "int8"].map(|own| format!("--weights {own}"))
+            }
+            (_, WeightType::Int3) => ["int3", "int4"].map(|own| format!("--weights {own}")),
+            (_, own) => [own, WeightType::Int8].map(|own| format!("--weights {own}")),
+        };
         let is_widest = matches!(self.weights, Some(WeightType::Int8 | WeightType::Fp8));
         match grade {
             Grade::Unmeasured => {
@@ -151,17 +164,12 @@ impl Making<'_> {
             _ if self.is_pruned => (
                 "Unless you need sparse arithmetic, quantize alone, which loses far less and is smaller. \
                  If you do, `tb-prune recover` wins some of the loss back.",
-                quantize(""),
+                quantize(),
             ),
-            Grade::Noticeable if self.effort == Some(Effort::Fast) => {
-                let weights = self.weights.map_or(String::new(), |own| format!(" --weights {own}"));
-                ("More effort wins some of it back, at the same size:", quantize(&(weights + " --effort max --force")))
+            _ if is_widest || grade == Grade::Noticeable && self.effort == Some(Effort::Fast) => {
+                ("More effort wins some of it back, at the same size:", again(same + " --effort max"))
             }
-            _ if is_widest => (
-                "This model is unusually sensitive to rounding, so let tuning repair it:",
-                quantize(" --weights int8 --effort max --force"),
-            ),
-            _ => ("Wider weights lose less:", quantize(wider)),
+            _ => ("Wider weights lose less:", again(wider)),
         }
     }
 }
@@ -196,14 +204,19 @@ mod tests {
         let verdict = |kl: f64, is_pruned, weights: &str| {
             let (weights, effort) = (weights.parse().ok(), Some(Effort::Balanced));
             let evidence = Evidence { kl: kl.is_finite().then_some((kl, kl)), has_collapsed: kl > 3.0, tasks: &[] };
-            let own =
-                Verdict::new(&evidence, &Making { dense: Some("-a b"), result: "$r", is_pruned, weights, effort });
+            let own = Verdict::new(
+                &evidence,
+                &Making { dense: Some("-a b"), result: "$r", is_pruned, weights, size: None, effort },
+            );
             (own.grade, own.command)
         };
         let quantize = |flags| format!("tb-prune quantize --model './-a b'{flags}");
         assert_eq!(verdict(0.6, true, ""), (Grade::Large, quantize("")));
-        assert_eq!(verdict(0.2, false, "int3"), (Grade::Noticeable, quantize(" --weights int4")));
-        assert_eq!(verdict(f64::INFINITY, false, "int4"), (Grade::Collapsed, quantize(" --weights int8")));
+        assert_eq!(verdict(0.2, false, "int3"), (Grade::Noticeable, quantize(" --weights int4 --output '$r-next'")));
+        assert_eq!(
+            verdict(f64::INFINITY, false, "int4"),
+            (Grade::Collapsed, quantize(" --weights int8 --output '$r-next'"))
+        );
         assert_eq!(verdict(f64::NAN, true, "").0, Grade::Unmeasured);
         let (grade, command) = verdict(0.001, false, "int8");
         assert!(grade == Grade::Lossless && command.starts_with("tb-prune compare './-a b' '$r' "));

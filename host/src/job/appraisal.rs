@@ -64,6 +64,7 @@ pub fn judge(report: &mut Report, Recipe { job, inputs, selection, .. }: &Recipe
         result: &plan.output,
         is_pruned: plan.sparsity != Sparsity::Dense || inputs.teacher.is_some() && selection.has_pruned_input,
         weights: plan.quantization.map(|own| own.weights),
+        size: job.size,
         effort: Some(plan.effort),
     };
     (report.verdict, report.gate) = (Some(Verdict::new(&evidence, &making)), Gate::judge(job.max_kl, report.kl));

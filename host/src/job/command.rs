@@ -18,6 +18,7 @@ impl Job {
             mock_size,
             sparsity,
             weights,
+            size,
             group_size,
             embeddings,
             positive_scales,
@@ -52,7 +53,7 @@ impl Job {
         let mut line = Line(format!("tb-prune{}", subcommand.map_or("", |own| own.1)));
         line.names("model", model).names("teacher", teacher).values("mock-size", mock_size);
         line.values("sparsity", subcommand.is_none().then_some(sparsity)).values("weights", weights);
-        line.values("group-size", group_size).values("embeddings", embeddings);
+        line.values("size", size).values("group-size", group_size).values("embeddings", embeddings);
         line.switch("positive-scales", *positive_scales);
         line.values("method", method.filter(|_| !self.recovers()))
             .values("effort", effort)

@@ -62,7 +62,23 @@ pub fn choose_grids<'a>(
     }
     let positive_scales = job.positive_scales || weights == WeightType::Fp8;
     let super_blocks = selection.quantized().any(|(_, grid)| grid.super_blocks);
-    Ok(Some(Quantization { weights, group_size, super_blocks, embeddings, positive_scales, method }))
+    Ok(Some(Quantization { weights, group_size, super_blocks, embeddings, positive_scales, method, size: None }))
+}
+
+/// A mix of types is named for the one that most weights have.
+pub fn describe_mix(usual: Quantization, size: u64, selection: &Selection) -> Quantization {
+    let layers = || selection.quantized().filter(|(tensor, _)| selection.contains(&tensor.name));
+    let count = |grid: &Grid| layers().filter(|(_, own)| own == grid).map(|(tensor, _)| tensor.count()).sum::<u64>();
+    let mut grids = Vec::new();
+    layers().for_each(|(_, grid)| grids.extend((!grids.contains(&grid)).then_some(grid)));
+    let commonest = grids.iter().copied().max_by_key(count);
+    Quantization {
+        weights: commonest.map_or(usual.weights, |grid| grid.weights),
+        group_size: commonest.map(|grid| grid.group_size),
+        super_blocks: grids.iter().any(|grid| grid.super_blocks),
+        size: Some(size),
+        ..usual
+    }
 }
 
 /// How a model's chosen layers are quantized already, if they are, going by the first of them.
@@ -77,6 +93,7 @@ pub fn found_quantization(checkpoint: &Checkpoint, selection: &Selection) -> Opt
         embeddings: if has_tables { Embeddings::Int8 } else { Embeddings::Keep },
         positive_scales: layers.all(|(tensor, _)| checkpoint.all_scales(tensor, |scale| scale >= 0.0)),
         method: Method::Recover,
+        size: None,
     })
 }
 

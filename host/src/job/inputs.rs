@@ -69,7 +69,7 @@ fn usual_format(job: &Job, source: &Source, checkpoint: &Checkpoint) -> Format {
         true if checkpoint.is_gguf() => Format::Gguf,
         true if checkpoint.has_packed_files() => Format::Packed,
         true if checkpoint.is_tensorbit() => Format::Tb,
-        false if is_lone_file(source) && job.quantizes() => Format::Packed,
+        false if job.size.is_some() || is_lone_file(source) && job.quantizes() => Format::Packed,
         false if is_lone_file(source) => Format::Tb,
         _ => Format::Hf,
     }

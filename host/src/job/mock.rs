@@ -69,6 +69,7 @@ impl<'a> MockJob<'a> {
             calibration_tokens: 0,
             held_out_tokens: 0,
             peak_device_bytes: 0,
+            estimate: None,
         };
         observer.notify(Event::Planned(&plan));
         Ok(Self { plan, job, target, destination, journal })

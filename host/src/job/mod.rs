@@ -7,6 +7,7 @@ mod settings;
 
 mod command;
 mod guard;
+mod knapsack;
 mod machine;
 mod output;
 mod resume;
@@ -17,10 +18,12 @@ mod inputs;
 mod mock;
 
 mod grids;
+mod sizing;
 mod teacher;
 
 mod recipe;
 
+mod estimate;
 mod text;
 
 mod own_text;

@@ -63,7 +63,8 @@ fn usual_name(job: &Job, format: Format, source: &Source) -> String {
         return format!("{}-recovered", of_file.map_or(source.stem.as_str().into(), |stem| stem.to_string_lossy()));
     }
     let sparsity = (!job.only_quantizes()).then(|| job.sparsity.to_string().replace(':', "of"));
-    let words = [Some(source.stem.clone()), sparsity, job.weight_type(format).map(|own| own.to_string())];
+    let weights = job.size.map(|_| "mixed".into()).or(job.weight_type(format).map(|own| own.to_string()));
+    let words = [Some(source.stem.clone()), sparsity, weights];
     Vec::from_iter(words.into_iter().flatten()).join("-")
 }
 

@@ -3,6 +3,7 @@
 use std::path::{Path, PathBuf};
 
 use super::appraisal::{self, Appraisal};
+use super::estimate::estimate;
 use super::guard::Guard;
 use super::layout::Layout;
 use super::own_text;
@@ -50,6 +51,11 @@ impl<'a> PlannedJob<'a> {
     /// Fails if the device or the host has too little memory for the job.
     pub fn check_memory(&self, engine: &Engine) -> Result<()> {
         self.layout.check_device(engine).and_then(|()| self.layout.check_host(self.recipe, &self.text))
+    }
+
+    /// The plan, with an estimate of its time and disk.
+    pub fn estimated(self, engine: &mut Engine) -> Result<Plan> {
+        Ok(Plan { estimate: Some(estimate(self.recipe, &self.plan, engine)?), ..self.plan })
     }
 
     /// Fails if the output is taken by more than may be replaced, unless that is this job's own finished result.
@@ -287,5 +293,6 @@ fn describe(recipe: &Recipe, text: &Text, peak_device_bytes: u64) -> Plan {
         calibration_tokens: if recipe.text_need() > TextNeed::None { sizes.calibration.tokens } else { 0 },
         held_out_tokens: sizes.held_out.tokens,
         peak_device_bytes,
+        estimate: None,
     }
 }

@@ -1,16 +1,18 @@
 //! From what a job asks for to what will be done: its defaults, the tensors to change and the list of stages.
 
-use super::grids::{choose_grids, found_quantization};
+use super::grids::{choose_grids, describe_mix, found_quantization};
 use super::inputs::{Inputs, is_lone_file};
 use super::machine::Machine;
 use super::settings::Job;
+use super::sizing::Sizing;
 use super::teacher::{note_missing_teacher, teacher};
 use super::validate::{ONLY_ADAM_ROUNDS, validate};
+use crate::device::Engine;
 use crate::formats::Tensor;
 use crate::journal::Journal;
 use crate::model::{Model, OperatorSpec};
 use crate::stages::{Distil, Prune, Quantize, Selection, Stage, Start, TextNeed, Tune, note_losses};
-use crate::types::{Effort, Method, Optimizer, Quantization, Result, Sparsity, TuningSettings, require};
+use crate::types::{Effort, Error, Method, Optimizer, Quantization, Result, Sparsity, TuningSettings, require};
 
 /// What a job will do, with every default resolved.
 pub struct Recipe<'a> {
@@ -67,8 +69,7 @@ impl<'a> Recipe<'a> {
         let rounder = if model.is_some() && method != Method::Rtn { Method::Gptq } else { Method::Rtn };
         let quantization = choose_grids(job, inputs, model.as_ref(), rounder, &mut selection, journal)?;
         job.storage.check(inputs.output.format, &inputs.checkpoint, |tensor| selection.grid(&tensor.name))?;
-        let quantize =
-            quantization.map(|quantization| Quantize { quantization, weights_sinks: job.method != Some(Method::Gptq) });
+        let quantize = quantization.map(|own| quantize_stage(job, own, &selection));
         let stages = stages(prune, quantize, tuning, effort);
         let recipe =
             Self { job, inputs, machine, model, selection, prune, quantization, method, effort, tuning, stages };
@@ -114,6 +115,19 @@ impl<'a> Recipe<'a> {
         Ok(recipe.opened(journal))
     }
 
+    /// With `--size`, gives each projection a type of its own. A dry run has no engine to measure them on.
+    pub fn fit_size(&mut self, engine: Option<&mut Engine>, journal: &mut Journal) -> Result<()> {
+        let Some((size, usual)) = self.job.size.zip(self.quantization) else { return Ok(()) };
+        let why = "--size needs a model that tb-prune can run, to measure its layers; choose --weights instead";
+        let model = self.model.as_ref().ok_or_else(|| Error::Usage(why.into()))?;
+        Sizing { job: self.job, inputs: self.inputs, model, selection: &mut self.selection }
+            .fit(size, engine, journal)?;
+        let quantization = *self.quantization.insert(describe_mix(usual, size, &self.selection));
+        self.stages =
+            stages(None, Some(quantize_stage(self.job, quantization, &self.selection)), self.tuning, self.effort);
+        Ok(())
+    }
+
     fn opened(self, journal: &mut Journal) -> Self {
         note_losses(&self.inputs.checkpoint, self.inputs.output.format, journal);
         journal.count_repeats();
@@ -125,6 +139,12 @@ impl<'a> Recipe<'a> {
     pub fn text_need(&self) -> TextNeed {
         self.stages.iter().map(|stage| stage.info().text).fold(TextNeed::None, Ord::max)
     }
+}
+
+fn quantize_stage(job: &Job, quantization: Quantization, selection: &Selection) -> Quantize {
+    let grids = format!("{:?}", Vec::from_iter(selection.quantized().map(|(_, grid)| grid)));
+    let mix = quantization.size.map(|_| xxhash_rust::xxh3::xxh3_64(grids.as_bytes()));
+    Quantize { quantization, weights_sinks: job.method != Some(Method::Gptq), mix }
 }
 
 fn boxed(stage: impl Stage + 'static) -> Box<dyn Stage> {

@@ -23,6 +23,9 @@ pub struct Job {
     pub sparsity: Sparsity,
     /// The type to quantize to. If nothing is pruned, it is int4 by default, or iq4 for a GGUF output.
     pub weights: Option<WeightType>,
+    /// In place of `weights`, when nothing is pruned: the most bytes in the result's files of weights. Each layer then
+    /// gets a type of its own, and the format is `packed` or `gguf`.
+    pub size: Option<u64>,
     /// The inputs that share a scale: 32, 64 or 128. By default 64, or 32 for iq4, for GGUF, or if a layer needs it.
     pub group_size: Option<u64>,
     /// What quantization does with the token table and the LM head: by default int8 in `packed` and `gguf`.

@@ -128,6 +128,15 @@ fn validate_teacher(job: &Job) -> Result<()> {
 fn validate_quantization(job: &Job) -> Result<()> {
     let rounds = |method| matches!(method, Method::Gptq | Method::Rtn);
     require(&[
+        (job.size.is_none() || job.only_quantizes(), "only `tb-prune quantize` takes --size"),
+        (
+            job.size.is_none() || job.weights.is_none() && job.group_size.is_none(),
+            "--size chooses each layer's type; leave out --weights and --group-size",
+        ),
+        (
+            job.size.is_none() || !matches!(job.format, Some(Format::Hf | Format::Tb)),
+            "--size mixes types, which only the formats packed and gguf hold; choose one of them",
+        ),
         (job.quantizes() || !job.sets_grid(), "--group-size, --embeddings and --positive-scales need --weights"),
         (!job.only_quantizes() || job.method.is_none_or(rounds), "the --method of `quantize` is gptq or rtn"),
         (

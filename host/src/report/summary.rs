@@ -11,7 +11,10 @@ impl Report {
         let model = self.hub_model.as_ref().or(self.plan.teacher.as_ref()).unwrap_or(&self.plan.model);
         let name = model.rsplit(['/', '\\']).find(|word| !word.is_empty()).unwrap_or(model);
         let pruned = self.is_pruned().then(|| format!("pruned to {}", self.plan.sparsity));
-        let quantized = self.plan.quantization.map(|own| format!("quantized to {}", own.weights));
+        let quantized = self
+            .plan
+            .quantization
+            .map(|own| format!("quantized to {}{}", own.size.map_or("", |_| "mostly "), own.weights));
         format!("{name} {}", Vec::from_iter(pruned.into_iter().chain(quantized)).join(" and "))
     }
 

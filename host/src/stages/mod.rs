@@ -17,6 +17,7 @@ mod distil;
 mod export;
 mod prune;
 mod quantize;
+mod rounding_loss;
 mod start;
 mod tune;
 
@@ -25,6 +26,7 @@ pub use distil::Distil;
 pub use export::{Storage, format_of_output, note_losses};
 pub use prune::Prune;
 pub use quantize::Quantize;
+pub use rounding_loss::RoundingLoss;
 pub use selection::Selection;
 pub use stage::{Stage, StageInfo, StageInputs, StagePlan, TextNeed};
 pub use start::Start;

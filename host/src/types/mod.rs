@@ -16,7 +16,7 @@ pub use choices::*;
 pub use error::{Error, Result};
 pub use observer::{Event, Observer, Progress, Silent};
 pub use pattern::Pattern;
-pub use plan::Plan;
+pub use plan::{Estimate, Plan};
 pub use quantization::{Grid, Quantization};
 pub use rank::Rank;
 pub use real::Real;

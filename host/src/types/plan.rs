@@ -62,6 +62,19 @@ pub struct Plan {
     pub held_out_tokens: u64,
     /// The size of the arena, which is all that the job allocates on the device.
     pub peak_device_bytes: u64,
+    /// Only a dry run has one.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub estimate: Option<Estimate>,
+}
+
+/// What a job is likely to take.
+#[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
+#[non_exhaustive]
+pub struct Estimate {
+    /// A rough time, without downloads, tasks or the measuring of `--size`.
+    pub seconds: f64,
+    /// The most that its drafts, snapshots and result take on the disk at once.
+    pub disk_bytes: u64,
 }
 
 fn one() -> u32 {

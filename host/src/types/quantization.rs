@@ -23,11 +23,15 @@ pub struct Quantization {
     pub positive_scales: bool,
     /// How the weights are rounded: `gptq` or `rtn`.
     pub method: Method,
+    /// The bytes of `--size`. The layers then have different types, and `weights` is the commonest.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub size: Option<u64>,
 }
 
 impl fmt::Display for Quantization {
     fn fmt(&self, formatter: &mut fmt::Formatter<'_>) -> fmt::Result {
         match self.group_size {
+            _ if self.size.is_some() => write!(formatter, "a mix of types, mostly {}", self.weights),
             _ if self.super_blocks => write!(formatter, "{} in super-blocks where they fit", self.weights),
             Some(size) => write!(formatter, "{} in groups of {size}", self.weights),
             None => write!(formatter, "{} with a scale for each row", self.weights),

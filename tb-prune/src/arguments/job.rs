@@ -138,7 +138,7 @@ struct TuningFlags {
 }
 
 /// A number with a unit: `GB` is 10^9 bytes, and `GiB` or `G` 2^30.
-fn bytes(text: &str) -> std::result::Result<u64, &'static str> {
+pub fn bytes(text: &str) -> std::result::Result<u64, &'static str> {
     let text = text.to_ascii_lowercase();
     let (number, unit) = text.split_at(text.find(char::is_alphabetic).unwrap_or(text.len()));
     let scale = (0..).zip(["", "k", "m", "g", "t"]).find_map(|(power, prefix)| match unit.strip_prefix(prefix)? {

@@ -34,6 +34,9 @@ pub struct Quantize {
     /// gptq, or rtn, which needs no text [default: gptq]
     #[arg(long)]
     method: Option<Method>,
+    /// Choose each layer's type so that the weights' file is at most this large, such as 900MB; for packed and gguf
+    #[arg(long, value_name = "SIZE", value_parser = super::job::bytes)]
+    size: Option<u64>,
     #[command(flatten)]
     pub shared: JobFlags,
 }
@@ -125,6 +128,7 @@ impl From<Quantize> for Job {
     fn from(flags: Quantize) -> Self {
         let mut job = Self::from(flags.shared);
         job.sparsity = Sparsity::Dense;
+        job.size = flags.size;
         job.method = flags.method;
         job
     }

@@ -15,7 +15,7 @@ pub use container::Entry;
 pub use placement::{Placement, RowOrder};
 pub(super) use reader::{Contents, GgufParts, read};
 pub use vocabulary::Vocabulary;
-pub use writer::{Description, write};
+pub use writer::{Description, file_bytes, tensor_bytes, write};
 
 /// The version of our own keys. Those of llama.cpp follow GGUF's version 3.
 const VERSION: u32 = 1;

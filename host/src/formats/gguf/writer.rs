@@ -36,14 +36,26 @@ struct Target {
     count: u64,
 }
 
-/// Writes the file. Floats that need not be f32 keep their types, unless a precision is given.
-pub fn write(source: &Checkpoint, description: &Description, precision: Option<Precision>, path: &Path) -> Result<()> {
+/// All of a file but its tensors' bytes.
+struct Outline<'a> {
+    tensors: Vec<(&'a Tensor, Placed, GgmlType)>,
+    records: Vec<Record>,
+    header: Vec<u8>,
+    data_bytes: u64,
+}
+
+fn outline<'a>(
+    source: &'a Checkpoint,
+    description: &Description,
+    precision: Option<Precision>,
+    grid_of: impl Fn(&Tensor) -> Option<Grid>,
+) -> Result<Outline<'a>> {
     let mut tensors = Vec::new();
     for placement in &description.placements {
         let tensor = source.require(&placement.name)?;
         let dtype = precision.or(tensor.precision()).unwrap_or(Precision::F32);
         let (placement, shape) = (placement.clone(), tensor.shape.clone());
-        let placed = Placed { placement, shape, dtype, transposed: tensor.is_transposed, grid: tensor.grid() };
+        let placed = Placed { placement, shape, dtype, transposed: tensor.is_transposed, grid: grid_of(tensor) };
         let kind = placed.kind().ok_or_else(|| {
             Error::Model(format!("GGUF has no type that holds {}; choose --format packed", tensor.name))
         })?;
@@ -65,8 +77,28 @@ pub fn write(source: &Checkpoint, description: &Description, precision: Option<P
             metadata.push((format!("{FILE_PREFIX}{name}"), Entry::Bytes(gzip(&bytes)?)));
         }
     }
+    Ok(Outline { header: header(&metadata, &records), tensors, records, data_bytes })
+}
 
-    let (header, mut file) = (header(&metadata, &records), File::create(path).map_err(cannot_write(path))?);
+/// The size that the file would have with its tensors on these grids.
+pub fn file_bytes(
+    source: &Checkpoint,
+    description: &Description,
+    precision: Option<Precision>,
+    grid_of: impl Fn(&Tensor) -> Option<Grid>,
+) -> Result<u64> {
+    outline(source, description, precision, grid_of).map(|own| own.header.len() as u64 + own.data_bytes)
+}
+
+/// The bytes of one tensor on a grid, if GGUF has a type for that.
+pub fn tensor_bytes(tensor: &Tensor, grid: Grid) -> Option<u64> {
+    GgmlType::of(Some(grid), Precision::F32).map(|kind| kind.bytes(tensor.count()))
+}
+
+/// Writes the file. Floats that need not be f32 keep their types, unless a precision is given.
+pub fn write(source: &Checkpoint, description: &Description, precision: Option<Precision>, path: &Path) -> Result<()> {
+    let Outline { tensors, records, header, data_bytes } = outline(source, description, precision, Tensor::grid)?;
+    let mut file = File::create(path).map_err(cannot_write(path))?;
     file.write_all(&header)
         .and_then(|()| file.set_len(header.len() as u64 + data_bytes))
         .map_err(cannot_write(path))?;

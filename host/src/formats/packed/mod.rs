@@ -8,6 +8,7 @@ use std::path::Path;
 
 use safetensors::Dtype;
 use serde::{Deserialize, Serialize};
+use serde_json::{Value, json};
 
 pub use self::layout::Layout;
 use super::copy::{convert, exact_scales, plain_bytes, write_index, write_side_files};
@@ -61,7 +62,17 @@ pub struct Packing<'a> {
 impl<'a> Packing<'a> {
     /// The smallest way to store a tensor that has this pattern.
     pub fn smallest(tensor: &'a Tensor, precision: Option<Precision>, pattern: Option<Pattern>) -> Self {
-        let with = |pattern| Self { tensor, precision, pattern, grid: tensor.grid() };
+        Self::smallest_on(tensor.grid(), tensor, precision, pattern)
+    }
+
+    /// The same for a tensor that is yet to be put on its grid.
+    pub fn smallest_on(
+        grid: Option<Grid>,
+        tensor: &'a Tensor,
+        precision: Option<Precision>,
+        pattern: Option<Pattern>,
+    ) -> Self {
+        let with = |pattern| Self { tensor, precision, pattern, grid };
         with(pattern.filter(|_| with(pattern).bytes() < with(None).bytes()))
     }
 
@@ -126,7 +137,7 @@ pub(super) fn describe(packings: &[Packing]) -> (String, String) {
     };
     let tensors = packings.iter().filter(|own| own.pattern.is_some() || own.grid.is_some()).map(entry).collect();
     let version = if packings.iter().any(|own| own.grid.is_some()) { VERSION } else { 1 };
-    (KEY.into(), serde_json::json!(Description { version, tensors }).to_string())
+    (KEY.into(), json!(Description { version, tensors }).to_string())
 }
 
 /// If a shard is packed, gives the tensors that its own stand for, and makes it describe their plain copy.
@@ -180,6 +191,21 @@ fn join(name: String, entry: Entry, parts: &mut HashMap<String, Tensor>, file: &
         return Err(format!("the indices of {} do not rise within their groups", tensor.name));
     }
     Ok(tensor)
+}
+
+/// A close upper bound of the bytes of the shards that would hold a checkpoint's tensors, stored in these ways.
+pub fn file_bytes(source: &Checkpoint, all: &[Packing]) -> u64 {
+    let shard_bytes = |(number, shard): (usize, &Shard)| {
+        let packings = Vec::from_iter(all.iter().filter(|own| own.tensor.shard == number).copied());
+        let (mut metadata, data) = (shard.metadata.clone(), packings.iter().map(Packing::bytes).sum::<u64>());
+        metadata.extend([describe(&packings)]);
+        let entry =
+            |(name, dtype, shape)| (name, json!({ "dtype": dtype, "shape": shape, "data_offsets": [data, data] }));
+        let entries = packings.iter().flat_map(Packing::parts).map(entry);
+        let header = Value::from_iter(entries.chain([("__metadata__".into(), json!(metadata))]));
+        8 + (header.to_string().len() as u64).next_multiple_of(8) + data
+    };
+    source.shards.iter().enumerate().map(shard_bytes).sum()
 }
 
 /// Fills a folder with the shards of a checkpoint, and gives the number of tensors that were packed. `pattern_of`

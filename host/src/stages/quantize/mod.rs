@@ -24,6 +24,9 @@ pub struct Quantize {
     pub quantization: Quantization,
     /// Whether attention sinks count for more than other tokens, which the published GPTQ does not do.
     pub weights_sinks: bool,
+    /// A hash of the layers' types if they were measured for `--size`, so that no other mix is resumed.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub mix: Option<u64>,
 }
 
 struct QuantizePlan<'a> {
