@@ -51,7 +51,7 @@ fn tuning_works_at_other_patterns_with_sgd_and_leaves_excluded_layers_alone() {
     let sandbox = Sandbox::new();
     for flags in ["--sparsity 3:8", "--optimizer sgd", "--sparsity 1:4 --epochs 2"] {
         let report = sandbox.json(&format!(
-            "--model tiny --calibration text.jsonl --samples 64 --seq-len 64 --effort balanced {flags} --exclude {QUERY} --output out --force"
+            "--model tiny --calibration text.jsonl --samples 32 --seq-len 128 --effort balanced {flags} --exclude {QUERY} --output out --force"
         ));
         let [fast, tuned] = [0, 1].map(|stage| number(&report["stages"][stage]["perplexity"]));
         assert!(tuned < fast && report["pruned_perplexity"] == tuned, "{flags}: {fast} {tuned}");

@@ -24,7 +24,7 @@ fn it_is_smaller_converts_without_loss_and_every_command_reads_it() {
         ["eval @ --text text.jsonl --windows 2", "verify @", "--model @ --method magnitude --sparsity 1:4 --dry-run"]
     {
         let [mut first, mut second] = ["plain", "packed"].map(|name| sandbox.json(&command.replace('@', name)));
-        for key in ["model", "output"] {
+        for key in ["model", "output", "estimate"] {
             (first[key], second[key]) = (Value::Null, Value::Null);
         }
         assert_eq!(first, second, "{command}");

@@ -59,7 +59,9 @@ fn the_output_keeps_names_types_and_all_that_is_not_pruned() {
 #[test]
 fn magnitude_keeps_the_largest_weights_as_they_are_and_needs_no_text() {
     let sandbox = Sandbox::new();
-    assert!(sandbox.json("--model tiny --method magnitude")["pruned_perplexity"].is_null());
+    assert_eq!(sandbox.json("--model tiny --method magnitude")["calibration_tokens"], 0);
+    let cramped = sandbox.json("--model tiny --method magnitude --max-memory 20MB --output cramped");
+    assert!(cramped["pruned_perplexity"].is_null() && cramped["verdict"]["grade"] == "unmeasured");
     let [dense, pruned] =
         ["tiny", "tiny-2of4"].map(|folder| sandbox.tensors(&format!("{folder}/model.safetensors"))[QUERY].values());
     for (dense, pruned) in dense.chunks(4).zip(pruned.chunks(4)) {
@@ -133,7 +135,7 @@ fn a_dry_run_plans_the_real_run_and_writes_nothing() {
     assert_eq!(sandbox.list("."), ["text.jsonl", "tiny"]);
     let report = sandbox.json(&format!("{QUICK} --output deep/out"));
     assert_eq!(plan["calibration_tokens"], 512);
-    assert!(plan.as_object().unwrap().iter().all(|(key, value)| report[key] == *value));
+    assert!(plan.as_object().unwrap().iter().all(|(key, value)| report[key] == *value || key == "estimate"));
 }
 
 #[test]

@@ -4,7 +4,7 @@ use serde_json::{Value, json};
 
 use crate::support::*;
 
-const MORE_TEXT: &str = "--model tiny --calibration text.jsonl --samples 48 --seq-len 64";
+const MORE_TEXT: &str = "--model tiny --calibration text.jsonl --samples 32 --seq-len 128";
 
 /// The values of one tensor of a result.
 fn expanded(sandbox: &Sandbox, result: &str, name: &str) -> Vec<f32> {
@@ -46,7 +46,7 @@ fn more_bits_and_more_effort_lose_less() {
         ["int8", "fp8", "iq4", "int4", "int3"].map(|weights| number(&run(&format!("--weights {weights}"))["kl"]));
     assert!(by_type.is_sorted(), "{by_type:?}");
     // With less text, chance moves a method's figure by a factor of two.
-    let int3 = "--weights int3 --samples 128 --seq-len 128";
+    let int3 = "--weights int3 --samples 64 --seq-len 256";
     let nearest = number(&run(&format!("{int3} --method rtn"))["kl"]);
     let by_effort = divergences(&run(&format!("{int3} --effort max --epochs 2 --distill-tokens 30000")));
     assert!(

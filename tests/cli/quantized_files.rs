@@ -56,7 +56,7 @@ fn widen(sandbox: &Sandbox, width: usize) {
 fn gguf_has_super_blocks_where_the_width_allows_and_training_stays_on_them() {
     let sandbox = Sandbox::new();
     widen(&sandbox, 256);
-    let job = "quantize --model tiny --calibration text.jsonl --samples 48 --seq-len 64 --output one.gguf --force";
+    let job = "quantize --model tiny --calibration text.jsonl --samples 32 --seq-len 256 --output one.gguf --force";
     let bytes_of = |name: &str| {
         let tensors = sandbox.json("inspect one.gguf")["tensors"].clone();
         tensors.as_array().unwrap().iter().find(|own| own["name"] == name).unwrap()["stored_bytes"].clone()
@@ -86,7 +86,7 @@ fn tensors_that_are_read_in_several_runs_are_tuned_written_and_run_whole() {
     widen(&sandbox, 33_280);
     let layers = "--include *.1.mlp.*";
     let tuned = "quantize --method rtn --weights int3 --effort balanced --epochs 2 --output tuned";
-    assert_eq!(sandbox.json(&format!("{tuned} {QUICK} {layers}"))["applied_effort"], "balanced");
+    assert_eq!(sandbox.json(&format!("{tuned} {QUICK} --seq-len 128 {layers}"))["applied_effort"], "balanced");
     sandbox.succeed(&format!("--model tiny --method magnitude --output sparse {layers}"));
     sandbox.succeed(&format!("quantize --model sparse --method rtn --format packed --output both {layers}"));
     for result in ["tuned", "both"] {

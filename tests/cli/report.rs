@@ -59,11 +59,13 @@ fn the_command_repeats_the_run_in_a_shell_whatever_the_names() {
         let result = || {
             let mut report: Value = serde_json::from_slice(&sandbox.read("out/report.json")).unwrap();
             report["seconds"].take();
+            report["tokens_per_second"].take();
             (report, sandbox.read("out/model.safetensors"))
         };
         let (first, names, card) = (result(), sandbox.list("out"), text(&sandbox, "out/README.md"));
         let command = first.0["command"].as_str().unwrap();
         let prose = card.strip_suffix(&format!("````sh\n{command}\n````\n")).unwrap();
+        let prose = prose.replace(&format!("````sh\n{}\n````", first.0["verdict"]["command"].as_str().unwrap()), "");
         assert!(["<img", "[a]", "`"].iter().all(|markup| !prose.contains(markup)), "{prose}");
         assert!(!text(&sandbox, "out/report.html").contains("<img"));
 

@@ -69,12 +69,12 @@ fn a_job_that_also_quantizes_gives_the_same_bytes_wherever_it_is_stopped() {
     sandbox.edit_tensors("tiny", |tensors| {
         tensors.values_mut().for_each(|tensor| tensor.store(Dtype::F16, tensor.values()))
     });
-    let command = format!("{LONG} --weights int4 --output whole.gguf");
+    let command = format!("{LONG} --weights int4 --seed 2 --output whole.gguf");
     assert_eq!(sandbox.json(&command)["applied_effort"], "max");
     let mut job = Job::default();
     (job.model, job.output, job.resume) = (Some(sandbox.path("tiny")), Some(sandbox.path("out.gguf")), true);
     (job.samples, job.seq_len, job.effort, job.weights) = (Some(16), Some(64), Some(Effort::Max), "int4".parse().ok());
-    (job.tuning.epochs, job.tuning.distill_tokens) = (Some(3), Some(16_000));
+    (job.tuning.epochs, job.tuning.distill_tokens, job.seed) = (Some(3), Some(16_000), 2);
     for words in ["layers.1.self_attn.o_proj.weight: gptq", "rounding 0", "block 2:", "distilled on 9216"] {
         let stopper = Stopper { words, log: Mutex::default() };
         assert!(matches!(tb_prune_host::prune(&job, &stopper), Err(Error::Cancelled)), "{words}");

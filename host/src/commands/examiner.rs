@@ -97,7 +97,8 @@ impl<'a> Examiner<'a> {
         if let Some((((dense, _), _), dense_perplexity)) = self.reference.as_ref().zip(score.reference_perplexity) {
             let broken = broken_share([&score.window_divergences[..]].into_iter());
             let has_collapsed = has_collapsed(score.perplexity / dense_perplexity, broken);
-            let evidence = Evidence { kl: score.kl_divergence.zip(score.kl_p99), has_collapsed, tasks: &task_scores };
+            let evidence =
+                Evidence { kl: score.kl_divergence, kl_p99: score.kl_p99, has_collapsed, tasks: &task_scores };
             let layers = || model.checkpoint.tensors().iter().filter(|own| own.is_block_linear());
             let making = Making {
                 dense: Some(&dense.to_string_lossy()),

@@ -72,8 +72,10 @@ pub struct Verdict {
 
 /// What a verdict rests on.
 pub struct Evidence<'a> {
-    /// The mean KL divergence and its 99th percentile, if they were measured and are finite.
-    pub kl: Option<(f64, f64)>,
+    /// The mean KL divergence, if it was measured and is finite.
+    pub kl: Option<f64>,
+    /// A stage that version 0.3 scored has none.
+    pub kl_p99: Option<f64>,
     pub has_collapsed: bool,
     pub tasks: &'a [TaskScore],
 }
@@ -92,15 +94,14 @@ pub struct Making<'a> {
 
 impl Verdict {
     pub(crate) fn new(evidence: &Evidence, making: &Making) -> Self {
-        let graded = evidence.kl.and_then(|(kl, _)| GRADES.into_iter().find(|&(bound, ..)| kl < bound));
+        let graded = evidence.kl.and_then(|kl| GRADES.into_iter().find(|&(bound, ..)| kl < bound));
         let (grade, expected) = match graded {
             _ if evidence.has_collapsed => (Grade::Collapsed, "Do not ship it."),
             Some((_, grade, expected)) => (grade, expected),
             None => (Grade::Unmeasured, "It was not scored on any text."),
         };
-        let kl = evidence.kl.map(|(mean, p99)| {
-            format!("Its KL divergence from the dense model is {mean:.4}, with a 99th percentile of {p99:.3}.")
-        });
+        let tail = evidence.kl_p99.map_or(String::new(), |p99| format!(", with a 99th percentile of {p99:.3}"));
+        let kl = evidence.kl.map(|mean| format!("Its KL divergence from the dense model is {mean:.4}{tail}."));
         let measured = about_tasks(evidence.tasks);
         let expected = (measured.is_none() || graded.is_none() || evidence.has_collapsed).then(|| expected.into());
         let sentences = [Some(format!("{}.", grade.headline())), kl, measured, expected];
@@ -203,7 +204,8 @@ mod tests {
     fn the_advice_follows_the_grade_and_names_stay_words() {
         let verdict = |kl: f64, is_pruned, weights: &str| {
             let (weights, effort) = (weights.parse().ok(), Some(Effort::Balanced));
-            let evidence = Evidence { kl: kl.is_finite().then_some((kl, kl)), has_collapsed: kl > 3.0, tasks: &[] };
+            let evidence =
+                Evidence { kl: kl.is_finite().then_some(kl), kl_p99: None, has_collapsed: kl > 3.0, tasks: &[] };
             let own = Verdict::new(
                 &evidence,
                 &Making { dense: Some("-a b"), result: "$r", is_pruned, weights, size: None, effort },

@@ -54,7 +54,8 @@ impl Appraisal<'_> {
 /// Adds the verdict and the gate's outcome to a report that has its scores.
 pub fn judge(report: &mut Report, Recipe { job, inputs, selection, .. }: &Recipe) {
     let evidence = Evidence {
-        kl: report.kl.zip(report.kl_p99),
+        kl: report.kl,
+        kl_p99: report.kl_p99,
         has_collapsed: report.collapse().is_some(),
         tasks: &report.task_scores,
     };
@@ -67,5 +68,9 @@ pub fn judge(report: &mut Report, Recipe { job, inputs, selection, .. }: &Recipe
         size: job.size,
         effort: Some(plan.effort),
     };
-    (report.verdict, report.gate) = (Some(Verdict::new(&evidence, &making)), Gate::judge(job.max_kl, report.kl));
+    let mut verdict = Verdict::new(&evidence, &making);
+    if selection.has_pruned_input && inputs.teacher.is_none() {
+        verdict.summary += " The source stood for the dense model, so what its own pruning lost is not counted.";
+    }
+    (report.verdict, report.gate) = (Some(verdict), Gate::judge(job.max_kl, report.kl));
 }

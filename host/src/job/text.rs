@@ -2,7 +2,7 @@
 
 use super::recipe::Recipe;
 use super::resume::ResumeState;
-use crate::calibration::{OwnTextPlan, Split, TextBudget, TextSize, Windows};
+use crate::calibration::{OwnTextPlan, Split, TextBudget, TextSampler, TextSize, Windows};
 use crate::device::Arena;
 use crate::evaluation::Evaluator;
 use crate::formats::{BUILT_IN_TEXT, Corpus, Destination, Replace, Tensor};
@@ -14,6 +14,7 @@ use crate::types::{Result, Silent, require};
 /// A CPU writes text for a larger model only if the job needs it, since that would take far longer than the job.
 const MOST_WEIGHTS_TO_SCORE_ON_A_CPU: u64 = 500_000_000;
 const NO_TEXT: &str = "none";
+const OWN_TEXT: &str = "own";
 
 /// The calibration and the held-out windows, or how many of each to sample.
 pub enum Text {
@@ -55,14 +56,17 @@ impl Text {
             };
             let text = read(budget, journal)?;
             // A job that version 0.3 began holds out the windows that follow its own.
-            return match begun.is_some_and(|digest| digest != text.digest()) {
-                true => read(TextBudget { before_held_out: calibration, ..budget }, &mut Journal::new(&Silent)),
-                false => Ok(text),
-            };
+            let earlier = TextBudget { before_held_out: calibration, ..budget };
+            let earlier = begun.is_some().then(|| read(earlier, &mut Journal::new(&Silent)).ok()).flatten();
+            return Ok(earlier.filter(|own| Some(own.digest()) == begun).unwrap_or(text));
         }
         if !is_needed {
             budget.calibration = ranks;
-            let is_scored = begun.map_or_else(|| is_cheap_to_score(recipe, model, budget), |digest| digest != NO_TEXT);
+            // A resumed job decides as it did at first, whatever memory is free now.
+            let is_scored = match begun.as_deref() {
+                Some(digest @ (NO_TEXT | OWN_TEXT)) => digest == OWN_TEXT,
+                _ => is_cheap_to_score(recipe, model, budget),
+            };
             if !is_scored && job.max_kl.is_none() {
                 return Ok(Self::None);
             }
@@ -96,7 +100,7 @@ impl Text {
     pub fn digest(&self) -> String {
         match self {
             Self::None => NO_TEXT.into(),
-            Self::Own { .. } => "own".into(),
+            Self::Own { .. } => OWN_TEXT.into(),
             Self::Read { windows, .. } => windows.hash(),
         }
     }
@@ -109,5 +113,8 @@ fn is_cheap_to_score(Recipe { machine, .. }: &Recipe, model: &Model, budget: Tex
     let (mut arena, spec, room) = (Arena::default(), &model.spec, machine.room / 2);
     let is_streamed = arena.phase(|arena| OwnTextPlan::new(arena, room, spec, budget, machine.rank)).is_streamed;
     Evaluator::new(&mut arena, &machine.device, spec, Some(spec), budget.sizes().held_out);
-    (machine.device.is_gpu || weights <= MOST_WEIGHTS_TO_SCORE_ON_A_CPU) && !is_streamed && arena.peak() <= room
+    (machine.device.is_gpu || weights <= MOST_WEIGHTS_TO_SCORE_ON_A_CPU)
+        && !is_streamed
+        && arena.peak() <= room
+        && TextSampler::new(model, 0, &mut Journal::new(&Silent)).is_ok()
 }

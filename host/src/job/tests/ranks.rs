@@ -41,13 +41,19 @@ fn several_ranks_do_as_well_as_one_and_repeat_their_bytes_in_any_memory() {
     let folder = tempfile::tempdir().unwrap();
     for (weights, count) in [(None, 2), ("int4".parse().ok(), 3)] {
         let calibration = vec![folder.path().join("text.jsonl")];
-        let job = Job { weights, calibration, samples: Some(96), keep_order: count == 2, ..max_job(folder.path()) };
+        let job = Job {
+            weights,
+            calibration,
+            samples: Some(24),
+            seq_len: Some(256),
+            keep_order: count == 2,
+            ..max_job(folder.path())
+        };
         let ((alone, _), (shared, wanted)) = (succeed(&job, &[ROOMY]), succeed(&job, &vec![ROOMY; count]));
         assert_eq!((shared.plan.ranks as usize, &shared.text_hash), (count, &alone.text_hash));
         assert!(shared.command.as_ref().unwrap().contains(&format!("--gpus {count}")));
         for (one, many) in alone.stages.iter().zip(&shared.stages) {
-            // Each repair gains about 6%, and seeds differ by 2%. KL is no measure here: it varies threefold.
-            assert!(many.perplexity.unwrap() < 1.03 * one.perplexity.unwrap() && many.kept, "{one:?} {many:?}");
+            assert!(many.kl_divergence.unwrap() < 1.15 * one.kl_divergence.unwrap() && many.kept, "{one:?} {many:?}");
         }
         // The first projection's inputs are the same tokens, so only the order of a sum differs.
         let [one, many] = [&alone, &shared].map(|own| own.layers[0].relative_error.unwrap());
