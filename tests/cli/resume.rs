@@ -63,18 +63,25 @@ fn workplace(sandbox: &Sandbox) -> String {
     sandbox.list(".").into_iter().find(|name| name.starts_with(".tb-prune-partial")).unwrap()
 }
 
+/// Runs a job with one seed after another, until the guard keeps its distillation. On so little text, that depends on
+/// how the CPU rounds. Gives the seed and the report.
+fn distil_whole(sandbox: &Sandbox, command: &str) -> (u64, serde_json::Value) {
+    let mut runs = (0..8).map(|seed| (seed, sandbox.json(&format!("{command} --seed {seed} --force"))));
+    runs.find(|(_, report)| report["applied_effort"] == "max").expect("the guard keeps a distillation")
+}
+
 #[test]
 fn a_job_that_also_quantizes_gives_the_same_bytes_wherever_it_is_stopped() {
     let sandbox = Sandbox::new();
     sandbox.edit_tensors("tiny", |tensors| {
         tensors.values_mut().for_each(|tensor| tensor.store(Dtype::F16, tensor.values()))
     });
-    let command = format!("{LONG} --weights int4 --seed 2 --output whole.gguf");
-    assert_eq!(sandbox.json(&command)["applied_effort"], "max");
+    let (seed, _) = distil_whole(&sandbox, &format!("{LONG} --weights int4 --output whole.gguf"));
+    let command = format!("{LONG} --weights int4 --seed {seed}");
     let mut job = Job::default();
     (job.model, job.output, job.resume) = (Some(sandbox.path("tiny")), Some(sandbox.path("out.gguf")), true);
     (job.samples, job.seq_len, job.effort, job.weights) = (Some(16), Some(64), Some(Effort::Max), "int4".parse().ok());
-    (job.tuning.epochs, job.tuning.distill_tokens, job.seed) = (Some(3), Some(16_000), 2);
+    (job.tuning.epochs, job.tuning.distill_tokens, job.seed) = (Some(3), Some(16_000), seed);
     for words in ["layers.1.self_attn.o_proj.weight: gptq", "rounding 0", "block 2:", "distilled on 9216"] {
         let stopper = Stopper { words, log: Mutex::default() };
         assert!(matches!(tb_prune_host::prune(&job, &stopper), Err(Error::Cancelled)), "{words}");
@@ -117,12 +124,11 @@ fn a_job_that_is_stopped_in_every_stage_gives_the_bytes_of_an_unbroken_one() {
         tensors.values_mut().for_each(|tensor| tensor.store(Dtype::F16, tensor.values()))
     });
     sandbox.shard();
-    let whole = sandbox.json(&format!("{LONG} --output whole"));
-    assert_eq!(whole["stages"][2]["kept"], true);
+    let (seed, whole) = distil_whole(&sandbox, &format!("{LONG} --output whole"));
     let mut job = Job::default();
     (job.model, job.output, job.resume) = (Some(sandbox.path("tiny")), Some(sandbox.path("out")), true);
     (job.samples, job.seq_len, job.effort) = (Some(16), Some(64), Some(Effort::Max));
-    (job.tuning.epochs, job.tuning.distill_tokens) = (Some(3), Some(16_000));
+    (job.tuning.epochs, job.tuning.distill_tokens, job.seed) = (Some(3), Some(16_000), seed);
     for (number, words) in [
         "layers.1.self_attn.o_proj",
         "layers.3.mlp.up_proj",
@@ -144,7 +150,7 @@ fn a_job_that_is_stopped_in_every_stage_gives_the_bytes_of_an_unbroken_one() {
             "{log}"
         );
     }
-    let [report, log] = sandbox.succeed(&format!("{LONG} --output out --resume -v --json"));
+    let [report, log] = sandbox.succeed(&format!("{LONG} --seed {seed} --output out --resume -v --json"));
     assert!(log.contains("resuming after 2 stages") && !log.contains("distilled on 5120"), "{log}");
     let report: serde_json::Value = serde_json::from_str(&report).unwrap();
     assert!(
