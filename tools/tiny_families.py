@@ -14,7 +14,7 @@ from typing import Any
 import torch
 import transformers
 from safetensors.torch import load_file, save_file
-from transformers import AutoConfig, AutoModelForCausalLM
+from transformers import AutoConfig, AutoModelForCausalLM, AutoModelForImageTextToText
 
 BUILT_IN = Path(__file__).parent.parent / "host/assets/tiny-llama"
 WINDOWS, WINDOW = 2, 100
@@ -36,6 +36,17 @@ QWEN_MOE = LLAMA | {"moe_intermediate_size": 64, "num_experts": 5, "num_experts_
 SLIDING = {"use_sliding_window": True, "sliding_window": 37}
 VISION = {"hidden_size": 16, "intermediate_size": 16, "num_hidden_layers": 1, "num_attention_heads": 1}
 VISION |= {"image_size": 8, "patch_size": 4}
+YARN: dict[str, Any] = {"rope_type": "yarn", "factor": 4.0} | ORIGINAL
+MINISTRAL3 = LLAMA | {"model_type": "ministral3", "tie_word_embeddings": False}
+MINISTRAL3 |= {
+    "rope_parameters": YARN
+    | {"rope_theta": 3e4, "original_max_position_embeddings": 32, "llama_4_scaling_beta": 0.5}
+    | {"mscale": 1.0, "mscale_all_dim": 2.0}
+}
+NARROW = LLAMA | {"head_dim": 16}
+GRANITE = NARROW | {"embedding_multiplier": 12.0, "attention_multiplier": 0.1, "residual_multiplier": 0.22}
+GRANITE |= {"logits_scaling": 3.0, "rms_norm_eps": 0.05}
+GLM_MOE = LLAMA | {"moe_intermediate_size": 64, "n_routed_experts": 6, "num_experts_per_tok": 2, "n_shared_experts": 2}
 
 # Each as transformers 4 writes it, which is kept as config-4.json beside what version 5 makes of it.
 CONFIGS: dict[str, tuple[str, dict[str, Any]]] = {
@@ -55,7 +66,7 @@ CONFIGS: dict[str, tuple[str, dict[str, Any]]] = {
     ),
     "mistral": ("mistral", LLAMA | {"sliding_window": 37}),
     "qwen2": ("qwen2", LLAMA | SLIDING | {"max_window_layers": 1}),
-    "qwen3": ("qwen3", LLAMA | {"rope_scaling": {"rope_type": "yarn", "factor": 4.0} | ORIGINAL}),
+    "qwen3": ("qwen3", LLAMA | {"rope_scaling": YARN}),
     "phi3": ("phi3", PHI | ORIGINAL | {"sliding_window": 99, "rope_scaling": {"type": "longrope"} | FACTORS}),
     "phi3-short": (
         "phi3",
@@ -86,7 +97,36 @@ CONFIGS: dict[str, tuple[str, dict[str, Any]]] = {
         "qwen3_moe",
         QWEN_MOE | {"num_hidden_layers": 4, "decoder_sparse_step": 2, "mlp_only_layers": [3], "intermediate_size": 320},
     ),
+    "ministral": ("ministral", LLAMA | {"sliding_window": 37, "layer_types": ["full_attention", "sliding_attention"]}),
+    "mistral3-with-vision": (
+        "mistral3",
+        {"text_config": MINISTRAL3 | TOKENS, "vision_config": VISION | {"head_dim": 16}, "tie_word_embeddings": False},
+    ),
+    "smollm3": ("smollm3", LLAMA | SLIDING | {"no_rope_layer_interval": 2}),
+    "granite": ("granite", GRANITE | {"attention_bias": True, "mlp_bias": True}),
+    "olmo2": ("olmo2", NARROW),
+    "olmo3": (
+        "olmo3",
+        NARROW | {"num_hidden_layers": 4, "sliding_window": 37, "rope_scaling": YARN | {"attention_factor": 0.8}},
+    ),
+    "glm4": ("glm4", NARROW | {"partial_rotary_factor": 0.75}),
+    "qwen2_moe": ("qwen2_moe", QWEN_MOE | SLIDING | {"head_dim": 16, "shared_expert_intermediate_size": 96}),
+    "glm4_moe": (
+        "glm4_moe",
+        GLM_MOE
+        | {"n_group": 3, "topk_group": 2, "routed_scaling_factor": 2.5, "use_qk_norm": True, "attention_bias": True},
+    ),
+    "glm4_moe-stacked": ("glm4_moe", GLM_MOE | {"norm_topk_prob": False, "first_k_dense_replace": 0}),
+    "granitemoe": ("granitemoe", GRANITE | {"num_local_experts": 4, "tie_word_embeddings": True}),
 }
+
+
+def model_class(config: Any) -> Any:
+    return AutoModelForImageTextToText if config.model_type == "mistral3" else AutoModelForCausalLM
+
+
+def selection_biases(model: Any) -> list[torch.Tensor]:
+    return [buffer for name, buffer in model.named_buffers() if name.endswith("e_score_correction_bias")]
 
 
 def randomize(model: Any, kind: str) -> None:
@@ -96,15 +136,41 @@ def randomize(model: Any, kind: str) -> None:
         inputs = weight.shape[0] if kind == "gpt2" and ".c_" in name else weight.shape[-1]
         spread = 0.3 if weight.ndim == 1 else inputs**-0.5
         weight.data = (is_gain + spread * torch.randn_like(weight)).bfloat16().float()
+    for bias in selection_biases(model):
+        bias.copy_(0.1 * torch.randn_like(bias))
+
+
+def lead(keys: torch.Tensor, chosen: int) -> torch.Tensor:
+    """By how much the last of the highest keys beats the next."""
+    best = torch.nn.functional.pad(keys, (0, 1), value=-torch.inf).topk(chosen + 1).values
+    return best[..., -2] - best[..., -1]
+
+
+def router_margin(router: Any, inputs: torch.Tensor) -> torch.Tensor:
+    """For each token, about how far its logits are from choosing other experts."""
+    logits = inputs.flatten(0, -2) @ router.weight.T
+    if not hasattr(router, "e_score_correction_bias"):
+        return lead(logits, router.top_k)
+    # A sigmoid's slope is at most a quarter.
+    groups = 4 * (logits.sigmoid() + router.e_score_correction_bias).unflatten(1, (router.num_group, -1))
+    sums = groups.topk(2).values.sum(-1)
+    is_out = sums < sums.topk(router.topk_group).values[:, -1:]
+    keys = groups.masked_fill(is_out[..., None], -torch.inf).flatten(1)
+    return torch.minimum(lead(sums, router.topk_group), lead(keys, router.top_k))
 
 
 def tokens_for(model: Any) -> torch.Tensor:
     """Random ones, drawn again where a router would be near a tie."""
     tokens = torch.randint(1, TOKENS["vocab_size"], (WINDOWS, WINDOW))
-    while chosen := getattr(model.config, "num_experts_per_tok", 0):
+    margins: list[torch.Tensor] = []
+    routers = [module for module in model.modules() if type(module).__name__.endswith("Router")]
+    for router in routers:
+        router.register_forward_pre_hook(lambda own, inputs: margins.append(router_margin(own, inputs[0])))
+    while routers:
+        margins.clear()
         with torch.no_grad():
-            best = torch.stack(model(tokens, output_router_logits=True).router_logits).topk(chosen + 1).values
-        close = ((best[..., -2] - best[..., -1]).amin(0) < MARGIN).view_as(tokens)
+            model(tokens)
+        close = (torch.stack(margins).amin(0) < MARGIN).view_as(tokens)
         if not close.any():
             break
         tokens[close] = torch.randint_like(tokens, 1, TOKENS["vocab_size"])[close]
@@ -114,7 +180,8 @@ def tokens_for(model: Any) -> torch.Tensor:
 def write(folder: Path, kind: str, settings: dict[str, Any]) -> None:
     torch.manual_seed(0)
     old = json.dumps({"model_type": kind} | settings | TOKENS)
-    model: Any = AutoModelForCausalLM.from_config(AutoConfig.for_model(**json.loads(old)), attn_implementation="eager")
+    config = AutoConfig.for_model(**json.loads(old))
+    model = model_class(config).from_config(config, attn_implementation="eager")
     randomize(model.eval(), kind)
     names = {"save_original_format": not folder.name.endswith("stacked")}
     model.save_pretrained(folder, **names)

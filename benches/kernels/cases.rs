@@ -213,6 +213,13 @@ impl Cases {
             gradient: Matrix::ABSENT,
             cap: 30.0,
         });
+        self.add(label.clone(), Work::Bytes(4 * count), |a| InterleavedRope {
+            heads: stream(a, Bf16),
+            angles: a.matrix(F32, 2048, 64),
+            positions: Matrix::ABSENT,
+            head_dim: 64,
+            inverse: false,
+        });
         self.add(label, Work::Bytes(4 * count), |a| Rope {
             heads: stream(a, Bf16),
             angles: a.matrix(F32, 2048, 64),

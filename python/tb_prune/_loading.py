@@ -43,13 +43,20 @@ def sparsify(model: nn.Module, *, quantized: str | os.PathLike[str] | None = Non
     return replaced
 
 
+def _load(model: str | os.PathLike[str], **options: Any) -> Any:
+    transformers, config = import_module("transformers"), Path(model, "config.json")
+    # transformers lists this family only among the models that also see images.
+    sees_images = config.is_file() and b'"mistral3"' in config.read_bytes()
+    auto = transformers.AutoModelForImageTextToText if sees_images else transformers.AutoModelForCausalLM
+    return auto.from_pretrained(model, **options)
+
+
 def from_pretrained(model: str | os.PathLike[str], *, sparse: bool = True, **options: Any) -> Any:
     """Loads a result in any format as `AutoModelForCausalLM.from_pretrained` would, with its `options`.
 
     With `sparse`, its 2:4 and quantized layers run on our kernels. What is not a folder of plain weights passes through
     a temporary one.
     """
-    load = import_module("transformers").AutoModelForCausalLM.from_pretrained
     path = Path(model)
     is_ours = any(next(path.glob(pattern), None) for pattern in ("*.packed.safetensors", "model.tbm"))
     is_ours |= path.suffix.lower() == ".gguf" and path.is_file()
@@ -61,9 +68,9 @@ def from_pretrained(model: str | os.PathLike[str], *, sparse: bool = True, **opt
     if is_ours or (dtype and sparse):
         with tempfile.TemporaryDirectory(prefix="tb-prune-") as scratch:
             convert(model, plain := Path(scratch, "model"), format="hf", dtype=dtype, progress=False)
-            loaded = load(plain, **options)
+            loaded = _load(plain, **options)
     else:
-        loaded = load(model, **options)
+        loaded = _load(model, **options)
     if sparse:
         sparsify(loaded, quantized=model if dtype else None)
     return loaded

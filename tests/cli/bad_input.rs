@@ -68,7 +68,7 @@ fn unsupported_configs() {
         ("attention_bias", json!(true), "q_proj.bias"),
         ("hidden_act", json!("relu2"), "hidden_act"),
         ("rope_scaling", json!({"rope_type": "mrope"}), "mrope"),
-        ("rope_scaling", json!({"rope_type": "yarn", "factor": 2, "mscale": 2}), "mscale"),
+        ("rope_scaling", json!({"rope_type": "yarn", "factor": 2, "mscale": -2}), "mscale"),
         ("partial_rotary_factor", json!(0.5), "partial_rotary_factor"),
         ("final_logit_softcapping", json!(30), "final_logit_softcapping"),
         ("do_layer_norm_before", json!(false), "do_layer_norm_before"),

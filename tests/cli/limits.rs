@@ -49,12 +49,15 @@ fn a_cpu_has_no_other_memory_to_put_activations_in() {
 fn no_value_in_a_config_causes_a_panic() {
     let sandbox = Sandbox::new();
     let original: serde_json::Value = serde_json::from_slice(&sandbox.read("tiny/config.json")).unwrap();
-    let more = "sliding_window layer_types rope_scaling num_local_experts num_experts_per_tok text_config n_embd n_head n_layer";
+    let more = "sliding_window layer_types rope_scaling num_local_experts num_experts_per_tok text_config n_embd n_head n_layer \
+        no_rope_layers no_rope_layer_interval residual_multiplier logits_scaling n_routed_experts n_group topk_group \
+        rope_parameters first_k_dense_replace moe_intermediate_size";
     let keys: Vec<&str> = original.as_object().unwrap().keys().map(String::as_str).chain(more.split(' ')).collect();
-    let families = "llama mistral qwen2 qwen3 phi3 gemma2 gemma3 gemma3_text gpt2 gpt_neox opt mixtral qwen3_moe";
+    let families = "llama mistral qwen2 qwen3 phi3 gemma2 gemma3 gemma3_text gpt2 gpt_neox opt mixtral qwen3_moe \
+        ministral ministral3 mistral3 smollm3 granite olmo2 olmo3 glm4 qwen2_moe glm4_moe granitemoe";
     let values = json!([null, 0, 1, 2, 3, 64, -1, 0.5, 1e300, 16_777_216, u64::MAX, true, "", [], {}, {"type": "yarn"}, ["sliding_attention"]]);
     let (mut rng, mut accepted) = (fastrand::Rng::with_seed(6), 0);
-    for _ in 0..600 {
+    for _ in 0..1200 {
         let mut config = original.clone();
         config["model_type"] = rng.choice(families.split(' ').collect::<Vec<_>>()).into();
         for _ in 0..rng.usize(1..4) {
@@ -63,7 +66,7 @@ fn no_value_in_a_config_causes_a_panic() {
         sandbox.write("tiny/config.json", config.to_string());
         accepted += usize::from(verify(&sandbox.path("tiny"), None, &Silent).is_ok());
     }
-    assert!((20..580).contains(&accepted), "{accepted}");
+    assert!((40..1160).contains(&accepted), "{accepted}");
 }
 
 #[test]

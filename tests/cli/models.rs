@@ -183,7 +183,7 @@ fn magnitude_finds_the_linear_layers_of_unknown_architectures_and_no_others() {
         "model.layers.0.mlp.gate.wg.weight",
         "model.layers.0.mlp.shared_expert_gate.weight",
     ];
-    let stack = "model.layers.0.block_sparse_moe.input_linear.weight";
+    let stack = "model.layers.0.block_sparse_moe.experts.w13.weight";
     let mut tensors = Tensors::from_iter(linear.iter().chain(&others).map(|&name| (name.into(), matrix(&[8, 16]))));
     tensors.insert(stack.into(), matrix(&[2, 8, 16]));
     sandbox.save("tiny/model.safetensors", &tensors);

@@ -81,7 +81,7 @@ impl Rig {
         let mut all = BTreeMap::from([fetched((spec.head.norm.name.clone(), head.norm.gain))]);
         let pass = Pass::new(engine, spec, self.rope, tape.spare())?;
         tape.backward(&pass, blocks, &self.gradients, TOKENS, 0, |index| {
-            all.extend(blocks[index].tensors().into_iter().map(fetched));
+            all.extend(blocks[index].tensors().into_iter().filter(|(_, own)| own.gradient.is_present()).map(fetched));
             Ok(())
         })?;
         embedder.backward(engine, &self.tokens, self.gradients.residual, self.d_table)?;

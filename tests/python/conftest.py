@@ -1,3 +1,4 @@
+import importlib.util
 import json
 import os
 from pathlib import Path
@@ -5,12 +6,26 @@ from pathlib import Path
 import pytest
 import torch
 from tokenizers import Tokenizer
+from transformers import AutoConfig
 
 BUILT_IN = Path(__file__).parents[2] / "host/assets/tiny-llama"
 TOKENIZER = Tokenizer.from_file(str(BUILT_IN / "tokenizer.json"))
 STORIES = " ".join(json.loads(row)["text"] for row in (BUILT_IN / "stories.jsonl").read_text().splitlines()[-40:])
 FOLDERS = sorted(Path(os.environ["TB_FAMILIES"]).iterdir()) if "TB_FAMILIES" in os.environ else []
 each_family = pytest.mark.parametrize("folder", FOLDERS, ids=lambda folder: folder.name)
+
+SPEC = importlib.util.spec_from_file_location("tiny_families", BUILT_IN.parents[2] / "tools/tiny_families.py")
+FAMILIES = importlib.util.module_from_spec(SPEC)
+SPEC.loader.exec_module(FAMILIES)
+
+
+def load(folder, may_lack=()):
+    """With every weight of the folder used, and none missing but those of some modules."""
+    auto = FAMILIES.model_class(AutoConfig.from_pretrained(folder))
+    model, found = auto.from_pretrained(folder, output_loading_info=True, attn_implementation="eager")
+    found["missing_keys"] = [name for name in found["missing_keys"] if not set(name.split(".")) & set(may_lack)]
+    assert not any(found.values()), found
+    return model.requires_grad_(False)
 
 
 def assert_greedy(model, written, prompt):

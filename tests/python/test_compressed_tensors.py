@@ -6,17 +6,10 @@ import re
 import pytest
 import tb_prune
 import torch
-from conftest import BUILT_IN, FOLDERS, STORIES, TOKENIZER, assert_greedy, each_family
+from conftest import BUILT_IN, FOLDERS, STORIES, TOKENIZER, assert_greedy, each_family, load
 from safetensors.torch import load_file
-from transformers import AutoModelForCausalLM
 
 IDS = torch.tensor(TOKENIZER.encode(STORIES).ids[: 24 * 48]).view(24, 48)
-
-
-def load(folder):
-    model, found = AutoModelForCausalLM.from_pretrained(folder, output_loading_info=True, attn_implementation="eager")
-    assert not any(found.values()), found
-    return model.requires_grad_(False)
 
 
 def assert_judged_alike(folder, tmp_path, device="cpu"):
@@ -44,7 +37,7 @@ def test_every_family_is_quantized_at_every_effort(folder, device, quick, tmp_pa
     assert report["kl"] <= report["stages"][0]["kl_divergence"] < nearest["kl"]
     assert tb_prune.verify(quick["output"])["ok"] and not report["layers_left_dense"]
 
-    if folder.name == "gpt2" or "stacked" in folder.name:
+    if folder.name in ("gpt2", "granitemoe") or "stacked" in folder.name:
         with pytest.raises(tb_prune.UsageError, match="only linear layers"):
             tb_prune.convert(quick["output"], tmp_path / "hf", format="hf")
         return

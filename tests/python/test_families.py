@@ -5,17 +5,10 @@ import json
 import pytest
 import tb_prune
 import torch
-from conftest import BUILT_IN, FOLDERS, STORIES, TOKENIZER, assert_greedy, each_family
+from conftest import BUILT_IN, FOLDERS, STORIES, TOKENIZER, assert_greedy, each_family, load
 from safetensors.torch import load_file
-from transformers import AutoModelForCausalLM
 
 TEXT = json.loads((BUILT_IN / "stories.jsonl").read_text().splitlines()[0])["text"]
-
-
-def load(folder):
-    model, found = AutoModelForCausalLM.from_pretrained(folder, output_loading_info=True, attn_implementation="eager")
-    assert not any(found.values()), found
-    return model.requires_grad_(False)
 
 
 @each_family
@@ -32,7 +25,7 @@ def test_every_method_and_effort_gives_a_model_that_transformers_runs_alike(fold
     assert load_file(folder / "model.safetensors").keys() == load_file(quick["output"] / "model.safetensors").keys()
     for (name, weight), original in zip(pruned.named_parameters(), dense.parameters(), strict=True):
         is_in_block = (".layers." in name or ".h." in name) and "vision" not in name
-        if weight.ndim > 1 and is_in_block and not name.endswith(".gate.weight"):
+        if weight.ndim > 1 and is_in_block and not name.endswith(("gate.weight", "router.weight")):
             assert ((weight.mT if ".c_" in name else weight).reshape(-1, 4) != 0).sum(1).max() == 2, name
         elif weight.ndim > 1:
             assert torch.equal(weight, original), name

@@ -1,24 +1,19 @@
 """GGUF files, with llama.cpp as the judge. Its programs must be on the PATH."""
 
-import importlib.util
 import json
 import os
 import shutil
 import subprocess
+import unicodedata
 
 import numpy
 import pytest
 import tb_prune
 import torch
-from conftest import BUILT_IN, FOLDERS, STORIES
+from conftest import BUILT_IN, FAMILIES, FOLDERS, STORIES, load
 from tokenizers import Regex, Tokenizer, decoders, models, normalizers, pre_tokenizers, processors, trainers
-from transformers import AutoModelForCausalLM
 
 pytestmark = pytest.mark.skipif(not shutil.which("llama-perplexity"), reason="llama.cpp is not on the PATH")
-
-SPEC = importlib.util.spec_from_file_location("tiny_families", BUILT_IN.parents[2] / "tools/tiny_families.py")
-FAMILIES = importlib.util.module_from_spec(SPEC)
-SPEC.loader.exec_module(FAMILIES)
 
 # What llama.cpp fixes in its code, or leaves out, is set as it has it.
 GEMMA3 = {"sliding_window_pattern": 6, "num_hidden_layers": 6}
@@ -33,6 +28,9 @@ CHANGES = {
     "gpt2": {"scale_attn_by_inverse_layer_idx": False},
     "gpt_neox-serial": {"attention_bias": True},
     "qwen3_moe-stacked": {"norm_topk_prob": True, "use_sliding_window": False},
+    "ministral": {"sliding_window": 256},
+    "smollm3": {"no_rope_layer_interval": 4, "num_hidden_layers": 4, "use_sliding_window": False},
+    "qwen2_moe": {"use_sliding_window": False},
 }
 REFUSED = {
     "opt": "does not have that family",
@@ -42,6 +40,7 @@ REFUSED = {
     "gemma2": "scales attention",
     "gpt_neox-serial": "other biases",
     "qwen2": "as wide as",
+    "smollm3": "every fourth",
 }
 WINDOW = 96
 # The most KL divergence that llama.cpp's 8-bit activations explain.
@@ -90,7 +89,7 @@ def divergence_from_transformers(file, tmp_path):
     """The median over tokens, because a router's near-tie can change a whole one."""
     ids, theirs = llama_predictions(file, tmp_path)
     tb_prune.convert(file, tmp_path / "plain", format="hf", dtype="f32", force=True)
-    model = AutoModelForCausalLM.from_pretrained(tmp_path / "plain", attn_implementation="eager").requires_grad_(False)
+    model = load(tmp_path / "plain", may_lack=("vision_tower", "multi_modal_projector"))
     ours = model(ids).logits[:, WINDOW // 2 : -1].log_softmax(-1)
     return (ours.exp() * (ours - theirs)).sum(-1).abs().median()
 
@@ -142,10 +141,16 @@ def test_super_blocks_load(name, weights, bits, quick, tmp_path):
     assert_judged_alike(tmp_path / "out.gguf", tmp_path)
 
 
-def split_at(digits):
+UPPER, LOWER, LEAD = r"[\p{Lu}\p{Lt}\p{Lm}\p{Lo}\p{M}]", r"[\p{Ll}\p{Lm}\p{Lo}\p{M}]", r"[^\r\n\p{L}\p{N}]?"
+TEKKEN = Regex(
+    f"{LEAD}{UPPER}*{LOWER}+|{LEAD}{UPPER}+{LOWER}*|" + r"\p{N}| ?[^\s\p{L}\p{N}]+[\r\n/]*|\s*[\r\n]+|\s+(?!\S)|\s+"
+)
+
+
+def split_at(digits, behavior="isolated"):
     words = r"(?i:'s|'t|'re|'ve|'m|'ll|'d)|[^\r\n\p{L}\p{N}]?\p{L}+|" + digits
     rest = r"| ?[^\s\p{L}\p{N}]+[\r\n]*|\s*[\r\n]+|\s+(?!\S)|\s+"
-    return pre_tokenizers.Split(Regex(words + rest), "isolated")
+    return pre_tokenizers.Split(Regex(words + rest), behavior, invert=behavior == "removed")
 
 
 def train_tokenizer(rule):
@@ -163,8 +168,9 @@ def train_tokenizer(rule):
     else:
         first = {"smollm": [pre_tokenizers.Digits(True)], "qwen2": [split_at(r"\p{N}")], "gpt-2": []}
         first |= {"llama-bpe": [split_at(r"\p{N}{1,3}")], "unknown": [split_at(r"\p{N}{1,2}")]}
+        first |= {"dbrx": [split_at(r"\p{N}{1,3}", "removed")], "tekken": [pre_tokenizers.Split(TEKKEN, "isolated")]}
         last = pre_tokenizers.ByteLevel(add_prefix_space=False, use_regex=rule in ("smollm", "gpt-2"))
-        tokenizer = Tokenizer(models.BPE(ignore_merges=rule == "llama-bpe"))
+        tokenizer = Tokenizer(models.BPE(ignore_merges=rule in ("llama-bpe", "tekken")))
         tokenizer.pre_tokenizer, tokenizer.decoder = pre_tokenizers.Sequence([*first[rule], last]), decoders.ByteLevel()
         alphabet = pre_tokenizers.ByteLevel.alphabet()
         trainer = trainers.BpeTrainer(vocab_size=700, special_tokens=special, initial_alphabet=alphabet)
@@ -182,11 +188,14 @@ def with_tokenizer(rule, tmp_path):
     return folder, tokenizer
 
 
-@pytest.mark.parametrize("rule", ["gpt-2", "smollm", "llama-bpe", "qwen2", "llama", "gemma"])
-def test_llama_cpp_gives_the_same_token_ids(rule, tmp_path):
+@pytest.mark.parametrize("rule", ["gpt-2", "smollm", "llama-bpe", "qwen2", "dbrx", "tekken", "llama", "gemma"])
+def test_llama_cpp_gives_the_same_token_ids(rule, tmp_path, caplog):
     folder, tokenizer = with_tokenizer(rule, tmp_path)
     tb_prune.convert(folder, tmp_path / "out.gguf")
     text = MIXED + STORIES[:500] + "</s>"
+    assert ("combining marks" in caplog.text) == (rule == "tekken")
+    if rule == "tekken":
+        text = "".join(own for own in text if not unicodedata.category(own).startswith("M"))
     (tmp_path / "text.txt").write_bytes(text.encode())
     found = run("llama-tokenize", "-m", tmp_path / "out.gguf", "-f", tmp_path / "text.txt", "--ids", "--no-escape")
     assert json.loads(found) == tokenizer.encode(text).ids

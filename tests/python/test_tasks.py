@@ -6,8 +6,7 @@ import random
 import pytest
 import tb_prune
 import torch
-from conftest import BUILT_IN, STORIES, TOKENIZER, each_family
-from transformers import AutoModelForCausalLM
+from conftest import BUILT_IN, STORIES, TOKENIZER, each_family, load
 
 WORDS = STORIES.split()
 
@@ -30,7 +29,7 @@ def save(path, rows):
 
 @each_family
 def test_every_family_picks_the_choices_that_transformers_picks(folder, device, tmp_path):
-    model = AutoModelForCausalLM.from_pretrained(folder, attn_implementation="eager").requires_grad_(False)
+    model = load(folder)
     draw, rows = phrases(0), []
 
     def score(context, choice):

@@ -52,7 +52,8 @@ pub fn convert(job: &ConvertJob, observer: &dyn Observer) -> Result<Conversion> 
     let (named, mut journal) = (format_of_output(&job.output, job.format)?, Journal::new(observer));
     let source = Checkpoint::open(&Source::find(&job.input, observer)?.path)?;
     let is_bundle = has_extension(&job.output, "tbm") && job.format.is_none_or(|format| format == Format::Tb);
-    let is_plain = !(source.is_tensorbit() || source.is_packed() || source.is_gguf() || source.is_quantized());
+    let is_encoded = source.is_quantized() || source.is_scaled_fp8();
+    let is_plain = !(source.is_tensorbit() || source.is_packed() || source.is_gguf() || is_encoded);
     let format = named.unwrap_or(if is_plain || is_bundle { Format::Tb } else { Format::Hf });
     job.storage.check(format, &source, Tensor::grid)?;
     let mut staged = Destination::check(&job.output, Replace::model_if(job.force), &source.files())?.stage()?;

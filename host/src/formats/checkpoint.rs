@@ -13,7 +13,7 @@ use super::shard::{Shard, map_file};
 use super::side_files::side_files;
 use super::tensor::{Encoding, mark_transposed};
 use super::weight_files::{ADAPTER_WEIGHTS, Index, find_weights};
-use super::{CONFIG, Tensor, WEIGHTS, compressed_tensors, config, gguf, has_extension, packed, tb, tbm};
+use super::{CONFIG, Tensor, WEIGHTS, compressed_tensors, config, gguf, has_extension, packed, scaled_fp8, tb, tbm};
 use crate::types::{Error, Result};
 
 const MOST_TENSORS: usize = 500_000;
@@ -45,6 +45,16 @@ pub(super) fn shard_names(index: &Path) -> Result<Vec<String>> {
 impl Checkpoint {
     /// Opens a folder, a shard index, or a `.safetensors`, `.tb`, `.tbm` or `.gguf` file.
     pub fn open(path: &Path) -> Result<Self> {
+        Self::open_with(path, |own| compressed_tensors::read(own).or_else(|| scaled_fp8::read(own)))
+    }
+
+    /// The same, but fp8 layers of compressed-tensors read as floats even where a grid describes them.
+    pub(crate) fn open_as_original(path: &Path) -> Result<Self> {
+        Self::open_with(path, |own| scaled_fp8::read(own).or_else(|| compressed_tensors::read(own)))
+    }
+
+    /// `join` gives the tensors of a checkpoint that stores some in several parts.
+    fn open_with(path: &Path, join: impl Fn(&Self) -> Option<Vec<Tensor>>) -> Result<Self> {
         let entry = if path.is_dir() { find_weights(path)? } else { path.into() };
         let gguf = has_extension(&entry, "gguf").then(|| gguf::read(&entry)).transpose()?;
         let beside = entry.parent().filter(|folder| *folder != Path::new("")).unwrap_or(Path::new("."));
@@ -89,11 +99,11 @@ impl Checkpoint {
         if checkpoint.tensors.is_empty() {
             return Err(Error::Model(format!("{} holds no tensors", path.display())));
         }
-        if let Some(joined) = compressed_tensors::read(&checkpoint) {
+        if let Some(joined) = join(&checkpoint) {
             checkpoint.by_name = joined.iter().enumerate().map(|(index, own)| (own.name.clone(), index)).collect();
             checkpoint.tensors = joined;
         }
-        if checkpoint.is_quantized() {
+        if checkpoint.is_quantized() || checkpoint.is_scaled_fp8() {
             // Its tensors now tell how they are quantized, and a copy may store them in another way.
             checkpoint.config.iter_mut().for_each(|config| drop(config.shift_remove(compressed_tensors::KEY)));
         }
@@ -178,6 +188,11 @@ impl Checkpoint {
     /// Whether it has quantized tensors.
     pub fn is_quantized(&self) -> bool {
         self.tensors.iter().any(|tensor| tensor.grid().is_some())
+    }
+
+    /// Whether it was published in fp8, and reads as floats.
+    pub fn is_scaled_fp8(&self) -> bool {
+        self.tensors.iter().any(|tensor| matches!(tensor.encoding, Encoding::ScaledFp8(_)))
     }
 
     /// Fails unless its tensors are a model's own weights. An adapter's factors are not, and neither are the codes of

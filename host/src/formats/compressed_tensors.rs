@@ -62,16 +62,14 @@ impl Scheme {
             Some(keys) => keys.iter().all(|(key, value)| found[key] == *value),
             None => found.is_null(),
         };
-        let is_unused = |value: &Value| value.is_null() || value.as_object().is_some_and(Map::is_empty);
-        let is_plain = config["quant_method"] == "compressed-tensors"
-            && ["kv_cache_scheme", "transform_config", "sparsity_config"].iter().all(|key| is_unused(&config[key]))
-            && group["output_activations"].is_null()
-            && group["weights"]["actorder"] != "group";
+        let is_plain =
+            has_no_extras(config) && group["output_activations"].is_null() && group["weights"]["actorder"] != "group";
         let size = group["weights"]["group_size"].as_u64().filter(|&size| size > 0);
         let integers = [WeightType::Int3, WeightType::Int4, WeightType::Int8].map(|weights| Self(weights, size));
         integers.into_iter().filter(|_| size.is_some()).chain([Self(WeightType::Fp8, None)]).find(|scheme| {
             let (format, weights, activations) = scheme.settings();
             is_plain
+                && is_unused(&config["kv_cache_scheme"])
                 && config["format"] == format
                 && agrees(&weights, &group["weights"])
                 && agrees(&activations, &group["input_activations"])
@@ -94,6 +92,24 @@ impl Scheme {
             }
         }
     }
+}
+
+fn is_unused(value: &Value) -> bool {
+    value.is_null() || value.as_object().is_some_and(Map::is_empty)
+}
+
+/// Whether a config is of this format, and its layers are stored with no transform and no mask.
+fn has_no_extras(config: &Value) -> bool {
+    config["quant_method"] == "compressed-tensors"
+        && ["transform_config", "sparsity_config"].iter().all(|key| is_unused(&config[key]))
+}
+
+/// Whether every quantized weight of a config is an fp8 number times a scale.
+pub(super) fn has_only_weights_in_fp8(config: &Value) -> bool {
+    let is_fp8 =
+        |weights: &Value| weights["type"] == "float" && weights["num_bits"] == 8 && weights["symmetric"] != false;
+    let groups = config["config_groups"].as_object();
+    has_no_extras(config) && groups.is_some_and(|groups| groups.values().all(|group| is_fp8(&group["weights"])))
 }
 
 /// The name of the weight that a tensor would be a part of.
@@ -205,7 +221,9 @@ fn ignored<'a>(unquantized: impl Iterator<Item = &'a Tensor>) -> Vec<String> {
     let mut names: BTreeSet<String> = ["lm_head".into()].into();
     for module in modules {
         // Loaders put prefixes of their own before the parts of a model that also sees images.
-        match module.split('.').find(|word| word.starts_with("vision_") || *word == "visual") {
+        let is_for_images =
+            |word: &&str| word.starts_with("vision_") || ["visual", "multi_modal_projector"].contains(word);
+        match module.split('.').find(is_for_images) {
             Some(tower) => names.insert(format!("re:.*{tower}\\..*")),
             None => names.insert(module.into()),
         };

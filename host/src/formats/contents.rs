@@ -36,6 +36,12 @@ impl StoredCodes<'_> {
     }
 }
 
+/// A tensor's rows, so many at a time, or at least one.
+fn row_runs(tensor: &Tensor, step: u64) -> impl Iterator<Item = Range<u64>> + use<> {
+    let (rows, step) = (tensor.rows(), step.max(1));
+    (0..rows).step_by(step as usize).map(move |top| top..rows.min(top + step))
+}
+
 impl Checkpoint {
     /// The values of one of its tensors, zeros included, in rows of its [width](Tensor::width).
     pub fn bytes(&self, tensor: &Tensor) -> Cow<'_, [u8]> {
@@ -49,6 +55,11 @@ impl Checkpoint {
                 let precision = tensor.precision().unwrap_or(Precision::F32);
                 match (self.quantized(tensor), &tensor.encoding) {
                     (None, Encoding::Gguf(parts)) => parts.floats(&self.shards[tensor.shard].map, tensor, precision),
+                    (_, Encoding::ScaledFp8(scales)) if tensor.is_transposed => {
+                        let rows = tensor.count() / tensor.shape[tensor.shape.len() - 1];
+                        tensor.turned(&scales.expand(&self.shards, tensor, 0..rows), true)
+                    }
+                    (_, Encoding::ScaledFp8(scales)) => scales.expand(&self.shards, tensor, 0..tensor.rows()),
                     (quantized, _) => quantized.map(|own| own.expand(precision)).unwrap_or_default(),
                 }
                 .into()
@@ -57,8 +68,13 @@ impl Checkpoint {
     }
 
     /// Shows `visit` the same values in runs of whole rows, each with the index of its first value. Only a quantized
-    /// tensor has more than one.
+    /// or fp8 tensor has more than one.
     pub fn try_runs<E>(&self, tensor: &Tensor, mut visit: impl FnMut(u64, &[u8]) -> Result<(), E>) -> Result<(), E> {
+        if let (Encoding::ScaledFp8(scales), false) = (&tensor.encoding, tensor.is_transposed) {
+            let mut runs = row_runs(tensor, RUN_WEIGHTS / tensor.width());
+            return runs
+                .try_for_each(|rows| visit(rows.start * tensor.width(), &scales.expand(&self.shards, tensor, rows)));
+        }
         if tensor.grid().is_none() {
             return visit(0, &self.bytes(tensor));
         }
@@ -82,8 +98,8 @@ impl Checkpoint {
     /// The same in runs of whole rows, of which a tensor that is not quantized has none, and one in a GGUF file one.
     pub fn quantized_runs(&self, tensor: &Tensor) -> impl Iterator<Item = Quantized> {
         let (rows, is_split) = (tensor.rows(), matches!(tensor.encoding, Encoding::Quantized(_)));
-        let step = if is_split { RUN_WEIGHTS / tensor.width().max(1) } else { rows }.max(1);
-        (0..rows).step_by(step as usize).map_while(move |top| self.quantized_rows(tensor, top..rows.min(top + step)))
+        let step = if is_split { RUN_WEIGHTS / tensor.width().max(1) } else { rows };
+        row_runs(tensor, step).map_while(move |rows| self.quantized_rows(tensor, rows))
     }
 
     /// One of its tensors as it is stored, if that is quantized and keeps the codes of its zeros.
@@ -139,7 +155,7 @@ impl Checkpoint {
                 let indices = &self.shards[tensor.shard].map[indices.clone()];
                 StoredWeight::Sparse(SparseWeight { pattern, values, indices })
             }
-            (Encoding::Quantized(_) | Encoding::Gguf(_), _) => StoredWeight::Encoded,
+            (Encoding::Quantized(_) | Encoding::Gguf(_) | Encoding::ScaledFp8(_), _) => StoredWeight::Encoded,
             (Encoding::Plain, _) if tensor.is_transposed => StoredWeight::Transposed(values),
             _ => StoredWeight::Dense(values),
         }

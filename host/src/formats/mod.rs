@@ -15,6 +15,7 @@ mod hub;
 mod mock;
 pub mod packed;
 mod quantized;
+mod scaled_fp8;
 mod shard;
 mod side_files;
 mod source;
@@ -44,7 +45,7 @@ pub use staging::{Staged, flush, replace_file};
 pub use tb::TbFile;
 pub use tb_writer::TbWriter;
 pub use tbm::exercise_readers;
-pub use tensor::{StoredWeight, Tensor};
+pub use tensor::{EXPERT_STACKS, StoredWeight, Tensor};
 pub use tokenizer::Tokenizer;
 pub use write_behind::WriteBehind;
 

@@ -7,7 +7,12 @@ use safetensors::Dtype;
 
 use super::gguf::GgufParts;
 use super::quantized::QuantizedParts;
+use super::scaled_fp8::Fp8Scales;
 use crate::types::{DType, Grid, Pattern, Precision};
+
+/// The endings of the names under which a block's experts are stacked: their gate and up layers, and their down layers.
+pub const EXPERT_STACKS: [[&str; 2]; 2] =
+    [["experts.gate_up_proj", "experts.down_proj"], ["input_linear.weight", "output_linear.weight"]];
 
 /// One stored tensor.
 #[derive(Clone, Debug)]
@@ -42,6 +47,8 @@ pub(super) enum Encoding {
     Quantized(QuantizedParts),
     /// As rows of one or more of a GGUF file's tensors.
     Gguf(GgufParts),
+    /// As fp8 numbers in the order of its shape. It has no grid, since it is only ever read as floats.
+    ScaledFp8(Fp8Scales),
 }
 
 /// A tensor's bytes in the form that its file holds them in. Values have the tensor's [stored](Tensor::stored) type.
@@ -115,8 +122,7 @@ impl Tensor {
 
     /// Whether it holds one layer of every expert of a block.
     pub fn is_stack_of_experts(&self) -> bool {
-        self.shape.len() == 3
-            && ["experts.gate_up_proj", "experts.down_proj"].iter().any(|end| self.name.ends_with(end))
+        self.shape.len() == 3 && EXPERT_STACKS.as_flattened().iter().any(|end| self.name.ends_with(end))
     }
 
     /// Whether it holds the weights of linear layers, by its type and shape.
@@ -175,6 +181,7 @@ impl Tensor {
             Encoding::Quantized(parts) => {
                 self.range.len() + parts.scales.len() + parts.indices.as_ref().map_or(0, Range::len)
             }
+            Encoding::ScaledFp8(scales) => self.range.len() + scales.range.len(),
             Encoding::Gguf(parts) => parts.pieces.iter().map(Range::len).sum(),
         };
         bytes as u64

@@ -29,14 +29,13 @@ pub fn estimate(recipe: &Recipe, plan: &Plan, engine: &mut Engine) -> Result<Est
     let stored = |tensor: &Tensor, precision, pattern| {
         Packing::smallest_on(selection.grid(&tensor.name), tensor, precision, pattern).bytes()
     };
-    let (plain, quantized) = (bytes(&Tensor::stored_bytes), bytes(&|own| stored(own, None, None)));
+    let floats = |precision| bytes(&|tensor| Packing { tensor, precision, pattern: None, grid: None }.bytes());
+    let (plain, quantized) = (floats(None), bytes(&|own| stored(own, None, None)));
     let drafts =
         Vec::from_iter(recipe.stages.iter().map(|own| if own.info().is_quantized { quantized } else { plain }));
     let exported = match plan.format {
         Format::Hf if dtype.is_none() && plan.quantization.is_none() => 0,
-        Format::Hf if dtype.is_some() => {
-            bytes(&|own| Packing { tensor: own, precision: dtype, pattern: None, grid: None }.bytes())
-        }
+        Format::Hf if dtype.is_some() => floats(dtype),
         // Each tensor is f32, in a file of its own and in the bundle.
         Format::Tb => 4 * plan.parameters * (2 - u64::from(recipe.job.storage.tbm_only)),
         Format::Packed => bytes(&|own| stored(own, dtype, selection.pattern_of(&own.name))),

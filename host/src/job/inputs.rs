@@ -38,9 +38,11 @@ impl Inputs {
             true => Source::find_for_planning(name, observer),
             false => Source::find(name, observer),
         };
-        let (source, checkpoint) =
-            open(job.model.as_ref().map_or_else(Source::built_in, |name| find(name, job.recovers()))?)?;
-        let teacher = job.teacher.as_ref().map(|name| open(find(name, false)?)).transpose()?;
+        let (source, checkpoint) = open(
+            job.model.as_ref().map_or_else(Source::built_in, |name| find(name, job.recovers()))?,
+            !job.recovers(),
+        )?;
+        let teacher = job.teacher.as_ref().map(|name| open(find(name, false)?, true)).transpose()?;
         let format = named.unwrap_or_else(|| usual_format(job, &source, &checkpoint));
         let models = [&checkpoint].into_iter().chain(teacher.iter().map(|(_, own)| own));
         let output = Output::choose(job, format, &source, models.flat_map(Checkpoint::files).collect())?;
@@ -58,8 +60,12 @@ impl Inputs {
     }
 }
 
-fn open(source: Source) -> Result<(Source, Checkpoint)> {
+/// A model in fp8 may serve as an original, unless a job made it from a better one.
+fn open(source: Source, is_original: bool) -> Result<(Source, Checkpoint)> {
     let mut checkpoint = Checkpoint::open(&source.path)?;
+    if is_original && checkpoint.is_quantized() && Report::load(checkpoint.location()).is_err() {
+        checkpoint = Checkpoint::open_as_original(&source.path)?;
+    }
     checkpoint.is_outline = !source.has_values();
     Ok((source, checkpoint))
 }

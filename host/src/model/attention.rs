@@ -1,6 +1,6 @@
 //! Causal attention, forward and backward: the QKV projection, QK norms, RoPE, the KV cache and the output projection.
 
-use tb_kernels::ops::{self, AttentionBackward, Convert, Rope};
+use tb_kernels::ops::{self, AttentionBackward, Convert, InterleavedRope, Rope};
 
 use super::norm::{Norm, NormGradients, NormStats};
 use super::parameter::Placer;
@@ -43,10 +43,10 @@ pub(super) struct AttentionScratch {
 
 impl AttentionBuffers {
     pub fn new(arena: &mut Arena, spec: &AttentionSpec, BatchShape { tokens, for_backward }: BatchShape) -> Self {
-        let mut stats = |norm, heads| NormStats::new(arena, for_backward, norm, tokens, heads);
+        let mut stats = |norm, width| NormStats::new(arena, for_backward, norm, tokens, width);
         Self {
             qk_stats: match &spec.qk_norms {
-                Some([queries, keys]) => [stats(queries, spec.heads), stats(keys, spec.kv_heads)],
+                Some([queries, keys]) => [stats(queries, spec.query_width()), stats(keys, spec.kv_width())],
                 None => [NormStats::NONE; 2],
             },
             interleaved: arena.optional(spec.interleaves_heads, DType::Bf16, tokens, spec.qkv.outputs),
@@ -161,16 +161,21 @@ impl Attention {
 
     /// Applies RoPE to the queries and keys, or its inverse to their gradients.
     fn rotate(&self, pass: &Pass, qkv: Matrix, inverse: bool) -> Result<()> {
-        let Some(angles) = self.spec.rope.map(|variant| pass.rope.table(variant)) else { return Ok(()) };
+        let Some([for_queries, for_keys]) = self.spec.rope.map(|variant| pass.rope.tables(variant)) else {
+            return Ok(());
+        };
         let shared = pass.prefixes.map_or(Matrix::ABSENT, |prefixes| prefixes.positions);
         let positions = pass.kv_cache.map_or(shared, |cache| cache.positions);
         let head_dim = self.spec.head_dim as u32;
-        let rotate = |heads| pass.engine.run(Rope { heads, angles, positions, head_dim, inverse });
+        let rotate = |heads, angles| match self.spec.interleaves_rope {
+            true => pass.engine.run(InterleavedRope { heads, angles, positions, head_dim, inverse }),
+            false => pass.engine.run(Rope { heads, angles, positions, head_dim, inverse }),
+        };
         let [queries, keys, _] = self.split_qkv(qkv);
-        if self.spec.interleaves_heads {
-            rotate(queries).and_then(|()| rotate(keys))
+        if self.spec.interleaves_heads || for_queries.address != for_keys.address {
+            rotate(queries, for_queries).and_then(|()| rotate(keys, for_keys))
         } else {
-            rotate(qkv.cols_in(0..queries.cols + keys.cols))
+            rotate(qkv.cols_in(0..queries.cols + keys.cols), for_keys)
         }
     }
 

@@ -42,7 +42,7 @@ impl Head {
             weights,
             active: if is_dense { Weight::Dense(weights) } else { Weight::new(arena, format, rows, cols) },
             staging: arena.optional(!is_dense, DType::Bf16, 1, rows.min(STAGING_ROWS) * cols),
-            norm: Norm::with_gradients(arena, &spec.head.norm),
+            norm: Norm::with_gradients(arena, &spec.head.norm, spec.multipliers.logit_divisor.recip()),
             soft_cap: spec.head.soft_cap,
         }
     }

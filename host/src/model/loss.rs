@@ -96,7 +96,7 @@ impl Loss {
         let slice = tokens.div_ceil(slices).next_multiple_of(256).min(tokens);
         let mut buffers = |keeps_stats| Buffers {
             normed: arena.matrix(DType::Bf16, tokens, spec.hidden_size),
-            stats: NormStats::new(arena, keeps_stats, &spec.head.norm, tokens, 1),
+            stats: NormStats::new(arena, keeps_stats, &spec.head.norm, tokens, spec.hidden_size),
             logits: Head::plan_logits(arena, spec, DType::F32, slice),
         };
         Self {

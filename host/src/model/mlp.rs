@@ -21,7 +21,7 @@ pub(super) struct Mlp {
 pub(super) struct MlpBuffers {
     gate_up: Matrix,
     /// The input of the down projection.
-    hidden: Matrix,
+    pub hidden: Matrix,
 }
 
 /// What an MLP's backward pass reads and overwrites, beside the gradients of its input and output.

@@ -16,20 +16,24 @@ use crate::types::{DType, Matrix, Result};
 #[derive(Clone)]
 pub(super) struct Moe {
     spec: MoeSpec,
-    /// experts x hidden size.
+    /// [`MoeSpec::router_rows`] x hidden size.
     router: Parameter,
+    /// Optional: one row. It only chooses experts, so it has no gradient.
+    selection_bias: Matrix,
     pub experts: Mlp,
+    shared: Option<Box<Mlp>>,
 }
 
-/// The activations of one batch. A slot is one token in one of its experts.
+/// The activations of one batch. A slot is one token in one of its experts, and those of a shared expert come last.
 pub(super) struct MoeBuffers {
     logits: Matrix,
     tokens_by_slot: Matrix,
     slots_by_token: Matrix,
     weights_by_token: Matrix,
-    /// The experts' input for each slot.
+    /// The input for each slot of the routed experts.
     dispatched: Matrix,
     experts: MlpBuffers,
+    shared: Option<MlpBuffers>,
     /// The experts' output for each slot.
     outputs: Matrix,
 }
@@ -42,31 +46,39 @@ pub(super) struct MoeScratch {
     /// The gradient of the experts' outputs, and later that of their inputs.
     d_slots: Matrix,
     experts: MlpBuffers,
+    shared: Option<MlpBuffers>,
 }
 
 impl MoeBuffers {
     pub fn new(arena: &mut Arena, spec: &MoeSpec, tokens: u64) -> Self {
-        let (slots, down) = (tokens * spec.top_k, &spec.experts.down);
+        let (per_token, width) = (spec.slots_per_token(), spec.experts.down.outputs);
         Self {
-            logits: arena.matrix(DType::F32, tokens, down.experts),
-            tokens_by_slot: arena.matrix(DType::U32, slots, 1),
-            slots_by_token: arena.matrix(DType::U32, tokens, spec.top_k),
-            weights_by_token: arena.matrix(DType::F32, tokens, spec.top_k),
-            dispatched: arena.matrix(DType::Bf16, slots, down.outputs),
-            experts: MlpBuffers::new(arena, &spec.experts, slots),
-            outputs: arena.matrix(DType::Bf16, slots, down.outputs),
+            logits: arena.matrix(DType::F32, tokens, spec.router_rows()),
+            tokens_by_slot: arena.matrix(DType::U32, tokens * per_token, 1),
+            slots_by_token: arena.matrix(DType::U32, tokens, per_token),
+            weights_by_token: arena.matrix(DType::F32, tokens, per_token),
+            dispatched: arena.matrix(DType::Bf16, tokens * spec.top_k, width),
+            experts: MlpBuffers::new(arena, &spec.experts, tokens * spec.top_k),
+            shared: spec.shared.as_ref().map(|shared| MlpBuffers::new(arena, &shared.mlp, tokens)),
+            outputs: arena.matrix(DType::Bf16, tokens * per_token, width),
         }
+    }
+
+    /// The rows of the routed experts' slots, and those of the shared one's.
+    fn split(&self, slots: Matrix) -> [Matrix; 2] {
+        [slots.top(self.dispatched.rows), slots.rows_in(self.dispatched.rows..slots.rows)]
     }
 }
 
 impl MoeScratch {
     pub fn new(arena: &mut Arena, spec: &MoeSpec, tokens: u64) -> Self {
-        let (slots, down) = (tokens * spec.top_k, &spec.experts.down);
+        let slots = tokens * spec.slots_per_token();
         Self {
-            d_logits: arena.matrix(DType::Bf16, tokens, down.experts),
+            d_logits: arena.matrix(DType::Bf16, tokens, spec.router_rows()),
             by_slot: arena.matrix(DType::F32, slots, 1),
-            d_slots: arena.matrix(DType::Bf16, slots, down.outputs),
-            experts: MlpBuffers::new(arena, &spec.experts, slots),
+            d_slots: arena.matrix(DType::Bf16, slots, spec.experts.down.outputs),
+            experts: MlpBuffers::new(arena, &spec.experts, tokens * spec.top_k),
+            shared: spec.shared.as_ref().map(|shared| MlpBuffers::new(arena, &shared.mlp, tokens)),
         }
     }
 }
@@ -76,14 +88,30 @@ impl Moe {
         let down = &spec.experts.down;
         Self {
             spec: spec.clone(),
-            router: placer.matrix(down.experts, down.outputs),
+            router: placer.matrix(spec.router_rows(), down.outputs),
+            selection_bias: placer.values.optional(spec.sigmoid.is_some(), DType::F32, 1, down.experts),
             experts: Mlp::new(placer, &spec.experts),
+            shared: spec.shared.as_ref().map(|shared| Box::new(Mlp::new(placer, &shared.mlp))),
         }
     }
 
-    /// The router's weight, with its name.
-    pub fn router_tensor(&self) -> (String, Parameter) {
-        (self.spec.router.clone(), self.router)
+    /// Any shared expert, and then the routed ones.
+    pub fn mlps(&self) -> impl Iterator<Item = &Mlp> {
+        self.shared.as_deref().into_iter().chain([&self.experts])
+    }
+
+    /// The tensors that choose and weight the experts, by their names.
+    pub fn router_tensors(&self) -> impl Iterator<Item = (String, Parameter)> {
+        let (spec, experts) = (&self.spec, self.spec.experts.down.experts);
+        let gate = spec.shared_gate().map(|name| (name.clone(), self.router.rows_in(experts..experts + 1)));
+        let bias = Parameter { value: self.selection_bias, gradient: Matrix::ABSENT };
+        let bias = spec.sigmoid.as_ref().map(|sigmoid| (sigmoid.selection_bias.clone(), bias));
+        [(spec.router.clone(), self.router.rows_in(0..experts))].into_iter().chain(gate).chain(bias)
+    }
+
+    fn route(&self, engine: &Engine, logits: Matrix) -> Result<Routing<'_>> {
+        let bias = if self.selection_bias.is_present() { engine.fetch(self.selection_bias)? } else { Vec::new() };
+        Ok(Routing::new(&self.spec, engine.fetch(logits)?, &bias))
     }
 
     fn buffers(&self, pass: &Pass, tokens: u64) -> MoeBuffers {
@@ -94,16 +122,23 @@ impl Moe {
     pub fn dispatch(&self, pass: &Pass, normed: Matrix) -> Result<Inputs> {
         let (engine, buffers) = (pass.engine, self.buffers(pass, normed.rows));
         Weight::Dense(self.router.value).apply(engine, pass.policy, normed, buffers.logits, false, Matrix::ABSENT)?;
-        let routing = Routing::new(&self.spec, engine.fetch(buffers.logits)?);
+        let routing = self.route(engine, buffers.logits)?;
         engine.upload(buffers.tokens_by_slot, &routing.tokens_by_slot())?;
         engine.upload(buffers.slots_by_token, &routing.slots_by_token())?;
         engine.upload(buffers.weights_by_token, &routing.weights_by_token())?;
-        engine.run(gather(normed, buffers.tokens_by_slot, buffers.dispatched))?;
+        engine.run(gather(normed, buffers.split(buffers.tokens_by_slot)[0], buffers.dispatched))?;
         Ok(Inputs { all: buffers.dispatched, expert_ends: routing.expert_ends })
     }
 
-    /// Computes the input of the experts' down projections.
+    /// Computes the input of the shared expert's down projection, which is absent without such an expert.
+    pub fn activate_shared(&self, pass: &Pass, normed: Matrix) -> Result<Inputs> {
+        let shared = self.shared.as_ref().zip(self.buffers(pass, normed.rows).shared);
+        shared.map_or(Ok(Matrix::ABSENT.into()), |(mlp, buffers)| mlp.activate(pass, normed.into(), buffers))
+    }
+
+    /// Computes the inputs of all down projections, and gives those of the routed experts.
     pub fn activate(&self, pass: &Pass, normed: Matrix) -> Result<Inputs> {
+        self.activate_shared(pass, normed)?;
         self.experts.activate(pass, self.dispatch(pass, normed)?, self.buffers(pass, normed.rows).experts)
     }
 
@@ -111,7 +146,11 @@ impl Moe {
     /// an f32 one.
     pub fn combine(&self, pass: &Pass, hidden: &Inputs, out: Matrix) -> Result<()> {
         let buffers = self.buffers(pass, out.rows);
-        self.experts.down.forward(pass, hidden, buffers.outputs)?;
+        let [routed_outputs, shared_outputs] = buffers.split(buffers.outputs);
+        self.experts.down.forward(pass, hidden, routed_outputs)?;
+        if let Some((mlp, own)) = self.shared.as_ref().zip(buffers.shared) {
+            mlp.down.forward(pass, &own.hidden.into(), shared_outputs)?;
+        }
         pass.engine.run(GatherRows {
             weights: buffers.weights_by_token,
             accumulate: out.dtype == DType::F32,
@@ -130,12 +169,16 @@ impl Moe {
     ) -> Result<()> {
         let (engine, buffers) = (pass.engine, self.buffers(pass, normed.rows));
         let scratch = gradients.scratch.lay_out(|arena| MoeScratch::new(arena, &self.spec, normed.rows));
-        let routing = Routing::new(&self.spec, engine.fetch(buffers.logits)?);
+        let routing = self.route(engine, buffers.logits)?;
         combine_backward(engine, &routing, &buffers, &scratch, d_out)?;
 
         let tape = MlpTape { input: buffers.dispatched, buffers: buffers.experts, scratch: scratch.experts };
-        let d_outputs = Inputs { all: scratch.d_slots, expert_ends: routing.expert_ends };
-        self.experts.backward(pass, gradients, tape, d_outputs, scratch.d_slots)?;
+        let [d_routed, d_shared] = buffers.split(scratch.d_slots);
+        let d_outputs = Inputs { all: d_routed, expert_ends: routing.expert_ends };
+        self.experts.backward(pass, gradients, tape, d_outputs, d_routed)?;
+        if let (Some(mlp), Some(buffers), Some(scratch)) = (&self.shared, buffers.shared, scratch.shared) {
+            mlp.backward(pass, gradients, MlpTape { input: normed, buffers, scratch }, d_shared.into(), d_shared)?;
+        }
 
         engine.run(gemm(self.router.gradient, Epilogue::Assign, scratch.d_logits.transposed(), normed))?;
         engine.run(gemm(d_normed, Epilogue::Assign, scratch.d_logits, self.router.value))?;
@@ -153,7 +196,7 @@ fn combine_backward(
 ) -> Result<()> {
     engine.upload(scratch.by_slot, &routing.weights_by_slot())?;
     engine.run(GatherRows { weights: scratch.by_slot, ..gather(d_out, buffers.tokens_by_slot, scratch.d_slots) })?;
-    // This is each routing weight times its own gradient, which is all that a softmax's backward pass needs.
+    // This is each routing weight times its own gradient, which is all that the router's backward pass needs.
     engine.run(RowDot { a: scratch.d_slots, b: buffers.outputs, out: scratch.by_slot })?;
     let d_logits = routing.backward(&engine.fetch(scratch.by_slot)?);
     engine.upload(scratch.d_logits, &Vec::from_iter(d_logits.into_iter().map(|own| bf16::from_f32(own).to_bits())))

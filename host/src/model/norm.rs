@@ -1,6 +1,6 @@
 //! RMSNorm and LayerNorm, forward and backward.
 
-use tb_kernels::ops;
+use tb_kernels::ops::{self, Fill, ScaleColumns};
 
 use super::parameter::{Parameter, Placer};
 use super::pass::Gradients;
@@ -16,6 +16,16 @@ pub struct Norm {
     pub gain: Parameter,
     /// Optional: one row.
     bias: Parameter,
+    scaling: Option<Scaling>,
+}
+
+/// A constant factor of an RMSNorm's output. It is folded into a copy of the gain at each pass, since training changes that.
+#[derive(Clone, Copy)]
+struct Scaling {
+    factor: f32,
+    /// One row of the factor.
+    factors: Matrix,
+    gain: Parameter,
 }
 
 /// Optional: what a norm's forward pass keeps for its backward pass.
@@ -40,11 +50,11 @@ pub(super) struct NormGradients {
 impl NormStats {
     pub const NONE: Self = Self { normalized: Matrix::ABSENT, rstd: Matrix::ABSENT };
 
-    /// Plans for tokens that have so many runs of the norm's size, if the statistics are wanted.
-    pub fn new(arena: &mut Arena, is_wanted: bool, spec: &NormSpec, tokens: u64, runs: u64) -> Self {
+    /// Plans for tokens of this width, which is whole runs of the norm's size, if the statistics are wanted.
+    pub fn new(arena: &mut Arena, is_wanted: bool, spec: &NormSpec, tokens: u64, width: u64) -> Self {
         Self {
-            normalized: arena.optional(is_wanted, DType::Bf16, tokens, runs * spec.size),
-            rstd: arena.optional(is_wanted, DType::F32, tokens, runs),
+            normalized: arena.optional(is_wanted, DType::Bf16, tokens, width),
+            rstd: arena.optional(is_wanted, DType::F32, tokens, width / spec.size),
         }
     }
 
@@ -59,16 +69,19 @@ impl Norm {
             spec: spec.clone(),
             gain: placer.vector(true, spec.size),
             bias: placer.vector(spec.kind == NormKind::Layer, spec.size),
+            scaling: None,
         }
     }
 
-    /// Plans a norm outside the blocks, whose gradients have places of their own.
-    pub(super) fn with_gradients(arena: &mut Arena, spec: &NormSpec) -> Self {
+    /// Plans a norm outside the blocks, whose gradients have places of their own, and whose output has this factor.
+    pub(super) fn with_gradients(arena: &mut Arena, spec: &NormSpec, factor: f32) -> Self {
+        let factors = arena.optional(factor != 1.0, DType::F32, 1, spec.size);
         let mut vector = |is_there| {
             let [value, gradient] = [(); 2].map(|()| arena.optional(is_there, DType::F32, 1, spec.size));
             Parameter { value, gradient }
         };
-        Self { spec: spec.clone(), gain: vector(true), bias: vector(spec.kind == NormKind::Layer) }
+        let scaling = factors.is_present().then(|| Scaling { factor, factors, gain: vector(true) });
+        Self { spec: spec.clone(), gain: vector(true), bias: vector(spec.kind == NormKind::Layer), scaling }
     }
 
     /// Its tensors, by their names.
@@ -77,15 +90,29 @@ impl Norm {
         all.into_iter().filter(|(_, parameter)| parameter.value.is_present())
     }
 
+    /// The gain that the kernels work with.
+    fn applied_gain(&self) -> Parameter {
+        self.scaling.map_or(self.gain, |scaling| scaling.gain)
+    }
+
     fn offset(&self) -> f32 {
         (self.spec.kind == NormKind::RmsZeroCentered).into()
     }
 
     /// The result replaces a bf16 `out`, and is added to an f32 one. With no `input`, `out` is normed in place.
     pub(super) fn forward(&self, engine: &Engine, input: Matrix, out: Matrix, stats: NormStats) -> Result<()> {
+        if let Some(Scaling { factor, factors, gain }) = self.scaling {
+            engine.run(Fill { out: factors, value: factor })?;
+            engine.run(ScaleColumns {
+                source: self.gain.value,
+                minus: Matrix::ABSENT,
+                scales: factors,
+                out: gain.value,
+            })?;
+        }
         engine.run(ops::Norm {
             input,
-            gain: self.gain.value,
+            gain: self.applied_gain().value,
             bias: self.bias.value,
             out,
             normalized: stats.normalized,
@@ -106,12 +133,21 @@ impl Norm {
     ) -> Result<()> {
         let (incoming, runs, sums) =
             (if d_out.is_present() { d_out } else { rounded }, stats.rstd.cols, gradients.sums);
+        let d_gain = self.applied_gain().gradient;
         if runs == 1 {
-            sums.sum(engine, incoming, stats.normalized, self.gain.gradient)?;
+            sums.sum(engine, incoming, stats.normalized, d_gain)?;
         } else {
             sums.sum(engine, incoming, stats.normalized, gradients.by_head.cols_in(0..incoming.cols))?;
             let by_head = gradients.by_head.reused(DType::F32, runs, self.spec.size);
-            sums.sum(engine, by_head, Matrix::ABSENT, self.gain.gradient)?;
+            sums.sum(engine, by_head, Matrix::ABSENT, d_gain)?;
+        }
+        if let Some(Scaling { factors, .. }) = self.scaling {
+            engine.run(ScaleColumns {
+                source: d_gain,
+                minus: Matrix::ABSENT,
+                scales: factors,
+                out: self.gain.gradient,
+            })?;
         }
         if self.bias.gradient.is_present() {
             sums.sum(engine, incoming, Matrix::ABSENT, self.bias.gradient)?;
@@ -119,7 +155,7 @@ impl Norm {
         engine.run(ops::NormBackward {
             normalized: stats.normalized,
             scales: stats.rstd,
-            gain: self.gain.value,
+            gain: self.applied_gain().value,
             d_out,
             d_input,
             rounded,

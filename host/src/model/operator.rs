@@ -16,7 +16,7 @@ use crate::types::{Matrix, Result};
 pub(super) enum Operator {
     Attention(Attention),
     Mlp(Mlp),
-    Moe(Moe),
+    Moe(Box<Moe>),
 }
 
 impl Operator {
@@ -24,7 +24,7 @@ impl Operator {
         match spec {
             OperatorSpec::Attention(spec) => Self::Attention(Attention::new(placer, spec)),
             OperatorSpec::Mlp(spec) => Self::Mlp(Mlp::new(placer, spec)),
-            OperatorSpec::Moe(spec) => Self::Moe(Moe::new(placer, spec)),
+            OperatorSpec::Moe(spec) => Self::Moe(Moe::new(placer, spec).into()),
         }
     }
 
@@ -50,7 +50,8 @@ impl Operator {
     pub fn projections(&self) -> Vec<&Projection> {
         match self {
             Self::Attention(attention) => vec![&attention.qkv, &attention.out],
-            Self::Mlp(mlp) | Self::Moe(Moe { experts: mlp, .. }) => vec![&mlp.gate_up, &mlp.down],
+            Self::Mlp(mlp) => vec![&mlp.gate_up, &mlp.down],
+            Self::Moe(moe) => moe.mlps().flat_map(|mlp| [&mlp.gate_up, &mlp.down]).collect(),
         }
     }
 
@@ -58,7 +59,8 @@ impl Operator {
     pub fn last_projection(&self) -> &Projection {
         match self {
             Self::Attention(attention) => &attention.out,
-            Self::Mlp(mlp) | Self::Moe(Moe { experts: mlp, .. }) => &mlp.down,
+            Self::Mlp(mlp) => &mlp.down,
+            Self::Moe(moe) => &moe.experts.down,
         }
     }
 
@@ -68,7 +70,7 @@ impl Operator {
         match self {
             Self::Attention(attention) => attention.qk_norms.iter().flat_map(Norm::tensors).chain(biases).collect(),
             Self::Mlp(_) => biases.collect(),
-            Self::Moe(moe) => biases.chain([moe.router_tensor()]).collect(),
+            Self::Moe(moe) => biases.chain(moe.router_tensors()).collect(),
         }
     }
 
@@ -80,8 +82,9 @@ impl Operator {
             }
             (Self::Mlp(mlp), ProjectionKind::Down) => mlp.activate(pass, normed.into(), mlp.buffers(pass, normed.rows)),
             (Self::Moe(moe), ProjectionKind::Down) => moe.activate(pass, normed),
-            (Self::Moe(moe), _) => moe.dispatch(pass, normed),
-            (Self::Attention(_) | Self::Mlp(_), _) => Ok(normed.into()),
+            (Self::Moe(moe), ProjectionKind::GateUp) => moe.dispatch(pass, normed),
+            (Self::Moe(moe), ProjectionKind::SharedDown) => moe.activate_shared(pass, normed),
+            _ => Ok(normed.into()),
         }
     }
 

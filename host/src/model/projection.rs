@@ -167,6 +167,7 @@ impl Projection {
     }
 
     /// From the gradient of the output, computes those of the weights, the bias and, if it has a place, the input.
+    /// That replaces a bf16 `d_input`, and is added to an f32 one.
     pub(super) fn backward(
         &self,
         engine: &Engine,
@@ -180,7 +181,8 @@ impl Projection {
             let [d_out, input, d_input] = [d_out.all, input, d_input].map(|all| all.rows_if_any(rows.clone()));
             engine.run(gemm(weights.gradient, Epilogue::Assign, d_out.transposed(), input))?;
             if d_input.is_present() {
-                engine.run(gemm(d_input, Epilogue::Assign, d_out, weights.value))?;
+                let epilogue = if d_input.dtype == DType::F32 { Epilogue::Add } else { Epilogue::Assign };
+                engine.run(gemm(d_input, epilogue, d_out, weights.value))?;
             }
         }
         if self.bias.gradient.is_present() {

@@ -1,5 +1,7 @@
 //! One half of a block, forward and backward: `residual += post_norm(operator(norm(residual)))`.
 
+use tb_kernels::ops::Convert;
+
 use super::norm::{Norm, NormGradients, NormStats};
 use super::operator::Operator;
 use super::parameter::{Parameter, Placer};
@@ -16,7 +18,7 @@ use crate::types::{DType, Matrix, Result};
 pub struct Sublayer {
     /// Its shape and the names of its tensors.
     pub spec: SublayerSpec,
-    norm: Norm,
+    norm: Option<Norm>,
     operator: Operator,
     post_norm: Option<Norm>,
 }
@@ -43,12 +45,15 @@ pub(super) enum Reach {
 
 impl NormBuffers {
     pub fn new(arena: &mut Arena, spec: &SublayerSpec, BatchShape { tokens, for_backward }: BatchShape) -> Self {
-        let has_post_norm = spec.post_norm.is_some();
+        let (has_post_norm, width) = (spec.post_norm.is_some(), spec.operator.hidden_size());
+        let stats = |arena: &mut Arena, norm: &Option<_>| {
+            norm.as_ref().map_or(NormStats::NONE, |norm| NormStats::new(arena, for_backward, norm, tokens, width))
+        };
         Self {
-            normed: arena.matrix(DType::Bf16, tokens, spec.norm.size),
-            stats: NormStats::new(arena, for_backward, &spec.norm, tokens, 1),
-            unnormed: arena.optional(has_post_norm, DType::Bf16, tokens, spec.norm.size),
-            post_stats: NormStats::new(arena, for_backward && has_post_norm, &spec.norm, tokens, 1),
+            normed: arena.matrix(DType::Bf16, tokens, width),
+            stats: stats(arena, &spec.norm),
+            unnormed: arena.optional(has_post_norm, DType::Bf16, tokens, width),
+            post_stats: stats(arena, &spec.post_norm),
         }
     }
 }
@@ -57,7 +62,7 @@ impl Sublayer {
     pub(super) fn new(placer: &mut Placer, spec: &SublayerSpec) -> Self {
         Self {
             spec: spec.clone(),
-            norm: Norm::new(placer, &spec.norm),
+            norm: spec.norm.as_ref().map(|norm| Norm::new(placer, norm)),
             operator: Operator::new(placer, &spec.operator),
             post_norm: spec.post_norm.as_ref().map(|norm| Norm::new(placer, norm)),
         }
@@ -75,12 +80,12 @@ impl Sublayer {
 
     /// All its tensors but the projections' weights, by their names.
     pub(super) fn small_tensors(&self) -> impl Iterator<Item = (String, Parameter)> {
-        [&self.norm].into_iter().chain(&self.post_norm).flat_map(Norm::tensors).chain(self.operator.small_tensors())
+        self.norm.iter().chain(&self.post_norm).flat_map(Norm::tensors).chain(self.operator.small_tensors())
     }
 
     /// Whether this is a tensor of the norm before its operator.
     pub fn has_in_norm(&self, name: &str) -> bool {
-        self.norm.tensors().any(|(own, _)| own == name)
+        self.norm.iter().flat_map(Norm::tensors).any(|(own, _)| own == name)
     }
 
     /// Loads all its tensors.
@@ -102,7 +107,10 @@ impl Sublayer {
     /// Runs the forward pass as far as the input of one of its projections, and leaves the residual stream as it is.
     pub fn input_of(&self, pass: &Pass, kind: ProjectionKind, residual: Matrix) -> Result<Inputs> {
         let NormBuffers { normed, stats, .. } = self.buffers(pass, residual.rows);
-        self.norm.forward(pass.engine, residual, normed, stats)?;
+        match &self.norm {
+            Some(norm) => norm.forward(pass.engine, residual, normed, stats)?,
+            None => pass.engine.run(Convert { source: residual, out: normed, reverse: false })?,
+        }
         self.operator.input_of(pass, kind, normed)
     }
 
@@ -133,9 +141,13 @@ impl Sublayer {
         if reach == Reach::Operator {
             return self.operator.backward(pass, gradients, buffers.normed, d_out, Matrix::ABSENT);
         }
-        self.operator.backward(pass, gradients, buffers.normed, d_out, d_normed)?;
         let rounded = if reach == Reach::RoundedInput { rounded } else { Matrix::ABSENT };
-        let around = NormGradients { d_out: d_normed, d_input: residual, rounded };
-        self.norm.backward(engine, gradients, buffers.stats, around)
+        let Some(norm) = &self.norm else {
+            self.operator.backward(pass, gradients, buffers.normed, d_out, residual)?;
+            let round = Convert { source: residual, out: rounded, reverse: false };
+            return if rounded.is_present() { engine.run(round) } else { Ok(()) };
+        };
+        self.operator.backward(pass, gradients, buffers.normed, d_out, d_normed)?;
+        norm.backward(engine, gradients, buffers.stats, NormGradients { d_out: d_normed, d_input: residual, rounded })
     }
 }

@@ -128,12 +128,16 @@ pub fn build(name: &str, Draw { seed, sizes: [rows, cols, depth] }: Draw) -> Opt
             let (epsilon, offset, centers) = (b.pick(&[1e-5, 0.0]), b.pick(&[0.0, 1.0]), b.rng.bool());
             Norm { input, gain, bias, out, normalized, scales, epsilon, offset, centers }.into()
         }
-        "Rope" => {
+        "Rope" | "InterleavedRope" => {
             let (rotary_dim, count) = (2 * (1 + cols % 64), b.rng.u64(..4));
             let width = rotary_dim + b.pick(&[0, 0, 8, 3]);
             let (heads, angles) = (b.input(Bf16, rows, count * width), b.input(F32, 1 + depth, rotary_dim));
             let positions = b.maybe(|b| b.tokens(rows, depth + 9));
-            Rope { heads, angles, positions, head_dim: width as u32, inverse: b.rng.bool() }.into()
+            let (head_dim, inverse) = (width as u32, b.rng.bool());
+            match name {
+                "Rope" => Rope { heads, angles, positions, head_dim, inverse }.into(),
+                _ => InterleavedRope { heads, angles, positions, head_dim, inverse }.into(),
+            }
         }
         "SoftCap" => SoftCap {
             logits: b.input(F32, few, long),

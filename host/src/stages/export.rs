@@ -25,6 +25,9 @@ pub fn note_losses(source: &Checkpoint, format: Format, journal: &mut Journal) {
     if let Some(message) = source.ignored_adapter() {
         journal.fall_back("adapter", message);
     }
+    if source.is_scaled_fp8() {
+        journal.fall_back("model", "its fp8 layers are expanded to floats, and any loss is measured from those");
+    }
     let has_config = matches!(format, Format::Hf | Format::Packed);
     if has_config && source.config.as_ref().is_some_and(|config| config.contains_key("sparsity_config")) {
         journal.fall_back("config.json", "its sparsity_config is left out, because serving stacks refuse that key");

@@ -8,7 +8,7 @@ use crate::device::{Arena, Engine};
 use crate::formats::{Checkpoint, Quantized, values};
 use crate::model::{Parameter, Spec, Transfer};
 use crate::solvers::{LrSchedule, MaskedOptimizer, RoundingRates, TrainedTensor};
-use crate::types::{Error, Optimizer, Pattern, Result};
+use crate::types::{DType, Error, Optimizer, Pattern, Result};
 
 /// Tensors that take their optimizer steps together, with their names.
 pub struct ParameterGroup {
@@ -49,9 +49,10 @@ impl ParameterGroup {
         let has_chosen_layer = tensors.iter().any(|(name, _)| selection.contains(name));
         let trained = tensors.into_iter().filter_map(|(name, Parameter { value, gradient })| {
             let is_chosen = selection.contains(&name);
+            let is_vector = value.dtype == DType::F32 && gradient.is_present();
             let tensor = match selection.grid(&name).zip(rounding) {
                 Some((grid, rates)) => TrainedTensor::quantized(arena, value, gradient, grid, rates),
-                None if is_chosen || (has_chosen_layer && value.rows == 1) => {
+                None if is_chosen || (has_chosen_layer && is_vector) => {
                     optimizer.parameter(arena, value, gradient, is_chosen)
                 }
                 None => return None,

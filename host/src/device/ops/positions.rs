@@ -17,17 +17,35 @@ impl Operation for Rope {
     }
 
     unsafe fn reference(self) {
-        let Self { heads, angles, positions, head_dim, inverse } = self;
-        let (half, width) = (angles.cols / 2, u64::from(head_dim));
-        for row in 0..heads.rows {
-            let position = if positions.is_present() { positions.word(row, 0).into() } else { row };
-            for col in (0..heads.cols).filter(|col| col % width < half) {
-                let [cos, sin] = [0, half].map(|skip| angles.value(position % angles.rows, col % width + skip));
-                let sin = if inverse { -sin } else { sin };
-                let (x, y) = (heads.value(row, col), heads.value(row, col + half));
-                heads.put(row, col, x.mul_add(cos, -(y * sin)));
-                heads.put(row, col + half, y.mul_add(cos, x * sin));
-            }
+        turn_pairs(self, |pair| [pair, pair + self.angles.cols / 2]);
+    }
+}
+
+impl Operation for InterleavedRope {
+    fn is_valid(&self) -> bool {
+        with_halves(*self).is_valid()
+    }
+
+    unsafe fn reference(self) {
+        turn_pairs(with_halves(self), |pair| [2 * pair, 2 * pair + 1]);
+    }
+}
+
+fn with_halves(InterleavedRope { heads, angles, positions, head_dim, inverse }: InterleavedRope) -> Rope {
+    Rope { heads, angles, positions, head_dim, inverse }
+}
+
+/// RoPE of the two channels that `channels` gives for each pair of a head.
+fn turn_pairs(Rope { heads, angles, positions, head_dim, inverse }: Rope, channels: impl Fn(u64) -> [u64; 2]) {
+    let (half, width) = (angles.cols / 2, u64::from(head_dim));
+    for row in 0..heads.rows {
+        let position = if positions.is_present() { positions.word(row, 0).into() } else { row };
+        for (head, pair) in (0..heads.cols / width).flat_map(|head| (0..half).map(move |pair| (head, pair))) {
+            let [cos, sin] = [0, half].map(|skip| angles.value(position % angles.rows, pair + skip));
+            let (sin, cols) = (if inverse { -sin } else { sin }, channels(pair).map(|col| head * width + col));
+            let [x, y] = cols.map(|col| heads.value(row, col));
+            heads.put(row, cols[0], x.mul_add(cos, -(y * sin)));
+            heads.put(row, cols[1], y.mul_add(cos, x * sin));
         }
     }
 }

@@ -27,13 +27,19 @@ const SPACE: &str = "▁";
 /// The expression of Llama 3 and of Qwen, before and after the digits that make one word.
 const AROUND_DIGITS: [&str; 2] =
     [r"(?i:'s|'t|'re|'ve|'m|'ll|'d)|[^\r\n\p{L}\p{N}]?\p{L}+|", r"| ?[^\s\p{L}\p{N}]+[\r\n]*|\s*[\r\n]+|\s+(?!\S)|\s+"];
+/// The expression of Mistral's Tekken.
+const TEKKEN: &str = concat!(
+    r"[^\r\n\p{L}\p{N}]?[\p{Lu}\p{Lt}\p{Lm}\p{Lo}\p{M}]*[\p{Ll}\p{Lm}\p{Lo}\p{M}]+|",
+    r"[^\r\n\p{L}\p{N}]?[\p{Lu}\p{Lt}\p{Lm}\p{Lo}\p{M}]+[\p{Ll}\p{Lm}\p{Lo}\p{M}]*|",
+    r"\p{N}| ?[^\s\p{L}\p{N}]+[\r\n/]*|\s*[\r\n]+|\s+(?!\S)|\s+",
+);
 
 /// The keys of a tokenizer.
 pub struct Vocabulary {
     /// Each under its full name.
     pub metadata: Vec<(String, Entry)>,
-    /// Whether the tokenizer brings text into Unicode's NFC first, which llama.cpp does not.
-    pub composes: bool,
+    /// How llama.cpp treats some text otherwise than the tokenizer does.
+    pub differences: Vec<&'static str>,
 }
 
 impl Vocabulary {
@@ -58,6 +64,10 @@ impl Vocabulary {
         let merges = json["model"]["merges"].as_array().into_iter().flatten();
         let merges = merges.filter_map(|pair| Some([pair[0].as_str()?, pair[1].as_str()?]));
         let unknown_rule = || refuse("its way to split text is not known to be one of llama.cpp's");
+        let mut differences = Vec::new();
+        if normalizers.iter().any(|step| step["type"] == "NFC") {
+            differences.push("llama.cpp does not bring text into Unicode's NFC, as this tokenizer does");
+        }
         let mut keys = if json["model"]["byte_fallback"] == true {
             let adds_space = sentencepiece_prefix(&normalizers, &splitters).ok_or_else(unknown_rule)?;
             vec![
@@ -69,6 +79,12 @@ impl Vocabulary {
         } else {
             let is_plain = normalizers.iter().all(|step| step["type"] == "NFC");
             let rule = byte_level_rule(&splitters, json["model"]["ignore_merges"] == true).filter(|_| is_plain);
+            if rule == Some("tekken") {
+                differences.push(
+                    "llama.cpp splits words at combining marks, such as Hindi's vowels, and knows only ASCII's \
+                     capitals, unlike this tokenizer",
+                );
+            }
             vec![
                 ("model", Entry::Text("gpt2".into())),
                 ("pre", Entry::Text(rule.ok_or_else(unknown_rule)?.into())),
@@ -96,7 +112,7 @@ impl Vocabulary {
         for (key, name) in [("tokenizer.chat_template", "default"), ("tokenizer.chat_template.tool_use", "tool_use")] {
             metadata.extend(template_source(folder, &config, name).map(|source| (key.into(), Entry::Text(source))));
         }
-        Ok(Self { metadata, composes: normalizers.iter().any(|step| step["type"] == "NFC") })
+        Ok(Self { metadata, differences })
     }
 }
 
@@ -164,16 +180,20 @@ fn byte_level_rule(splitters: &[&Value], ignores_merges: bool) -> Option<&'stati
     if last["type"] != "ByteLevel" || last["add_prefix_space"] == true {
         return None;
     }
-    let digits_of = |step: &Value| {
-        let expression =
-            step["pattern"]["Regex"].as_str().filter(|_| step["behavior"] == "Isolated" && step["invert"] == false)?;
-        expression.strip_prefix(AROUND_DIGITS[0])?.strip_suffix(AROUND_DIGITS[1]).map(String::from)
-    };
+    let digits_of = |step| expression_of(step)?.strip_prefix(AROUND_DIGITS[0])?.strip_suffix(AROUND_DIGITS[1]);
     match (before, last["use_regex"] == true, ignores_merges) {
         ([], true, false) => Some("gpt-2"),
         ([step], true, false) if step["type"] == "Digits" && step["individual_digits"] == true => Some("smollm"),
+        ([step], false, true) if expression_of(step)? == TEKKEN => Some("tekken"),
+        ([step], false, false) if digits_of(step)? == r"\p{N}{1,3}" => Some("dbrx"),
         ([step], false, true) if digits_of(step)? == r"\p{N}{1,3}" => Some("llama-bpe"),
         ([step], false, false) if digits_of(step)? == r"\p{N}" => Some("qwen2"),
         _ => None,
     }
+}
+
+/// The expression whose matches a step makes words of. The known ones match all text, so it may drop the rest or keep it.
+fn expression_of(step: &Value) -> Option<&str> {
+    let way = (step["behavior"].as_str()?, step["invert"].as_bool()?);
+    step["pattern"]["Regex"].as_str().filter(|_| matches!(way, ("Isolated", false) | ("Removed", true)))
 }

@@ -1,21 +1,18 @@
 //! The spec of each block, from a config and its family's names.
 
-use std::collections::HashSet;
-
-use serde_json::Value;
 use tb_kernels::Activation;
 use tb_kernels::ops::Attention;
 
-use super::family::{Family, Has, MoeFamily};
-use super::fields::{Fields, Parsed, first_or_usual, unsupported};
+use super::block_kinds::{BlockKind, block_kinds};
+use super::experts::MoeParser;
+use super::family::{Family, Has};
+use super::fields::{Fields, Parsed, unsupported};
 use crate::formats::Checkpoint;
 use crate::model::spec::{
-    AttentionSpec, BlockSpec, LayerNames, MlpSpec, MoeSpec, NormSpec, OperatorSpec, ProjectionKind, ProjectionSpec,
-    SublayerSpec,
+    AttentionSpec, BlockSpec, LayerNames, MlpSpec, NormSpec, OperatorSpec, ProjectionKind, ProjectionSpec, SublayerSpec,
 };
 
 const MOST_BLOCKS: u64 = 4096;
-const MOST_EXPERTS: u64 = 4096;
 
 /// The settings that all blocks of a model share.
 pub struct BlockParser<'a> {
@@ -50,6 +47,8 @@ impl<'a> BlockParser<'a> {
             return Err(unsupported("head_dim", &head_dim.into(), &supported));
         }
         let (norm_epsilon, activation) = (fields.number("rms_norm_eps", Some(1e-6))? as f32, activation(fields)?);
+        // A norm of a stream that is kept divided by a multiplier gives the same result with this epsilon.
+        let norm_epsilon = norm_epsilon / fields.multiplier("residual_multiplier")?.powi(2);
         Ok(Self {
             fields,
             family,
@@ -75,21 +74,22 @@ impl<'a> BlockParser<'a> {
 
     /// All blocks, of a model that has so many RoPE variants.
     pub fn blocks(&self, ropes: usize) -> Parsed<Vec<BlockSpec>> {
-        let (fields, family) = (self.fields, self.family);
+        let Self { fields, family, checkpoint, hidden_size, activation, .. } = *self;
         let count = fields.size_up_to("num_hidden_layers", None, MOST_BLOCKS)?;
-        let (windows, has_experts) = (sliding_windows(fields, family, count)?, expert_blocks(fields, count)?);
-        let block = |index: u64| {
-            let sliding_window = windows[index as usize];
+        let block = |(index, BlockKind { has_rope, sliding_window, has_experts })| {
             let name = format!("{}{}.{index}", self.prefix, family.blocks);
-            let sublayer = |norm: &str, operator, post_norm: Option<&str>| {
-                let in_block = |module: &str| self.norm(format!("{name}.{module}"), self.hidden_size);
-                SublayerSpec { norm: in_block(norm), operator, post_norm: post_norm.map(in_block) }
+            let sublayer = |norm: Option<&str>, operator, post_norm: Option<&str>| {
+                let in_block = |module: &str| self.norm(format!("{name}.{module}"), hidden_size);
+                SublayerSpec { norm: norm.map(in_block), operator, post_norm: post_norm.map(in_block) }
             };
             // The last variant is that of sliding windows, if they have their own.
             let rope = ropes.checked_sub(1).map(|last| if sliding_window.is_some() { last } else { 0 });
-            let attention = AttentionSpec { rope, sliding_window, ..self.attention(&name, index)? };
+            let attention =
+                AttentionSpec { rope: rope.filter(|_| has_rope), sliding_window, ..self.attention(&name, index)? };
             let ffn = match &family.moe {
-                Some(moe) if has_experts[index as usize] => OperatorSpec::Moe(self.moe(&name, moe)?),
+                Some(family) if has_experts => {
+                    OperatorSpec::Moe(MoeParser { fields, family, checkpoint, hidden_size, activation }.parse(&name)?)
+                }
                 _ => OperatorSpec::Mlp(self.mlp(&name)?),
             };
             Ok(BlockSpec {
@@ -99,7 +99,7 @@ impl<'a> BlockParser<'a> {
                 name,
             })
         };
-        (0..count).map(block).collect()
+        (0..).zip(block_kinds(fields, family, count)?).map(block).collect()
     }
 
     /// A block's attention, without RoPE or a sliding window.
@@ -110,6 +110,7 @@ impl<'a> BlockParser<'a> {
         let is_set = |key, usual| if fields.knows(key) { fields.flag(key, usual) } else { Ok(usual) };
         let mut scale = match fields.knows("query_pre_attn_scalar") {
             _ if !is_set("scale_attn_weights", true)? => 1.0,
+            _ if fields.knows("attention_multiplier") => fields.multiplier("attention_multiplier")?,
             true => (fields.number("query_pre_attn_scalar", None)? as f32).sqrt().recip(),
             false => (head_dim as f32).sqrt().recip(),
         };
@@ -117,15 +118,19 @@ impl<'a> BlockParser<'a> {
             scale /= index as f32 + 1.0;
         }
         let out = listed(block, &[family.attention_out], &[hidden_size]);
+        let qk_norm = |(name, all_heads)| {
+            self.norm(format!("{block}.self_attn.{name}"), if family.norms_all_heads { all_heads } else { head_dim })
+        };
         Ok(AttentionSpec {
             qkv: self.dense(ProjectionKind::Qkv, listed(block, family.qkv, qkv_rows), hidden_size, family.qkv_bias)?,
             out: self.dense(ProjectionKind::AttentionOut, out, queries, family.attention_out_bias)?,
-            qk_norms: family.qk_norms.map(|names| names.map(|name| self.norm(format!("{block}.{name}"), head_dim))),
+            qk_norms: fields.has(family.has_qk_norms)?.then(|| [("q_norm", queries), ("k_norm", keys)].map(qk_norm)),
             heads,
             kv_heads,
             head_dim,
             interleaves_heads: family.interleaves_heads,
             rope: None,
+            interleaves_rope: family.interleaves_rope,
             scale,
             soft_cap: fields.soft_cap("attn_logit_softcapping")?,
             sliding_window: None,
@@ -142,34 +147,6 @@ impl<'a> BlockParser<'a> {
             gate_up: self.dense(ProjectionKind::GateUp, gate_up, hidden_size, family.mlp_bias)?,
             down: self.dense(ProjectionKind::Down, down, inner, family.mlp_bias)?,
             activation,
-        })
-    }
-
-    fn moe(&self, block: &str, moe: &MoeFamily) -> Parsed<MoeSpec> {
-        let Self { fields, hidden_size, activation, .. } = *self;
-        let (experts, inner) =
-            (fields.size_up_to("num_experts", None, MOST_EXPERTS)?, fields.size(moe.size_key, None)?);
-        // transformers 5 may call the module `mlp`, and may stack each projection's experts in one tensor.
-        let has = |name: String| self.checkpoint.get(&name).is_some();
-        let module = first_or_usual(&[moe.module, "mlp"], |module| has(format!("{block}.{module}.gate.weight")));
-        let all_experts = format!("{block}.{module}.experts");
-        let is_stacked = has(format!("{all_experts}.gate_up_proj"));
-        let projection = |kind, layers, stack: &str, outputs: u64, inputs| {
-            let names = match is_stacked {
-                true => LayerNames::Listed(vec![(format!("{all_experts}.{stack}"), experts * outputs)]),
-                false => LayerNames::PerExpert { module: all_experts.clone(), layers },
-            };
-            ProjectionSpec { kind, experts, outputs, inputs, has_bias: false, names }
-        };
-        Ok(MoeSpec {
-            router: format!("{block}.{module}.gate.weight"),
-            experts: MlpSpec {
-                gate_up: projection(ProjectionKind::GateUp, moe.gate_up, "gate_up_proj", 2 * inner, hidden_size),
-                down: projection(ProjectionKind::Down, moe.down, "down_proj", hidden_size, inner),
-                activation,
-            },
-            top_k: fields.size_up_to("num_experts_per_tok", None, experts)?,
-            normalizes_top_k: fields.has(moe.normalizes_top_k)?,
         })
     }
 
@@ -200,42 +177,4 @@ fn activation(fields: &Fields) -> Parsed<Activation> {
         Some("relu") => Ok(Activation::Relu),
         _ => Err(unsupported(fields.name("hidden_act"), name, "silu, relu, gelu and its tanh forms are")),
     }
-}
-
-/// For each block of a mixture of experts, whether it has experts and not one dense MLP.
-fn expert_blocks(fields: &Fields, blocks: u64) -> Parsed<Vec<bool>> {
-    let step = fields.size("decoder_sparse_step", Some(1))?;
-    let dense = fields.typed("mlp_only_layers", Some(HashSet::new()), "a list of blocks", |list| {
-        list.as_array()?.iter().map(Value::as_u64).collect()
-    })?;
-    Ok((0..blocks).map(|index| !dense.contains(&index) && (index + 1).is_multiple_of(step)).collect())
-}
-
-/// For each block, the tokens that a query sees if its attention has a sliding window.
-fn sliding_windows(fields: &Fields, family: &Family, blocks: u64) -> Parsed<Vec<Option<u32>>> {
-    if !fields.has(family.has_sliding_window)? || fields.get("sliding_window").is_none() {
-        return Ok(vec![None; blocks as usize]);
-    }
-    let window = fields.size_up_to("sliding_window", None, u64::MAX)?.min(u32::MAX.into()) as u32;
-    Ok(local_blocks(fields, blocks)?.into_iter().map(|is_local| is_local.then_some(window)).collect())
-}
-
-/// Which blocks have the sliding window, of a model that has one.
-fn local_blocks(fields: &Fields, blocks: u64) -> Parsed<Vec<bool>> {
-    let usual: Vec<bool> = if fields.knows("sliding_window_pattern") {
-        let period = fields.size("sliding_window_pattern", None)?;
-        (1..=blocks).map(|number| number % period != 0).collect()
-    } else if fields.knows("max_window_layers") {
-        let first = fields.typed("max_window_layers", None, "a whole number", Value::as_u64)?;
-        (0..blocks).map(|index| index >= first).collect()
-    } else {
-        let all = vec![true; blocks as usize];
-        return fields.only("layer_types", vec!["sliding_attention"; all.len()]).map(|()| all);
-    };
-    fields.typed("layer_types", Some(usual), "full_attention or sliding_attention for each block", |types| {
-        let is_local = |name: &Value| {
-            ["full_attention", "sliding_attention"].iter().position(|kind| name == kind).map(|kind| kind == 1)
-        };
-        types.as_array().filter(|types| types.len() as u64 == blocks)?.iter().map(is_local).collect()
-    })
 }

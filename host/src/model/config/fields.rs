@@ -80,6 +80,21 @@ impl Fields {
         })
     }
 
+    pub fn count(&self, key: &str) -> Parsed<u64> {
+        self.typed(key, None, "a whole number", Value::as_u64)
+    }
+
+    /// A factor that only some families have, or else 1.
+    pub fn multiplier(&self, key: &str) -> Parsed<f32> {
+        let within = |value: &Value| value.as_f64().filter(|number| (1e-6..=1e6).contains(number));
+        if self.knows(key) { Ok(self.typed(key, None, "from 1e-6 to 1e6", within)? as f32) } else { Ok(1.0) }
+    }
+
+    /// A number for which 0 and none are the same.
+    pub fn number_or_zero(&self, key: &str) -> Parsed<f64> {
+        self.typed(key, Some(0.0), "a number from 0 up", |value| value.as_f64().filter(|own| (0.0..1e30).contains(own)))
+    }
+
     pub fn number(&self, key: &str, default: Option<f64>) -> Parsed<f64> {
         self.typed(key, default, "a positive number", |value| {
             value.as_f64().filter(|number| (1e-30..1e30).contains(number))

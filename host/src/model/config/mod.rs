@@ -1,7 +1,10 @@
 //! From config.json, as transformers 4 or 5 writes it, to a [`Spec`]. A key that changes the arithmetic in a way that
 //! is not implemented is refused by name.
 
+mod block_kinds;
 mod blocks;
+mod experts;
+mod families;
 mod family;
 mod fields;
 mod rope;
@@ -9,9 +12,10 @@ mod rope;
 use serde_json::{Map, Value, json};
 
 use self::blocks::BlockParser;
-use self::family::{FAMILIES, Family};
+use self::families::FAMILIES;
+use self::family::Family;
 use self::fields::{Fields, Parsed, first_or_usual, unsupported};
-use super::spec::{EmbeddingSpec, HeadSpec, LearnedPositions, RopeSpec, Spec};
+use super::spec::{EmbeddingSpec, HeadSpec, LearnedPositions, Multipliers, RopeSpec, Spec};
 use crate::formats::Checkpoint;
 
 /// What `torch.compile` puts before the name of every tensor.
@@ -20,16 +24,26 @@ const COMPILED_PREFIX: &str = "_orig_mod.";
 /// The family that a config names, and the part of it that describes the language model.
 fn text_model(config: &Map<String, Value>) -> Parsed<(&'static Family, Map<String, Value>)> {
     let mut config = config.clone();
-    if config.get("model_type").is_some_and(|name| name == "gemma3") {
-        config.extend(config.get("text_config").and_then(Value::as_object).cloned().unwrap_or_default());
-        config.insert("model_type".into(), "gemma3_text".into());
+    let text = config.get("text_config").and_then(Value::as_object).cloned().unwrap_or_default();
+    match config.get("model_type").and_then(Value::as_str) {
+        Some("gemma3") => config.extend(text.into_iter().chain([("model_type".into(), "gemma3_text".into())])),
+        Some("mistral3") => {
+            // The outer config decides on the LM head.
+            let is_tied = config.get("tie_word_embeddings").cloned().unwrap_or(true.into());
+            config.insert("model_type".into(), "mistral".into());
+            config.extend(text.into_iter().chain([("tie_word_embeddings".into(), is_tied)]));
+        }
+        // transformers takes it so, since the first Ministral was published under the older type.
+        Some("mistral") if config.contains_key("layer_types") => config["model_type"] = "ministral".into(),
+        _ => {}
     }
     // transformers 4 and 5 spell this key differently.
     for [key, other] in [["num_experts", "num_local_experts"], ["num_local_experts", "num_experts"]] {
         config.extend(config.get(other).filter(|_| !config.contains_key(key)).map(|count| (key.into(), count.clone())));
     }
     let name = config.get("model_type").ok_or("model_type is missing; restore the model's own config")?;
-    let known = || format!("these are: {}", Vec::from_iter(FAMILIES.iter().map(|family| family.model_type)).join(", "));
+    let types = FAMILIES.iter().map(|family| family.model_type).chain(["gemma3", "mistral3"]);
+    let known = || format!("these are: {}", Vec::from_iter(types).join(", "));
     let family = FAMILIES
         .iter()
         .find(|family| name == family.model_type)
@@ -76,6 +90,14 @@ pub fn parse(config: &Map<String, Value>, checkpoint: &Checkpoint) -> Parsed<Spe
         let ids = fields.get(key).map(|ids| ids.as_array().map_or(std::slice::from_ref(ids), Vec::as_slice));
         ids.into_iter().flatten().filter_map(Value::as_u64).filter(|&id| id < vocab_size).map(|id| id as u32).collect()
     };
+    let multipliers = Multipliers {
+        embedding: match family.scales_embedding {
+            true => (hidden_size as f32).sqrt(),
+            false => fields.multiplier("embedding_multiplier")?,
+        },
+        residual: fields.multiplier("residual_multiplier")?,
+        logit_divisor: fields.multiplier("logits_scaling")?,
+    };
     Ok(Spec {
         family: family.model_type,
         hidden_size,
@@ -87,7 +109,7 @@ pub fn parse(config: &Map<String, Value>, checkpoint: &Checkpoint) -> Parsed<Spe
         stop_tokens: tokens("eos_token_id"),
         embedding: EmbeddingSpec {
             name: embedding,
-            scale: if family.scales_embedding { (hidden_size as f32).sqrt() } else { 1.0 },
+            scale: multipliers.embedding / multipliers.residual,
             positions: family.positions.map(|table| LearnedPositions {
                 name: format!("{prefix}{}.weight", table.name),
                 rows: table.offset + context_length,
@@ -101,6 +123,7 @@ pub fn parse(config: &Map<String, Value>, checkpoint: &Checkpoint) -> Parsed<Spe
             soft_cap: fields.soft_cap("final_logit_softcapping")?,
         },
         ropes,
+        multipliers,
     })
 }
 

@@ -3,7 +3,7 @@
 use std::f64::consts::TAU;
 
 use super::fields::{Fields, Parsed, unsupported};
-use crate::model::spec::{RopeScaling, RopeSpec};
+use crate::model::spec::{QueryGrowth, RopeScaling, RopeSpec};
 
 impl RopeSpec {
     /// The variant of full attention, and then that of sliding windows if they have their own.
@@ -11,7 +11,11 @@ impl RopeSpec {
         let (parameters, has_local) = (config.inner("rope_parameters")?, config.knows("rope_local_base_freq"));
         let (key, global) = match config.get("rope_scaling") {
             Some(_) => ("rope_scaling", config.inner("rope_scaling")?),
-            None if has_local => ("rope_parameters", parameters.inner("full_attention")?),
+            None if has_local => {
+                // Versions of transformers differ on the blocks that a scaling for no kind of block is meant for.
+                parameters.get("full_attention").map_or_else(|| parameters.only("rope_type", "default"), |_| Ok(()))?;
+                ("rope_parameters", parameters.inner("full_attention")?)
+            }
             None => ("rope_parameters", config.inner("rope_parameters")?),
         };
         let local = has_local.then(|| parameters.inner("sliding_attention")).transpose()?;
@@ -40,7 +44,11 @@ impl RopeSpec {
             let blend = |pair, share: f64| plain(pair) * (1.0 - share + share / factor);
             (0..pairs).map(|pair| blend(pair, slowed_share(pair).clamp(0.0, 1.0))).collect()
         };
-        let simple = |scaling, frequencies| Ok(Self { frequencies, long: None, magnitude: 1.0, base, scaling });
+        let beta = if config.knows("llama_4_scaling_beta") { own.number_or_zero("llama_4_scaling_beta")? } else { 0.0 };
+        let query_growth =
+            if beta > 0.0 { Some(QueryGrowth { beta, period: original()?.max(1.0) as u64 }) } else { None };
+        let simple =
+            |scaling, frequencies| Ok(Self { frequencies, long: None, magnitude: 1.0, base, scaling, query_growth });
         let kind = own.get("rope_type").or(own.get("type")).cloned().unwrap_or("default".into());
         match kind.as_str() {
             // Dynamic scaling starts only beyond the context, which no sequence reaches.
@@ -78,10 +86,10 @@ impl RopeSpec {
                     magnitude,
                     base,
                     scaling: RopeScaling::LongRope,
+                    query_growth,
                 })
             }
             Some("yarn") => {
-                ["mscale", "mscale_all_dim"].into_iter().try_for_each(|key| own.only(key, serde_json::Value::Null))?;
                 let (original, truncates) = (original()?, own.flag("truncate", true)?);
                 let factor = own.number("factor", Some(context as f64 / original))?;
                 let pair_with = |turns: f64| pairs as f64 * (original / (turns * TAU)).ln() / base.ln();
@@ -91,11 +99,17 @@ impl RopeSpec {
                 let (low, high) = (low.max(0.0), high.min(turning as f64 - 1.0));
                 let frequencies =
                     blended(factor, &|pair| (pair as f64 - low) / if high == low { 1e-3 } else { high - low });
-                let usual_magnitude = 1.0 + 0.1 * factor.max(1.0).ln();
-                let magnitude = own.number("attention_factor", Some(usual_magnitude))?;
-                let is_usual = truncates && betas == [32.0, 1.0] && magnitude == usual_magnitude;
-                let scaling = RopeScaling::Yarn { factor, original: original as u64, is_usual };
-                Ok(Self { frequencies, long: None, magnitude, base, scaling })
+                let grown = |mscale: f64| 1.0 + 0.1 * mscale * factor.max(1.0).ln();
+                let [mscale, all_dim] = [own.number_or_zero("mscale")?, own.number_or_zero("mscale_all_dim")?];
+                let implied = if mscale * all_dim > 0.0 { grown(mscale) / grown(all_dim) } else { grown(1.0) };
+                let magnitude = own.number("attention_factor", Some(implied))?;
+                let scaling = RopeScaling::Yarn {
+                    factor,
+                    original: original as u64,
+                    has_usual_ramp: truncates && betas == [32.0, 1.0],
+                    extra_magnitude: magnitude / grown(1.0),
+                };
+                Ok(Self { frequencies, long: None, magnitude, base, scaling, query_growth })
             }
             _ => Err(unsupported(
                 &format!("the type of {key}"),

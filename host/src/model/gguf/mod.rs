@@ -30,9 +30,7 @@ impl Model<'_> {
         };
         let vocabulary = Vocabulary::of(folder, spec.vocab_size, [spec.start_token, spec.end_token])?;
         description.metadata.extend(vocabulary.metadata);
-        if vocabulary.composes {
-            warnings.push("llama.cpp does not bring text into Unicode's NFC, as this tokenizer does".into());
-        }
+        warnings.extend(vocabulary.differences.into_iter().map(String::from));
         if let Some(window) = architecture.ignored_window {
             warnings.push(format!(
                 "llama.cpp has no sliding window for this family, so its context ends at {window} tokens"

@@ -2,7 +2,7 @@
 
 use super::architecture::{Architecture, parts};
 use crate::formats::gguf::{Placement, RowOrder};
-use crate::model::spec::{NormKind, NormSpec, ProjectionSpec, Spec, bias_name};
+use crate::model::spec::{MoeSpec, NormKind, NormSpec, ProjectionSpec, Spec, bias_name};
 
 pub fn placements(spec: &Spec, architecture: &Architecture) -> Vec<Placement> {
     let mut all = Placements { list: Vec::new(), prefix: String::new() };
@@ -14,12 +14,14 @@ pub fn placements(spec: &Spec, architecture: &Architecture) -> Vec<Placement> {
         all.add(&table.name, "position_embd", true);
     }
     all.norm(Some(&spec.head.norm), "output_norm");
+    // In these, llama.cpp's RoPE turns neighbours, and the model's does not.
+    let reorders_heads = architecture.is(&["llama", "mistral3", "smollm3", "granite", "granitemoe"]);
     for (index, block) in spec.blocks.iter().enumerate() {
         let Some((attention, mlp, moe)) = parts(block) else { continue };
         all.prefix = format!("blk.{index}.");
-        let rotary = if architecture.name == "llama" { RowOrder::Rotary(attention.head_dim) } else { RowOrder::Same };
+        let rotary = if reorders_heads { RowOrder::Rotary(attention.head_dim) } else { RowOrder::Same };
         let by_kind = RowOrder::Dealt { run: attention.head_dim, parts: 3 };
-        all.norm(Some(&block.mixer.norm), "attn_norm");
+        all.norm(block.mixer.norm.as_ref(), "attn_norm");
         match attention.qkv.layers().len() {
             1 if attention.interleaves_heads => all.layers(&attention.qkv, &[("attn_qkv", by_kind)]),
             1 => all.layers(&attention.qkv, &[plain("attn_qkv")]),
@@ -30,11 +32,12 @@ pub fn placements(spec: &Spec, architecture: &Architecture) -> Vec<Placement> {
         }
         all.layers(&attention.out, &[plain("attn_output")]);
         all.norm(block.mixer.post_norm.as_ref(), "post_attention_norm");
-        all.norm(Some(&block.ffn.norm), "ffn_norm");
+        all.norm(
+            block.ffn.norm.as_ref(),
+            if architecture.name == "glm4moe" { "post_attention_norm" } else { "ffn_norm" },
+        );
         if let Some(moe) = moe {
-            all.add(&moe.router, "ffn_gate_inp", true);
-            all.experts(&mlp.gate_up, &["ffn_gate_exps", "ffn_up_exps"]);
-            all.experts(&mlp.down, &["ffn_down_exps"]);
+            all.mixture(moe);
         } else {
             all.layers(&mlp.gate_up, &[plain("ffn_gate"), plain("ffn_up")][2 - mlp.gate_up.layers().len()..]);
             all.layers(&mlp.down, &[plain("ffn_down")]);
@@ -77,6 +80,22 @@ impl Placements {
                 self.add(&layer.name, module, needs_f32).order = order;
             }
         }
+    }
+
+    fn mixture(&mut self, moe: &MoeSpec) {
+        self.add(&moe.router, "ffn_gate_inp", true);
+        if let Some(router) = &moe.sigmoid {
+            self.add(&router.selection_bias, "exp_probs_b", true);
+        }
+        if let Some(gate) = moe.shared_gate() {
+            self.add(gate, "ffn_gate_inp_shexp", true);
+        }
+        if let Some(shared) = &moe.shared {
+            self.layers(&shared.mlp.gate_up, &[plain("ffn_gate_shexp"), plain("ffn_up_shexp")]);
+            self.layers(&shared.mlp.down, &[plain("ffn_down_shexp")]);
+        }
+        self.experts(&moe.experts.gate_up, &["ffn_gate_exps", "ffn_up_exps"]);
+        self.experts(&moe.experts.down, &["ffn_down_exps"]);
     }
 
     /// llama.cpp stacks the experts of each layer. A checkpoint has a tensor for each expert and layer, or one for all.

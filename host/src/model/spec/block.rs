@@ -20,8 +20,8 @@ pub struct BlockSpec {
 /// `residual += post_norm(operator(norm(residual)))`.
 #[derive(Clone, Debug)]
 pub struct SublayerSpec {
-    /// The norm of the operator's input.
-    pub norm: NormSpec,
+    /// The norm of the operator's input, which OLMo lacks.
+    pub norm: Option<NormSpec>,
     /// What the sublayer computes.
     pub operator: OperatorSpec,
     /// A norm of the operator's output, as in Gemma.
@@ -53,7 +53,7 @@ pub enum OperatorSpec {
 pub struct AttentionSpec {
     pub(in crate::model) qkv: ProjectionSpec,
     pub(in crate::model) out: ProjectionSpec,
-    /// The norms of each head's query and of each head's key.
+    /// The norms of the queries and of the keys, each as wide as one head or as all.
     pub(in crate::model) qk_norms: Option<[NormSpec; 2]>,
     pub(in crate::model) heads: u64,
     pub(in crate::model) kv_heads: u64,
@@ -62,6 +62,8 @@ pub struct AttentionSpec {
     pub(in crate::model) interleaves_heads: bool,
     /// Which of the model's RoPE variants rotates queries and keys.
     pub(in crate::model) rope: Option<usize>,
+    /// Whether it turns neighbouring channels, as in GLM.
+    pub(in crate::model) interleaves_rope: bool,
     /// Multiplies the scores before the softmax.
     pub(in crate::model) scale: f32,
     /// The bound of the scores' tanh soft cap, or 0 for none.
@@ -79,7 +81,7 @@ pub struct MlpSpec {
     pub(in crate::model) activation: Activation,
 }
 
-/// MLPs of one shape, of which a softmax router chooses the top k for each token.
+/// MLPs of one shape, of which a router chooses the top k for each token.
 #[derive(Clone, Debug)]
 pub struct MoeSpec {
     /// The name of the router's weight.
@@ -89,6 +91,28 @@ pub struct MoeSpec {
     pub(in crate::model) top_k: u64,
     /// Whether the chosen experts' weights are scaled to sum to 1.
     pub(in crate::model) normalizes_top_k: bool,
+    /// Without it, the router takes a softmax.
+    pub(in crate::model) sigmoid: Option<SigmoidSpec>,
+    pub(in crate::model) shared: Option<Box<SharedSpec>>,
+}
+
+/// DeepSeek's router. An expert's score is a sigmoid, and experts are chosen by that plus a bias, within the groups whose
+/// best two have the highest sum.
+#[derive(Clone, Debug)]
+pub struct SigmoidSpec {
+    pub(in crate::model) selection_bias: String,
+    pub(in crate::model) groups: u64,
+    pub(in crate::model) top_groups: u64,
+    /// Multiplies the chosen experts' weights.
+    pub(in crate::model) scale: f32,
+}
+
+/// An expert that every token goes through.
+#[derive(Clone, Debug)]
+pub struct SharedSpec {
+    pub(in crate::model) mlp: MlpSpec,
+    /// The name of a row whose product with the input, through a sigmoid, weights the output.
+    pub(in crate::model) gate: Option<String>,
 }
 
 /// A norm over runs of `size` channels.
@@ -145,8 +169,36 @@ impl OperatorSpec {
     pub fn projections(&self) -> Vec<&ProjectionSpec> {
         match self {
             Self::Attention(attention) => vec![&attention.qkv, &attention.out],
-            Self::Mlp(mlp) | Self::Moe(MoeSpec { experts: mlp, .. }) => vec![&mlp.gate_up, &mlp.down],
+            Self::Mlp(mlp) => vec![&mlp.gate_up, &mlp.down],
+            Self::Moe(moe) => {
+                let mlps = moe.shared.iter().map(|shared| &shared.mlp).chain([&moe.experts]);
+                mlps.flat_map(|mlp| [&mlp.gate_up, &mlp.down]).collect()
+            }
         }
+    }
+
+    /// The width of its input and of its output.
+    pub fn hidden_size(&self) -> u64 {
+        match self {
+            Self::Attention(attention) => attention.qkv.inputs,
+            Self::Mlp(mlp) | Self::Moe(MoeSpec { experts: mlp, .. }) => mlp.gate_up.inputs,
+        }
+    }
+}
+
+impl MoeSpec {
+    /// The experts that a token goes through, with any shared one.
+    pub(in crate::model) fn slots_per_token(&self) -> u64 {
+        self.top_k + u64::from(self.shared.is_some())
+    }
+
+    pub(in crate::model) fn shared_gate(&self) -> Option<&String> {
+        self.shared.as_ref()?.gate.as_ref()
+    }
+
+    /// The rows of the router, and below them any shared expert's gate, so that both take one GEMM.
+    pub(in crate::model) fn router_rows(&self) -> u64 {
+        self.experts.down.experts + u64::from(self.shared_gate().is_some())
     }
 }
 

@@ -5,7 +5,10 @@
 mod block;
 mod projection;
 
-pub use block::{AttentionSpec, BlockSpec, Half, MlpSpec, MoeSpec, NormKind, NormSpec, OperatorSpec, SublayerSpec};
+pub use block::{
+    AttentionSpec, BlockSpec, Half, MlpSpec, MoeSpec, NormKind, NormSpec, OperatorSpec, SharedSpec, SigmoidSpec,
+    SublayerSpec,
+};
 pub use projection::{Layer, LayerNames, ProjectionKind, ProjectionSpec, bias_name};
 
 /// A decoder-only language model.
@@ -35,6 +38,17 @@ pub struct Spec {
     pub head: HeadSpec,
     /// The RoPE variants that the blocks' attention refers to by index.
     pub(super) ropes: Vec<RopeSpec>,
+    pub(super) multipliers: Multipliers,
+}
+
+/// Constant factors around the blocks, which are 1 in most families.
+#[derive(Clone, Copy, Debug)]
+pub(super) struct Multipliers {
+    pub embedding: f32,
+    /// That of each sublayer's output. No kernel applies it: the residual stream is kept divided by it instead, which
+    /// changes only [`EmbeddingSpec::scale`] and the norms' epsilon.
+    pub residual: f32,
+    pub logit_divisor: f32,
 }
 
 /// The embedding tables.
@@ -79,6 +93,14 @@ pub(super) struct RopeSpec {
     /// The base of the frequencies before they were scaled.
     pub base: f64,
     pub scaling: RopeScaling,
+    pub query_growth: Option<QueryGrowth>,
+}
+
+/// Multiplies a query by `1 + beta ln(1 + floor(position / period))`.
+#[derive(Clone, Copy, Debug)]
+pub(super) struct QueryGrowth {
+    pub beta: f64,
+    pub period: u64,
 }
 
 /// How a config derived RoPE's frequencies, for a format that stores the rule and not its result.
@@ -91,8 +113,10 @@ pub(super) enum RopeScaling {
         factor: f64,
         /// The context that the model was trained with.
         original: u64,
-        /// Whether all its other settings are the paper's.
-        is_usual: bool,
+        /// Whether it blends the same pairs of channels as the paper does.
+        has_usual_ramp: bool,
+        /// Its magnitude over the paper's.
+        extra_magnitude: f64,
     },
     LongRope,
 }

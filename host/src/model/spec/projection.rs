@@ -13,6 +13,10 @@ pub enum ProjectionKind {
     GateUp,
     /// An MLP's down projection.
     Down,
+    /// The gate and up projections of a mixture's shared expert.
+    SharedGateUp,
+    /// The down projection of that expert.
+    SharedDown,
 }
 
 /// The shape of a projection, and the tensors that hold its rows.
