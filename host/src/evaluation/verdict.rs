@@ -19,7 +19,7 @@ pub enum Grade {
     Unmeasured,
     /// Nothing that a task would show.
     Lossless,
-    /// A point or two of accuracy.
+    /// Up to three points of accuracy.
     Small,
     /// Several points.
     Noticeable,
@@ -32,9 +32,9 @@ pub enum Grade {
 /// The KL divergence below which a result has each grade, and what such a model has lost.
 const GRADES: [(f64, Grade, &str); 4] = [
     (0.01, Grade::Lossless, "Tasks should show no loss."),
-    (0.1, Grade::Small, "Expect up to 2 points less on tasks."),
-    (0.3, Grade::Noticeable, "Expect some 2 to 6 points less on tasks."),
-    (f64::INFINITY, Grade::Large, "Expect over 6 points less on tasks."),
+    (0.1, Grade::Small, "Expect up to 3 points less on tasks."),
+    (0.3, Grade::Noticeable, "Expect some 3 to 7 points less on tasks."),
+    (f64::INFINITY, Grade::Large, "Expect over 7 points less on tasks."),
 ];
 
 impl Grade {
