@@ -314,6 +314,16 @@ impl Cases {
             codes: a.matrix(U32, tokens, width / 4),
             scales: a.matrix(F32, tokens, 1),
         });
+        self.add(format!("{tokens} x {width}"), Work::Bytes(2 * count), |a| ColumnMax {
+            input: stream(a, Bf16),
+            out: a.matrix(Bf16, 128, width),
+        });
+        self.add(format!("{tokens} x {width}"), Work::Bytes(3 * count), |a| TransposeToFp8 {
+            input: stream(a, Bf16),
+            largest: a.matrix(Bf16, 1, width),
+            codes: a.matrix(U32, width, tokens / 4),
+            scales: a.matrix(F32, width, 1),
+        });
         self.add(format!("{tokens} x {inner}"), Work::Bytes(6 * tokens * inner), |a| {
             let [gate, up, out] = [(); 3].map(|()| a.matrix(Bf16, tokens, inner));
             Activate { gate, up, out, function: Activation::Silu }
@@ -494,13 +504,14 @@ impl Cases {
             mask: a.matrix(U8, rows, 32),
             pattern,
         });
-        self.add(label(), Work::Bytes(14 * count + count / 4), |a| AdmmProject {
+        self.add(label(), Work::Bytes(14 * count + count / 2), |a| AdmmProject {
             dense: layer(a, F32),
             state: layer(a, F32),
             step: layer(a, Bf16),
             mask: a.matrix(U8, rows, cols / 4),
             pattern,
-            drop: cols as u32 / 4,
+            penalty: 0.5,
+            eagerness: 0.8,
         });
     }
 

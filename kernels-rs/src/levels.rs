@@ -173,3 +173,15 @@ impl Levels {
         select(scale < 0.0, -multiple, multiple) * unit
     }
 }
+
+/// Two finite numbers as bytes of e4m3.
+#[inline(always)]
+pub(crate) fn pack_e4m3(low: f32, high: f32) -> u32 {
+    #[cfg(target_feature = "sm_90a")]
+    return crate::intrinsics::hopper::pack_e4m3(low, high);
+    #[cfg(not(target_feature = "sm_90a"))]
+    {
+        let byte = |x: f32| Levels::Fp8.nearest(x).abs() as u32 | x.to_bits() >> 31 << 7;
+        byte(low) | byte(high) << 8
+    }
+}

@@ -234,6 +234,31 @@ impl Matrix {
         words
     }
 
+    /// [`Self::load_words`] for several rows of a 16-bit type, with one test of the fast path, so that all are in flight together.
+    ///
+    /// # Safety
+    ///
+    /// The matrix is live and of such a type, and has the element at `col` in each of those rows.
+    #[inline(always)]
+    pub(crate) unsafe fn load_rows<const COUNT: usize>(
+        &self,
+        col: u64,
+        row: impl Fn(usize) -> u64,
+    ) -> [[u32; CHUNK]; COUNT] {
+        let mut rows = [[0; CHUNK]; COUNT];
+        if self.has_aligned_rows() && col.is_multiple_of(CHUNK as u64) && self.count_from(col) == CHUNK {
+            for turn in 0..COUNT {
+                let [a, b, c, d] = load_128(self.at(row(turn), col));
+                rows[turn] = [a, b, c, d, 0, 0, 0, 0];
+            }
+        } else {
+            for turn in 0..COUNT {
+                rows[turn] = self.load_words(row(turn), col);
+            }
+        }
+        rows
+    }
+
     /// Stores a chunk that is laid out as [`Self::load_words`] gives it.
     ///
     /// # Safety

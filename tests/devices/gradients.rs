@@ -22,6 +22,7 @@ pub fn add_to(suite: &mut Suite) {
             match_pytorch_and_repeat_exactly(engine).unwrap()
         });
         suite.add("gradients::match_finite_differences", |engine| match_finite_differences(engine).unwrap());
+        suite.add("gradients::in_fp8_stay_near_pytorchs", |engine| in_fp8_stay_near_pytorchs(engine).unwrap());
         suite.add("decoding::draws_what_a_whole_pass_predicts", |engine| {
             draws_what_a_whole_pass_predicts(engine).unwrap()
         });
@@ -37,6 +38,19 @@ fn match_pytorch_and_repeat_exactly(engine: &mut Engine) -> Result<()> {
         let error = relative_error(gradient, &floats(&fixture, name));
         assert!(error < 0.05, "{name}: relative error {error}");
         assert!(*gradient == recomputed[name].1, "{name} differs when its activations are computed again");
+    }
+    Ok(())
+}
+
+fn in_fp8_stay_near_pytorchs(engine: &mut Engine) -> Result<()> {
+    let (mut rig, fixture) = (built_in(engine)?, fixture());
+    let in_bf16 = rig.backward(engine, &rig.tapes[0])?;
+    rig.gradients.fp8 = Some(rig.fp8);
+    for (name, (_, gradient)) in rig.backward(engine, &rig.tapes[0])? {
+        // Each of the GEMMs on the way rounds two operands by 3%.
+        let error = relative_error(&gradient, &floats(&fixture, &name));
+        assert!(error < 0.15, "{name}: relative error {error}");
+        assert!(!name.contains("self_attn") || gradient != in_bf16[&name].1, "{name} was not computed in fp8");
     }
     Ok(())
 }

@@ -18,7 +18,9 @@ pub struct Rig {
     rope: RopeTables,
     /// One that keeps its activations, and one that computes them again.
     pub tapes: [Tape; 2],
-    gradients: Gradients,
+    pub gradients: Gradients,
+    /// For [`Gradients::fp8`], which starts without it.
+    pub fp8: Fp8Gradients,
     loss: Loss,
     pub residual: Matrix,
     d_table: Matrix,
@@ -45,6 +47,7 @@ impl Rig {
             rope: RopeTables::new(arena, spec, WINDOW),
             tapes: [false, true].map(|checkpoints| Tape::new(arena, spec, TOKENS, checkpoints)),
             gradients,
+            fp8: Fp8Gradients::new(arena, spec, TOKENS),
             loss: Loss::new(arena, spec, TOKENS, LossOptions { has_teacher: false, has_gradients: true }),
             residual: arena.matrix(DType::F32, TOKENS, spec.hidden_size),
             d_table: arena.matrix(DType::F32, spec.vocab_size, spec.hidden_size),

@@ -18,7 +18,7 @@ const DOCUMENT_TOKENS: u64 = 512;
 /// More sequences than this at once make a GPU no faster.
 const MOST_SEQUENCES: u64 = 2048;
 /// What the KV cache may take, if the device has more.
-const CACHE_BYTES: u64 = 32 << 30;
+const CACHE_BYTES: u64 = 64 << 30;
 
 /// A round of sampled text.
 pub struct OwnText {

@@ -10,12 +10,12 @@ use fastrand::Rng;
 
 use crate::calibration::{TextSize, Windows};
 use crate::device::{Arena, DeviceInfo, Engine};
-use crate::evaluation::{Evaluator, broken_share, has_collapsed};
+use crate::evaluation::{Evaluation, Evaluator, broken_share, has_collapsed};
 use crate::formats::Checkpoint;
 use crate::journal::{Journal, StageReport};
 use crate::model::{Model, Spec};
 use crate::stages::StageInfo;
-use crate::types::{Level, Result};
+use crate::types::{Level, Observer, Result};
 
 /// The length of the short windows.
 const OPENING_TOKENS: u64 = 64;
@@ -60,26 +60,28 @@ impl<'a> Guard<'a> {
         Self { dense, evaluators: sizes.map(plan).collect() }
     }
 
-    /// Scores a stage's draft, and says whether it replaces the best one so far. Only a repair can be turned down.
-    pub fn approves(
+    /// Scores a draft on the held-out windows, and then on any short ones.
+    pub fn score(
         &self,
         engine: &Engine,
-        info @ StageInfo { name, effort, is_repair, .. }: StageInfo,
         draft: &Checkpoint,
         held_out: &Windows,
-        journal: &mut Journal,
-    ) -> Result<bool> {
-        let mut scores = Vec::new();
-        for (evaluator, text) in self.evaluators.iter().zip([held_out, &openings(held_out, &self.dense.spec)]) {
-            scores.push(evaluator.score(engine, &[draft, self.dense.checkpoint], text, journal.observer)?);
-        }
-        journal.lap("score");
+        observer: &dyn Observer,
+    ) -> Result<Vec<Evaluation>> {
+        let (models, openings) = ([draft, self.dense.checkpoint], openings(held_out, &self.dense.spec));
+        let texts = self.evaluators.iter().zip([held_out, &openings]);
+        texts.map(|(evaluator, text)| evaluator.score(engine, &models, text, observer)).collect()
+    }
+
+    /// Records those scores of a stage's draft, and says whether it replaces the best one so far. Only a repair can be turned down.
+    pub fn approves(info: StageInfo, scores: &[Evaluation], journal: &mut Journal) -> bool {
+        let StageInfo { name, effort, is_repair, .. } = info;
         let finite = |figure: Option<f64>| figure.filter(|value| value.is_finite());
         journal.results.dense_perplexity = finite(scores[0].reference_perplexity);
         if journal.results.dense_perplexity.is_none() {
             let message = "the dense model's output overflows on this text, so nothing is scored and no repair is kept";
             journal.fall_back(&format!("effort {effort}"), message);
-            return Ok(!is_repair);
+            return !is_repair;
         }
         let [kl_divergence, opening_kl_divergence] = [0, 1].map(|text| finite(scores.get(text)?.kl_divergence));
         let broken_share = broken_share(scores.iter().map(|score| &score.window_divergences[..]));
@@ -111,7 +113,7 @@ impl<'a> Guard<'a> {
             );
         }
         journal.results.stages.push(stage.clone());
-        Ok(stage.kept)
+        stage.kept
     }
 
     /// If the result has collapsed, says so as loudly as the log allows.

@@ -58,8 +58,7 @@ impl Runner<'_, '_> {
                 if is_better { best.replace(draft.map_or_else(|| Checkpoint::open(&folder), Ok)?) } else { draft };
             if is_first {
                 self.resume.save(self.journal)?;
-                // The whole hidden folder is removed in the end; this only frees the disk sooner.
-                beaten.map(|own| std::fs::remove_dir_all(&own.folder));
+                beaten.into_iter().for_each(discard);
             }
         }
         best.ok_or_else(|| Error::Internal("a job took no step".into()))
@@ -106,11 +105,17 @@ impl Runner<'_, '_> {
 
     /// Whether a stage's draft is sound, and replaces the best one so far.
     fn judge(&mut self, stage: StageInfo, draft: &Checkpoint) -> Result<bool> {
-        let verification = verify(draft, self.selection.sparsity, |tensor| self.selection.contains(&tensor.name));
+        let Self { engine, selection, text, guard, journal: &mut Journal { observer, .. }, .. } = *self;
+        // The host verifies while the device scores.
+        let (verification, scores) = std::thread::scope(|scope| {
+            let verifier = scope.spawn(|| verify(draft, selection.sparsity, |tensor| selection.contains(&tensor.name)));
+            let scores = guard.map(|guard| guard.score(engine, draft, &text.held_out, observer));
+            scores.iter().for_each(|_| self.journal.lap("score"));
+            (verifier.join().unwrap_or_else(|panic| std::panic::resume_unwind(panic)), scores)
+        });
         self.journal.lap("verify");
         let Some(problem) = verification.problems.first() else {
-            let approves = |guard: &Guard| guard.approves(self.engine, stage, draft, &self.text.held_out, self.journal);
-            return self.guard.map_or(Ok(true), approves);
+            return scores.map_or(Ok(true), |scores| Ok(Guard::approves(stage, &scores?, self.journal)));
         };
         let fault = format!("{} {}", problem.tensor, problem.message);
         if !stage.is_repair && stage.is_quantized {
@@ -124,4 +129,11 @@ impl Runner<'_, '_> {
         self.journal.fall_back(&format!("effort {}", stage.effort), format!("its stage was dropped, because {fault}"));
         Ok(false)
     }
+}
+
+/// Frees a draft's disk before the whole hidden folder is removed.
+fn discard(draft: Checkpoint) {
+    std::fs::remove_dir_all(&draft.folder).ok();
+    // The files' pages are freed when they are unmapped, which takes seconds for a large model.
+    std::thread::spawn(move || drop(draft));
 }

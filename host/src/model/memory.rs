@@ -1,6 +1,7 @@
 //! Plans the device memory of a model's blocks: their weights, their activations and their gradients.
 
 use super::block::Block;
+use super::fp8_gradients::Fp8Gradients;
 use super::operator::Operator;
 use super::parameter::{Placement, Placer};
 use super::pass::{Activations, BatchShape, Gradients};
@@ -8,7 +9,7 @@ use super::spec::{BlockSpec, ProjectionSpec, Spec, SublayerSpec};
 use super::sublayer::{NormBuffers, Sublayer};
 use super::weight::WeightFormat;
 use super::workspace::{BlockWorkspace, Workspace};
-use crate::device::Arena;
+use crate::device::{Arena, DeviceInfo};
 use crate::linalg::ColumnSums;
 use crate::types::{DType, Matrix};
 
@@ -121,6 +122,12 @@ impl Gradients {
             }),
             sums: ColumnSums::new(arena, tokens, widest),
             by_head: arena.matrix(DType::F32, 1, widest),
+            fp8: None,
         }
+    }
+
+    /// The same for an optimizer, whose gradients may be a little noisy if that makes them faster.
+    pub fn for_training(arena: &mut Arena, device: &DeviceInfo, spec: &Spec, tokens: u64) -> Self {
+        Self { fp8: Fp8Gradients::if_faster(arena, device, spec, tokens), ..Self::new(arena, spec, tokens) }
     }
 }

@@ -15,6 +15,7 @@ mod quantized_weight;
 
 mod weight;
 
+mod fp8_gradients;
 mod parameter;
 mod rope;
 
@@ -53,6 +54,7 @@ pub use block::Block;
 pub use checked::Model;
 pub use decoding_formats::DecodingFormats;
 pub use embedding::Embedder;
+pub use fp8_gradients::Fp8Gradients;
 pub use head::Head;
 pub use loss::{Loss, LossGradients, LossOptions, Prediction, Target, TokenLoss};
 pub use memory::BlockLayout;

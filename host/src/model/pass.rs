@@ -1,5 +1,6 @@
 //! What the forward and backward passes of every kind of sublayer work with.
 
+use super::fp8_gradients::Fp8Gradients;
 use super::paged_attention::KvAccess;
 use super::rope::RopeTables;
 use super::shared_prefixes::SharedPrefixes;
@@ -95,4 +96,6 @@ pub struct Gradients {
     pub(super) sums: ColumnSums,
     /// One row: the gradient of a gain that heads share, before their parts are added.
     pub(super) by_head: Matrix,
+    /// With it, the GEMMs of the projections that it takes are in fp8.
+    pub fp8: Option<Fp8Gradients>,
 }

@@ -5,6 +5,7 @@ use std::ops::Range;
 
 use tb_kernels::ops::{AddBias, Epilogue};
 
+use super::fp8_gradients::Fp8Gradients;
 use super::parameter::{Parameter, Placement, Placer};
 use super::pass::{Gradients, Pass};
 use super::spec::ProjectionSpec;
@@ -179,11 +180,17 @@ impl Projection {
         for (expert, rows) in (0..).zip(d_out.expert_rows()) {
             let weights = self.dense.rows_in(self.spec.expert_rows(expert));
             let [d_out, input, d_input] = [d_out.all, input, d_input].map(|all| all.rows_if_any(rows.clone()));
-            engine.run(gemm(weights.gradient, Epilogue::Assign, d_out.transposed(), input))?;
-            if d_input.is_present() {
-                let epilogue = if d_input.dtype == DType::F32 { Epilogue::Add } else { Epilogue::Assign };
-                engine.run(gemm(d_input, epilogue, d_out, weights.value))?;
-            }
+            let fp8 = gradients.fp8.filter(|_| Fp8Gradients::takes(&self.spec));
+            match fp8 {
+                Some(fp8) => fp8.of_weights(engine, d_out, input, weights.gradient),
+                None => engine.run(gemm(weights.gradient, Epilogue::Assign, d_out.transposed(), input)),
+            }?;
+            let epilogue = if d_input.dtype == DType::F32 { Epilogue::Add } else { Epilogue::Assign };
+            match fp8 {
+                _ if !d_input.is_present() => Ok(()),
+                Some(fp8) => fp8.of_input(engine, d_out, weights.value, d_input),
+                None => engine.run(gemm(d_input, epilogue, d_out, weights.value)),
+            }?;
         }
         if self.bias.gradient.is_present() {
             gradients.sums.sum(engine, d_out.all, Matrix::ABSENT, self.bias.gradient)?;

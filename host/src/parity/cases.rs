@@ -308,16 +308,10 @@ pub fn build(name: &str, Draw { seed, sizes: [rows, cols, depth] }: Draw) -> Opt
         }
         "AdmmProject" => {
             let width = whole_groups(long);
-            let candidates = (width / u64::from(pattern.m)) as u32 * (pattern.m - pattern.n);
-            let some = b.rng.u32(..=candidates);
-            let drop = b.pick(&[AdmmProject::KEEP_MASK, candidates.min(1), some, some, candidates]);
-            let mask = if drop == AdmmProject::KEEP_MASK {
-                b.mask_input(pattern, few, width)
-            } else {
-                b.mask_output(pattern, few, width)
-            };
-            let (dense, state) = (b.input(F32, few, width), b.input(F32, few, width));
-            AdmmProject { dense, state, step: b.output(Bf16, few, width), mask, pattern, drop }.into()
+            let ([dense, state], mask) =
+                ([(); 2].map(|()| b.input(F32, few, width)), b.mask_input(pattern, few, width));
+            let (penalty, eagerness) = (b.pick(&[0.5, 0.7]), b.pick(&[0.0, 0.6, 1.0, 1.2]));
+            AdmmProject { dense, state, step: b.output(Bf16, few, width), mask, pattern, penalty, eagerness }.into()
         }
         _ => rounding::build(b, name, [few, cols, depth])?,
     };

@@ -99,6 +99,22 @@ pub fn build(b: &mut Builder, name: &str, [rows, cols, depth]: [u64; 3]) -> Opti
             let (input, scales) = (b.matrix(Bf16, rows % 20, width, value), b.output(F32, rows % 20, 1));
             RoundToFp8 { input, codes: b.output(U32, input.rows, width / 4), scales }.into()
         }
+        "ColumnMax" => {
+            let (input, parts) = (b.input(Bf16, depth, cols), b.pick(&[0, 1, 1, 3, 20]));
+            ColumnMax { input, out: b.output(Bf16, parts, cols) }.into()
+        }
+        "TransposeToFp8" => {
+            b.finite_values();
+            b.aligned = true;
+            let (depth, width, factor) = (1 + depth, cols / 8 * 8, b.pick(&[1.0, 1.0, 1e-33, 0.0, 1e37]));
+            let value = |b: &mut Builder, _| encode(Bf16, b.scalar() * factor * b.pick(&[1.0, 1.0, 1e-2, 1e-4, 1e-5]));
+            let input = b.matrix(Bf16, depth, width, value);
+            let largest = b.matrix(Bf16, 1, width, |b, (_, col)| {
+                (0..depth).map(|row| b.image.word(input, (row, col)) & 0x7fff).fold(0, u32::max)
+            });
+            let codes = b.output(U32, width, depth.next_multiple_of(TransposeToFp8::TILE) / 4);
+            TransposeToFp8 { input, largest, codes, scales: b.any_output(width, 1) }.into()
+        }
         "Fp8Linear" => {
             let Linear { input, weights, indices, out, accumulate } = linear(b, rows, cols, depth);
             let is_exact = b.values == Values::SmallIntegers;

@@ -60,8 +60,26 @@ pub fn scatter(points: &[[f64; 2]]) -> Value {
     let is_small = points.iter().all(|at| at[0] < 1e10);
     let (scale, unit) = if is_small { (f64::from(1 << 20), "MiB") } else { (f64::from(1 << 30), "GiB") };
     let x = Axis::new(points.iter().map(|at| at[0] / scale), false);
-    // The reference's 0 lies at the foot of a logarithmic axis too.
-    let y = Axis::new(points.iter().map(|at| at[1]).filter(|&value| value > 0.0), true);
+    let mut y = Axis::new(points.iter().map(|at| at[1]).filter(|&value| value > 0.0), true);
+    // A logarithmic axis has no place for the reference's 0, so it gets one more tick at its foot.
+    if y.is_logarithmic {
+        y.ticks.insert(0, y.ticks[0] / 10.0);
+    }
+    let mut marks = y.marks();
+    marks[0]["label"] = short(0.0).into();
     let dots = points.iter().map(|at| json!({ "x": x.place(at[0] / scale), "y": 100.0 - y.place(at[1]) }));
-    json!({ "x": x.marks(), "y": y.marks(), "lines": [], "dots": Vec::from_iter(dots), "unit": unit })
+    json!({ "x": x.marks(), "y": marks, "lines": [], "dots": Vec::from_iter(dots), "unit": unit })
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn only_the_reference_lies_at_the_tick_of_no_divergence() {
+        let plot = scatter(&[[4e8, 0.0], [2e8, 0.001], [1e8, 0.5]]);
+        let labels = Vec::from_iter(plot["y"].as_array().unwrap().iter().map(|mark| mark["label"].as_str().unwrap()));
+        assert_eq!(labels, ["0", "0.001", "0.01", "0.1", "1"]);
+        assert_eq!([0, 1].map(|dot| plot["dots"][dot]["y"].as_f64().unwrap().round()), [100.0, 75.0]);
+    }
 }

@@ -86,7 +86,9 @@ impl StageContext<'_, '_> {
             return self.store(transfer, tensor, source, place);
         }
         self.deferred.push((tensor.clone(), place));
-        self.engine.run(Convert { source, out: place, reverse: false })?;
+        if source.address != place.address {
+            self.engine.run(Convert { source, out: place, reverse: false })?;
+        }
         self.engine.synchronize()
     }
 

@@ -115,11 +115,11 @@ impl ParameterGroup {
         self.parameters().try_for_each(|parameter| optimizer.step(engine, parameter, schedule))
     }
 
-    /// Writes its weights as they now are, in the types that they have in `checkpoint`.
+    /// Writes its weights as they now are, in the types that they have in `checkpoint`. Some are [deferred](StageContext::store_later).
     pub fn write(&self, context: &mut StageContext, transfer: Transfer, checkpoint: &Checkpoint) -> Result<()> {
         self.tensors.iter().try_for_each(|(name, TrainedTensor { weights, codes, .. })| match codes {
             Some(state) => context.store_quantized(transfer, checkpoint.require(name)?, state.current, *weights),
-            None => context.store(transfer, checkpoint.require(name)?, *weights, *weights),
+            None => context.store_later(transfer, checkpoint.require(name)?, *weights, *weights),
         })
     }
 }

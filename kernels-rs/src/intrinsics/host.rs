@@ -171,13 +171,6 @@ pub unsafe fn load_shared_128(address: u32) -> [u32; 4] {
 
 /// # Safety
 ///
-/// `address` is a valid shared address of 4 bytes, except that other threads may increment it too.
-pub unsafe fn increment_shared(address: u32) {
-    simulator::shared_word(address, |word| *word += 1);
-}
-
-/// # Safety
-///
 /// Both addresses are aligned to 16, and the `bytes` at `source`, at most 16, are allocated. `destination` is a valid
 /// shared address that no thread uses until the copy has been waited for.
 pub unsafe fn cp_async(destination: u32, source: u64, bytes: u32) {

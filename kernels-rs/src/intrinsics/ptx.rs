@@ -315,16 +315,6 @@ pub unsafe fn load_shared_128_if(is_wanted: bool, address: u32, [a, b, c, d]: &m
     );
 }
 
-/// Adds one to a word of shared memory, atomically.
-///
-/// # Safety
-///
-/// `address` is a valid shared address of 4 bytes, except that other threads may increment it too.
-#[inline(always)]
-pub unsafe fn increment_shared(address: u32) {
-    asm!("red.shared.add.u32 [{}], 1;", in(reg32) address, options(nostack));
-}
-
 /// Starts filling 16 shared bytes: `bytes` of them from `source`, the rest with zeros.
 ///
 /// # Safety

@@ -1,8 +1,9 @@
+use super::Rope;
 use crate::PerItem;
 use crate::intrinsics::fma;
 use crate::matrix::{CHUNK, DType, Matrix, chunk_of};
 
-/// A [`Rope`](super::Rope) in which `x` is an even channel, and `y` the next one.
+/// A [`Rope`] in which `x` is an even channel, and `y` the next one.
 #[repr(C)]
 #[derive(Clone, Copy, Debug)]
 pub struct InterleavedRope {
@@ -21,29 +22,26 @@ pub struct InterleavedRope {
 per_item_entry!(interleaved_rope: InterleavedRope);
 
 impl InterleavedRope {
-    /// An item is a chunk of pairs, so that it loads whole chunks of angles.
+    /// The same arguments for halves, which have as many items and the same angles.
     #[inline(always)]
-    fn items_in_head(&self) -> u64 {
-        (self.angles.cols / 2).div_ceil(CHUNK as u64)
+    pub fn with_halves(&self) -> Rope {
+        let Self { heads, angles, positions, head_dim, inverse } = *self;
+        Rope { heads, angles, positions, head_dim, inverse }
     }
 }
 
 impl PerItem for InterleavedRope {
     #[inline(always)]
     fn extent(&self) -> (u64, u64) {
-        (self.heads.rows, self.heads.cols / u64::from(self.head_dim).max(1) * self.items_in_head())
+        self.with_halves().extent()
     }
 
     #[inline(always)]
     unsafe fn item(&self, row: u64, index: u64) {
-        let (items, half) = (self.items_in_head().max(1), self.angles.cols / 2);
+        let items = self.with_halves().chunks_in_half().max(1);
         let (start, pair) = (index / items * u64::from(self.head_dim), index % items * CHUNK as u64);
-        let position =
-            if self.positions.is_present() { self.positions.known(DType::U32).bits(row, 0).into() } else { row };
-        let position = position % self.angles.rows.max(1);
-        let angles = |which| self.angles.known(DType::F32).window(position, which * half, 1, half).load(0, pair);
-        let (head, cos, sin) = (self.heads.known(DType::Bf16).window(row, start, 1, 2 * half), angles(0), angles(1));
-        let sin = chunk_of(|i| if self.inverse { -sin[i] } else { sin[i] });
+        let head = self.heads.known(DType::Bf16).window(row, start, 1, self.angles.cols);
+        let [cos, sin] = self.with_halves().angles_of(row, pair);
         let turned = |values: [f32; CHUNK], first: usize| {
             chunk_of(|i| {
                 let (own, other, cos, sin) = (values[i], values[i ^ 1], cos[first + i / 2], sin[first + i / 2]);

@@ -20,6 +20,7 @@ mod cholesky_tile;
 mod code_step;
 mod col2im;
 mod column_dot;
+mod column_max;
 mod compress;
 mod convert;
 mod correlation;
@@ -72,6 +73,7 @@ mod soft_cap;
 mod sparsegpt_sweep;
 mod split;
 mod threshold;
+mod transpose_to_fp8;
 
 pub use activate::Activate;
 pub use activate_backward::ActivateBackward;
@@ -91,6 +93,7 @@ pub use cholesky_tile::CholeskyTile;
 pub use code_step::CodeStep;
 pub use col2im::Col2im;
 pub use column_dot::ColumnDot;
+pub use column_max::ColumnMax;
 pub use compress::Compress;
 pub use convert::Convert;
 pub use correlation::Correlation;
@@ -143,6 +146,7 @@ pub use soft_cap::SoftCap;
 pub use sparsegpt_sweep::SparseGptSweep;
 pub use split::Split;
 pub use threshold::Threshold;
+pub use transpose_to_fp8::TransposeToFp8;
 
 /// The table of operations. It calls the macro `$define` with the whole table, and the host generates from that its
 /// `Op` enum, its bounds and overlap checks, and the default dispatch of each back end.
@@ -161,10 +165,12 @@ macro_rules! with_operations {
                 Activate(gate, up => out);
                 ActivateBackward(gate, up, d_out => d_gate, d_up);
                 AddBias(bias => out);
+                AdmmProject(dense => state, step, mask);
                 ApplyMask(mask => weights);
                 CodeStep(gradient, scales => codes, momentum, variance, weights);
                 Col2im(patches => images);
                 ColumnDot(a, b => out);
+                ColumnMax(input => out);
                 Compress(dense => values, indices);
                 Convert(source => out);
                 Correlation(lower, scales => out);
@@ -179,13 +185,13 @@ macro_rules! with_operations {
                 GatherColumns(source, order => out);
                 GatherRows(table, picks, weights => out);
                 Im2col(images => patches);
+                InterleavedRope(angles, positions => heads);
                 KvCacheStore(source, slots => cache);
                 MaskStep(gradient => mask, weights, master, momentum, variance);
                 NmMask24(scores => mask);
                 NmMaskGeneric(scores => mask);
                 OptimizerStep(gradient, mask => weights, master, momentum, variance);
                 Overlap(scores => out);
-                InterleavedRope(angles, positions => heads);
                 Rope(angles, positions => heads);
                 ScaleColumns(source, minus, scales => out);
                 ScaleSearch(weights, importance => scales, codes);
@@ -193,6 +199,7 @@ macro_rules! with_operations {
                 SoftCap(=> logits, gradient);
                 Split(source => high, low);
                 Threshold(scores, safe => counts, passed);
+                TransposeToFp8(input, largest => codes, scales);
             }
             per_row {
                 BlockError(target => output, rounded, losses);
@@ -203,7 +210,6 @@ macro_rules! with_operations {
                 RowDot(a, b => out);
             }
             cooperative {
-                AdmmProject(dense => state, step, mask);
                 Attention(queries, keys, values => out, lse);
                 AttentionBackward(queries, keys, values, out, lse, d_out => d_queries, d_keys, d_values, deltas);
                 AttentionDecode(queries, keys, values, positions, first_pages, page_table => out);

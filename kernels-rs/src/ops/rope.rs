@@ -42,6 +42,21 @@ impl Rope {
         (self.angles.cols / 2).div_ceil(CHUNK as u64)
     }
 
+    /// The cosines and the sines by which a row's pairs turn, from the pair `first` on.
+    ///
+    /// # Safety
+    ///
+    /// The angles and any positions are live, and have that row and that pair.
+    #[inline(always)]
+    pub(super) unsafe fn angles_of(&self, row: u64, first: u64) -> [[f32; CHUNK]; 2] {
+        let position =
+            if self.positions.is_present() { self.positions.known(DType::U32).bits(row, 0).into() } else { row };
+        let (position, half) = (position % self.angles.rows.max(1), self.angles.cols / 2);
+        let angles = |which| self.angles.known(DType::F32).window(position, which * half, 1, half).load(0, first);
+        let (cos, sin) = (angles(0), angles(1));
+        [cos, chunk_of(|i| if self.inverse { -sin[i] } else { sin[i] })]
+    }
+
     /// Turns the chunk at `col` of both halves of a head, and gives the two before they are rounded.
     ///
     /// # Safety
@@ -49,14 +64,9 @@ impl Rope {
     /// The matrices are live and have that chunk, and no other thread turns it.
     #[inline(always)]
     pub(super) unsafe fn turn(&self, row: u64, head: u64, col: u64) -> [[f32; CHUNK]; 2] {
-        let position =
-            if self.positions.is_present() { self.positions.known(DType::U32).bits(row, 0).into() } else { row };
-        let (position, start) = (position % self.angles.rows.max(1), head * u64::from(self.head_dim));
-        let half = self.angles.cols / 2;
+        let (start, half) = (head * u64::from(self.head_dim), self.angles.cols / 2);
         let heads = |which| self.heads.known(DType::Bf16).window(row, start + which * half, 1, half);
-        let angles = |which| self.angles.known(DType::F32).window(position, which * half, 1, half).load(0, col);
-        let (x, y, cos, sin) = (heads(0).load(0, col), heads(1).load(0, col), angles(0), angles(1));
-        let sin = chunk_of(|i| if self.inverse { -sin[i] } else { sin[i] });
+        let (x, y, [cos, sin]) = (heads(0).load(0, col), heads(1).load(0, col), self.angles_of(row, col));
         let turned =
             [chunk_of(|i| fma(x[i], cos[i], -(y[i] * sin[i]))), chunk_of(|i| fma(y[i], cos[i], x[i] * sin[i]))];
         heads(0).store(0, col, turned[0]);

@@ -1,5 +1,6 @@
 use crate::Kernel;
 use crate::intrinsics::*;
+use crate::levels::pack_e4m3;
 use crate::matrix::{CHUNK, DType, Matrix, chunk_of};
 
 /// Rounds each token's inputs to e4m3 under a scale of its own, for an [`Fp8Linear`](super::Fp8Linear).
@@ -74,17 +75,5 @@ impl Kernel for RoundToFp8 {
         if thread_index() == 0 {
             self.scales.known(DType::F32).set(block_index().into(), 0, scale);
         }
-    }
-}
-
-/// Two finite numbers as bytes of e4m3.
-#[inline(always)]
-fn pack_e4m3(low: f32, high: f32) -> u32 {
-    #[cfg(target_feature = "sm_90a")]
-    return hopper::pack_e4m3(low, high);
-    #[cfg(not(target_feature = "sm_90a"))]
-    {
-        let byte = |x: f32| crate::levels::Levels::Fp8.nearest(x).abs() as u32 | x.to_bits() >> 31 << 7;
-        byte(low) | byte(high) << 8
     }
 }

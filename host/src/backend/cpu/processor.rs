@@ -174,7 +174,6 @@ macro_rules! define_dispatch {
             unsafe {
                 match op {
                     Op::Activate(op) => elementwise::activate(tier, op),
-                    Op::AdmmProject(op) => solvers::admm_project(tier, op),
                     Op::Attention(op) => attention::run(tier, op),
                     Op::AttentionBackward(op) => attention_backward::run(tier, op),
                     Op::AttentionDecode(op) => attention_decode::run(tier, op),

@@ -96,7 +96,6 @@ macro_rules! define_execute {
             // SAFETY: an operation's contract is also that of each kernel that computes it.
             unsafe {
                 match op {
-                    Op::AdmmProject(op) => gpu.launch(op),
                     Op::Attention(op) => attention(gpu, op),
                     Op::AttentionBackward(pass) => gpu.launch_native(op).unwrap_or_else(|| attention_backward(gpu, pass)),
                     Op::AttentionDecode(op) => attention_decode(gpu, op),

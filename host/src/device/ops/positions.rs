@@ -23,16 +23,12 @@ impl Operation for Rope {
 
 impl Operation for InterleavedRope {
     fn is_valid(&self) -> bool {
-        with_halves(*self).is_valid()
+        self.with_halves().is_valid()
     }
 
     unsafe fn reference(self) {
-        turn_pairs(with_halves(self), |pair| [2 * pair, 2 * pair + 1]);
+        turn_pairs(self.with_halves(), |pair| [2 * pair, 2 * pair + 1]);
     }
-}
-
-fn with_halves(InterleavedRope { heads, angles, positions, head_dim, inverse }: InterleavedRope) -> Rope {
-    Rope { heads, angles, positions, head_dim, inverse }
 }
 
 /// RoPE of the two channels that `channels` gives for each pair of a head.

@@ -259,11 +259,50 @@ impl Operation for RoundToFp8 {
             (0..input.cols).map(|col| input.value(row, col).abs()).fold(Self::SMALLEST_RANGE, f32::max) / Self::LARGEST
         });
         for (row, index) in (0..codes.rows).flat_map(|row| (0..codes.cols).map(move |index| (row, index))) {
-            let bytes = [0, 1, 2, 3].map(|member| {
-                let x = input.value(row, 4 * index + member) * scales.value(row, 0).recip();
-                nearest(Levels::Fp8, x.abs()).0 as u8 | u8::from(x.is_sign_negative()) << 7
-            });
-            codes.put_word(row, index, u32::from_le_bytes(bytes));
+            let scaled = |member| input.value(row, 4 * index + member) * scales.value(row, 0).recip();
+            codes.put_word(row, index, fp8_word(scaled));
+        }
+    }
+}
+
+/// The codes that are nearest to four numbers.
+fn fp8_word(number: impl Fn(u64) -> f32) -> u32 {
+    let byte = |x: f32| nearest(Levels::Fp8, x.abs()).0 as u8 | u8::from(x.is_sign_negative()) << 7;
+    u32::from_le_bytes([0, 1, 2, 3].map(|member| byte(number(member))))
+}
+
+impl Operation for ColumnMax {
+    fn is_valid(&self) -> bool {
+        is(self.input, &[Bf16], shape(self.input)) && is(self.out, &[Bf16], (self.out.rows, self.input.cols))
+    }
+
+    unsafe fn reference(self) {
+        let Self { input, out } = self;
+        out.put_all(|first, col| {
+            let magnitudes = (first..input.rows).step_by(out.rows as usize).map(|row| input.value(row, col).abs());
+            magnitudes.max_by(f32::total_cmp).unwrap_or(0.0)
+        });
+    }
+}
+
+impl Operation for TransposeToFp8 {
+    fn is_valid(&self) -> bool {
+        let (depth, width) = shape(self.input);
+        is(self.input, &[Bf16], (depth.clamp(1, 1 << 30), width / 8 * 8))
+            && is(self.largest, &[Bf16], (1, width))
+            && is(self.codes, &[U32], (width, depth.next_multiple_of(Self::TILE) / 4))
+            && is(self.scales, FLOAT, (width, 1))
+            && [self.input, self.codes].iter().all(Matrix::has_aligned_rows)
+    }
+
+    unsafe fn reference(self) {
+        let Self { input, largest, codes, scales } = self;
+        for col in 0..input.cols {
+            let mut powers = (-100..128).rev().map(|exponent| 2f32.powi(exponent));
+            let scale = powers.find(|&power| power <= largest.value(0, col)).unwrap_or(2f32.powi(-100)) / 128.0;
+            let scaled = |row| if row < input.rows { input.value(row, col) / scale } else { 0.0 };
+            (0..codes.cols).for_each(|index| codes.put_word(col, index, fp8_word(|member| scaled(4 * index + member))));
+            scales.put(col, 0, scale);
         }
     }
 }

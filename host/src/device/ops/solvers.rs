@@ -96,30 +96,25 @@ impl Operation for AdmmProject {
         all(&[self.dense, self.state], &[F32], shape(self.state))
             && is(self.step, &[Bf16], shape(self.state))
             && masks_whole_groups(self.mask, self.state, self.pattern)
-            && u64::from(self.drop) <= self.mask.cols * u64::from(self.pattern.m - self.pattern.n)
     }
 
     unsafe fn reference(self) {
-        let Self { dense, state, step, mask, pattern, drop } = self;
+        let Self { dense, state, step, mask, pattern, penalty, eagerness } = self;
         let m = u64::from(pattern.m);
         for row in 0..state.rows {
-            let size = |col| state.word(row, col) & !(1 << 31);
-            let is_kept = |col: &u64| mask.word(row, col / m) >> (col % m) & 1 == 1;
-            if drop != AdmmProject::KEEP_MASK {
-                for group in 0..mask.cols {
-                    mask.put_word(row, group, highest(pattern, |a, b| size(group * m + a).cmp(&size(group * m + b))));
-                }
-                let mut candidates: Vec<u64> = (0..state.cols).filter(|col| !is_kept(col)).collect();
-                candidates.sort_by_key(|&col| size(col));
-                let cut = size(candidates[drop as usize - 1]) >> 19;
-                for col in candidates.into_iter().filter(|&col| size(col) >> 19 > cut) {
-                    mask.put_word(row, col / m, mask.word(row, col / m) | 1 << (col % m));
-                }
+            let is_kept = |col: u64| mask.word(row, col / m) >> (col % m) & 1 == 1;
+            let score = |col| state.value(row, col).abs() * if is_kept(col) { 1.0 } else { eagerness };
+            for group in 0..mask.cols {
+                mask.put_word(
+                    row,
+                    group,
+                    highest(pattern, |a, b| by_score(score(group * m + a), score(group * m + b))),
+                );
             }
             for col in 0..state.cols {
                 let (v, w) = (state.value(row, col), dense.value(row, col));
-                step.put(row, col, if is_kept(&col) { v - w } else { -v - w });
-                state.put(row, col, if is_kept(&col) { w } else { w + v });
+                step.put(row, col, penalty * if is_kept(col) { v - w } else { -v - w });
+                state.put(row, col, if is_kept(col) { w } else { w + v });
             }
         }
     }

@@ -122,7 +122,8 @@ impl Stage for Distil {
         let format = if compresses { WeightFormat::for_pattern(pattern) } else { WeightFormat::Dense };
 
         Ok(Box::new(arena.first_fit(inputs.room, Saving::choices(inputs.can_offload), |arena, saving| {
-            let (gradients, streams_teacher) = (Gradients::new(arena, spec, batch), saving == Saving::Teacher);
+            let gradients = Gradients::for_training(arena, inputs.device, spec, batch);
+            let streams_teacher = saving == Saving::Teacher;
             let optimizer = plan_optimizer(arena, spec, self.tuning.optimizer, pattern, moves_masks);
             let training = Training { optimizer, selection: inputs.selection, rounding, format, rank };
             let student = Student::new(arena, spec, &gradients, training, saving);
@@ -178,7 +179,9 @@ impl StagePlan for DistilPlan<'_> {
         }
         outcome?;
         context.journal.results.distilled_tokens = at.tokens;
-        student.visit(engine, |group| group.write(context, trainer.transfer, sparse))
+        student.visit(engine, |group| {
+            group.write(context, trainer.transfer, sparse).and_then(|()| context.write_deferred())
+        })
     }
 
     fn offloaded_bytes(&self) -> u64 {

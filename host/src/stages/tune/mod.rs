@@ -107,7 +107,7 @@ impl Stage for Tune {
             let (transfer, rope) = (Transfer::new(arena), RopeTables::new(arena, spec, all.seq_len));
             // The token table overwrites as much of what follows as it is large.
             let embedder = arena.phase(|arena| Embedder::new(arena, spec, batch));
-            let gradients = Gradients::new(arena, spec, step);
+            let gradients = Gradients::for_training(arena, inputs.device, spec, step);
             let blocks = BlockLayout { placement: &|_| placement, gradients: Some(&gradients) }.streamed(arena, spec);
             let optimizer = plan_optimizer(arena, spec, self.tuning.optimizer, pattern, !self.is_quantized);
             let rounding = self.is_quantized.then(|| rounding_rates::of_tuning(spec));
@@ -164,13 +164,16 @@ impl StagePlan for TunePlan<'_> {
             // Each block takes its seed even if it is skipped, so that a resumed job shuffles as an unbroken one does.
             let mut trainer =
                 BlockTrainer { plan: self, pass, block: &block, group, rng: seeds.fork(), passes: Default::default() };
-            if context.load_finished(self.transfer, &block, index)? {
-                progress.advance(self.epochs.into())?;
-            } else {
-                trainer.tune(context, sparse, index, &mut progress)?;
-                context.finish_block(&block, sparse, index)?;
+            let was_finished = context.load_finished(self.transfer, &block, index)?;
+            match was_finished {
+                true => progress.advance(self.epochs.into())?,
+                false => trainer.tune(context, sparse, index, &mut progress)?,
             }
             self.inputs.update(engine, |batch| block.forward(&pass, batch))?;
+            // The block is written while that pass runs.
+            if !was_finished {
+                context.finish_block(&block, sparse, index)?;
+            }
         }
         self.inputs.close();
         self.targets.close();

@@ -17,7 +17,7 @@ use crate::solvers::add_to_gram;
 use crate::types::{DType, Matrix, Progress, Result};
 
 /// The most memory for the inputs of all blocks together.
-const STREAM_BYTES: u64 = 2 << 30;
+const STREAM_BYTES: u64 = 4 << 30;
 /// With fewer tokens than this for each channel, the matrices are mostly noise.
 const FEWEST_TOKENS: u64 = 8;
 /// More tokens than this for each channel gain little.
@@ -43,7 +43,7 @@ pub struct Sensitivity {
 }
 
 impl Sensitivity {
-    /// Gives none for a model so large that too few tokens fit, which is from about a billion weights on.
+    /// Gives none for a model so large that too few tokens fit, which is from about two billion weights on.
     pub fn new(arena: &mut Arena, spec: &Spec, calibration: TextSize) -> Option<Self> {
         let (seq_len, hidden_size) = (calibration.seq_len, spec.hidden_size);
         let affordable = STREAM_BYTES / 4 / hidden_size / (spec.depth() + 1);
