@@ -130,6 +130,14 @@ def fp8_microseconds(tokens: int, features: int, depth: int) -> float:
     )
 
 
+def grouped_microseconds(slots: int, features: int, depth: int, experts: int) -> float:
+    """`_grouped_mm`, with the uneven shares that the kernels' benchmark deals out."""
+    mean, numbers = slots // experts, torch.arange(experts, device="cuda")
+    ends = (mean + (1 - numbers % 2 * 2) * (numbers // 2 * 37 % 64 * mean // 128)).cumsum(0).int()
+    inputs, weights = (torch.randn(*rows, depth, device="cuda").bfloat16() for rows in ([slots], [experts, features]))
+    return median_microseconds(partial(torch._grouped_mm, inputs, weights.mT, offs=ends))
+
+
 def int4_block_microseconds(tokens: int) -> float:
     """The layers of a block of LLaMA-2-7B by `_weight_int4pack_mm`, as one graph like ours, with its best packing."""
     times = []

@@ -22,7 +22,7 @@ import cusparselt
 import pytorch_baselines
 import random_model
 
-GPU_PARTS = "products attention sparse fp8 layers decoding fast balanced quantize 70b scaling".split()
+GPU_PARTS = "products attention sparse fp8 layers decoding fast balanced quantize experts 70b scaling".split()
 # Where the table of `layers` has the microseconds of int4.
 INT4_COLUMN = 10
 
@@ -93,6 +93,15 @@ class Bench:
             ours, theirs = float(row[INT4_COLUMN]), pytorch_baselines.int4_block_microseconds(tokens)
             print(f"int4, {tokens} tokens: {ours} µs, PyTorch {theirs:.1f}: {theirs / ours:.2f}x")
 
+    def experts(self) -> None:
+        for line in self.time_kernels("GroupedLinear").splitlines():
+            if found := re.search(r"(\d{4,}) x (\d+) x (\d+), (\d+) experts +([\d.]+)", line):
+                theirs = pytorch_baselines.grouped_microseconds(*map(int, found.groups()[:4]))
+                line += f"{theirs / float(found[5]):.0%} of dense _grouped_mm ({theirs:.1f} µs)"
+            print(line, flush=True)
+        self.job(self.model("30b-a3b", 4), "quantize --effort fast --max-memory 24GiB")
+        self.decoding(self.model("30b-a3b", 4))
+
     def decoding(self, model: Path) -> None:
         subprocess.run([self.program, "bench", model, "-q"], check=True)
 
@@ -137,6 +146,8 @@ def main() -> None:
             elif part == "quantize":
                 for effort in ("fast", "balanced"):
                     bench.job(bench.model("7b", arguments.blocks), f"quantize --effort {effort}")
+            elif part == "experts":
+                bench.experts()
             elif part == "70b":
                 bench.job(bench.model("70b", 2), "--effort fast --max-memory 24GiB")
             elif part == "scaling":

@@ -37,10 +37,10 @@ enum GemmKind {
 }
 
 #[derive(Default)]
-struct Cases(Vec<Case>);
+pub struct Cases(Vec<Case>);
 
 impl Cases {
-    fn add<O: Into<Op>>(&mut self, label: String, work: Work, build: impl FnOnce(&mut Arena) -> O) {
+    pub fn add<O: Into<Op>>(&mut self, label: String, work: Work, build: impl FnOnce(&mut Arena) -> O) {
         let mut arena = Arena::default();
         let op = build(&mut arena).into();
         self.0.push(Case { label, arena, op, work });
@@ -626,6 +626,7 @@ pub fn all(is_gpu: bool) -> Vec<Case> {
             [false, true].into_iter().for_each(|is_packed| cases.fp8_linear(is_packed, many, features, k));
         }
     }
+    cases.experts(tokens, if is_gpu { 128 } else { 8 });
     cases.convolution(tokens / 256);
     cases.transformer(tokens, width, inner);
     cases.training(tokens, width, inner);

@@ -7,6 +7,7 @@
 mod baselines;
 mod cases;
 mod cpu_baselines;
+mod experts;
 mod layers;
 
 use std::sync::OnceLock;
@@ -73,8 +74,11 @@ fn measure(engine: &mut Engine, case: &cases::Case, baselines: Option<&Baselines
     engine.reserve(&arena)?;
     dense.iter().for_each(|gemm| randomize(engine, gemm.b));
     { case.op }.for_each_matrix(|_, matrix, _| randomize(engine, *matrix));
-    if let Op::AttentionDecode(op) = case.op {
-        deal_pages(engine, op)?;
+    match case.op {
+        Op::AttentionDecode(op) => deal_pages(engine, op)?,
+        Op::GroupedLinear(op) => experts::deal_runs(engine, op)?,
+        Op::SortSlots(op) => experts::deal_choices(engine, op)?,
+        _ => {}
     }
     let engine = &*engine;
     let ours = || engine.run(case.op).expect("the kernel runs");

@@ -31,7 +31,9 @@ mod gemv;
 mod gemv_fusion;
 mod gemv_inputs;
 mod gemv_words;
+mod grouped_tiles;
 mod intrinsics;
+mod layer_tiles;
 mod levels;
 pub mod math;
 mod matrix;
@@ -51,6 +53,7 @@ mod workspace;
 
 pub use activation::Activation;
 pub use gemv_fusion::Fusion;
+pub use grouped_tiles::GroupedTiles;
 pub use launch::{Entry, HALF_SHARED_BYTES, Kernel, PerItem, PerRow};
 pub use levels::{Levels, group_shift};
 pub use matrix::{CHUNK, DType, Matrix};

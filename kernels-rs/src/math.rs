@@ -66,6 +66,12 @@ pub fn ln(x: f32) -> f32 {
     if x.is_finite() { result } else { x }
 }
 
+/// The logistic function.
+#[inline(always)]
+pub fn sigmoid(x: f32) -> f32 {
+    1.0 / (1.0 + exp(-x))
+}
+
 /// The hyperbolic tangent, within 2^-22.
 #[inline(always)]
 pub fn tanh(x: f32) -> f32 {

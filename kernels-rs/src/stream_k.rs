@@ -14,30 +14,18 @@
 //! them in a fixed order, so no result depends on timing. A worker starts with the part that it hands on and ends with
 //! the one that it owns. It thus waits only for earlier workers, and only for what they do first.
 
-use core::ops::Range;
-
 use crate::intrinsics::*;
-use crate::matrix::DType;
+use crate::layer_tiles::{FEATURES, MAX_TOKENS, Part, Schedule, Sums};
 use crate::ops::AnyLinear;
 use crate::scheduler::{GemmTile, GemmTiles, TileOrder};
 use crate::workspace::Workspace;
-
-/// The warps of a block that have sums. Each has 16 features of all the tile's tokens.
-pub const WARPS: u32 = Workspace::WARPS;
-/// The features of a block.
-pub const FEATURES: u32 = 16 * WARPS;
-/// The most tokens in a tile.
-pub const MAX_TOKENS: u32 = 128;
-const _: () = assert!(4 * FEATURES * MAX_TOKENS <= Workspace::BLOCK_BYTES, "a block can hand all its sums on");
-/// A lane's sums. Each four are two tokens of an eight, for the warp's feature `lane / 4` and for the one eight on.
-pub type Sums = [[f32; 4]; MAX_TOKENS as usize / 8];
 
 /// The most shares that a tile is cut into, since its owner reads all their sums.
 const MAX_SPLITS: u32 = 4;
 /// The fewest steps of K in a share. Fewer take less time than handing the sums on.
 const MIN_DEPTH: u32 = 512;
 
-/// The schedule of a grid whose workers are `CLUSTER` blocks, side by side along the features.
+/// Its [`Schedule`].
 #[repr(C)]
 #[derive(Clone, Copy, Debug)]
 pub struct StreamK {
@@ -54,18 +42,11 @@ pub struct StreamK {
     share: u32,
 }
 
-/// Some steps of one tile.
-pub struct Part {
-    /// Its column counts the features of one block.
-    pub tile: GemmTile,
-    pub steps: Range<u32>,
-    /// How many workers before this one have the tile's earlier steps.
-    helpers: u32,
-}
+impl Schedule for StreamK {
+    type Input = Workspace;
+    const WAITS: bool = false;
 
-impl StreamK {
-    /// Plans for tiles of so many tokens, which advance by `depth` along K.
-    pub fn new(op: &AnyLinear, [tokens, depth, cluster]: [u32; 3], multiprocessors: u32, workspace: Workspace) -> Self {
+    fn new(op: &AnyLinear, [tokens, depth, cluster]: [u32; 3], multiprocessors: u32, workspace: Workspace) -> Self {
         let (out, steps) = (op.linear.out, (op.linear.input.cols as u32).div_ceil(depth));
         let (rows, cols) = ((out.rows as u32).div_ceil(tokens), (out.cols as u32).div_ceil(cluster * FEATURES));
         let (tiles, available) = (GemmTiles { rows, cols, lower_only: false }, (multiprocessors / cluster).max(1));
@@ -80,15 +61,13 @@ impl StreamK {
         Self { workspace, tiles, steps, shared_steps, cluster, workers, waves, share }
     }
 
-    /// Blocks in the grid.
     #[inline]
-    pub fn blocks(&self) -> u64 {
+    fn blocks(&self) -> u64 {
         (self.workers * self.cluster).into()
     }
 
-    /// Visits the parts that a block computes, none of which is empty.
     #[inline(always)]
-    pub fn for_parts_of(&self, block: u32, mut visit: impl FnMut(Part)) {
+    unsafe fn for_parts_of<const IS_WARP: bool>(&self, block: u32, mut visit: impl FnMut(Part)) {
         let (steps, share, cluster) = (self.shared_steps.max(1), self.share.max(1), self.cluster.max(1));
         let (worker, whole) = (block / cluster, self.waves * self.workers);
         let (start, end) = (worker * share, ((worker + 1) * share).min((self.tiles.count() - whole) * steps));
@@ -104,19 +83,14 @@ impl StreamK {
                 let GemmTile { row, col } = self.tiles.tile(index);
                 let tile = GemmTile { row, col: col * cluster + block % cluster };
                 let last = if from + count == steps { self.steps } else { from + count };
-                visit(Part { tile, steps: from..last, helpers: from.div_ceil(share) });
+                visit(Part { tile, steps: from..last, helpers: from.div_ceil(share), run: None });
             }
         }
     }
 
     /// Hands a warp's sums of a part on. If it owns the tile, it adds those of the others, and stores the result.
-    ///
-    /// # Safety
-    ///
-    /// The whole warp calls it with its number, once for each of its block's parts and in their order. The output is
-    /// live, and the workspace is this grid's alone.
     #[inline(always)]
-    pub unsafe fn finish<const TOKENS: u32>(&self, op: &AnyLinear, part: &Part, warp: u32, sums: &mut Sums) {
+    unsafe fn finish<const TOKENS: u32>(&self, op: &AnyLinear, part: &Part, warp: u32, sums: &mut Sums) {
         let eights = TOKENS as usize / 8;
         let first_slot = |back: u32| self.workspace.slot(block_index() - back * self.cluster, warp);
         if part.steps.end < self.steps {
@@ -150,58 +124,7 @@ impl StreamK {
             }
             added += at_once;
         }
-        let (token, feature) = (part.tile.row * TOKENS, part.tile.col * FEATURES + 16 * warp);
-        match (op.linear.out.dtype, op.linear.accumulate) {
-            (DType::Bf16, _) if op.linear.out.has_aligned_rows() && op.linear.out.cols.is_multiple_of(8) => {
-                store_by_eights::<TOKENS>(op, [token, feature], sums)
-            }
-            (DType::Bf16, _) => {
-                store::<TOKENS>(op, DType::Bf16, [token, feature], sums, |at, sum| store_16(at, pack_bf16(sum, 0.0)))
-            }
-            (_, false) => {
-                store::<TOKENS>(op, DType::F32, [token, feature], sums, |at, sum| store_32(at, sum.to_bits()))
-            }
-            (_, true) => store::<TOKENS>(op, DType::F32, [token, feature], sums, |at, sum| add_to_global(at, sum)),
-        }
-    }
-}
-
-/// Stores a warp's outputs from its first token and feature on, where they are bf16 and each eight start on 16 bytes.
-///
-/// # Safety
-///
-/// The whole warp calls it, and the output is live.
-#[inline(always)]
-unsafe fn store_by_eights<const TOKENS: u32>(op: &AnyLinear, corner: [u32; 2], sums: &Sums) {
-    let (out, factor) = (op.linear.out.known(DType::Bf16), op.factor());
-    let (token, feature) = (corner[0] + lane() % 4 / 2 * 8 + lane() / 4, corner[1] + lane() % 2 * 8);
-    let tokens = if feature < out.cols as u32 { out.rows as i32 - token as i32 } else { 0 };
-    for sixteen in 0..TOKENS as usize / 16 {
-        let square = |index: usize| {
-            let (own, half) = (sums[2 * sixteen + index / 2], 2 * (index % 2));
-            movmatrix(pack_bf16(own[half] * factor, own[half + 1] * factor))
-        };
-        let words = transpose_quad([square(0), square(1), square(2), square(3)]);
-        if (16 * sixteen as i32) < tokens {
-            store_128(out.at(token.into(), feature.into()) + 32 * sixteen as u64 * out.stride, words);
-        }
-    }
-}
-
-/// Gives `put` the address and the value of each of a lane's outputs, from a warp's first token and feature on.
-#[inline(always)]
-fn store<const TOKENS: u32>(op: &AnyLinear, dtype: DType, corner: [u32; 2], sums: &Sums, put: impl Fn(u64, f32)) {
-    let (out, factor) = (op.linear.out.known(dtype), op.factor());
-    let (token, feature) = (corner[0] + lane() % 4 * 2, corner[1] + lane() / 4);
-    let (mut row, pitch) = (out.at(token.into(), feature.into()), out.stride * dtype.bytes());
-    let tokens = [0, 8].map(|below| if feature + below < out.cols as u32 { out.rows as i32 - token as i32 } else { 0 });
-    for (eight, odd) in (0..TOKENS as usize / 4).map(|index| (index / 2, index % 2)) {
-        for half in 0..2 {
-            if ((8 * eight + odd) as i32) < tokens[half] {
-                put(row + 8 * half as u64 * dtype.bytes(), sums[eight][2 * half + odd] * factor);
-            }
-        }
-        row += pitch * if odd == 0 { 1 } else { 7 };
+        part.store::<TOKENS>(op, warp, sums);
     }
 }
 
@@ -224,14 +147,16 @@ mod tests {
             let mut taken = BTreeMap::<_, Vec<_>>::new();
             for block in 0..plan.blocks() as u32 {
                 let mut turn = 0;
-                plan.for_parts_of(block, |part| {
+                let visit = |part: Part| {
                     assert!(turn == 0 || part.steps.end == plan.steps, "only a first part is handed on");
                     let earlier = taken.entry(part.tile).or_default();
                     assert!(earlier.iter().map(|(block, _)| *block).eq(block - part.helpers..block), "{plan:?}");
                     assert_eq!(earlier.last().map_or(0, |(_, end)| *end), part.steps.start, "{plan:?}");
                     earlier.push((block, part.steps.end));
                     turn += 1;
-                });
+                };
+                // SAFETY: stream-K reads no memory.
+                unsafe { plan.for_parts_of::<false>(block, visit) };
             }
             assert!(taken.values().all(|parts| parts.len() <= MAX_SPLITS as usize), "{plan:?}");
             assert!(plan.blocks() <= multiprocessors.into() && taken.len() as u64 == 2 * tiles, "{plan:?}");

@@ -68,6 +68,9 @@ pub fn add_to(suite: &mut Suite) {
             ("Linear", [300, 500, 1400], 16),
             ("QuantizedLinear", [17, 300, 3000], 32),
             ("QuantizedLinear", [139, 9000, 20], 12),
+            ("GroupedLinear", [1500, 1100, 40], 12),
+            ("GroupedLinear", [139, 3000, 200], 12),
+            ("SortSlots", [9000, 40, 7], 6),
             ("Fp8Linear", [2300, 2200, 20], 6),
             ("Fp8Linear", [300, 500, 400], 8),
             // Several blocks share such a context.

@@ -82,7 +82,8 @@ pub struct BatchSpeed {
     pub batch: u64,
     /// Of all sequences together.
     pub tokens_per_second: f64,
-    /// The bytes of weights that its steps read in a second, over those that a plain copy reads and writes.
+    /// The bytes of weights that its steps read in a second, over those that a plain copy reads and writes. Of a
+    /// mixture, a step counts as reading the experts that even routing would give it.
     pub share_of_copy: f64,
 }
 
@@ -152,11 +153,11 @@ fn formats(
 
 fn format_speed(format: String, found: &Throughput, batches: &[u64], copy_bytes_per_second: f64) -> FormatSpeed {
     let Throughput { prefill, weight_bytes, .. } = *found;
-    let speed = |(&batch, &tokens_per_second): (&u64, &f64)| {
-        let share_of_copy = tokens_per_second / batch as f64 * weight_bytes as f64 / copy_bytes_per_second;
+    let speed = |((&batch, &tokens_per_second), bytes): ((&u64, &f64), &f64)| {
+        let share_of_copy = tokens_per_second / batch as f64 * bytes / copy_bytes_per_second;
         BatchSpeed { batch, tokens_per_second, share_of_copy }
     };
-    let decoding = batches.iter().zip(&found.decoding).map(speed).collect();
+    let decoding = batches.iter().zip(&found.decoding).zip(&found.bytes_read).map(speed).collect();
     FormatSpeed { format, weight_bytes, prefill_tokens_per_second: prefill, decoding }
 }
 

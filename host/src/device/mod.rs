@@ -18,6 +18,6 @@ pub(crate) use engine::overlap;
 pub use engine::{Engine, Recording};
 pub use interface::{Device, DeviceInfo};
 pub use ops::{Access, Op};
-pub(crate) use ops::{Removals, obs_prune, packed_level, prune_one_block};
+pub(crate) use ops::{Removals, layers_of_runs, obs_prune, packed_level, prune_one_block};
 pub use replays::Replays;
 pub use view::{Operand, View, gemm};

@@ -179,8 +179,7 @@ impl DecodeSession<'_> {
         let words = [by_token.concat(), by_sequence.concat(), page_table].concat();
         let (engine, first) = (self.pass.engine, if keeps_drawn { inputs.len() } else { 0 });
         engine.upload(self.decoder.inputs.rows_in(first as u64..words.len() as u64), &words[first..])?;
-        // Streamed weights and a mixture's router need the host on the way.
-        if !chunks.is_empty() || matches!(self.weights, Weights::Streamed(..)) || self.network().spec.has_experts() {
+        if !chunks.is_empty() || matches!(self.weights, Weights::Streamed(..)) || self.network().spec.needs_host() {
             return self.forward(&chunks);
         }
         self.steps.run(engine, self.counts.1, || self.forward(&[]))

@@ -35,6 +35,8 @@ pub struct Throughput {
     pub decoding: Vec<f64>,
     /// The bytes of the weights that a token is multiplied by.
     pub weight_bytes: u64,
+    /// Those that a step reads, for each size of batch.
+    pub bytes_read: Vec<f64>,
 }
 
 /// The memory of the benchmark. One format of the model is on the device at a time.
@@ -126,7 +128,8 @@ impl<'a> ThroughputBench<'a> {
         let decode_rate =
             |decoder| self.decode_rate(engine, network, decoder).and_then(|rate| progress.advance(1).map(|()| rate));
         let decoding = batches.iter().map(decode_rate).collect::<Result<_>>()?;
-        Ok(Throughput { prefill: prefill_rate, decoding, weight_bytes: network.weight_bytes() })
+        let bytes_read = self.workload.batches.iter().map(|&batch| network.bytes_read(batch)).collect();
+        Ok(Throughput { prefill: prefill_rate, decoding, bytes_read, weight_bytes: network.weight_bytes() })
     }
 
     fn decode_rate(&self, engine: &Engine, network: &Network, decoder: &Decoder) -> Result<f64> {

@@ -1,6 +1,6 @@
-//! A mixture of experts (MoE), forward and backward. The host routes the tokens, and each expert is then one GEMM.
+//! A mixture of experts (MoE), forward and backward. All experts of a projection are one grouped GEMM, but for
+//! their backward passes.
 
-use half::bf16;
 use tb_kernels::ops::{Epilogue, GatherRows, RowDot};
 
 use super::mlp::{Mlp, MlpBuffers, MlpTape};
@@ -26,10 +26,7 @@ pub(super) struct Moe {
 
 /// The activations of one batch. A slot is one token in one of its experts, and those of a shared expert come last.
 pub(super) struct MoeBuffers {
-    logits: Matrix,
-    tokens_by_slot: Matrix,
-    slots_by_token: Matrix,
-    weights_by_token: Matrix,
+    routing: Routing,
     /// The input for each slot of the routed experts.
     dispatched: Matrix,
     experts: MlpBuffers,
@@ -53,10 +50,7 @@ impl MoeBuffers {
     pub fn new(arena: &mut Arena, spec: &MoeSpec, tokens: u64) -> Self {
         let (per_token, width) = (spec.slots_per_token(), spec.experts.down.outputs);
         Self {
-            logits: arena.matrix(DType::F32, tokens, spec.router_rows()),
-            tokens_by_slot: arena.matrix(DType::U32, tokens * per_token, 1),
-            slots_by_token: arena.matrix(DType::U32, tokens, per_token),
-            weights_by_token: arena.matrix(DType::F32, tokens, per_token),
+            routing: Routing::new(arena, spec, tokens),
             dispatched: arena.matrix(DType::Bf16, tokens * spec.top_k, width),
             experts: MlpBuffers::new(arena, &spec.experts, tokens * spec.top_k),
             shared: spec.shared.as_ref().map(|shared| MlpBuffers::new(arena, &shared.mlp, tokens)),
@@ -109,11 +103,6 @@ impl Moe {
         [(spec.router.clone(), self.router.rows_in(0..experts))].into_iter().chain(gate).chain(bias)
     }
 
-    fn route(&self, engine: &Engine, logits: Matrix) -> Result<Routing<'_>> {
-        let bias = if self.selection_bias.is_present() { engine.fetch(self.selection_bias)? } else { Vec::new() };
-        Ok(Routing::new(&self.spec, engine.fetch(logits)?, &bias))
-    }
-
     fn buffers(&self, pass: &Pass, tokens: u64) -> MoeBuffers {
         pass.activations.of_operator(Half::Ffn, tokens, |arena, _| MoeBuffers::new(arena, &self.spec, tokens))
     }
@@ -121,13 +110,11 @@ impl Moe {
     /// Routes the tokens, and gathers those of each expert.
     pub fn dispatch(&self, pass: &Pass, normed: Matrix) -> Result<Inputs> {
         let (engine, buffers) = (pass.engine, self.buffers(pass, normed.rows));
-        Weight::Dense(self.router.value).apply(engine, pass.policy, normed, buffers.logits, false, Matrix::ABSENT)?;
-        let routing = self.route(engine, buffers.logits)?;
-        engine.upload(buffers.tokens_by_slot, &routing.tokens_by_slot())?;
-        engine.upload(buffers.slots_by_token, &routing.slots_by_token())?;
-        engine.upload(buffers.weights_by_token, &routing.weights_by_token())?;
-        engine.run(gather(normed, buffers.split(buffers.tokens_by_slot)[0], buffers.dispatched))?;
-        Ok(Inputs { all: buffers.dispatched, expert_ends: routing.expert_ends })
+        let Routing { logits, sorted, .. } = buffers.routing;
+        Weight::Dense(self.router.value).apply(engine, pass.policy, normed, logits, false, Matrix::ABSENT)?;
+        buffers.routing.forward(engine, self.selection_bias)?;
+        engine.run(gather(normed, buffers.split(sorted.tokens)[0], buffers.dispatched))?;
+        Ok(Inputs { all: buffers.dispatched, runs: sorted.runs })
     }
 
     /// Computes the input of the shared expert's down projection, which is absent without such an expert.
@@ -138,8 +125,9 @@ impl Moe {
 
     /// Computes the inputs of all down projections, and gives those of the routed experts.
     pub fn activate(&self, pass: &Pass, normed: Matrix) -> Result<Inputs> {
+        let dispatched = self.dispatch(pass, normed)?;
         self.activate_shared(pass, normed)?;
-        self.experts.activate(pass, self.dispatch(pass, normed)?, self.buffers(pass, normed.rows).experts)
+        self.experts.activate(pass, dispatched, self.buffers(pass, normed.rows).experts)
     }
 
     /// Computes the down projections and each token's weighted sum of them, which replaces a bf16 `out` and is added to
@@ -152,9 +140,9 @@ impl Moe {
             mlp.down.forward(pass, &own.hidden.into(), shared_outputs)?;
         }
         pass.engine.run(GatherRows {
-            weights: buffers.weights_by_token,
+            weights: buffers.routing.sorted.weights,
             accumulate: out.dtype == DType::F32,
-            ..gather(buffers.outputs, buffers.slots_by_token, out)
+            ..gather(buffers.outputs, buffers.routing.sorted.slots, out)
         })
     }
 
@@ -169,12 +157,11 @@ impl Moe {
     ) -> Result<()> {
         let (engine, buffers) = (pass.engine, self.buffers(pass, normed.rows));
         let scratch = gradients.scratch.lay_out(|arena| MoeScratch::new(arena, &self.spec, normed.rows));
-        let routing = self.route(engine, buffers.logits)?;
-        combine_backward(engine, &routing, &buffers, &scratch, d_out)?;
+        combine_backward(engine, &buffers, &scratch, d_out)?;
 
         let tape = MlpTape { input: buffers.dispatched, buffers: buffers.experts, scratch: scratch.experts };
         let [d_routed, d_shared] = buffers.split(scratch.d_slots);
-        let d_outputs = Inputs { all: d_routed, expert_ends: routing.expert_ends };
+        let d_outputs = Inputs { all: d_routed, runs: buffers.routing.sorted.runs };
         self.experts.backward(pass, gradients, tape, d_outputs, d_routed)?;
         if let (Some(mlp), Some(buffers), Some(scratch)) = (&self.shared, buffers.shared, scratch.shared) {
             mlp.backward(pass, gradients, MlpTape { input: normed, buffers, scratch }, d_shared.into(), d_shared)?;
@@ -182,24 +169,17 @@ impl Moe {
 
         engine.run(gemm(self.router.gradient, Epilogue::Assign, scratch.d_logits.transposed(), normed))?;
         engine.run(gemm(d_normed, Epilogue::Assign, scratch.d_logits, self.router.value))?;
-        engine.run(GatherRows { accumulate: true, ..gather(scratch.d_slots, buffers.slots_by_token, d_normed) })
+        engine.run(GatherRows { accumulate: true, ..gather(scratch.d_slots, buffers.routing.sorted.slots, d_normed) })
     }
 }
 
 /// Computes the gradients of the experts' outputs and of the router's logits.
-fn combine_backward(
-    engine: &Engine,
-    routing: &Routing,
-    buffers: &MoeBuffers,
-    scratch: &MoeScratch,
-    d_out: Matrix,
-) -> Result<()> {
-    engine.upload(scratch.by_slot, &routing.weights_by_slot())?;
-    engine.run(GatherRows { weights: scratch.by_slot, ..gather(d_out, buffers.tokens_by_slot, scratch.d_slots) })?;
+fn combine_backward(engine: &Engine, buffers: &MoeBuffers, scratch: &MoeScratch, d_out: Matrix) -> Result<()> {
+    let sorted = buffers.routing.sorted;
+    engine.run(GatherRows { weights: sorted.sorted_weights, ..gather(d_out, sorted.tokens, scratch.d_slots) })?;
     // This is each routing weight times its own gradient, which is all that the router's backward pass needs.
     engine.run(RowDot { a: scratch.d_slots, b: buffers.outputs, out: scratch.by_slot })?;
-    let d_logits = routing.backward(&engine.fetch(scratch.by_slot)?);
-    engine.upload(scratch.d_logits, &Vec::from_iter(d_logits.into_iter().map(|own| bf16::from_f32(own).to_bits())))
+    buffers.routing.backward(engine, scratch.by_slot, scratch.d_logits)
 }
 
 /// Makes each row of `out` the sum of the table's rows that its row of `picks` names.

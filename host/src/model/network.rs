@@ -5,7 +5,8 @@ use super::decoding_formats::DecodingFormats;
 use super::embedding::Embedder;
 use super::head::Head;
 use super::memory::BlockLayout;
-use super::spec::Spec;
+use super::spec::{OperatorSpec, Spec};
+use super::sublayer::Sublayer;
 use super::transfer::Transfer;
 use super::weight::WeightFormat;
 use crate::device::{Arena, Engine};
@@ -56,6 +57,17 @@ impl Network {
     pub fn weight_bytes(&self) -> u64 {
         let projections = self.blocks.iter().flat_map(Block::projections);
         projections.map(|projection| projection.weight().bytes()).sum::<u64>() + self.head.active.bytes()
+    }
+
+    /// The bytes of them that a step of so many sequences is expected to read, if routers choose evenly.
+    pub fn bytes_read(&self, sequences: u64) -> f64 {
+        let unread = |sublayer: &Sublayer| {
+            let OperatorSpec::Moe(moe) = &sublayer.spec.operator else { return 0.0 };
+            let routed = sublayer.projections().into_iter().filter(|own| own.spec.experts > 1);
+            let idle = (1.0 - moe.top_k as f64 / moe.experts.down.experts as f64).powf(sequences as f64);
+            idle * routed.map(|own| own.weight().bytes()).sum::<u64>() as f64
+        };
+        self.weight_bytes() as f64 - self.blocks.iter().map(|block| unread(&block.ffn)).sum::<f64>()
     }
 
     /// Loads all its tensors.

@@ -17,25 +17,29 @@ use crate::formats::Checkpoint;
 use crate::types::{DType, Matrix, Result};
 
 /// The rows that a projection reads for a batch, or the gradients of those that it writes.
-#[derive(Clone)]
+#[derive(Clone, Copy)]
 pub struct Inputs {
     /// One row for each token, or in a mixture for each token of one expert after another.
     pub all: Matrix,
-    /// Where each expert's rows end. It is empty outside a mixture.
-    pub(super) expert_ends: Vec<u64>,
+    /// In a mixture: each expert's number of rows, as a [`GroupedLinear`](tb_kernels::ops::GroupedLinear) reads them.
+    pub(super) runs: Matrix,
 }
 
 impl From<Matrix> for Inputs {
     fn from(all: Matrix) -> Self {
-        Self { all, expert_ends: Vec::new() }
+        Self { all, runs: Matrix::ABSENT }
     }
 }
 
 impl Inputs {
-    /// The rows of each expert.
-    pub fn expert_rows(&self) -> impl Iterator<Item = Range<u64>> {
-        let ends = self.expert_ends.iter().copied().chain(self.expert_ends.is_empty().then_some(self.all.rows));
-        ends.scan(0, |start, end| Some(std::mem::replace(start, end)..end))
+    /// The rows of each of so many experts. In a mixture that waits for the device.
+    pub fn expert_rows(self, engine: &Engine, experts: u64) -> Result<impl Iterator<Item = Range<u64>>> {
+        let runs: Vec<[u32; 2]> = if self.runs.is_present() { engine.fetch(self.runs)? } else { Vec::new() };
+        let count_of = move |expert: u64| match self.runs.is_present() {
+            true => runs.iter().find(|run| u64::from(run[0]) == expert).map_or(0, |run| run[1].into()),
+            false => self.all.rows,
+        };
+        Ok((0..experts).map(count_of).scan(0, |end, count| Some(std::mem::replace(end, *end + count)..*end)))
     }
 
     /// Another matrix, whose rows belong to the same experts.
@@ -159,7 +163,11 @@ impl Projection {
 
     /// Computes the layers' outputs, which replace a bf16 `out` and are added to an f32 one.
     pub(super) fn forward(&self, pass: &Pass, inputs: &Inputs, out: Matrix) -> Result<()> {
-        for (expert, rows) in (0..).zip(inputs.expert_rows()).filter(|(_, rows)| !rows.is_empty()) {
+        if inputs.runs.is_present() && self.spec.is_grouped() {
+            return pass.engine.run(self.weight().grouped(pass.policy, inputs.all, inputs.runs, out));
+        }
+        let experts = inputs.expert_rows(pass.engine, self.spec.experts)?;
+        for (expert, rows) in (0..).zip(experts).filter(|(_, rows)| !rows.is_empty()) {
             let weight = self.weight().rows_in(self.spec.expert_rows(expert));
             let [input, out] = [inputs.all, out].map(|all| all.rows_in(rows.clone()));
             weight.apply(pass.engine, pass.policy, input, out, out.dtype == DType::F32, self.staging)?;
@@ -177,7 +185,7 @@ impl Projection {
         d_out: &Inputs,
         d_input: Matrix,
     ) -> Result<()> {
-        for (expert, rows) in (0..).zip(d_out.expert_rows()) {
+        for (expert, rows) in (0..).zip(d_out.expert_rows(engine, self.spec.experts)?) {
             let weights = self.dense.rows_in(self.spec.expert_rows(expert));
             let [d_out, input, d_input] = [d_out.all, input, d_input].map(|all| all.rows_if_any(rows.clone()));
             let fp8 = gradients.fp8.filter(|_| Fp8Gradients::takes(&self.spec));

@@ -4,7 +4,8 @@
 
 use std::ops::Range;
 
-use tb_kernels::ops::{Compress, Gemm, Linear};
+use tb_kernels::Levels;
+use tb_kernels::ops::{Compress, Gemm, GroupedLinear, Linear};
 
 use super::quantized_weight::{QuantizedWeight, in_whole_tiles};
 use super::transfer::{Transfer, dtype_of};
@@ -187,6 +188,17 @@ impl Weight {
             Self::Quantized(_) => Err(Error::Internal("quantized weights come only from a file".into())),
             Self::Sparse24 { values, indices } => engine.run(Compress { dense, values, indices }),
         }
+    }
+
+    /// The grouped GEMM of runs of tokens with the weights of stacked experts.
+    pub(super) fn grouped(self, policy: KernelPolicy, input: Matrix, runs: Matrix, out: Matrix) -> GroupedLinear {
+        let (weights, indices, scales, levels) = match self {
+            Self::Dense(weights) => (weights, Matrix::ABSENT, Matrix::ABSENT, Levels::Int8),
+            Self::Sparse24 { values, indices } => (values, indices, Matrix::ABSENT, Levels::Int8),
+            Self::Quantized(own) => (own.codes, own.indices, own.scales, own.grid.weights.levels()),
+        };
+        let [small_batch, allow_int16] = [KernelPolicy::LowLatency, KernelPolicy::Statistics].map(|own| policy == own);
+        GroupedLinear { input, weights, indices, scales, runs, out, levels, small_batch, allow_int16 }
     }
 
     /// Computes `input weightsᵀ` into `out`, or with `accumulate` adds it to an f32 `out`.

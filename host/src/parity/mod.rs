@@ -6,6 +6,7 @@
 mod builder;
 mod case;
 mod cases;
+mod experts;
 mod image;
 mod oracle;
 mod rounding;

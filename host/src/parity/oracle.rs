@@ -4,10 +4,12 @@ use std::f64::consts::{LN_2, LOG2_E};
 
 use rayon::prelude::*;
 use tb_kernels::Levels;
-use tb_kernels::ops::{Attention, AttentionBackward, AttentionDecode, Fp8Linear, Gemm, Linear, QuantizedLinear};
+use tb_kernels::ops::{
+    Attention, AttentionBackward, AttentionDecode, Fp8Linear, Gemm, GroupedLinear, Linear, QuantizedLinear,
+};
 
 use super::image::{Image, decode, encode, places};
-use crate::device::{Op, packed_level};
+use crate::device::{Op, layers_of_runs, packed_level};
 use crate::types::{DType, Matrix};
 
 /// The bounds of each element of an output, row by row.
@@ -26,6 +28,7 @@ pub fn tolerances(image: &Image, op: Op, small_integers: bool, uses_int16: bool)
         }
         Op::Linear(op) => vec![("out", linear(image, op, small_integers))],
         Op::QuantizedLinear(op) => vec![("out", quantized_linear(image, op, small_integers, uses_int16))],
+        Op::GroupedLinear(op) => vec![("out", grouped_linear(image, op, small_integers, uses_int16))],
         Op::Fp8Linear(op) => vec![("out", fp8_linear(image, op, small_integers))],
         Op::Attention(op) => attention(image, op),
         Op::AttentionDecode(op) => attention_decode(image, op),
@@ -91,6 +94,18 @@ fn quantized_linear(image: &Image, op: QuantizedLinear, small_integers: bool, us
     let weights = with_zeros(image, op.indices, weights.collect());
     let rounding = if uses_int16 { Rounding::RunsOfAToInt16 } else { Rounding::BToBf16 };
     product(image, op.expanded(Matrix::ABSENT).as_gemm(), &weights, rounding, small_integers)
+}
+
+/// Each run as the layer that it equals. The tokens after the last stay as they are.
+fn grouped_linear(image: &Image, op: GroupedLinear, small_integers: bool, uses_int16: bool) -> Intervals {
+    let runs = (0..op.runs.rows).map(|row| [0, 1].map(|col| image.word(op.runs, (row, col))));
+    let mut all = Vec::from_iter(layers_of_runs(op, runs).flat_map(|layer| match layer.quantized() {
+        Some(quantized) => quantized_linear(image, quantized, small_integers, uses_int16),
+        None if op.indices.is_present() => linear(image, layer.linear, small_integers),
+        None => gemm(image, Gemm { allow_int16: uses_int16, ..layer.linear.as_gemm() }, small_integers),
+    }));
+    all.extend(places(op.out).skip(all.len()).map(|place| image.value(op.out, place)).map(|value| (value, value)));
+    all
 }
 
 /// The same for fp8 by fp8, whose sums have fewer bits than an f32.

@@ -23,7 +23,7 @@ fn variances(b: &mut Builder, rows: u64, cols: u64) -> Matrix {
 }
 
 /// The codes and scales of a quantized layer, whose width is whole steps.
-fn packed(b: &mut Builder, levels: Levels, rows: u64, width: u64) -> [Matrix; 2] {
+pub fn packed(b: &mut Builder, levels: Levels, rows: u64, width: u64) -> [Matrix; 2] {
     let size = Some(b.pick(&[16, 32, 64, 128, width])).filter(|&size| width.is_multiple_of(size)).unwrap_or(width);
     let is_exact = b.values == Values::SmallIntegers;
     // With these bits set and the next cleared, a number of e4m3 lies from 2 to 30 and sums of them are exact.

@@ -45,7 +45,8 @@ impl Hessians {
 
     /// Adds a batch of inputs.
     pub fn add(&mut self, engine: &Engine, inputs: &Inputs) -> Result<()> {
-        for (expert, rows) in (0..).zip(inputs.expert_rows()).filter(|(_, rows)| !rows.is_empty()) {
+        let experts = inputs.expert_rows(engine, self.tokens.len() as u64)?;
+        for (expert, rows) in (0..).zip(experts).filter(|(_, rows)| !rows.is_empty()) {
             let (hessian, tokens) = self.of(expert);
             add_to_gram(engine, hessian, inputs.all.rows_in(rows.clone()), tokens == 0)?;
             self.tokens[expert as usize] += rows.end - rows.start;

@@ -5,23 +5,25 @@
 use super::AnyLinear;
 use crate::intrinsics::*;
 use crate::launch::PORTABLE_SHARED_BYTES;
+use crate::layer_tiles::{self, FEATURES, Part, Schedule, Sums};
 use crate::panel::{self, Panel, swizzle};
-use crate::stream_k::{self, FEATURES, Part, StreamK, Sums};
+use crate::stream_k::StreamK;
 use crate::weight_tile::{Tiling, WeightTile};
-use crate::workspace::Workspace;
 use crate::{DType, Entry, Kernel};
 
 /// The kernel for fields of `BITS`, and tiles of `TOKENS`.
 #[repr(C)]
 #[derive(Clone, Copy, Debug)]
-pub struct StreamMma<const BITS: u32, const IS_SPARSE: bool, const TOKENS: u32> {
+pub struct StreamMma<const BITS: u32, const IS_SPARSE: bool, const TOKENS: u32, S = StreamK> {
     op: AnyLinear,
-    schedule: StreamK,
+    pub(super) schedule: S,
 }
 
-const THREADS: u32 = stream_k::WARPS * WARP;
+const THREADS: u32 = layer_tiles::WARPS * WARP;
 
-impl<const BITS: u32, const IS_SPARSE: bool, const TOKENS: u32> Tiling for StreamMma<BITS, IS_SPARSE, TOKENS> {
+impl<const BITS: u32, const IS_SPARSE: bool, const TOKENS: u32, S: Schedule> Tiling
+    for StreamMma<BITS, IS_SPARSE, TOKENS, S>
+{
     const BITS: u32 = BITS;
     const IS_SPARSE: bool = IS_SPARSE;
     const ROWS: u32 = FEATURES;
@@ -31,7 +33,7 @@ impl<const BITS: u32, const IS_SPARSE: bool, const TOKENS: u32> Tiling for Strea
 macro_rules! entries {
     ($($name:ident: $bits:literal, $is_sparse:literal, $tokens:literal;)*) => {$(
         entry!($name: StreamMma<$bits, $is_sparse, $tokens>, threads = THREADS, resident = 1,
-            shared = Self::STAGES * Self::STAGE_BYTES, blocks = |this| this.schedule.blocks());
+            shared = Self::RING_BYTES, blocks = |this| this.schedule.blocks());
     )*};
 }
 
@@ -50,15 +52,16 @@ entries! {
     stream_mma_sparse_16_64: 16, true, 64;
 }
 
-impl<const BITS: u32, const IS_SPARSE: bool, const TOKENS: u32> StreamMma<BITS, IS_SPARSE, TOKENS> {
+impl<const BITS: u32, const IS_SPARSE: bool, const TOKENS: u32, S: Schedule> StreamMma<BITS, IS_SPARSE, TOKENS, S> {
     /// A stage has the tokens, in swizzled rows of 64 steps of K, and then the weights.
     const INPUT_BYTES: u32 = 2 * TOKENS * Self::DEPTH;
     const STAGE_BYTES: u32 = Self::INPUT_BYTES + Self::BYTES;
     const STAGES: u32 = PORTABLE_SHARED_BYTES / Self::STAGE_BYTES;
+    pub(super) const RING_BYTES: u32 = Self::STAGES * Self::STAGE_BYTES;
 
     /// Plans for a layer in the kernel's format.
-    pub fn new(op: &AnyLinear, multiprocessors: u32, workspace: Workspace) -> Self {
-        Self { op: *op, schedule: StreamK::new(op, [TOKENS, Self::DEPTH, 1], multiprocessors, workspace) }
+    pub fn new(op: &AnyLinear, multiprocessors: u32, input: S::Input) -> Self {
+        Self { op: *op, schedule: S::new(op, [TOKENS, Self::DEPTH, 1], multiprocessors, input) }
     }
 
     /// The tokens and the weights of a step.
@@ -74,11 +77,12 @@ impl<const BITS: u32, const IS_SPARSE: bool, const TOKENS: u32> StreamMma<BITS, 
     #[inline(always)]
     unsafe fn fill(&self, part: &Part, step: u32) {
         let ((tokens, weights), input) = (self.stage(step), self.op.linear.input.known(DType::Bf16));
-        weights.fill::<THREADS>(&self.op, |row| part.tile.col * FEATURES + row);
+        weights.fill::<THREADS>(&self.op, |row| part.first_weights() + row);
         let pieces = Self::DEPTH / 8;
         for turn in 0..(TOKENS * pieces).div_ceil(THREADS) {
             let (row, piece) = (thread_index() / pieces + turn * (THREADS / pieces), thread_index() % pieces);
-            let (token, col) = (u64::from(part.tile.row * TOKENS + row), u64::from(step * Self::DEPTH + 8 * piece));
+            let (token, col) =
+                (u64::from(part.first_token::<TOKENS>() + row), u64::from(step * Self::DEPTH + 8 * piece));
             if row < TOKENS {
                 let bytes = if token < input.rows && col < input.cols { 16 } else { 0 };
                 cp_async(tokens + swizzle(piece / 8 * TOKENS + row, piece % 8), input.at(token, col), bytes);
@@ -127,27 +131,32 @@ impl<const BITS: u32, const IS_SPARSE: bool, const TOKENS: u32> StreamMma<BITS, 
     }
 }
 
-impl<const BITS: u32, const IS_SPARSE: bool, const TOKENS: u32> Kernel for StreamMma<BITS, IS_SPARSE, TOKENS>
+impl<const BITS: u32, const IS_SPARSE: bool, const TOKENS: u32, S: Schedule> Kernel
+    for StreamMma<BITS, IS_SPARSE, TOKENS, S>
 where
     Self: Entry,
 {
     #[inline(always)]
     unsafe fn run(&self) {
-        self.schedule.for_parts_of(block_index(), |part| {
-            let sixteens = (self.op.linear.out.rows as u32 - part.tile.row * TOKENS).div_ceil(16);
-            let (mut sums, lead) = (Sums::default(), Self::STAGES - 1);
-            for ahead in part.steps.start..part.steps.end + lead {
-                cp_async_wait_for(lead - 1);
-                sync_block();
-                if ahead < part.steps.end {
-                    self.fill(&part, ahead);
+        self.schedule.for_parts_of::<true>(
+            block_index(),
+            #[inline(always)]
+            |part| {
+                let sixteens = (part.end(&self.op) - part.first_token::<TOKENS>()).div_ceil(16);
+                let (mut sums, lead) = (Sums::default(), Self::STAGES - 1);
+                for ahead in part.steps.start..part.steps.end + lead {
+                    cp_async_wait_for(lead - 1);
+                    sync_block();
+                    if ahead < part.steps.end {
+                        self.fill(&part, ahead);
+                    }
+                    cp_async_commit();
+                    if ahead >= part.steps.start + lead {
+                        self.multiply(&mut sums, ahead - lead, sixteens);
+                    }
                 }
-                cp_async_commit();
-                if ahead >= part.steps.start + lead {
-                    self.multiply(&mut sums, ahead - lead, sixteens);
-                }
-            }
-            self.schedule.finish::<TOKENS>(&self.op, &part, warp(), &mut sums);
-        });
+                self.schedule.finish::<TOKENS>(&self.op, &part, warp(), &mut sums);
+            },
+        );
     }
 }

@@ -6,28 +6,30 @@
 
 use super::AnyLinear;
 use crate::launch::MAX_SHARED_BYTES;
+use crate::layer_tiles::{self, FEATURES, Schedule};
 use crate::matrix::Matrix;
 use crate::panel;
 use crate::pipeline::{self, Pipeline};
-use crate::stream_k::{self, FEATURES, StreamK};
+use crate::stream_k::StreamK;
 use crate::tma::{self, TensorMap};
 use crate::weight_tile::{Tiling, WeightTile};
-use crate::workspace::Workspace;
 
 /// The kernel for fields of `BITS`, and tiles of `TOKENS`.
 #[repr(C)]
 #[derive(Clone, Copy, Debug)]
-pub struct StreamWgmma<const BITS: u32, const IS_SPARSE: bool, const TOKENS: u32> {
+pub struct StreamWgmma<const BITS: u32, const IS_SPARSE: bool, const TOKENS: u32, S = StreamK> {
     /// The three parts of the weights.
     weights: [TensorMap; 3],
     input: TensorMap,
     op: AnyLinear,
-    schedule: StreamK,
+    pub(super) schedule: S,
     /// The tokens that each block of a cluster loads. TMA is slow to fill rows past the last with zeros.
     loaded_rows: u32,
 }
 
-impl<const BITS: u32, const IS_SPARSE: bool, const TOKENS: u32> Tiling for StreamWgmma<BITS, IS_SPARSE, TOKENS> {
+impl<const BITS: u32, const IS_SPARSE: bool, const TOKENS: u32, S: Schedule> Tiling
+    for StreamWgmma<BITS, IS_SPARSE, TOKENS, S>
+{
     const BITS: u32 = BITS;
     const IS_SPARSE: bool = IS_SPARSE;
     const ROWS: u32 = FEATURES;
@@ -35,20 +37,22 @@ impl<const BITS: u32, const IS_SPARSE: bool, const TOKENS: u32> Tiling for Strea
 }
 
 /// A stage has the tokens, in swizzled rows of 64 steps of K, and then the weights.
-impl<const BITS: u32, const IS_SPARSE: bool, const TOKENS: u32> Pipeline for StreamWgmma<BITS, IS_SPARSE, TOKENS> {
+impl<const BITS: u32, const IS_SPARSE: bool, const TOKENS: u32, S: Schedule> Pipeline
+    for StreamWgmma<BITS, IS_SPARSE, TOKENS, S>
+{
     const STAGES: u32 = (MAX_SHARED_BYTES / Self::RESIDENT - 1024) / Self::STAGE_BYTES;
     const STAGE_BYTES: u32 = Self::INPUT_BYTES + Self::BYTES;
     const STAGES_AT: u32 = 0;
     const BARRIERS_AT: u32 = Self::STAGES_END;
-    const CONSUMER_WARPS: u32 = stream_k::WARPS;
+    const CONSUMER_WARPS: u32 = layer_tiles::WARPS;
     const PRODUCER_WARPS: u32 = 2;
     // Wide tiles would be bound by reading their tokens from L2, so two blocks share them.
     const CLUSTER: u32 = if TOKENS <= 32 { 1 } else { 2 };
 }
 
-impl<const BITS: u32, const IS_SPARSE: bool, const TOKENS: u32> StreamWgmma<BITS, IS_SPARSE, TOKENS> {
+impl<const BITS: u32, const IS_SPARSE: bool, const TOKENS: u32, S: Schedule> StreamWgmma<BITS, IS_SPARSE, TOKENS, S> {
     /// Narrow tiles leave half a multiprocessor to the next kernel, which can then load its weights meanwhile.
-    const RESIDENT: u32 = if TOKENS <= 32 { 2 } else { 1 };
+    pub(super) const RESIDENT: u32 = if TOKENS <= 32 { 2 } else { 1 };
     const INPUT_BYTES: u32 = 2 * TOKENS * Self::DEPTH;
 
     /// Whether it takes a layer that is in its format.
@@ -60,13 +64,13 @@ impl<const BITS: u32, const IS_SPARSE: bool, const TOKENS: u32> StreamWgmma<BITS
     pub fn new<E>(
         op: &AnyLinear,
         multiprocessors: u32,
-        workspace: Workspace,
+        for_schedule: S::Input,
         encode: impl Fn(&Matrix, u32, u32) -> Result<TensorMap, E>,
     ) -> Result<Self, E> {
         let loaded_rows = (op.linear.out.rows.min(TOKENS.into()) as u32).div_ceil(Self::CLUSTER).next_multiple_of(8);
         let input = encode(&op.linear.input, loaded_rows, panel::ROW_BYTES)?;
         let weights = WeightTile::<Self>::tensor_maps(op, FEATURES, encode)?;
-        let schedule = StreamK::new(op, [TOKENS, Self::DEPTH, Self::CLUSTER], multiprocessors, workspace);
+        let schedule = S::new(op, [TOKENS, Self::DEPTH, Self::CLUSTER], multiprocessors, for_schedule);
         Ok(Self { weights, input, op: *op, schedule, loaded_rows })
     }
 }
@@ -97,12 +101,12 @@ mod device {
     use super::*;
     use crate::intrinsics::hopper::*;
     use crate::intrinsics::*;
+    use crate::layer_tiles::Sums;
     use crate::panel::Panel;
     use crate::pipeline::{Consumer, Producer, Stage, warp_specialize};
-    use crate::stream_k::Sums;
     use crate::weight_tile::Variant;
 
-    impl<const BITS: u32, const IS_SPARSE: bool, const TOKENS: u32> StreamWgmma<BITS, IS_SPARSE, TOKENS> {
+    impl<const BITS: u32, const IS_SPARSE: bool, const TOKENS: u32, S: Schedule> StreamWgmma<BITS, IS_SPARSE, TOKENS, S> {
         /// # Safety
         ///
         /// The launch has the shape of the kernel's `Entry`, and `params` is its argument, whose tensor maps describe
@@ -135,9 +139,12 @@ mod device {
         /// Only one producer thread calls it, within [`Self::run`], with that function's `params`.
         #[inline(always)]
         unsafe fn load_weights(&self, mut producer: Producer<Self>, params: Params) {
-            self.schedule.for_parts_of(block_index(), |part| {
-                for step in part.steps {
-                    let (stage, row) = (producer.acquire(Self::BYTES), part.tile.col * FEATURES);
+            if S::WAITS {
+                wait_for_prior_grid();
+            }
+            self.schedule.for_parts_of::<false>(block_index(), |part| {
+                for step in part.steps.clone() {
+                    let (stage, row) = (producer.acquire(Self::BYTES), part.first_weights());
                     self.weights(stage, step).for_boxes(&self.op, 0, |part, address, col| {
                         params.nth_tensor_map(part).stream(address, Corner { row, col }, stage.full());
                     });
@@ -153,12 +160,12 @@ mod device {
             let own = block_index() % Self::CLUSTER * self.loaded_rows;
             input.prefetch();
             wait_for_prior_grid();
-            self.schedule.for_parts_of(block_index(), |part| {
-                for step in part.steps {
+            self.schedule.for_parts_of::<false>(block_index(), |part| {
+                for step in part.steps.clone() {
                     let stage = producer.acquire(2 * Self::CLUSTER * self.loaded_rows * Self::DEPTH);
                     for index in 0..Self::DEPTH / panel::SIDE {
                         let col = step * Self::DEPTH + index * panel::SIDE;
-                        let corner = Corner { row: part.tile.row * TOKENS + own, col };
+                        let corner = Corner { row: part.first_token::<TOKENS>() + own, col };
                         let rows = Self::tokens(stage, index).0 + own * panel::ROW_BYTES;
                         match Self::CLUSTER {
                             1 => input.load(rows, corner, stage.full()),
@@ -175,19 +182,23 @@ mod device {
         #[inline(always)]
         unsafe fn consume(&self, mut consumer: Consumer<Self>, warp: u32) {
             wait_for_prior_grid();
-            self.schedule.for_parts_of(block_index(), |part| {
-                let mut sums = Sums::default();
-                WeightTile::<Self>::specialized(
-                    &self.op,
-                    #[inline(always)]
-                    |variant| {
-                        self.multiply(&mut consumer, &mut sums, variant, part.steps.clone(), 16 * warp);
-                    },
-                );
-                self.schedule.finish::<TOKENS>(&self.op, &part, warp, &mut sums);
-                // Unless the lanes meet here, the assembler takes the whole main loop for divergent.
-                sync_warp();
-            });
+            self.schedule.for_parts_of::<true>(
+                block_index(),
+                #[inline(always)]
+                |part| {
+                    let mut sums = Sums::default();
+                    WeightTile::<Self>::specialized(
+                        &self.op,
+                        #[inline(always)]
+                        |variant| {
+                            self.multiply(&mut consumer, &mut sums, variant, part.steps.clone(), 16 * warp);
+                        },
+                    );
+                    self.schedule.finish::<TOKENS>(&self.op, &part, warp, &mut sums);
+                    // Unless the lanes meet here, the assembler takes the whole main loop for divergent.
+                    sync_warp();
+                },
+            );
         }
 
         /// Whether a batch is expanded while the one before it is in flight. With 2:4 there are no registers for that.
@@ -211,7 +222,7 @@ mod device {
             top: u32,
         ) {
             if !Self::OVERLAPS {
-                return steps.for_each(|step| {
+                for step in steps {
                     let stage = consumer.wait();
                     for first in (0..Self::FIELDS / 32 / Self::RUNS).map(|index| index * Self::RUNS) {
                         let batch = self.expand(variant, stage, step, [top, first]);
@@ -221,7 +232,8 @@ mod device {
                         sums[..TOKENS as usize / 8].iter_mut().for_each(pin);
                     }
                     consumer.release::<0>();
-                });
+                }
+                return;
             }
             let (mut step, mut stage) = (steps.start, consumer.wait());
             let mut batch = self.expand(variant, stage, step, [top, 0]);

@@ -50,6 +50,23 @@ impl QuantizedLinear {
     }
 }
 
+impl AnyLinear {
+    /// The layer that it is if it has scales.
+    #[inline]
+    pub fn quantized(&self) -> Option<QuantizedLinear> {
+        let (Linear { input, weights: codes, indices, out, accumulate }, scales) = (self.linear, self.scales);
+        scales.is_present().then_some(QuantizedLinear {
+            input,
+            codes,
+            indices,
+            scales,
+            out,
+            levels: self.levels,
+            accumulate,
+        })
+    }
+}
+
 impl From<QuantizedLinear> for AnyLinear {
     #[inline]
     fn from(op: QuantizedLinear) -> Self {

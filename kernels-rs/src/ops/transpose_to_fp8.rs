@@ -33,7 +33,8 @@ const ROWS: usize = 16;
 const ACROSS: u64 = TransposeToFp8::TILE / CHUNK as u64;
 const _: () = assert!(WARP as u64 / ACROSS * ROWS as u64 == TransposeToFp8::TILE, "the lanes cover a tile");
 
-per_item_entry!(transpose_to_fp8: TransposeToFp8, resident = 2);
+// Cards before Hopper round to e4m3 in software, which takes more registers.
+per_item_entry!(transpose_to_fp8: TransposeToFp8, resident = 1 + cfg!(target_feature = "sm_90a") as u32);
 
 impl PerItem for TransposeToFp8 {
     #[inline(always)]

@@ -3,7 +3,7 @@
 use std::sync::{Mutex, MutexGuard, PoisonError};
 
 use tb_kernels::Levels;
-use tb_kernels::ops::{Epilogue, Gemm, Linear};
+use tb_kernels::ops::{AnyLinear, Epilogue, Gemm, GroupedLinear, Linear};
 
 use super::convert::narrow;
 use super::pack_bf16::{Line, PackedB};
@@ -14,7 +14,7 @@ use super::{
     sample, solvers, spmm, tile,
 };
 use crate::backend::host::{F32_FMA, Processor};
-use crate::device::{self, Op};
+use crate::device::{self, Op, layers_of_runs};
 use crate::types::{CpuTier, DType, Error, Matrix, Result};
 
 /// The CPU back end. Called from inside rayon's pool, it allocates only when a GEMM's operand is the largest yet.
@@ -118,6 +118,28 @@ impl Cpu {
         }
         Ok(())
     }
+
+    /// Computes one run after another, each on all threads.
+    ///
+    /// # Safety
+    ///
+    /// The operation meets its contract, its matrices are allocated in host memory, and no output overlaps another.
+    unsafe fn grouped_linear(&self, op: &GroupedLinear) -> Result<()> {
+        // SAFETY: the caller guarantees the runs, and each row has two words.
+        let runs = (0..op.runs.rows).map(|row| [0, 1].map(|col| unsafe { op.runs.bits(row, col) }));
+        // SAFETY: each run's operation meets its own contract, on parts of this one's matrices.
+        layers_of_runs(*op, runs).try_for_each(|layer| unsafe { self.execute(&operation_of_run(op, layer)) })
+    }
+}
+
+/// What a grouped GEMM does for one of its runs.
+fn operation_of_run(op: &GroupedLinear, layer: AnyLinear) -> Op {
+    let takes_linear = op.indices.is_present() || op.small_batch && op.input.cols.is_multiple_of(Linear::STEP);
+    match layer.quantized() {
+        Some(quantized) => quantized.into(),
+        None if takes_linear => layer.linear.into(),
+        None => Gemm { allow_int16: op.allow_int16, ..layer.linear.as_gemm() }.into(),
+    }
 }
 
 /// Describes host memory as a contiguous matrix.
@@ -149,6 +171,7 @@ impl Processor for Cpu {
             // AMX runs only where the user named it, so it gets every bf16 GEMM.
             Op::Gemm(op) => op.allow_int16 && self.tier.name() != CpuTier::Amx,
             Op::QuantizedLinear(op) => op.levels != Levels::Fp8 && !op.indices.is_present(),
+            Op::GroupedLinear(op) => self.uses_int16(&operation_of_run(op, op.stacked())),
             _ => false,
         }
     }
@@ -184,6 +207,7 @@ macro_rules! define_dispatch {
                     Op::CrossEntropy(op) => losses::cross_entropy(tier, op),
                     Op::Gemm(op) => cpu.gemm(op)?,
                     Op::GptqSweep(op) => solvers::gptq_sweep(tier, op),
+                    Op::GroupedLinear(op) => cpu.grouped_linear(op)?,
                     Op::KlDivergence(op) => losses::kl_divergence(tier, op),
                     Op::Linear(op) => cpu.linear(op)?,
                     Op::NmMask24(op) => masks::two_of_four(tier, op),
@@ -195,6 +219,8 @@ macro_rules! define_dispatch {
                     // Only a GPU's fp8 products need it.
                     Op::RoundToFp8(_) => op.run_reference(),
                     Op::Sample(op) => sample::run(tier, op),
+                    // One sort of a few numbers for each token.
+                    Op::SortSlots(_) => op.run_reference(),
                     Op::SparseGptSweep(op) => solvers::sparsegpt_sweep(tier, op),
                     $(#[allow(unreachable_patterns)] Op::$item(op) => generic::per_item(tier, op),)*
                     $(#[allow(unreachable_patterns)] Op::$row(op) => generic::per_row(tier, op),)*

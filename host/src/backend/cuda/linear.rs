@@ -1,7 +1,7 @@
 //! Plans and launches Hopper's kernels for linear layers of few tokens, which overlap the kernel before them.
 
 use cust::error::CudaResult;
-use tb_kernels::ops::{AnyLinear, GemvTma, StreamWgmma};
+use tb_kernels::ops::{AnyLinear, GemvTma, GroupedLinear, GroupedWgmma, StreamWgmma};
 use tb_kernels::{Entry, Fusion};
 
 use super::driver::tensor_map_of_width;
@@ -54,6 +54,28 @@ impl Cuda {
             };
         }
         narrowest!(16 32 64 96 128)
+    }
+
+    /// Launches a grouped GEMM, in narrow tiles if those hold most runs.
+    ///
+    /// # Safety
+    ///
+    /// The contract of [`Launcher::launch_native`] holds, and the build is Hopper's.
+    pub(super) unsafe fn grouped(&self, op: &GroupedLinear) -> Option<Result<()>> {
+        let (layer, count) = (&op.stacked(), self.multiprocessors);
+        macro_rules! in_tiles_of {
+            ($tokens:literal) => {
+                by_format!(layer, |BITS, IS_SPARSE| {
+                    GroupedWgmma::<BITS, IS_SPARSE, $tokens>::supports(layer).then(|| {
+                        let plan =
+                            GroupedWgmma::<BITS, IS_SPARSE, $tokens>::new(layer, count, op.runs, tensor_map_of_width);
+                        // SAFETY: the caller's contract, and the kernel supports these layers.
+                        unsafe { self.launch_overlapping(plan, Start::Early) }
+                    })
+                })
+            };
+        }
+        (op.usual_run() <= 16).then(|| in_tiles_of!(16)).flatten().or_else(|| in_tiles_of!(128))
     }
 
     /// # Safety

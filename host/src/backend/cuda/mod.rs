@@ -279,6 +279,7 @@ impl Launcher for Cuda {
                 Op::Fp8Linear(op) if LinearWgmma::<true, true>::supports(&op.codes_as_linear()) => {
                     self.launch_planned(LinearWgmma::<true, true>::for_fp8(op, count, of_width))
                 }
+                Op::GroupedLinear(op) => self.grouped(op)?,
                 Op::Attention(op) if AttentionPlan::supports(op) => self.attention(op),
                 Op::AttentionBackward(op) if op.suits_wgmma() => self.attention_backward(op),
                 _ => return None,

@@ -1,7 +1,7 @@
 //! Which kernel computes a linear layer, by its number of tokens and the format of its weights.
 
 use tb_kernels::Fusion;
-use tb_kernels::ops::{AnyLinear, Gemv, LinearMma, StreamMma};
+use tb_kernels::ops::{AnyLinear, Gemv, GroupedLinear, GroupedMma, LinearMma, StreamMma};
 
 use super::{Launcher, gemm};
 use crate::device::Op;
@@ -67,4 +67,17 @@ pub(super) unsafe fn run(gpu: &impl Launcher, op: &AnyLinear) -> Result<()> {
             }),
         }
     }
+}
+
+/// A grouped GEMM for any card.
+///
+/// # Safety
+///
+/// The operation meets its contract, its matrices lie in the arena, and its output overlaps no other.
+pub(super) unsafe fn grouped(gpu: &impl Launcher, op: &GroupedLinear) -> Result<()> {
+    let (layer, count) = (&op.stacked(), gpu.multiprocessors());
+    // SAFETY: the caller guarantees the contract, and the kernel is the one for this format.
+    by_format!(layer, |BITS, IS_SPARSE| unsafe {
+        gpu.launch(&GroupedMma::<BITS, IS_SPARSE>::new(layer, count, op.runs))
+    })
 }

@@ -104,12 +104,14 @@ macro_rules! define_execute {
                     Op::Fp8Linear(layer) => gpu.launch_native(op).unwrap_or_else(|| gpu.launch(layer)),
                     Op::Gemm(op) => gemm(gpu, op),
                     Op::GptqSweep(op) => gpu.launch(op),
+                    Op::GroupedLinear(layers) => gpu.launch_native(op).unwrap_or_else(|| linear::grouped(gpu, layers)),
                     Op::Linear(op) => linear::run(gpu, &(*op).into()),
                     Op::NmMaskGeneric(op) if op.suits_pairs() => paired_mask(gpu, op),
                     Op::Norm(op) if prefers_block_per_row(op) => gpu.launch(&NormByBlock(*op)),
                     Op::QuantizedLinear(op) => linear::run(gpu, &(*op).into()),
                     Op::RoundToFp8(op) => gpu.launch(op),
                     Op::Sample(op) => gpu.launch(op),
+                    Op::SortSlots(op) => gpu.launch(op),
                     Op::SparseGptSweep(op) => gpu.launch(op),
                     $(#[allow(unreachable_patterns)] Op::$item(op) => gpu.launch(op),)*
                     $(Op::$row(op) => gpu.launch(op),)*

@@ -10,6 +10,7 @@ mod checks;
 mod convolution;
 mod elements;
 mod elementwise;
+mod experts;
 mod fisher;
 mod gather;
 mod losses;
@@ -23,6 +24,7 @@ mod rounding;
 mod solvers;
 
 pub use block_obs::{Removals, obs_prune, prune_one_block};
+pub use experts::layers_of_runs;
 use operation::Operation;
 pub use rounding::packed_level;
 use tb_kernels::ops::*;

@@ -147,6 +147,12 @@ impl Spec {
         self.sublayers().any(|sublayer| matches!(sublayer.operator, OperatorSpec::Moe(_)))
     }
 
+    /// Whether a forward pass needs the host on the way, for experts that no grouped GEMM takes.
+    pub fn needs_host(&self) -> bool {
+        let is_ungrouped = |moe: &MoeSpec| !(moe.experts.gate_up.is_grouped() && moe.experts.down.is_grouped());
+        self.sublayers().any(|sublayer| matches!(&sublayer.operator, OperatorSpec::Moe(moe) if is_ungrouped(moe)))
+    }
+
     /// The sublayers of all blocks, in the order that data reaches them.
     pub fn sublayers(&self) -> impl Iterator<Item = &SublayerSpec> {
         self.blocks.iter().flat_map(BlockSpec::sublayers)

@@ -68,6 +68,11 @@ impl ProjectionSpec {
         self.experts * self.outputs
     }
 
+    /// Whether a grouped GEMM takes it, which needs rows that start on 16 bytes.
+    pub fn is_grouped(&self) -> bool {
+        self.inputs.is_multiple_of(8)
+    }
+
     /// One expert's place among the stacked rows.
     pub fn expert_rows(&self, expert: u64) -> Range<u64> {
         expert * self.outputs..(expert + 1) * self.outputs

@@ -288,7 +288,7 @@ impl BlockTrainer<'_> {
     }
 
     fn repeat(&self, replays: &Replays, tokens: u64, work: impl FnOnce() -> Result<()>) -> Result<()> {
-        // A mixture's router needs the host on the way.
+        // A mixture's backward pass has a GEMM for each expert, whose rows the host must fetch.
         if self.plan.dense.spec.has_experts() { work() } else { replays.run(self.pass.engine, tokens, work) }
     }
 
