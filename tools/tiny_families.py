@@ -1,6 +1,6 @@
 """Writes a tiny random model of each family, with the logits and gradients that transformers computes for it.
 
-python tools/tiny_families.py FOLDER
+python tools/tiny_families.py FOLDER [MODEL ...]
 
 `TB_FAMILIES=FOLDER` then gives them to the tests.
 """
@@ -47,6 +47,19 @@ NARROW = LLAMA | {"head_dim": 16}
 GRANITE = NARROW | {"embedding_multiplier": 12.0, "attention_multiplier": 0.1, "residual_multiplier": 0.22}
 GRANITE |= {"logits_scaling": 3.0, "rms_norm_eps": 0.05}
 GLM_MOE = LLAMA | {"moe_intermediate_size": 64, "n_routed_experts": 6, "num_experts_per_tok": 2, "n_shared_experts": 2}
+DELTA: dict[str, Any] = LLAMA | {"num_hidden_layers": 3, "full_attention_interval": 2, "linear_num_key_heads": 2}
+DELTA |= {"linear_num_value_heads": 4, "linear_key_head_dim": 24, "linear_value_head_dim": 16}
+# A head's output is at times near 0, and a smaller epsilon would have its norm magnify the rounding.
+DELTA |= {"rms_norm_eps": 1e-3}
+DELTA_MOE = DELTA | {"moe_intermediate_size": 64, "num_experts": 5, "num_experts_per_tok": 3}
+DELTA_MOE |= {"shared_expert_intermediate_size": 64}
+QWEN_VISION = {"depth": 1, "hidden_size": 16, "intermediate_size": 16, "num_heads": 1, "out_hidden_size": 64}
+QWEN_VISION |= {"patch_size": 4, "num_position_embeddings": 4}
+MROPE = {"rope_type": "default", "rope_theta": 1e7, "partial_rotary_factor": 0.25}
+MROPE |= {"mrope_section": [2, 1, 1], "mrope_interleaved": True}
+LATENT: dict[str, Any] = SIZES | {"intermediate_size": 128, "moe_intermediate_size": 64, "num_key_value_heads": 4}
+LATENT |= {"n_routed_experts": 6, "num_experts_per_tok": 2, "n_group": 3, "topk_group": 2, "first_k_dense_replace": 1}
+LATENT |= {"q_lora_rank": 64, "kv_lora_rank": 64, "qk_nope_head_dim": 24, "qk_rope_head_dim": 8, "v_head_dim": 16}
 
 # Each as transformers 4 writes it, which is kept as config-4.json beside what version 5 makes of it.
 CONFIGS: dict[str, tuple[str, dict[str, Any]]] = {
@@ -118,11 +131,32 @@ CONFIGS: dict[str, tuple[str, dict[str, Any]]] = {
     ),
     "glm4_moe-stacked": ("glm4_moe", GLM_MOE | {"norm_topk_prob": False, "first_k_dense_replace": 0}),
     "granitemoe": ("granitemoe", GRANITE | {"num_local_experts": 4, "tie_word_embeddings": True}),
+    "opt-350m": ("opt", SIZES | {"ffn_dim": 128, "word_embed_proj_dim": 32, "do_layer_norm_before": False}),
+    # No grouped GEMM takes these experts, whose rows do not start on 16 bytes.
+    "mixtral-narrow": ("mixtral", LLAMA | {"num_local_experts": 4, "intermediate_size": 36}),
+    "qwen3_next": ("qwen3_next", DELTA_MOE | {"mlp_only_layers": [0]}),
+    "qwen3_5": (
+        "qwen3_5_text",
+        DELTA | {"linear_num_key_heads": 1, "linear_num_value_heads": 1, "tie_word_embeddings": True}
+        | {"linear_key_head_dim": 128, "linear_value_head_dim": 128},
+    ),
+    "qwen3_5-with-vision": (
+        "qwen3_5",
+        {"text_config": DELTA | TOKENS | {"rope_parameters": MROPE}, "vision_config": QWEN_VISION},
+    ),
+    "qwen3_5_moe-stacked": ("qwen3_5_moe_text", DELTA_MOE),
+    "deepseek_v3": ("deepseek_v3", LATENT | {"rope_scaling": YARN | {"mscale": 1.0, "mscale_all_dim": 1.0}}),
+    # The published sizes of a head and of the latent, and queries without one of their own.
+    "deepseek_v3-wide": (
+        "deepseek_v3",
+        LATENT | {"q_lora_rank": None, "kv_lora_rank": 512, "qk_nope_head_dim": 128, "qk_rope_head_dim": 64}
+        | {"v_head_dim": 128, "num_attention_heads": 2, "num_key_value_heads": 2, "rope_interleave": False},
+    ),
 }
 
 
 def model_class(config: Any) -> Any:
-    return AutoModelForImageTextToText if config.model_type == "mistral3" else AutoModelForCausalLM
+    return AutoModelForImageTextToText if config.model_type in ("mistral3", "qwen3_5") else AutoModelForCausalLM
 
 
 def selection_biases(model: Any) -> list[torch.Tensor]:
@@ -131,11 +165,19 @@ def selection_biases(model: Any) -> list[torch.Tensor]:
 
 def randomize(model: Any, kind: str) -> None:
     """With values that bf16 holds, and large enough that every part of the model matters."""
+    is_tied = model.get_input_embeddings().weight is model.get_output_embeddings().weight
     for name, weight in model.named_parameters():
         is_gain = weight.ndim == 1 and name.endswith("weight") and not kind.startswith("gemma")
+        # These families store a gain less 1, but for that of a DeltaNet's output.
+        is_gain &= not kind.startswith(("qwen3_next", "qwen3_5")) or "linear_attn" in name
         inputs = weight.shape[0] if kind == "gpt2" and ".c_" in name else weight.shape[-1]
         spread = 0.3 if weight.ndim == 1 else inputs**-0.5
-        weight.data = (is_gain + spread * torch.randn_like(weight)).bfloat16().float()
+        # These mixers round more often. With a stream that starts as large as what they add, that does not compound.
+        if kind.startswith(("qwen3_next", "qwen3_5", "deepseek")) and "embed_tokens" in name and not is_tied:
+            spread = 1
+        # Slow decays let a state hold many tokens.
+        mean = -2 if name.endswith("A_log") else is_gain
+        weight.data = (mean + spread * torch.randn_like(weight)).bfloat16().float()
     for bias in selection_biases(model):
         bias.copy_(0.1 * torch.randn_like(bias))
 
@@ -202,8 +244,8 @@ def write(folder: Path, kind: str, settings: dict[str, Any]) -> None:
 
 
 if __name__ == "__main__":
-    if len(sys.argv) != 2:
+    if len(sys.argv) < 2:
         sys.exit(__doc__)
     transformers.logging.disable_progress_bar()
-    for name, (kind, settings) in CONFIGS.items():
-        write(Path(sys.argv[1], name), kind, settings)
+    for name in sys.argv[2:] or CONFIGS:
+        write(Path(sys.argv[1], name), *CONFIGS[name])

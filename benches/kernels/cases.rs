@@ -627,6 +627,8 @@ pub fn all(is_gpu: bool) -> Vec<Case> {
         }
     }
     cases.experts(tokens, if is_gpu { 128 } else { 8 });
+    cases.delta_net(tokens);
+    cases.latent_attention(tokens);
     cases.convolution(tokens / 256);
     cases.transformer(tokens, width, inner);
     cases.training(tokens, width, inner);

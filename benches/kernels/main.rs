@@ -9,6 +9,7 @@ mod cases;
 mod cpu_baselines;
 mod experts;
 mod layers;
+mod mixers;
 
 use std::sync::OnceLock;
 use std::time::{Duration, Instant};

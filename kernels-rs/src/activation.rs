@@ -1,7 +1,7 @@
 //! The functions in the middle of an MLP.
 
 use crate::intrinsics::fma;
-use crate::math::{exp, normal_below, normal_density};
+use crate::math::{exp, normal_below, normal_density, sigmoid};
 use crate::matrix::{CHUNK, chunk_of};
 
 /// A function `f`, and its derivative `f'`.
@@ -17,6 +17,8 @@ pub enum Activation {
     Gelu,
     /// 0 where `x < 0`, else `x`. The derivative is 1 where `x > 0`, else 0.
     Relu,
+    /// `s = 1 / (1 + exp(-x))`. The derivative is `s * (1 - s)`.
+    Sigmoid,
 }
 
 const A: f32 = 1.595_769;
@@ -24,7 +26,7 @@ const B: f32 = 0.044_715 * A;
 
 impl Activation {
     /// Every activation function.
-    pub const ALL: [Self; 4] = [Self::Silu, Self::GeluTanh, Self::Gelu, Self::Relu];
+    pub const ALL: [Self; 5] = [Self::Silu, Self::GeluTanh, Self::Gelu, Self::Relu, Self::Sigmoid];
     /// `A`, which is `2 sqrt(2 / π)`, and `B`.
     pub const CUBIC: [f32; 2] = [A, B];
 
@@ -37,6 +39,7 @@ impl Activation {
             Self::Gelu => x * normal_below(x),
             Self::Relu if x < 0.0 => 0.0,
             Self::Relu => x,
+            Self::Sigmoid => sigmoid(x),
         }
     }
 
@@ -48,6 +51,7 @@ impl Activation {
             Self::GeluTanh => chunk_of(|i| Self::GeluTanh.value(x[i])),
             Self::Gelu => chunk_of(|i| Self::Gelu.value(x[i])),
             Self::Relu => chunk_of(|i| Self::Relu.value(x[i])),
+            Self::Sigmoid => chunk_of(|i| sigmoid(x[i])),
         }
     }
 
@@ -61,12 +65,13 @@ impl Activation {
             }
             Self::Gelu => chunk_of(|i| fma(x[i], normal_density(x[i]), normal_below(x[i]))),
             Self::Relu => chunk_of(|i| f32::from(x[i] > 0.0)),
+            Self::Sigmoid => chunk_of(|i| sigmoid(x[i]) * (1.0 - sigmoid(x[i]))),
         }
     }
 }
 
 #[inline(always)]
 fn gated_derivative(exponent: f32, factor: f32) -> f32 {
-    let s = 1.0 / (1.0 + exp(-exponent));
+    let s = sigmoid(exponent);
     s * fma(factor, 1.0 - s, 1.0)
 }

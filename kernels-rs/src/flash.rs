@@ -47,6 +47,16 @@ pub fn mask_scores(scores: &mut Tile, is_masked: impl Fn(i32) -> bool) {
     }
 }
 
+/// Sets to -∞ the scores from a column on.
+#[inline(always)]
+pub fn mask_columns_from(scores: &mut Tile, first: u32) {
+    for index in 0..32 {
+        if lane() % 4 * 2 + (index / 4 * 8 + index % 2) as u32 >= first {
+            scores[index / 4][index % 4] = f32::NEG_INFINITY;
+        }
+    }
+}
+
 /// Visits the two indices of each of a lane's elements of a [`Tile`].
 #[inline(always)]
 pub fn for_elements(mut visit: impl FnMut(usize, usize)) {

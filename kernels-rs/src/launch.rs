@@ -39,8 +39,8 @@ pub trait Kernel: Entry {
     unsafe fn prefetch(&self) {}
 }
 
-/// A kernel whose threads never cooperate, so that a plain loop over its items is the same computation.
-pub trait PerItem: Kernel {
+/// A kernel with a thread for each item. Where they never cooperate, a plain loop over the items is the same computation.
+pub trait PerItem: Copy {
     /// Rows, and items in each row.
     fn extent(&self) -> (u64, u64);
 
@@ -73,7 +73,7 @@ pub trait PerRow: Kernel {
 ///
 /// The contract of [`Kernel::run`] holds.
 #[inline(always)]
-pub(crate) unsafe fn run_own_item<K: PerItem>(kernel: &K) {
+pub(crate) unsafe fn run_own_item<K: PerItem + Kernel>(kernel: &K) {
     let id = u64::from(block_index()) * u64::from(K::THREADS) + u64::from(thread_index());
     let (rows, items) = kernel.extent();
     if id < rows * items {
@@ -189,9 +189,12 @@ macro_rules! per_item_entry {
         per_item_entry!($name: $args, resident = 4);
     };
     ($name:ident: $args:ty, resident = $resident:expr) => {
-        entry!($name: $args, threads = 256, resident = $resident, shared = 0, blocks = |this| {
+        per_item_entry!($name: $args, threads = 256, resident = $resident);
+    };
+    ($name:ident: $args:ty, threads = $threads:literal, resident = $resident:expr) => {
+        entry!($name: $args, threads = $threads, resident = $resident, shared = 0, blocks = |this| {
             let (rows, items) = $crate::PerItem::extent(this);
-            (rows * items).div_ceil(256)
+            (rows * items).div_ceil($threads)
         });
 
         impl $crate::Kernel for $args {

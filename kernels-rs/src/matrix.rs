@@ -160,6 +160,18 @@ impl Matrix {
         self.widen(self.load_words(row, col))
     }
 
+    /// [`Self::load`] without any test.
+    ///
+    /// # Safety
+    ///
+    /// The matrix is live and of a float type, and has a whole chunk there, which starts on 16 bytes.
+    #[inline(always)]
+    pub(crate) unsafe fn load_aligned(&self, row: u64, col: u64) -> [f32; CHUNK] {
+        let [a, b, c, d] = load_128(self.at(row, col));
+        let [e, f, g, h] = if self.dtype == DType::F32 { load_128(self.at(row, col) + 16) } else { [0; 4] };
+        self.widen([a, b, c, d, e, f, g, h])
+    }
+
     /// Two chunks, with one test of the fast path: a thread then has enough of a 16-bit type in flight.
     ///
     /// # Safety

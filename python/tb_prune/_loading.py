@@ -44,9 +44,10 @@ def sparsify(model: nn.Module, *, quantized: str | os.PathLike[str] | None = Non
 
 
 def _load(model: str | os.PathLike[str], **options: Any) -> Any:
-    transformers, config = import_module("transformers"), Path(model, "config.json")
-    # transformers lists this family only among the models that also see images.
-    sees_images = config.is_file() and b'"mistral3"' in config.read_bytes()
+    transformers = import_module("transformers")
+    # For these families, `AutoModelForCausalLM` has no class, or one without the vision tower.
+    config, _ = transformers.PretrainedConfig.get_config_dict(model, **options)
+    sees_images = config.get("model_type") in ("mistral3", "qwen3_5", "qwen3_5_moe")
     auto = transformers.AutoModelForImageTextToText if sees_images else transformers.AutoModelForCausalLM
     return auto.from_pretrained(model, **options)
 

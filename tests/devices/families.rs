@@ -48,6 +48,7 @@ fn matches_transformers(engine: &mut Engine, folder: &Path, config: &str) -> Res
             tokens: &windows[own][step[own].clone()],
             position: step[own].start,
             pages: [&[3, 0], &[1, 2]][own],
+            slot: 1 - own as u32,
             temperature: 0.0,
             stream: 0,
         });
@@ -68,7 +69,7 @@ fn matches_transformers(engine: &mut Engine, folder: &Path, config: &str) -> Res
         // A softmax ignores a bias of the keys that no rotation follows, so that gradient is all rounding.
         let is_nothing = dot(&theirs, &theirs) < 1e-10 * largest && dot(gradient, gradient) < 1e-5 * largest;
         // Rounding moves a few inputs of a ReLU across its kink.
-        let bound = if folder.ends_with("opt") { 0.1 } else { 0.04 };
+        let bound = if folder.file_name().unwrap().to_string_lossy().starts_with("opt") { 0.1 } else { 0.04 };
         let error = relative_error(gradient, &theirs);
         assert!(is_nothing || error < bound, "{config}: the gradient of {name} is off by {error}");
         assert!(*gradient == recomputed[name].1, "{name} differs when its activations are computed again");

@@ -138,12 +138,12 @@ impl Tensor {
     }
 
     /// Whether it is the weight of a linear layer in a numbered block of a language model. A router is not: it is
-    /// tiny, and a small change in it sends tokens to other experts.
+    /// tiny, and a small change in it sends tokens to other experts. Nor are the layers of a DeltaNet's gates.
     pub fn is_block_linear(&self) -> bool {
         let words: Vec<&str> = self.name.split('.').collect();
         let is_linear = match words[..] {
             _ if words.iter().any(|word| ["router", "gating", "gating_network"].contains(word)) => false,
-            [.., "gate", "wg", "weight"] => false,
+            [.., "gate", "wg", "weight"] | [.., "in_proj_a" | "in_proj_b" | "in_proj_ba", "weight"] => false,
             [.., layer, "weight"] => {
                 !layer.ends_with("gate") && !["norm", "embed", "attention_bias"].iter().any(|own| layer.contains(own))
             }

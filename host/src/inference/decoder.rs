@@ -49,6 +49,8 @@ pub struct Decoder {
     activations: Activations,
     /// For each block, all pages.
     kv_cache: Vec<Matrix>,
+    /// For each block, the recurrent state of every sequence.
+    states: Vec<Matrix>,
     gathered: Matrix,
     residual: Matrix,
     /// Each sequence's last row of the residual stream, in a step with chunks.
@@ -63,9 +65,9 @@ pub struct Decoder {
 
 /// What a step reads, in the order that it lies in.
 struct Columns<T> {
-    /// For each token: its id, its position and its row of the cache.
-    by_token: [T; 3],
-    /// For each sequence: its first row of the page table, its last token's row, its temperature and its noise's stream.
+    /// For each token: its id, its position, its row of the cache, and its sequence's first row of the page table.
+    by_token: [T; 4],
+    /// For each sequence: its row of the states, its last token's row, its temperature and its noise's stream.
     by_sequence: [T; 4],
     page_table: T,
 }
@@ -121,6 +123,8 @@ pub struct Input<'a> {
     pub position: usize,
     /// Its pages, at least up to that of its last new token.
     pub pages: &'a [u32],
+    /// Its row of any recurrent states, below the most sequences in a step. No other running sequence has the same.
+    pub slot: u32,
     /// For [`Sample`].
     pub temperature: f32,
     /// For [`Sample`].
@@ -151,12 +155,13 @@ impl Decoder {
             rope: RopeTables::new(arena, spec, seq_len),
             activations: Activations::new(arena, spec, tokens),
             kv_cache: widths().map(|width| arena.matrix(DType::Bf16, pages * PAGE as u64, width)).collect(),
+            states: spec.blocks.iter().map(|block| arena.matrix(DType::F32, sequences, block.state_width())).collect(),
             gathered: arena.optional(has_chunks && own_pages > 1, DType::Bf16, own_pages * PAGE as u64, widest),
             residual: arena.matrix(DType::F32, tokens, spec.hidden_size),
             last: arena.optional(has_chunks, DType::F32, sequences, spec.hidden_size),
             normed: arena.matrix(DType::Bf16, sequences, spec.hidden_size),
             logits: Head::plan_logits(arena, spec, DType::F32, sequences),
-            inputs: arena.matrix(DType::U32, 3 * tokens + (4 + own_pages) * sequences, 1),
+            inputs: arena.matrix(DType::U32, 4 * tokens + (4 + own_pages) * sequences, 1),
             shown: arena.matrix(DType::U32, MOST_STEPS as u64 * sequences, 1),
         }
     }
@@ -233,19 +238,33 @@ impl DecodeSession<'_> {
             rest = rest.rows_in(rows..rest.rows);
             own
         };
-        Columns { by_token: [tokens; 3].map(&mut take), by_sequence: [sequences; 4].map(&mut take), page_table: rest }
+        Columns { by_token: [tokens; 4].map(&mut take), by_sequence: [sequences; 4].map(&mut take), page_table: rest }
     }
 
     fn forward(&self, chunks: &[Chunk]) -> Result<()> {
-        let Columns { by_token: [ids, positions, slots], by_sequence: [first_pages, picks, ..], page_table } =
-            self.columns();
-        let (gathered, engine) = (self.decoder.gathered, self.pass.engine);
-        let (residual, first_pages) =
-            (self.decoder.residual.top(ids.rows), first_pages.top(picks.rows - chunks.len() as u64));
+        let Columns {
+            by_token: [ids, positions, slots, first_pages],
+            by_sequence: [state_slots, picks, ..],
+            page_table,
+        } = self.columns();
+        let (gathered, engine, residual) =
+            (self.decoder.gathered, self.pass.engine, self.decoder.residual.top(ids.rows));
         self.network().embedder.look_up(engine, ids, positions, residual)?;
-        for (block, &cache) in self.network().blocks.iter().zip(&self.decoder.kv_cache) {
+        for ((block, &cache), &state) in
+            self.network().blocks.iter().zip(&self.decoder.kv_cache).zip(&self.decoder.states)
+        {
             self.weights.load_block(engine, block)?;
-            let kv_cache = Some(KvAccess { cache, positions, slots, first_pages, page_table, chunks, gathered });
+            let kv_cache = Some(KvAccess {
+                cache,
+                state,
+                state_slots,
+                positions,
+                slots,
+                first_pages,
+                page_table,
+                chunks,
+                gathered,
+            });
             block.forward(&Pass { kv_cache, ..self.pass }, residual)?;
         }
         if chunks.is_empty() {
@@ -264,20 +283,22 @@ impl DecodeSession<'_> {
 
 /// The words that a step reads, and its chunks.
 fn describe(inputs: &[Input]) -> (Columns<Vec<u32>>, Vec<Chunk>) {
-    let ([mut ids, mut positions, mut slots, mut page_table], mut chunks) = ([const { Vec::new() }; 4], Vec::new());
+    let ([mut ids, mut positions, mut slots, mut first_pages, mut page_table], mut chunks) =
+        ([const { Vec::new() }; 5], Vec::new());
     let mut by_sequence = [const { Vec::new() }; 4];
-    for &Input { tokens, position, pages, temperature, stream } in inputs {
+    for &Input { tokens, position, pages, slot, temperature, stream } in inputs {
         let (own, first_row, first_page) = (position..position + tokens.len(), ids.len(), page_table.len());
         ids.extend(tokens);
         positions.extend(own.clone().map(|at| at as u32));
         page_table.extend(&pages[..own.end.div_ceil(PAGE)]);
         slots.extend(own.map(|at| pages[at / PAGE] * PAGE as u32 + (at % PAGE) as u32));
-        let words = [first_page as u32, ids.len() as u32 - 1, temperature.to_bits(), stream];
+        first_pages.resize(ids.len(), first_page as u32);
+        let words = [slot, ids.len() as u32 - 1, temperature.to_bits(), stream];
         by_sequence.iter_mut().zip(words).for_each(|(column, word)| column.push(word));
         if tokens.len() > 1 {
             let (rows, pages) = (first_row as u64..ids.len() as u64, first_page as u64..page_table.len() as u64);
             chunks.push(Chunk { rows, pages, position: position as u64 });
         }
     }
-    (Columns { by_token: [ids, positions, slots], by_sequence, page_table }, chunks)
+    (Columns { by_token: [ids, positions, slots, first_pages], by_sequence, page_table }, chunks)
 }

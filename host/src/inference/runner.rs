@@ -25,7 +25,8 @@ impl<'a, T: Sync> Runner<'a, T> {
     /// Starts with a cache that holds nothing.
     pub fn new(engine: &'a Engine, decoder: &'a Decoder, weights: Weights<'a>) -> Result<Self> {
         let shape @ DecoderShape { sequences, chunk_tokens, pages, .. } = decoder.shape;
-        let scheduler = Scheduler::new(pages as usize, sequences as usize, chunk_tokens as usize);
+        let mut scheduler = Scheduler::new(pages as usize, sequences as usize, chunk_tokens as usize);
+        scheduler.shares_prefixes = !weights.network().spec.has_state();
         Ok(Self { session: decoder.start(engine, weights)?, scheduler, shape, runs_ahead: engine.info().is_gpu })
     }
 
@@ -53,6 +54,11 @@ impl<'a, T: Sync> Runner<'a, T> {
     /// Whether any sequence runs or waits.
     pub fn is_busy(&self) -> bool {
         self.load().running + self.load().waiting > 0
+    }
+
+    /// Whether any sequence has yet to get its first token.
+    pub fn is_reading(&self) -> bool {
+        self.load().waiting > 0 || self.scheduler.running.iter().any(|own| own.written().is_empty())
     }
 
     /// Steps until all sequences have ended, or `take` fails.
@@ -192,6 +198,7 @@ fn input<'a, T>(own: &'a Sequence<T>, share: &Share, turn: usize) -> Input<'a> {
         stream: sampling.stream(positions.end + turn),
         tokens: &own.tokens[positions],
         pages: &own.table.pages,
+        slot: own.slot,
         temperature: sampling.temperature as f32,
     }
 }

@@ -18,6 +18,8 @@ pub struct Sequence<T> {
     /// How many of those have their keys and values in the cache, once the scheduled step has run.
     stored: usize,
     pub table: PageTable,
+    /// While it runs, a number that no other running sequence has, below the most that may run.
+    pub slot: u32,
     pub prompt_logprobs: Vec<Logprobs>,
     pub is_done: bool,
 }
@@ -45,7 +47,10 @@ pub struct Scheduler<T> {
     pub running: Vec<Sequence<T>>,
     waiting: VecDeque<Sequence<T>>,
     pages: Pages,
-    most_running: usize,
+    /// The slots that no sequence has.
+    free_slots: Vec<u32>,
+    /// Whether a sequence may start from another's pages. Those do not hold a recurrent state.
+    pub shares_prefixes: bool,
     /// The most tokens in the chunks of a step; whole pages. With none, a prompt is read a token at a time.
     chunk_tokens: usize,
     preemptions: u64,
@@ -70,7 +75,17 @@ pub struct Load {
 impl<T> Scheduler<T> {
     pub fn new(pages: usize, most_running: usize, chunk_tokens: usize) -> Self {
         let (running, waiting, pages) = (Vec::new(), VecDeque::new(), Pages::new(pages));
-        Self { running, waiting, pages, most_running, chunk_tokens, preemptions: 0, reused_tokens: 0 }
+        let free_slots = (0..most_running as u32).rev().collect();
+        Self {
+            running,
+            waiting,
+            pages,
+            free_slots,
+            shares_prefixes: true,
+            chunk_tokens,
+            preemptions: 0,
+            reused_tokens: 0,
+        }
     }
 
     pub fn load(&self) -> Load {
@@ -81,7 +96,16 @@ impl<T> Scheduler<T> {
     /// Queues a request, which must fit in the cache alone.
     pub fn submit(&mut self, request: Request, owner: T) {
         let (tokens, table, prompt_logprobs) = (request.prompt.clone(), PageTable::default(), Vec::new());
-        self.waiting.push_back(Sequence { owner, request, tokens, stored: 0, table, prompt_logprobs, is_done: false });
+        self.waiting.push_back(Sequence {
+            owner,
+            request,
+            tokens,
+            stored: 0,
+            table,
+            slot: 0,
+            prompt_logprobs,
+            is_done: false,
+        });
     }
 
     /// Drops the sequences that are done, or whose owners have gone.
@@ -89,6 +113,7 @@ impl<T> Scheduler<T> {
         self.waiting.retain(|own| !has_gone(&own.owner));
         for mut own in self.running.extract_if(.., |own| own.is_done || has_gone(&own.owner)) {
             self.pages.release(&mut own.table);
+            self.free_slots.push(own.slot);
         }
     }
 
@@ -133,16 +158,17 @@ impl<T> Scheduler<T> {
 
     /// Starts the oldest waiting sequence, if its whole prompt has room and some of it can be read in this step.
     fn admit(&mut self, budget: usize) -> bool {
-        let Some(own) = self.waiting.front_mut().filter(|_| self.running.len() < self.most_running) else {
+        let Some((own, &slot)) = self.waiting.front_mut().zip(self.free_slots.last()) else {
             return false;
         };
         if budget < own.tokens.len().min(PAGE).min(self.chunk_tokens) {
             return false;
         }
         // The last token is always read, for its logits.
-        let prefix = if own.is_scoring() { &[] } else { &own.tokens[..own.tokens.len() - 1] };
+        let prefix = if own.is_scoring() || !self.shares_prefixes { &[] } else { &own.tokens[..own.tokens.len() - 1] };
         let Some(opened) = self.pages.open(prefix, own.tokens.len()) else { return false };
-        (own.table, own.stored) = opened;
+        ((own.table, own.stored), own.slot) = (opened, slot);
+        self.free_slots.pop();
         self.reused_tokens += own.stored as u64;
         self.running.extend(self.waiting.pop_front());
         true
@@ -152,6 +178,7 @@ impl<T> Scheduler<T> {
     fn preempt_newest(&mut self) {
         if let Some(mut own) = self.running.pop() {
             self.pages.release(&mut own.table);
+            self.free_slots.push(own.slot);
             own.prompt_logprobs.clear();
             self.waiting.push_front(own);
             self.preemptions += 1;

@@ -139,7 +139,16 @@ impl<'a> ThroughputBench<'a> {
         let prompts =
             Vec::from_iter((0..decoder.shape.sequences).map(|_| random_prompt(&mut rng, &network.spec, context + 1)));
         // The first round is not counted. It leaves the contexts in the cache, so that the others only decode.
-        let seconds = median_seconds(|| timed(engine, || run(&mut runner, &prompts, steps)))?;
+        let seconds = median_seconds(|| {
+            prompts.iter().try_for_each(|prompt| runner.submit(Request::new(prompt.clone(), steps as usize), ()))?;
+            // A recurrent model reads them again, which is not timed.
+            let mut tokens = 0;
+            while network.spec.has_state() && runner.is_reading() {
+                runner.step(|(), token| token.map(|_| tokens += 1))?;
+            }
+            let all = (steps * decoder.shape.sequences) as f64;
+            Ok(timed(engine, || runner.finish(|(), token| token.map(drop)))? * all / (all - f64::from(tokens)).max(1.0))
+        })?;
         Ok((steps * decoder.shape.sequences) as f64 / seconds)
     }
 }

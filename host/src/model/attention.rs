@@ -1,7 +1,9 @@
 //! Causal attention, forward and backward: the QKV projection, QK norms, RoPE, the KV cache and the output projection.
 
-use tb_kernels::ops::{self, AttentionBackward, Convert, InterleavedRope, Rope};
+use tb_kernels::Activation;
+use tb_kernels::ops::{self, Activate, ActivateBackward, AttentionBackward, InterleavedRope};
 
+use super::head_parts::{copy_parts, parts};
 use super::norm::{Norm, NormGradients, NormStats};
 use super::parameter::Placer;
 use super::pass::{BatchShape, Gradients, Pass};
@@ -22,12 +24,15 @@ pub(super) struct Attention {
 
 /// The activations of one batch.
 pub(super) struct AttentionBuffers {
-    /// Optional: the QKV projection's output, if its heads are interleaved.
+    /// Optional: the QKV projection's output, if its heads are interleaved or have gates.
     interleaved: Matrix,
     qkv: Matrix,
     qk_stats: [NormStats; 2],
     /// The heads' outputs.
     context: Matrix,
+    /// Optional: their gates, and their products with those.
+    gates: Matrix,
+    gated: Matrix,
     /// Optional: the log-sum-exp of each query's scores.
     lse: Matrix,
 }
@@ -37,6 +42,8 @@ pub(super) struct AttentionScratch {
     d_interleaved: Matrix,
     d_qkv: Matrix,
     d_context: Matrix,
+    d_gates: Matrix,
+    d_gated: Matrix,
     /// For each query, the dot product of its output with that output's gradient.
     deltas: Matrix,
 }
@@ -49,9 +56,11 @@ impl AttentionBuffers {
                 Some([queries, keys]) => [stats(queries, spec.query_width()), stats(keys, spec.kv_width())],
                 None => [NormStats::NONE; 2],
             },
-            interleaved: arena.optional(spec.interleaves_heads, DType::Bf16, tokens, spec.qkv.outputs),
-            qkv: arena.matrix(DType::Bf16, tokens, spec.qkv.outputs),
+            interleaved: arena.optional(spec.interleaves_heads || spec.is_gated, DType::Bf16, tokens, spec.qkv.outputs),
+            qkv: arena.matrix(DType::Bf16, tokens, spec.qkv_width()),
             context: arena.matrix(DType::Bf16, tokens, spec.query_width()),
+            gates: arena.optional(spec.is_gated, DType::Bf16, tokens, spec.query_width()),
+            gated: arena.optional(spec.is_gated, DType::Bf16, tokens, spec.query_width()),
             lse: arena.optional(for_backward, DType::F32, tokens, spec.heads),
         }
     }
@@ -60,9 +69,16 @@ impl AttentionBuffers {
 impl AttentionScratch {
     pub fn new(arena: &mut Arena, spec: &AttentionSpec, tokens: u64) -> Self {
         Self {
-            d_interleaved: arena.optional(spec.interleaves_heads, DType::Bf16, tokens, spec.qkv.outputs),
-            d_qkv: arena.matrix(DType::Bf16, tokens, spec.qkv.outputs),
+            d_interleaved: arena.optional(
+                spec.interleaves_heads || spec.is_gated,
+                DType::Bf16,
+                tokens,
+                spec.qkv.outputs,
+            ),
+            d_qkv: arena.matrix(DType::Bf16, tokens, spec.qkv_width()),
             d_context: arena.matrix(DType::Bf16, tokens, spec.query_width()),
+            d_gates: arena.optional(spec.is_gated, DType::Bf16, tokens, spec.query_width()),
+            d_gated: arena.optional(spec.is_gated, DType::Bf16, tokens, spec.query_width()),
             deltas: arena.matrix(DType::F32, tokens, spec.heads),
         }
     }
@@ -86,14 +102,9 @@ impl Attention {
     /// Computes the heads' outputs, which are the input of the output projection.
     pub fn attend(&self, pass: &Pass, normed: Matrix) -> Result<Matrix> {
         let (engine, buffers) = (pass.engine, self.buffers(pass, normed.rows));
-        if self.spec.interleaves_heads {
-            self.qkv.forward(pass, &normed.into(), buffers.interleaved)?;
-            for (source, out) in self.interleaved_parts(buffers.interleaved, buffers.qkv) {
-                copy(engine, source, out)?;
-            }
-        } else {
-            self.qkv.forward(pass, &normed.into(), buffers.qkv)?;
-        }
+        let projected = if buffers.interleaved.is_present() { buffers.interleaved } else { buffers.qkv };
+        self.qkv.forward(pass, &normed.into(), projected)?;
+        self.rearrange(engine, [buffers.interleaved, buffers.qkv, buffers.gates], false)?;
         let op = self.attention_op(pass, &buffers);
         for ((norm, stats), heads) in self.qk_norms.iter().zip(buffers.qk_stats).zip([op.queries, op.keys]) {
             norm.forward(engine, Matrix::ABSENT, heads, stats)?;
@@ -102,12 +113,15 @@ impl Attention {
         match pass.kv_cache {
             None => pass.prefixes.map_or_else(|| engine.run(op), |prefixes| prefixes.attend(engine, op))?,
             Some(cache) => {
-                let both =
-                    (!self.spec.interleaves_heads).then(|| buffers.qkv.cols_in(op.queries.cols..buffers.qkv.cols));
+                let both = buffers.qkv.cols_in(op.queries.cols..buffers.qkv.cols);
                 cache.attend(engine, op, both, pass.policy == KernelPolicy::LowLatency)?
             }
         }
-        Ok(buffers.context)
+        if !self.spec.is_gated {
+            return Ok(buffers.context);
+        }
+        let AttentionBuffers { gates: gate, context: up, gated: out, .. } = buffers;
+        engine.run(Activate { gate, up, out, function: Activation::Sigmoid }).map(|()| out)
     }
 
     /// From the gradient of the output projection's result, computes that of `normed` and those of all weights.
@@ -121,7 +135,14 @@ impl Attention {
     ) -> Result<()> {
         let (engine, buffers) = (pass.engine, self.buffers(pass, normed.rows));
         let scratch = gradients.scratch.lay_out(|arena| AttentionScratch::new(arena, &self.spec, normed.rows));
-        self.out.backward(engine, gradients, buffers.context, &d_out.into(), scratch.d_context)?;
+        if self.spec.is_gated {
+            self.out.backward(engine, gradients, buffers.gated, &d_out.into(), scratch.d_gated)?;
+            let AttentionScratch { d_gated: d_out, d_gates: d_gate, d_context: d_up, .. } = scratch;
+            let (gate, up, function) = (buffers.gates, buffers.context, Activation::Sigmoid);
+            engine.run(ActivateBackward { gate, up, d_out, d_gate, d_up, function })?;
+        } else {
+            self.out.backward(engine, gradients, buffers.context, &d_out.into(), scratch.d_context)?;
+        }
 
         let ops::Attention { queries, keys, values, out, lse, window, head_dim, scale, sliding_window, cap, .. } =
             self.attention_op(pass, &buffers);
@@ -149,14 +170,32 @@ impl Attention {
             norm.backward(engine, gradients, stats, in_place)?;
         }
 
-        let mut d_qkv = scratch.d_qkv;
+        self.rearrange(engine, [scratch.d_interleaved, scratch.d_qkv, scratch.d_gates], true)?;
+        let d_projected = if scratch.d_interleaved.is_present() { scratch.d_interleaved } else { scratch.d_qkv };
+        self.qkv.backward(engine, gradients, normed, &d_projected.into(), d_normed)
+    }
+
+    /// Takes the queries, keys, values and gates out of a projection's interleaved output, or puts their gradients into that.
+    fn rearrange(&self, engine: &Engine, [interleaved, qkv, gates]: [Matrix; 3], backward: bool) -> Result<()> {
+        let (&AttentionSpec { heads, head_dim: width, .. }, own) = (&self.spec, self.split_qkv(qkv));
         if self.spec.interleaves_heads {
-            for (out, source) in self.interleaved_parts(scratch.d_interleaved, scratch.d_qkv) {
-                copy(engine, source, out)?;
+            let layouts =
+                |part: usize| [parts(interleaved, part as u64 * width, 3 * width), parts(own[part], 0, width)];
+            (0..3).try_for_each(|part| copy_parts(engine, heads, width, layouts(part), backward))?;
+        } else if self.spec.is_gated {
+            for (first, out) in [(0, own[0]), (width, gates)] {
+                copy_parts(
+                    engine,
+                    heads,
+                    width,
+                    [parts(interleaved, first, 2 * width), parts(out, 0, width)],
+                    backward,
+                )?;
             }
-            d_qkv = scratch.d_interleaved;
+            let layouts = [parts(interleaved, 2 * heads * width, 0), parts(qkv, heads * width, 0)];
+            copy_parts(engine, 1, 2 * self.spec.kv_width(), layouts, backward)?;
         }
-        self.qkv.backward(engine, gradients, normed, &d_qkv.into(), d_normed)
+        Ok(())
     }
 
     /// Applies RoPE to the queries and keys, or its inverse to their gradients.
@@ -167,12 +206,11 @@ impl Attention {
         let shared = pass.prefixes.map_or(Matrix::ABSENT, |prefixes| prefixes.positions);
         let positions = pass.kv_cache.map_or(shared, |cache| cache.positions);
         let head_dim = self.spec.head_dim as u32;
-        let rotate = |heads, angles| match self.spec.interleaves_rope {
-            true => pass.engine.run(InterleavedRope { heads, angles, positions, head_dim, inverse }),
-            false => pass.engine.run(Rope { heads, angles, positions, head_dim, inverse }),
+        let rotate = |heads, angles| {
+            pass.rotate(InterleavedRope { heads, angles, positions, head_dim, inverse }, self.spec.interleaves_rope)
         };
         let [queries, keys, _] = self.split_qkv(qkv);
-        if self.spec.interleaves_heads || for_queries.address != for_keys.address {
+        if for_queries.address != for_keys.address {
             rotate(queries, for_queries).and_then(|()| rotate(keys, for_keys))
         } else {
             rotate(qkv.cols_in(0..queries.cols + keys.cols), for_keys)
@@ -200,26 +238,9 @@ impl Attention {
         }
     }
 
-    /// The queries, keys and values. They lie side by side, or one below another if they came interleaved.
+    /// The queries, keys and values.
     fn split_qkv(&self, qkv: Matrix) -> [Matrix; 3] {
-        let (queries, keys, tokens) = (self.spec.query_width(), self.spec.kv_width(), qkv.rows);
-        if self.spec.interleaves_heads {
-            let stacked = qkv.reused(DType::Bf16, 3 * tokens, queries);
-            return [0, 1, 2].map(|part| stacked.rows_in(part * tokens..(part + 1) * tokens));
-        }
+        let (queries, keys) = (self.spec.query_width(), self.spec.kv_width());
         [0..queries, queries..queries + keys, queries + keys..qkv.cols].map(|cols| qkv.cols_in(cols))
     }
-
-    /// For the queries, the keys and the values, with a row for each head: their places in `interleaved` and in `qkv`.
-    fn interleaved_parts(&self, interleaved: Matrix, qkv: Matrix) -> [(Matrix, Matrix); 3] {
-        let (heads, width, parts) = (qkv.rows * self.spec.heads, self.spec.head_dim, self.split_qkv(qkv));
-        let by_head = interleaved.reused(DType::Bf16, heads, 3 * width);
-        [0, 1, 2].map(|part| {
-            (by_head.cols_in(part * width..(part + 1) * width), parts[part as usize].reused(DType::Bf16, heads, width))
-        })
-    }
-}
-
-fn copy(engine: &Engine, source: Matrix, out: Matrix) -> Result<()> {
-    engine.run(Convert { source, out, reverse: false })
 }

@@ -4,7 +4,7 @@ use std::collections::HashMap;
 
 use super::parameter::Placement;
 use super::projection::{fits, smallest_format};
-use super::spec::{ProjectionSpec, Spec};
+use super::spec::{ProjectionKind, ProjectionSpec, Spec};
 use super::weight::WeightFormat;
 use crate::device::DeviceInfo;
 use crate::formats::{Checkpoint, Tensor};
@@ -26,7 +26,7 @@ impl DecodingFormats {
     /// On a CPU, quantized weights keep their zeros, because its integer dot products gain nothing from 2:4.
     pub fn smallest(spec: &Spec, checkpoint: &Checkpoint, device: &DeviceInfo) -> Self {
         let quantized = |tensor: &Tensor| tensor.grid().map(WeightFormat::Quantized);
-        let head = checkpoint.get(&spec.head.name).and_then(|tensor| {
+        let head = checkpoint.get(&spec.head.name).filter(|_| spec.head.projection.is_none()).and_then(|tensor| {
             quantized(tensor).filter(|format| format.supports(spec.hidden_size) && format.holds(checkpoint, tensor))
         });
         let own = Self::chosen(spec, |projection| {
@@ -46,6 +46,10 @@ impl DecodingFormats {
     }
 
     pub(super) fn placement(&self, projection: &ProjectionSpec) -> Placement {
+        // Latent attention multiplies by a part of this layer's transpose as it decodes, which no compressed format allows.
+        if projection.kind == ProjectionKind::KvUp {
+            return Placement::DENSE;
+        }
         Placement::Fixed(self.projections[&first_name(projection)])
     }
 }

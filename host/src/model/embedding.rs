@@ -3,6 +3,7 @@
 use tb_kernels::ops::{EmbedBackward, GatherRows};
 
 use super::spec::{EmbeddingSpec, Spec};
+use super::table::TableSource;
 use super::transfer::Transfer;
 use crate::device::{Arena, Engine, View};
 use crate::formats::Checkpoint;
@@ -14,6 +15,7 @@ pub struct Embedder {
     spec: EmbeddingSpec,
     /// vocabulary x hidden size, bf16.
     pub table: Matrix,
+    source: TableSource,
     /// Optional: the learned positions, f32.
     position_table: Matrix,
     ids: Matrix,
@@ -34,6 +36,7 @@ impl Embedder {
         Self {
             spec: spec.embedding.clone(),
             table,
+            source: TableSource::new(arena, &spec.embedding.name, spec.embedding.projection.as_ref(), table),
             position_table: learned.map_or(Matrix::ABSENT, |own| arena.matrix(DType::F32, own.rows, spec.hidden_size)),
             ids: arena.matrix(DType::U32, tokens, 1),
             positions: arena.optional(learned.is_some(), DType::U32, tokens, 1),
@@ -44,12 +47,17 @@ impl Embedder {
     /// The token table and any table of positions, by their names.
     pub(super) fn tensors(&self) -> impl Iterator<Item = (String, Matrix)> {
         let positions = self.spec.positions.as_ref().map(|own| (own.name.clone(), self.position_table));
-        [(self.spec.name.clone(), self.table)].into_iter().chain(positions)
+        self.source.tensors().into_iter().chain(positions)
     }
 
     /// Loads the tables.
     pub fn load(&self, engine: &Engine, transfer: Transfer, checkpoint: &Checkpoint) -> Result<()> {
-        self.tensors().try_for_each(|(name, table)| transfer.load(engine, checkpoint, &name, table))
+        self.source.load(engine, transfer, checkpoint)?;
+        self.load_positions(engine, transfer, checkpoint)
+    }
+
+    pub(super) fn load_positions(&self, engine: &Engine, transfer: Transfer, checkpoint: &Checkpoint) -> Result<()> {
+        self.spec.positions.iter().try_for_each(|own| transfer.load(engine, checkpoint, &own.name, self.position_table))
     }
 
     /// Starts a residual stream of whole sequences of this length.

@@ -4,6 +4,7 @@ use tb_kernels::ops::SoftCap;
 
 use super::norm::{Norm, NormStats};
 use super::spec::Spec;
+use super::table::TableSource;
 use super::transfer::Transfer;
 use super::weight::{KernelPolicy, Weight, WeightFormat};
 use crate::device::{Arena, Engine, View};
@@ -21,6 +22,7 @@ pub struct Head {
     pub norm: Norm,
     /// vocabulary x hidden size, bf16. A compressed head has them only if they are also the token table.
     pub weights: Matrix,
+    source: TableSource,
     /// What forward passes multiply by.
     pub(super) active: Weight,
     staging: Matrix,
@@ -36,10 +38,11 @@ impl Head {
 
     pub(super) fn in_format(arena: &mut Arena, spec: &Spec, format: WeightFormat) -> Self {
         let (rows, cols, is_dense) = (spec.vocab_size, spec.hidden_size, format == WeightFormat::Dense);
-        let weights = arena.optional(is_dense || spec.is_tied(), DType::Bf16, rows, cols);
+        let weights = arena.optional(is_dense || spec.shares_table(), DType::Bf16, rows, cols);
         Self {
             name: spec.head.name.clone(),
             weights,
+            source: TableSource::new(arena, &spec.head.name, spec.head.projection.as_ref(), weights),
             active: if is_dense { Weight::Dense(weights) } else { Weight::new(arena, format, rows, cols) },
             staging: arena.optional(!is_dense, DType::Bf16, 1, rows.min(STAGING_ROWS) * cols),
             norm: Norm::with_gradients(arena, &spec.head.norm, spec.multipliers.logit_divisor.recip()),
@@ -54,8 +57,7 @@ impl Head {
 
     /// Its dense tensors, by their names.
     pub(super) fn tensors(&self) -> impl Iterator<Item = (String, Matrix)> {
-        let weights = self.weights.is_present().then(|| (self.name.clone(), self.weights));
-        weights.into_iter().chain(self.norm.tensors().map(|(name, own)| (name, own.value)))
+        self.source.tensors().into_iter().chain(self.norm.tensors().map(|(name, own)| (name, own.value)))
     }
 
     /// Loads its weights.
@@ -63,7 +65,8 @@ impl Head {
         if self.active.format() != WeightFormat::Dense {
             self.active.load(engine, transfer, checkpoint, checkpoint.require(&self.name)?, self.staging)?;
         }
-        self.tensors().try_for_each(|(name, matrix)| transfer.load(engine, checkpoint, &name, matrix))
+        self.source.load(engine, transfer, checkpoint)?;
+        self.norm.tensors().try_for_each(|(name, own)| transfer.load(engine, checkpoint, &name, own.value))
     }
 
     /// Computes the logits of some rows of the residual stream. `normed` is bf16 scratch memory of their shape.

@@ -1,6 +1,6 @@
 //! A decoder-only language model over the device. Nothing here knows of pruning.
 //!
-//! `config` turns a config.json into a `spec`. Each kind of sublayer (`attention`, `mlp`, `moe`) holds its weights, its
+//! `config` turns a config.json into a `spec`. Each kind of sublayer (`attention`, `latent_attention`, `delta_net`, `mlp`, `moe`) holds its weights, its
 //! activations, and its forward and backward passes in one file. `memory` plans where all of them lie.
 
 // Each module imports only from those above it.
@@ -13,9 +13,11 @@ mod workspace;
 
 mod quantized_weight;
 
+mod table;
 mod weight;
 
 mod fp8_gradients;
+mod head_parts;
 mod parameter;
 mod rope;
 
@@ -29,6 +31,8 @@ mod router;
 
 mod attention;
 mod decoding_formats;
+mod delta_net;
+mod latent_attention;
 mod mlp;
 
 mod moe;

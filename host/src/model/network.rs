@@ -48,8 +48,11 @@ impl Network {
 
     fn around(arena: &mut Arena, spec: &Spec, tokens: u64, blocks: Vec<Block>, head: WeightFormat) -> Self {
         let head = Head::in_format(arena, spec, head);
-        let table =
-            if spec.is_tied() { head.weights } else { arena.matrix(DType::Bf16, spec.vocab_size, spec.hidden_size) };
+        let table = if spec.shares_table() {
+            head.weights
+        } else {
+            arena.matrix(DType::Bf16, spec.vocab_size, spec.hidden_size)
+        };
         Self { spec: spec.clone(), embedder: Embedder::with_table(arena, spec, table, tokens), blocks, head }
     }
 
@@ -78,9 +81,10 @@ impl Network {
 
     /// Loads the tensors that are outside the blocks.
     pub fn load_ends(&self, engine: &Engine, transfer: Transfer, checkpoint: &Checkpoint) -> Result<()> {
-        for (name, table) in self.embedder.tensors().filter(|(name, _)| *name != self.spec.head.name) {
-            transfer.load(engine, checkpoint, &name, table)?;
-        }
+        match self.spec.shares_table() {
+            true => self.embedder.load_positions(engine, transfer, checkpoint),
+            false => self.embedder.load(engine, transfer, checkpoint),
+        }?;
         self.head.load(engine, transfer, checkpoint)
     }
 }

@@ -1,6 +1,8 @@
 //! The kinds of sublayer behind one interface. A new mixer or feed-forward network gets an arm in each `match` here.
 
 use super::attention::{Attention, AttentionBuffers, AttentionScratch};
+use super::delta_net::{DeltaBuffers, DeltaNet, DeltaScratch};
+use super::latent_attention::{LatentAttention, LatentBuffers, LatentTensors};
 use super::mlp::{Mlp, MlpBuffers};
 use super::moe::{Moe, MoeBuffers, MoeScratch};
 use super::norm::Norm;
@@ -15,6 +17,8 @@ use crate::types::{Matrix, Result};
 #[derive(Clone)]
 pub(super) enum Operator {
     Attention(Attention),
+    Latent(Box<LatentAttention>),
+    DeltaNet(Box<DeltaNet>),
     Mlp(Mlp),
     Moe(Box<Moe>),
 }
@@ -23,6 +27,8 @@ impl Operator {
     pub fn new(placer: &mut Placer, spec: &OperatorSpec) -> Self {
         match spec {
             OperatorSpec::Attention(spec) => Self::Attention(Attention::new(placer, spec)),
+            OperatorSpec::Latent(spec) => Self::Latent(LatentAttention::new(placer, spec).into()),
+            OperatorSpec::DeltaNet(spec) => Self::DeltaNet(DeltaNet::new(placer, spec).into()),
             OperatorSpec::Mlp(spec) => Self::Mlp(Mlp::new(placer, spec)),
             OperatorSpec::Moe(spec) => Self::Moe(Moe::new(placer, spec).into()),
         }
@@ -32,6 +38,8 @@ impl Operator {
     pub fn plan_buffers(arena: &mut Arena, spec: &OperatorSpec, shape: BatchShape) {
         match spec {
             OperatorSpec::Attention(spec) => _ = AttentionBuffers::new(arena, spec, shape),
+            OperatorSpec::Latent(spec) => _ = LatentBuffers::new(arena, spec, shape),
+            OperatorSpec::DeltaNet(spec) => _ = DeltaBuffers::new(arena, spec, shape),
             OperatorSpec::Mlp(spec) => _ = MlpBuffers::new(arena, spec, shape.tokens),
             OperatorSpec::Moe(spec) => _ = MoeBuffers::new(arena, spec, shape.tokens),
         }
@@ -41,6 +49,8 @@ impl Operator {
     pub fn plan_scratch(arena: &mut Arena, spec: &OperatorSpec, tokens: u64) {
         match spec {
             OperatorSpec::Attention(spec) => _ = AttentionScratch::new(arena, spec, tokens),
+            OperatorSpec::Latent(spec) => _ = LatentTensors::new(arena, spec, tokens),
+            OperatorSpec::DeltaNet(spec) => _ = DeltaScratch::new(arena, spec, tokens),
             OperatorSpec::Mlp(spec) => _ = MlpBuffers::new(arena, spec, tokens),
             OperatorSpec::Moe(spec) => _ = MoeScratch::new(arena, spec, tokens),
         }
@@ -50,6 +60,8 @@ impl Operator {
     pub fn projections(&self) -> Vec<&Projection> {
         match self {
             Self::Attention(attention) => vec![&attention.qkv, &attention.out],
+            Self::Latent(latent) => latent.projections(),
+            Self::DeltaNet(delta) => vec![&delta.input, &delta.out],
             Self::Mlp(mlp) => vec![&mlp.gate_up, &mlp.down],
             Self::Moe(moe) => moe.mlps().flat_map(|mlp| [&mlp.gate_up, &mlp.down]).collect(),
         }
@@ -59,6 +71,8 @@ impl Operator {
     pub fn last_projection(&self) -> &Projection {
         match self {
             Self::Attention(attention) => &attention.out,
+            Self::Latent(latent) => &latent.out,
+            Self::DeltaNet(delta) => &delta.out,
             Self::Mlp(mlp) => &mlp.down,
             Self::Moe(moe) => &moe.experts.down,
         }
@@ -69,6 +83,8 @@ impl Operator {
         let biases = self.projections().into_iter().flat_map(Projection::bias_tensors);
         match self {
             Self::Attention(attention) => attention.qk_norms.iter().flat_map(Norm::tensors).chain(biases).collect(),
+            Self::Latent(latent) => latent.norm_tensors().collect(),
+            Self::DeltaNet(delta) => delta.small_tensors().collect(),
             Self::Mlp(_) => biases.collect(),
             Self::Moe(moe) => biases.chain(moe.router_tensors()).collect(),
         }
@@ -76,10 +92,18 @@ impl Operator {
 
     /// Runs the forward pass as far as the input of one of its projections.
     pub fn input_of(&self, pass: &Pass, kind: ProjectionKind, normed: Matrix) -> Result<Inputs> {
+        // These mixers compute a shared token once for each of its sequences.
+        let in_windows = |mix: &dyn Fn(Matrix) -> Result<Matrix>| {
+            pass.prefixes.map_or_else(|| mix(normed), |prefixes| prefixes.mix(pass.engine, normed, mix)).map(Into::into)
+        };
         match (self, kind) {
             (Self::Attention(attention), ProjectionKind::AttentionOut) => {
                 attention.attend(pass, normed).map(Into::into)
             }
+            (Self::Latent(latent), _) if kind != ProjectionKind::Qkv => {
+                in_windows(&|rows| latent.input_of(pass, kind, rows))
+            }
+            (Self::DeltaNet(delta), ProjectionKind::AttentionOut) => in_windows(&|rows| delta.mix(pass, rows)),
             (Self::Mlp(mlp), ProjectionKind::Down) => mlp.activate(pass, normed.into(), mlp.buffers(pass, normed.rows)),
             (Self::Moe(moe), ProjectionKind::Down) => moe.activate(pass, normed),
             (Self::Moe(moe), ProjectionKind::GateUp) => moe.dispatch(pass, normed),
@@ -92,8 +116,8 @@ impl Operator {
     /// f32 one.
     pub fn finish(&self, pass: &Pass, inputs: &Inputs, out: Matrix) -> Result<()> {
         match self {
-            Self::Attention(_) | Self::Mlp(_) => self.last_projection().forward(pass, inputs, out),
             Self::Moe(moe) => moe.combine(pass, inputs, out),
+            _ => self.last_projection().forward(pass, inputs, out),
         }
     }
 
@@ -113,6 +137,8 @@ impl Operator {
     ) -> Result<()> {
         match self {
             Self::Attention(attention) => attention.backward(pass, gradients, normed, d_out, d_normed),
+            Self::Latent(latent) => latent.backward(pass, gradients, normed, d_out, d_normed),
+            Self::DeltaNet(delta) => delta.backward(pass, gradients, normed, d_out, d_normed),
             Self::Mlp(mlp) => mlp.backward(pass, gradients, mlp.tape(pass, gradients, normed), d_out.into(), d_normed),
             Self::Moe(moe) => moe.backward(pass, gradients, normed, d_out, d_normed),
         }

@@ -23,13 +23,17 @@ pub struct Chunk {
 /// How a pass uses one block's KV cache. The batch is one token of each of some sequences, and then the chunks.
 #[derive(Clone, Copy)]
 pub struct KvAccess<'a> {
-    /// All pages. A row is one token's keys and then its values.
+    /// All pages. A row is one token's keys and then its values, or its latent.
     pub cache: Matrix,
+    /// A recurrent block's state, with a row for each sequence that may run.
+    pub state: Matrix,
+    /// For each sequence of the batch, its row of that, u32.
+    pub state_slots: Matrix,
     /// Each token's position, u32.
     pub positions: Matrix,
     /// Each token's row in the cache, u32.
     pub slots: Matrix,
-    /// For each single token, where its sequence's pages start in the page table.
+    /// For each token, where its sequence's pages start in the page table.
     pub first_pages: Matrix,
     /// The pages of one sequence after another, u32.
     pub page_table: Matrix,
@@ -45,39 +49,65 @@ fn split(rows: Matrix) -> [Matrix; 2] {
 }
 
 impl KvAccess<'_> {
-    /// Adds the batch's keys and values to the cache, and attends to it. `op.window` is the longest sequence, and `both`
-    /// has the keys and then the values, if they lie side by side.
+    /// Adds the batch's keys and values to the cache, and attends to it. `op.window` is the longest sequence, and `source`
+    /// has the keys and then the values.
     ///
     /// All are stored first, so a sequence may share pages that another fills in the same pass.
-    pub(super) fn attend(self, engine: &Engine, op: Attention, both: Option<Matrix>, small_batch: bool) -> Result<()> {
-        let Self { cache, slots, first_pages, page_table, .. } = self;
-        let [keys, values] = split(cache);
-        if let Some(source) = both {
-            engine.run(KvCacheStore { source, slots, cache })?;
-        } else {
-            engine.run(KvCacheStore { source: op.keys, slots, cache: keys })?;
-            engine.run(KvCacheStore { source: op.values, slots, cache: values })?;
-        }
-        if first_pages.rows > 0 {
-            let Attention { window: capacity, head_dim, scale, sliding_window, cap, .. } = op;
-            let [queries, out, positions] = [op.queries, op.out, self.positions].map(|all| all.top(first_pages.rows));
-            engine.run(AttentionDecode {
-                queries,
-                keys,
-                values,
-                positions,
-                first_pages,
-                page_table,
-                out,
-                capacity,
-                head_dim,
-                scale,
-                sliding_window,
-                cap,
-                small_batch,
-            })?;
-        }
+    pub(super) fn attend(self, engine: &Engine, op: Attention, source: Matrix, small_batch: bool) -> Result<()> {
+        engine.run(KvCacheStore { source, slots: self.slots, cache: self.cache })?;
+        self.decode(engine, op, split(self.cache), self.singles(), small_batch)?;
         self.chunks.iter().try_for_each(|chunk| self.attend_chunk(engine, op, chunk))
+    }
+
+    /// The same for a cache of latents, which are `op`'s keys and its values. Each token of a chunk reads the pages in place too.
+    pub(super) fn attend_to_latents(self, engine: &Engine, op: Attention, small_batch: bool) -> Result<()> {
+        engine.run(KvCacheStore { source: op.keys, slots: self.slots, cache: self.cache })?;
+        self.decode(engine, op, [self.cache; 2], self.slots.rows, small_batch)
+    }
+
+    /// The tokens that are in no chunk.
+    fn singles(self) -> u64 {
+        self.chunks.first().map_or(self.slots.rows, |chunk| chunk.rows.start)
+    }
+
+    /// The batch in parts whose sequences are equally long: their rows, and their places among the sequences.
+    pub(super) fn equal_parts(self) -> impl Iterator<Item = (Range<u64>, Range<u64>)> {
+        let chunks =
+            (self.singles()..).zip(self.chunks).map(|(number, chunk)| (chunk.rows.clone(), number..number + 1));
+        (self.singles() > 0).then(|| (0..self.singles(), 0..self.singles())).into_iter().chain(chunks)
+    }
+
+    /// Attends from so many of the first tokens, each on its own.
+    fn decode(
+        self,
+        engine: &Engine,
+        op: Attention,
+        [keys, values]: [Matrix; 2],
+        tokens: u64,
+        small_batch: bool,
+    ) -> Result<()> {
+        if tokens == 0 {
+            return Ok(());
+        }
+        let (Attention { window: capacity, head_dim, scale, sliding_window, cap, .. }, page_table) =
+            (op, self.page_table);
+        let [queries, out, positions, first_pages] =
+            [op.queries, op.out, self.positions, self.first_pages].map(|all| all.top(tokens));
+        engine.run(AttentionDecode {
+            queries,
+            keys,
+            values,
+            positions,
+            first_pages,
+            page_table,
+            out,
+            capacity,
+            head_dim,
+            scale,
+            sliding_window,
+            cap,
+            small_batch,
+        })
     }
 
     /// The kernels for many queries load their keys by rows, so earlier pages are gathered for them. That copy reads

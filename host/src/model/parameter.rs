@@ -67,6 +67,11 @@ impl Placer<'_> {
         Parameter { value: self.values.matrix(DType::F32, 1, size), gradient: self.gradient(1, size) }
     }
 
+    /// A tensor that no job trains.
+    pub fn constant(&mut self, dtype: DType, rows: u64, cols: u64) -> Parameter {
+        Parameter { value: self.values.matrix(dtype, rows, cols), gradient: Matrix::ABSENT }
+    }
+
     fn gradient(&mut self, rows: u64, cols: u64) -> Matrix {
         self.gradients.as_mut().map_or(Matrix::ABSENT, |arena| arena.matrix(DType::F32, rows, cols))
     }

@@ -1,5 +1,7 @@
 //! What the forward and backward passes of every kind of sublayer work with.
 
+use tb_kernels::ops::InterleavedRope;
+
 use super::fp8_gradients::Fp8Gradients;
 use super::paged_attention::KvAccess;
 use super::rope::RopeTables;
@@ -33,6 +35,16 @@ impl<'a> Pass<'a> {
     pub fn new(engine: &'a Engine, spec: &Spec, rope: RopeTables, activations: Activations) -> Result<Self> {
         rope.load(engine, spec)?;
         Ok(Self { engine, rope, activations, kv_cache: None, prefixes: None, policy: KernelPolicy::default() })
+    }
+
+    /// The tokens in each sequence of a batch that has no KV cache.
+    pub(super) fn window(&self) -> u64 {
+        self.prefixes.map_or(self.rope.seq_len(), |prefixes| prefixes.window.into())
+    }
+
+    /// Applies RoPE to the start of each head, in place. It turns neighbours only if it `interleaves`.
+    pub(super) fn rotate(&self, rope: InterleavedRope, interleaves: bool) -> Result<()> {
+        if interleaves { self.engine.run(rope) } else { self.engine.run(rope.with_halves()) }
     }
 }
 

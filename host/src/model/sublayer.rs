@@ -1,6 +1,6 @@
 //! One half of a block, forward and backward: `residual += post_norm(operator(norm(residual)))`.
 
-use tb_kernels::ops::Convert;
+use tb_kernels::ops::{Convert, Fill};
 
 use super::norm::{Norm, NormGradients, NormStats};
 use super::operator::Operator;
@@ -27,7 +27,7 @@ pub struct Sublayer {
 pub(super) struct NormBuffers {
     normed: Matrix,
     stats: NormStats,
-    /// Optional: the operator's output, before the post norm.
+    /// Optional: the operator's output, before the post norm, or the result of a norm of the sum.
     unnormed: Matrix,
     post_stats: NormStats,
 }
@@ -118,6 +118,11 @@ impl Sublayer {
     pub fn finish(&self, pass: &Pass, inputs: &Inputs, residual: Matrix) -> Result<()> {
         let Some(post_norm) = &self.post_norm else { return self.operator.finish(pass, inputs, residual) };
         let NormBuffers { unnormed, post_stats, .. } = self.buffers(pass, residual.rows);
+        if self.spec.norms_sum {
+            self.operator.finish(pass, inputs, residual)?;
+            post_norm.forward(pass.engine, residual, unnormed, post_stats)?;
+            return pass.engine.run(Convert { source: unnormed, out: residual, reverse: false });
+        }
         self.operator.finish(pass, inputs, unnormed)?;
         post_norm.forward(pass.engine, unnormed, residual, post_stats)
     }
@@ -135,7 +140,11 @@ impl Sublayer {
         let mut d_out = rounded;
         if let Some(post_norm) = &self.post_norm {
             d_out = gradients.unnormed.top(tokens);
-            let around = NormGradients { d_out: rounded, d_input: Matrix::ABSENT, rounded: d_out };
+            let mut around = NormGradients { d_out: rounded, d_input: Matrix::ABSENT, rounded: d_out };
+            if self.spec.norms_sum {
+                engine.run(Fill { out: residual, value: 0.0 })?;
+                around.d_input = residual;
+            }
             post_norm.backward(engine, gradients, buffers.post_stats, around)?;
         }
         if reach == Reach::Operator {

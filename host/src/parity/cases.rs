@@ -7,7 +7,7 @@ use super::builder::{Builder, Values};
 use super::case::{Case, Draw};
 use super::image::encode;
 use super::shapes::{attention_backward, attention_decode, attention_of_chunk, convolution, gemm, linear};
-use super::{experts, rounding};
+use super::{experts, mixers, rounding};
 use crate::device::Op;
 use crate::types::DType::{Bf16, F32, U8, U16, U32};
 use crate::types::Matrix;
@@ -313,7 +313,9 @@ pub fn build(name: &str, Draw { seed, sizes: [rows, cols, depth] }: Draw) -> Opt
             let (penalty, eagerness) = (b.pick(&[0.5, 0.7]), b.pick(&[0.0, 0.6, 1.0, 1.2]));
             AdmmProject { dense, state, step: b.output(Bf16, few, width), mask, pattern, penalty, eagerness }.into()
         }
-        _ => experts::build(b, name, [rows, cols, depth]).or_else(|| rounding::build(b, name, [few, cols, depth]))?,
+        _ => experts::build(b, name, [rows, cols, depth])
+            .or_else(|| mixers::build(b, name, [rows, cols, depth]))
+            .or_else(|| rounding::build(b, name, [few, cols, depth]))?,
     };
     Some(Case { image: builder.image, op, has_small_integers: builder.values == Values::SmallIntegers })
 }

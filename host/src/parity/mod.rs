@@ -8,6 +8,7 @@ mod case;
 mod cases;
 mod experts;
 mod image;
+mod mixers;
 mod oracle;
 mod rounding;
 mod shapes;

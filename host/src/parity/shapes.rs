@@ -73,6 +73,9 @@ pub fn attention_of_chunk(b: &mut Builder, rows: u64, cols: u64, depth: u64) -> 
 /// A decode step whose sequences have their pages in any order, share some, and name a few that do not exist.
 pub fn attention_decode(b: &mut Builder, rows: u64, cols: u64, depth: u64) -> AttentionDecode {
     let Attention { head_dim, scale, keys, cap, .. } = attention(b, 0, cols, 0);
+    let is_latent = b.rng.u32(..5) == 0;
+    let head_dim = if is_latent { b.pick(&[576, 576, 320, 259]) } else { head_dim };
+    let (keys, cap) = if is_latent { (Matrix { cols: head_dim.into(), ..keys }, 0.0) } else { (keys, cap) };
     let (sequences, length, width) = (depth % 4, rows as u32 + 1, keys.cols * b.pick(&[1, 3, 19]));
     let capacity = length + b.rng.u32(..3);
     let pages = u64::from(capacity.div_ceil(AttentionDecode::PAGE)) + b.rng.u64(..2);
@@ -80,7 +83,7 @@ pub fn attention_decode(b: &mut Builder, rows: u64, cols: u64, depth: u64) -> At
     AttentionDecode {
         queries: b.input(Bf16, sequences, width),
         keys,
-        values,
+        values: if is_latent { keys } else { values },
         positions: b.matrix(U32, sequences, 1, |b, _| b.pick(&[length - 1, length - 1, length / 2, capacity])),
         first_pages: b.tokens(sequences, 2 * pages),
         page_table: b.tokens(2 * pages, pages),

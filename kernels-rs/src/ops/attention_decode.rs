@@ -26,7 +26,8 @@ pub struct AttentionDecode {
     pub out: Matrix,
     /// The most tokens in a sequence.
     pub capacity: u32,
-    /// At most [`Attention::MAX_HEAD_DIM`](super::Attention::MAX_HEAD_DIM).
+    /// At most [`Attention::MAX_HEAD_DIM`](super::Attention::MAX_HEAD_DIM), or [`Self::MAX_LATENT_DIM`] if the keys are the
+    /// values and there is no cap.
     pub head_dim: u32,
     /// Multiplies each score; positive.
     pub scale: f32,
@@ -89,6 +90,9 @@ impl AttentionDecode {
     pub const PAGE: u32 = panel::SIDE;
     /// The queries of a GQA group, which share a KV head, are computed together, up to so many.
     pub const GROUP: u64 = 16;
+
+    /// The widest row of a latent cache.
+    pub const MAX_LATENT_DIM: u32 = 576;
 
     /// Groups of queries in all sequences.
     #[inline(always)]
@@ -191,14 +195,5 @@ where
             seen[0] = seen[1];
         }
         store_strip(&group.out, 0, &sums[0], softmax.finish().0);
-    }
-}
-
-#[inline(always)]
-fn mask_columns_from(scores: &mut Tile, first: u32) {
-    for index in 0..32 {
-        if lane() % 4 * 2 + (index / 4 * 8 + index % 2) as u32 >= first {
-            scores[index / 4][index % 4] = f32::NEG_INFINITY;
-        }
     }
 }

@@ -12,10 +12,12 @@ mod attention_backward;
 mod attention_backward_wgmma;
 mod attention_decode;
 mod attention_decode_block;
+mod attention_decode_latent;
 mod attention_general;
 mod attention_wgmma;
 mod block_error;
 mod block_obs;
+mod causal_conv;
 mod cholesky_tile;
 mod code_step;
 mod col2im;
@@ -23,9 +25,14 @@ mod column_dot;
 mod column_max;
 mod compress;
 mod convert;
+mod copy_heads;
 mod correlation;
 mod cross_entropy;
 mod decompress;
+mod delta_gates;
+mod delta_gates_backward;
+mod delta_rule;
+mod delta_rule_backward;
 mod dequantize;
 mod ehap_importance;
 mod embed_backward;
@@ -43,6 +50,7 @@ mod gemm_wgmma;
 mod gptq_sweep;
 mod grouped_linear;
 mod grouped_linear_wgmma;
+mod head_product;
 mod im2col;
 mod interleaved_rope;
 mod kl_divergence;
@@ -91,10 +99,12 @@ pub use attention_backward::{AttentionBackward, FlashBackward};
 pub use attention_backward_wgmma::{BackwardWgmma, FOR_KEYS, FOR_QUERIES, FOR_VALUES};
 pub use attention_decode::{AttentionDecode, FlashDecode, QueryGroup};
 pub use attention_decode_block::DecodeByBlock;
+pub use attention_decode_latent::LatentDecode;
 pub use attention_general::{GeneralAttention, GeneralBackward};
 pub use attention_wgmma::{AttentionPlan, AttentionWgmma};
 pub use block_error::BlockError;
 pub use block_obs::BlockObs;
+pub use causal_conv::CausalConv;
 pub use cholesky_tile::CholeskyTile;
 pub use code_step::CodeStep;
 pub use col2im::Col2im;
@@ -102,9 +112,14 @@ pub use column_dot::ColumnDot;
 pub use column_max::ColumnMax;
 pub use compress::Compress;
 pub use convert::Convert;
+pub use copy_heads::CopyHeads;
 pub use correlation::Correlation;
 pub use cross_entropy::CrossEntropy;
 pub use decompress::Decompress;
+pub use delta_gates::DeltaGates;
+pub use delta_gates_backward::DeltaGatesBackward;
+pub use delta_rule::{DeltaHeads, DeltaRule, DeltaScan};
+pub use delta_rule_backward::{DeltaBackwardScan, DeltaBackwardSums, DeltaRuleBackward};
 pub use dequantize::Dequantize;
 pub use ehap_importance::EhapImportance;
 pub use embed_backward::EmbedBackward;
@@ -122,6 +137,7 @@ pub use gemm_wgmma::{GatedGemm, GemmPlan, GemmWgmma};
 pub use gptq_sweep::GptqSweep;
 pub use grouped_linear::{GroupedLinear, GroupedMma};
 pub use grouped_linear_wgmma::GroupedWgmma;
+pub use head_product::HeadProduct;
 pub use im2col::{Axis, Geometry, Im2col};
 pub use interleaved_rope::InterleavedRope;
 pub use kl_divergence::KlDivergence;
@@ -168,7 +184,7 @@ pub use transpose_to_fp8::TransposeToFp8;
 ///
 /// - `per_item` and `per_row` kernels implement [`PerItem`](crate::PerItem) or [`PerRow`](crate::PerRow). A GPU
 ///   launches them and the CPU loops over them, unless that back end has a faster version.
-/// - `cooperative` kernels use shared memory or warp instructions. Each back end must say how it runs them.
+/// - `cooperative` kernels use shared memory or warp instructions, or are several kernels. Each back end must say how it runs them.
 #[macro_export]
 macro_rules! with_operations {
     ($define:ident) => {
@@ -179,14 +195,18 @@ macro_rules! with_operations {
                 AddBias(bias => out);
                 AdmmProject(dense => state, step, mask);
                 ApplyMask(mask => weights);
+                CausalConv(input, weights, slots, positions => state, out);
                 CodeStep(gradient, scales => codes, momentum, variance, weights);
                 Col2im(patches => images);
                 ColumnDot(a, b => out);
                 ColumnMax(input => out);
                 Compress(dense => values, indices);
                 Convert(source => out);
+                CopyHeads(source => out);
                 Correlation(lower, scales => out);
                 Decompress(codes, scales => weights);
+                DeltaGates(logits, log_rates, bias => gates);
+                DeltaGatesBackward(logits, log_rates, bias, d_gates => d_logits);
                 Dequantize(codes, scales => weights, bytes);
                 EhapImportance(weights, fisher => scores);
                 EmbedBackward(d_out, firsts, nexts => d_table);
@@ -196,6 +216,7 @@ macro_rules! with_operations {
                 Fp8Linear(input, input_scales, codes, indices, scales => out);
                 GatherColumns(source, order => out);
                 GatherRows(table, picks, weights => out);
+                HeadProduct(input, weights => out);
                 Im2col(images => patches);
                 InterleavedRope(angles, positions => heads);
                 KvCacheStore(source, slots => cache);
@@ -230,6 +251,9 @@ macro_rules! with_operations {
                 AttentionDecode(queries, keys, values, positions, first_pages, page_table => out);
                 BlockObs(fisher, snapshots, quotas => weights);
                 CholeskyTile(=> matrix, inverse, failure);
+                DeltaRule(queries, keys, values, gates, slots, positions => state, out, errors);
+                DeltaRuleBackward(queries, keys, values, gates, errors, d_out
+                    => d_updates, d_by_head, d_queries, d_keys, d_values, d_gates);
                 Gemm(a, b => out);
                 GptqSweep(factor, order, scales, layer => weights, errors);
                 GroupedLinear(input, weights, indices, scales, runs => out);

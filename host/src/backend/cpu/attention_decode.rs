@@ -5,7 +5,7 @@ use tb_kernels::Matrix;
 use tb_kernels::ops::{AttentionDecode, QueryGroup};
 
 use super::array::array_of;
-use super::attention::{MAX_HEAD_DIM, OnlineSoftmax};
+use super::attention::OnlineSoftmax;
 use super::convert::{widen, widen_row};
 use super::simd::Vector;
 use super::tier::{Instructions, Tier};
@@ -14,6 +14,7 @@ use crate::device::rows::{row, row_mut};
 
 /// Partial sums in a dot product. The number is the same on every tier, so the order of additions is too.
 const LANES: usize = 16;
+const MAX_HEAD_DIM: usize = AttentionDecode::MAX_LATENT_DIM as usize;
 const PAGE: usize = AttentionDecode::PAGE as usize;
 /// The most queries that share each key and value in registers.
 const HEADS: u64 = 4;

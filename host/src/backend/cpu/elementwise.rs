@@ -83,6 +83,7 @@ pub unsafe fn activate(tier: Tier, op: &Activate) {
                 Activation::Silu => apply(Activation::Silu, out, gate, up),
                 Activation::GeluTanh => apply(Activation::GeluTanh, out, gate, up),
                 Activation::Gelu => apply(Activation::Gelu, out, gate, up),
+                Activation::Sigmoid => apply(Activation::Sigmoid, out, gate, up),
                 Activation::Relu => apply(Activation::Relu, out, gate, up),
             }
         },

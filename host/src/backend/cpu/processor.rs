@@ -3,7 +3,9 @@
 use std::sync::{Mutex, MutexGuard, PoisonError};
 
 use tb_kernels::Levels;
-use tb_kernels::ops::{AnyLinear, Epilogue, Gemm, GroupedLinear, Linear};
+use tb_kernels::ops::{
+    AnyLinear, DeltaBackwardScan, DeltaBackwardSums, DeltaScan, Epilogue, Gemm, GroupedLinear, Linear,
+};
 
 use super::convert::narrow;
 use super::pack_bf16::{Line, PackedB};
@@ -205,6 +207,12 @@ macro_rules! define_dispatch {
                     Op::CholeskyTile(_) => op.run_reference(),
                     Op::Convert(op) => elementwise::convert(tier, op),
                     Op::CrossEntropy(op) => losses::cross_entropy(tier, op),
+                    Op::DeltaRule(op) => generic::per_item(tier, &DeltaScan::<1>(*op)),
+                    Op::DeltaRuleBackward(op) => {
+                        generic::per_item(tier, &DeltaBackwardScan::<0, 1>(*op));
+                        generic::per_item(tier, &DeltaBackwardScan::<1, 1>(*op));
+                        generic::per_item(tier, &DeltaBackwardSums(*op));
+                    }
                     Op::Gemm(op) => cpu.gemm(op)?,
                     Op::GptqSweep(op) => solvers::gptq_sweep(tier, op),
                     Op::GroupedLinear(op) => cpu.grouped_linear(op)?,

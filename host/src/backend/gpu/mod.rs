@@ -101,6 +101,12 @@ macro_rules! define_execute {
                     Op::AttentionDecode(op) => attention_decode(gpu, op),
                     Op::BlockObs(op) => gpu.launch(op),
                     Op::CholeskyTile(op) => gpu.launch(op),
+                    Op::DeltaRule(op) => gpu.launch(&DeltaScan::<4>(*op)),
+                    Op::DeltaRuleBackward(op) => {
+                        gpu.launch(&DeltaBackwardScan::<0, 4>(*op))?;
+                        gpu.launch(&DeltaBackwardScan::<1, 4>(*op))?;
+                        gpu.launch(&DeltaBackwardSums(*op))
+                    }
                     Op::Fp8Linear(layer) => gpu.launch_native(op).unwrap_or_else(|| gpu.launch(layer)),
                     Op::Gemm(op) => gemm(gpu, op),
                     Op::GptqSweep(op) => gpu.launch(op),
@@ -197,7 +203,8 @@ unsafe fn attention_decode(gpu: &impl Launcher, op: &AttentionDecode) -> Result<
             (true, _) => gpu.launch(&FlashDecode::<2>(*op)),
             (false, ..=64) => gpu.launch(&DecodeByBlock::<8>::new(op, count, workspace)),
             (false, ..=128) => gpu.launch(&DecodeByBlock::<16>::new(op, count, workspace)),
-            (false, _) => gpu.launch(&DecodeByBlock::<32>::new(op, count, workspace)),
+            (false, ..=256) => gpu.launch(&DecodeByBlock::<32>::new(op, count, workspace)),
+            (false, _) => gpu.launch(&LatentDecode(*op)),
         }
     }
 }

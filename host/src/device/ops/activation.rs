@@ -41,6 +41,7 @@ impl Operation for ActivateBackward {
                     s * (x * (3.0 * b).mul_add(x * x, a)).mul_add(1.0 - s, 1.0)
                 }
                 Activation::Gelu => x.mul_add(normal_density(x), normal_below(x)),
+                Activation::Sigmoid => sigmoid(x) * (1.0 - sigmoid(x)),
                 Activation::Relu => f32::from(x > 0.0),
             };
             (d_out.value(row, col) * if up.is_present() { up.value(row, col) } else { 1.0 }) * slope
@@ -71,5 +72,6 @@ fn activation(function: Activation, x: f32) -> f32 {
         Activation::Gelu => x * normal_below(x),
         Activation::Relu if x < 0.0 => 0.0,
         Activation::Relu => x,
+        Activation::Sigmoid => 1.0 / (1.0 + exp(-x)),
     }
 }

@@ -14,6 +14,7 @@ use crate::types::Matrix;
 impl Operation for Attention {
     fn is_valid(&self) -> bool {
         heads_fit(self.queries, self.keys, self.head_dim, self.scale)
+            && self.head_dim <= Self::MAX_HEAD_DIM
             && self.window > 0
             && self.sliding_window > 0
             && self.cap >= 0.0
@@ -40,7 +41,10 @@ impl Operation for Attention {
 
 impl Operation for AttentionDecode {
     fn is_valid(&self) -> bool {
+        let is_latent =
+            (self.keys.address, self.keys.stride) == (self.values.address, self.values.stride) && self.cap == 0.0;
         heads_fit(self.queries, self.keys, self.head_dim, self.scale)
+            && self.head_dim <= if is_latent { Self::MAX_LATENT_DIM } else { Attention::MAX_HEAD_DIM }
             && [self.capacity.into(), self.keys.rows, self.page_table.rows]
                 .iter()
                 .all(|rows| (1..1 << 31).contains(rows))
@@ -105,7 +109,7 @@ impl Operation for AttentionBackward {
 }
 
 fn heads_fit(queries: Matrix, keys: Matrix, head_dim: u32, scale: f32) -> bool {
-    (1..=Attention::MAX_HEAD_DIM).contains(&head_dim)
+    head_dim > 0
         && scale > 0.0
         && (1..=queries.cols).contains(&keys.cols)
         && keys.cols.is_multiple_of(head_dim.into())

@@ -85,6 +85,11 @@ pub fn slot_sum(cols: u64, add: impl Fn(f32, u64) -> f32) -> f32 {
     slots[0]
 }
 
+/// A group's sum, in eight slots that are added in order. `add(sum, index)` adds the term of one member.
+pub fn group_sum(size: u64, add: impl Fn(f32, u64) -> f32) -> f32 {
+    (0..8).map(|slot| (slot..size).step_by(8).fold(0.0, &add)).fold(0.0, |total, sum| total + sum)
+}
+
 /// A row's largest number, and the first column that has it.
 pub fn argmax(cols: u64, value: impl Fn(u64) -> f32) -> (f32, u64) {
     (0..cols)

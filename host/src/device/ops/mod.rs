@@ -13,6 +13,7 @@ mod elementwise;
 mod experts;
 mod fisher;
 mod gather;
+mod heads;
 mod losses;
 mod masks;
 mod norm;
@@ -20,6 +21,7 @@ mod operation;
 mod optimizer;
 mod positions;
 mod products;
+mod recurrent;
 mod rounding;
 mod solvers;
 

@@ -7,7 +7,7 @@ use tb_kernels::Levels;
 use tb_kernels::ops::*;
 
 use super::checks::{FLOAT, absent_or, all, is, shape};
-use super::elements::Elements;
+use super::elements::{Elements, group_sum};
 use super::operation::Operation;
 use super::products::{has_usual_rows, input_of};
 use crate::types::DType::{Bf16, F32, U8, U32};
@@ -83,11 +83,6 @@ fn nearest_multiple(scale: f32, unit: f32) -> f32 {
     // The cast makes 0 of NaN.
     let multiple = ((scale / unit).abs().round_ties_even() as u32).clamp(1, Levels::MAX_MULTIPLE as u32) as f32;
     if scale < 0.0 { -multiple * unit } else { multiple * unit }
-}
-
-/// A group's sum, in eight slots that are added in order. `add(sum, index)` adds the term of one member.
-fn group_sum(size: u64, add: impl Fn(f32, u64) -> f32) -> f32 {
-    (0..8).map(|slot| (slot..size).step_by(8).fold(0.0, &add)).fold(0.0, |total, sum| total + sum)
 }
 
 /// Adam's direction for one element, whose moments it updates.

@@ -1,10 +1,10 @@
-//! How the blocks of a model differ: which have RoPE, a sliding window or experts.
+//! How the blocks of a model differ: which have RoPE, a recurrence, a sliding window or experts.
 
 use std::collections::HashSet;
 
 use serde_json::Value;
 
-use super::family::{Family, LocalBlocks};
+use super::family::{Family, LocalBlocks, OtherMixer};
 use super::fields::{Fields, Parsed};
 
 #[derive(Clone, Copy)]
@@ -14,15 +14,37 @@ pub struct BlockKind {
     pub sliding_window: Option<u32>,
     /// Whether a family's mixture of experts takes the place of the MLP.
     pub has_experts: bool,
+    /// Whether a gated DeltaNet takes the place of attention.
+    pub is_recurrent: bool,
 }
 
 pub fn block_kinds(fields: &Fields, family: &Family, blocks: u64) -> Parsed<Vec<BlockKind>> {
     let ropes = rope_blocks(fields, blocks)?;
     let windows = sliding_windows(fields, family, &ropes)?;
-    let kinds = ropes.into_iter().zip(windows).zip(expert_blocks(fields, blocks)?);
-    Ok(kinds
-        .map(|((has_rope, sliding_window), has_experts)| BlockKind { has_rope, sliding_window, has_experts })
-        .collect())
+    let (experts, recurrent) = (expert_blocks(fields, blocks)?, recurrent_blocks(fields, family, blocks)?);
+    let kind = |at: usize| BlockKind {
+        has_rope: ropes[at],
+        sliding_window: windows[at],
+        has_experts: experts[at],
+        is_recurrent: recurrent[at],
+    };
+    Ok((0..blocks as usize).map(kind).collect())
+}
+
+fn recurrent_blocks(fields: &Fields, family: &Family, blocks: u64) -> Parsed<Vec<bool>> {
+    if !matches!(family.other_mixer, Some(OtherMixer::DeltaNet { .. })) {
+        return Ok(vec![false; blocks as usize]);
+    }
+    listed_blocks(fields, "linear_attention", all_but_every(fields.size("full_attention_interval", Some(4))?, blocks))
+}
+
+/// The blocks that `layer_types` gives this type and not full attention, or else the usual ones.
+fn listed_blocks(fields: &Fields, kind: &str, usual: Vec<bool>) -> Parsed<Vec<bool>> {
+    let blocks = usual.len();
+    fields.typed("layer_types", Some(usual), &format!("full_attention or {kind} for each block"), |types| {
+        let is_listed = |name: &Value| ["full_attention", kind].iter().position(|own| name == own).map(|at| at == 1);
+        types.as_array().filter(|types| types.len() == blocks)?.iter().map(is_listed).collect()
+    })
 }
 
 fn all_but_every(period: u64, blocks: u64) -> Vec<bool> {
@@ -73,10 +95,5 @@ fn local_blocks(fields: &Fields, rule: LocalBlocks, ropes: &[bool]) -> Parsed<Ve
         LocalBlocks::EarlierEven => by_bound(|index, bound| index < bound && index % 2 == 0)?,
         LocalBlocks::WithoutRope => ropes.iter().map(|has_rope| !has_rope).collect(),
     };
-    fields.typed("layer_types", Some(usual), "full_attention or sliding_attention for each block", |types| {
-        let is_local = |name: &Value| {
-            ["full_attention", "sliding_attention"].iter().position(|kind| name == kind).map(|kind| kind == 1)
-        };
-        types.as_array().filter(|types| types.len() as u64 == blocks)?.iter().map(is_local).collect()
-    })
+    listed_blocks(fields, "sliding_attention", usual)
 }

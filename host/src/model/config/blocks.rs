@@ -5,8 +5,9 @@ use tb_kernels::ops::Attention;
 
 use super::block_kinds::{BlockKind, block_kinds};
 use super::experts::MoeParser;
-use super::family::{Family, Has};
+use super::family::{Family, Has, OtherMixer};
 use super::fields::{Fields, Parsed, unsupported};
+use super::mixers::MixerParser;
 use crate::formats::Checkpoint;
 use crate::model::spec::{
     AttentionSpec, BlockSpec, LayerNames, MlpSpec, NormSpec, OperatorSpec, ProjectionKind, ProjectionSpec, SublayerSpec,
@@ -76,16 +77,29 @@ impl<'a> BlockParser<'a> {
     pub fn blocks(&self, ropes: usize) -> Parsed<Vec<BlockSpec>> {
         let Self { fields, family, checkpoint, hidden_size, activation, .. } = *self;
         let count = fields.size_up_to("num_hidden_layers", None, MOST_BLOCKS)?;
-        let block = |(index, BlockKind { has_rope, sliding_window, has_experts })| {
+        let norms_sum = !fields.flag("do_layer_norm_before", true)?;
+        let block = |(index, BlockKind { has_rope, sliding_window, has_experts, is_recurrent })| {
             let name = format!("{}{}.{index}", self.prefix, family.blocks);
             let sublayer = |norm: Option<&str>, operator, post_norm: Option<&str>| {
                 let in_block = |module: &str| self.norm(format!("{name}.{module}"), hidden_size);
-                SublayerSpec { norm: norm.map(in_block), operator, post_norm: post_norm.map(in_block) }
+                let [norm, post_norm] =
+                    if norms_sum { [None, norm] } else { [norm, post_norm] }.map(|own| own.map(in_block));
+                SublayerSpec { norm, operator, post_norm, norms_sum }
             };
             // The last variant is that of sliding windows, if they have their own.
             let rope = ropes.checked_sub(1).map(|last| if sliding_window.is_some() { last } else { 0 });
-            let attention =
-                AttentionSpec { rope: rope.filter(|_| has_rope), sliding_window, ..self.attention(&name, index)? };
+            let other = |module: &str| MixerParser { fields, module: format!("{name}.{module}"), hidden_size };
+            let mixer = match family.other_mixer {
+                Some(OtherMixer::Latent) => OperatorSpec::Latent(other("self_attn").latent(self.heads)?),
+                Some(OtherMixer::DeltaNet { interleaves_heads }) if is_recurrent => {
+                    OperatorSpec::DeltaNet(other("linear_attn").delta_net(interleaves_heads, self.norm_epsilon)?)
+                }
+                _ => OperatorSpec::Attention(AttentionSpec {
+                    rope: rope.filter(|_| has_rope),
+                    sliding_window,
+                    ..self.attention(&name, index)?
+                }),
+            };
             let ffn = match &family.moe {
                 Some(family) if has_experts => {
                     OperatorSpec::Moe(MoeParser { fields, family, checkpoint, hidden_size, activation }.parse(&name)?)
@@ -93,7 +107,7 @@ impl<'a> BlockParser<'a> {
                 _ => OperatorSpec::Mlp(self.mlp(&name)?),
             };
             Ok(BlockSpec {
-                mixer: sublayer(family.attention_norm, OperatorSpec::Attention(attention), family.attention_post_norm),
+                mixer: sublayer(family.attention_norm, mixer, family.attention_post_norm),
                 ffn: sublayer(family.mlp_norm, ffn, family.mlp_post_norm),
                 is_parallel: fields.has(family.is_parallel)?,
                 name,
@@ -106,7 +120,8 @@ impl<'a> BlockParser<'a> {
     fn attention(&self, block: &str, index: u64) -> Parsed<AttentionSpec> {
         let Self { fields, family, hidden_size, heads, kv_heads, head_dim, .. } = *self;
         let (queries, keys) = (heads * head_dim, kv_heads * head_dim);
-        let qkv_rows: &[u64] = if family.qkv.len() == 3 { &[queries, keys, keys] } else { &[queries + 2 * keys] };
+        let with_gates = queries << u32::from(family.gates_attention);
+        let qkv_rows: &[u64] = if family.qkv.len() == 3 { &[with_gates, keys, keys] } else { &[queries + 2 * keys] };
         let is_set = |key, usual| if fields.knows(key) { fields.flag(key, usual) } else { Ok(usual) };
         let mut scale = match fields.knows("query_pre_attn_scalar") {
             _ if !is_set("scale_attn_weights", true)? => 1.0,
@@ -129,6 +144,7 @@ impl<'a> BlockParser<'a> {
             kv_heads,
             head_dim,
             interleaves_heads: family.interleaves_heads,
+            is_gated: family.gates_attention,
             rope: None,
             interleaves_rope: family.interleaves_rope,
             scale,

@@ -1,7 +1,7 @@
 //! The families of models that can be run. One whose blocks are made of known parts is one more entry of [`FAMILIES`].
 
 use super::family::Has::{self, Always, If, Never};
-use super::family::{Family, LocalBlocks, MoeFamily, PositionTable, SharedExpert};
+use super::family::{Family, LocalBlocks, MoeFamily, OtherMixer, PositionTable, SharedExpert};
 use crate::model::spec::NormKind;
 
 const ATTENTION_BIAS: Has = If("attention_bias");
@@ -29,6 +29,8 @@ const LLAMA: Family = Family {
     interleaves_rope: false,
     has_gqa: true,
     interleaves_heads: false,
+    gates_attention: false,
+    other_mixer: None,
     has_sliding_window: Never,
     local_blocks: LocalBlocks::AlwaysAll,
     mlp_norm: Some("post_attention_layernorm"),
@@ -123,6 +125,24 @@ const MIXTRAL_EXPERTS: MoeFamily = MoeFamily {
     size_key: "intermediate_size",
     normalizes_top_k: Always,
     ..QWEN_EXPERTS
+};
+
+const DEEPSEEK_EXPERTS: MoeFamily = MoeFamily {
+    selection_bias: Some("gate.e_score_correction_bias"),
+    shared: Some(SharedExpert::Plain),
+    ..QWEN_EXPERTS
+};
+
+const QWEN3_5: Family = Family {
+    model_type: "qwen3_5_text",
+    prefixes: MISTRAL.prefixes,
+    norm_kind: NormKind::RmsZeroCentered,
+    has_qk_norms: Always,
+    gates_attention: true,
+    other_mixer: Some(OtherMixer::DeltaNet { interleaves_heads: false }),
+    mlp_bias: Never,
+    defaults: r#""num_key_value_heads": 4, "head_dim": 256, "max_position_embeddings": 32768, "partial_rotary_factor": 0.25"#,
+    ..LLAMA
 };
 
 /// What the families from before Llama share.
@@ -275,7 +295,7 @@ pub static FAMILIES: &[Family] = &[
         mlp_bias: If("enable_bias"),
         keys: &[("intermediate_size", "ffn_dim"), ("hidden_act", "activation_function")],
         defaults: r#""activation_function": "relu", "rms_norm_eps": 1e-5, "enable_bias": true,
-            "tie_word_embeddings": true"#,
+            "tie_word_embeddings": true, "do_layer_norm_before": true, "word_embed_proj_dim": null"#,
         ..CLASSIC
     },
     Family {
@@ -311,11 +331,7 @@ pub static FAMILIES: &[Family] = &[
         attention_out_bias: Never,
         has_qk_norms: If("use_qk_norm"),
         mlp_bias: Never,
-        moe: Some(MoeFamily {
-            selection_bias: Some("gate.e_score_correction_bias"),
-            shared: Some(SharedExpert::Plain),
-            ..QWEN_EXPERTS
-        }),
+        moe: Some(DEEPSEEK_EXPERTS),
         keys: &[("num_experts", "n_routed_experts")],
         defaults: r#""num_key_value_heads": 8, "max_position_embeddings": 131072, "rms_norm_eps": 1e-5,
             "partial_rotary_factor": 0.5, "num_experts_per_tok": 8, "norm_topk_prob": true, "first_k_dense_replace": 1"#,
@@ -326,5 +342,37 @@ pub static FAMILIES: &[Family] = &[
         moe: Some(MoeFamily { routers: &["router.layer", "router"], gate_up: &[], down: &[], ..MIXTRAL_EXPERTS }),
         keys: &[("num_experts", "num_local_experts")],
         ..GRANITE
+    },
+    Family {
+        model_type: "qwen3_next",
+        other_mixer: Some(OtherMixer::DeltaNet { interleaves_heads: true }),
+        moe: Some(MoeFamily { shared: Some(SharedExpert::Gated), ..QWEN_EXPERTS }),
+        defaults: r#""num_key_value_heads": 2, "head_dim": 256, "max_position_embeddings": 32768,
+            "partial_rotary_factor": 0.25, "intermediate_size": 5632, "moe_intermediate_size": 512, "num_experts": 512,
+            "shared_expert_intermediate_size": 512, "num_experts_per_tok": 10, "norm_topk_prob": true,
+            "decoder_sparse_step": 1, "mlp_only_layers": []"#,
+        ..QWEN3_5
+    },
+    QWEN3_5,
+    Family {
+        model_type: "qwen3_5_moe_text",
+        moe: Some(MoeFamily { normalizes_top_k: Always, shared: Some(SharedExpert::Gated), ..QWEN_EXPERTS }),
+        defaults: r#""num_key_value_heads": 2, "head_dim": 256, "max_position_embeddings": 32768,
+            "partial_rotary_factor": 0.25, "moe_intermediate_size": 512, "shared_expert_intermediate_size": 512,
+            "num_experts": 256, "num_experts_per_tok": 8"#,
+        ..QWEN3_5
+    },
+    Family {
+        model_type: "deepseek_v3",
+        other_mixer: Some(OtherMixer::Latent),
+        has_gqa: false,
+        mlp_bias: Never,
+        moe: Some(DEEPSEEK_EXPERTS),
+        keys: &[("num_experts", "n_routed_experts"), ("head_dim", "qk_rope_head_dim")],
+        defaults: r#""max_position_embeddings": 4096, "q_lora_rank": 1536, "kv_lora_rank": 512, "qk_rope_head_dim": 64,
+            "qk_nope_head_dim": 128, "v_head_dim": 128, "rope_interleave": true, "moe_intermediate_size": 2048,
+            "n_routed_experts": 256, "num_experts_per_tok": 8, "n_group": 8, "topk_group": 4, "norm_topk_prob": true,
+            "routed_scaling_factor": 2.5, "first_k_dense_replace": 3"#,
+        ..LLAMA
     },
 ];

@@ -54,6 +54,15 @@ pub enum SharedExpert {
     Plain,
 }
 
+/// What takes the place of plain attention.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub enum OtherMixer {
+    /// Latent attention, in all blocks.
+    Latent,
+    /// Gated DeltaNet, in the blocks that `layer_types` names. Its layers are fused and interleaved, or else all apart.
+    DeltaNet { interleaves_heads: bool },
+}
+
 /// A table of learned positions.
 #[derive(Clone, Copy, Debug)]
 pub struct PositionTable {
@@ -101,6 +110,9 @@ pub struct Family {
     pub has_gqa: bool,
     /// Whether a head's query, key and value are neighbours in their layer's output.
     pub interleaves_heads: bool,
+    /// Whether each head's query is followed by a gate of its output.
+    pub gates_attention: bool,
+    pub other_mixer: Option<OtherMixer>,
     pub has_sliding_window: Has,
     pub local_blocks: LocalBlocks,
 

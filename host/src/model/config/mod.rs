@@ -7,6 +7,7 @@ mod experts;
 mod families;
 mod family;
 mod fields;
+mod mixers;
 mod rope;
 
 use serde_json::{Map, Value, json};
@@ -15,7 +16,7 @@ use self::blocks::BlockParser;
 use self::families::FAMILIES;
 use self::family::Family;
 use self::fields::{Fields, Parsed, first_or_usual, unsupported};
-use super::spec::{EmbeddingSpec, HeadSpec, LearnedPositions, Multipliers, RopeSpec, Spec};
+use super::spec::{EmbeddingSpec, HeadSpec, LearnedPositions, Multipliers, RopeSpec, Spec, TableProjection};
 use crate::formats::Checkpoint;
 
 /// What `torch.compile` puts before the name of every tensor.
@@ -33,6 +34,11 @@ fn text_model(config: &Map<String, Value>) -> Parsed<(&'static Family, Map<Strin
             config.insert("model_type".into(), "mistral".into());
             config.extend(text.into_iter().chain([("tie_word_embeddings".into(), is_tied)]));
         }
+        Some(outer @ ("qwen3_5" | "qwen3_5_moe")) => {
+            let kind = ("model_type".into(), format!("{outer}_text").into());
+            let is_tied = config.get_key_value("tie_word_embeddings").map(|(key, value)| (key.clone(), value.clone()));
+            config.extend(text.into_iter().chain([kind]).chain(is_tied));
+        }
         // transformers takes it so, since the first Ministral was published under the older type.
         Some("mistral") if config.contains_key("layer_types") => config["model_type"] = "ministral".into(),
         _ => {}
@@ -42,7 +48,7 @@ fn text_model(config: &Map<String, Value>) -> Parsed<(&'static Family, Map<Strin
         config.extend(config.get(other).filter(|_| !config.contains_key(key)).map(|count| (key.into(), count.clone())));
     }
     let name = config.get("model_type").ok_or("model_type is missing; restore the model's own config")?;
-    let types = FAMILIES.iter().map(|family| family.model_type).chain(["gemma3", "mistral3"]);
+    let types = FAMILIES.iter().map(|family| family.model_type).chain(["gemma3", "mistral3", "qwen3_5", "qwen3_5_moe"]);
     let known = || format!("these are: {}", Vec::from_iter(types).join(", "));
     let family = FAMILIES
         .iter()
@@ -58,7 +64,9 @@ pub fn parse(config: &Map<String, Value>, checkpoint: &Checkpoint) -> Parsed<Spe
     let is_compiled = checkpoint.tensors().iter().all(|tensor| tensor.name.starts_with(COMPILED_PREFIX));
     let outer = if is_compiled { COMPILED_PREFIX } else { "" };
     let has = |module: &str| checkpoint.get(&format!("{outer}{module}.weight")).is_some();
-    let prefix = first_or_usual(family.prefixes, |prefix| has(&format!("{prefix}{}", family.final_norm)));
+    let prefix = first_or_usual(family.prefixes, |prefix| {
+        [family.final_norm, family.embedding].iter().any(|name| has(&format!("{prefix}{name}")))
+    });
     let prefix = &format!("{outer}{prefix}");
     let hidden_size = fields.size("hidden_size", None)?;
     refuse_the_unimplemented(fields, hidden_size)?;
@@ -98,6 +106,17 @@ pub fn parse(config: &Map<String, Value>, checkpoint: &Checkpoint) -> Parsed<Spe
         residual: fields.multiplier("residual_multiplier")?,
         logit_divisor: fields.multiplier("logits_scaling")?,
     };
+    let mut blocks = parser.blocks(ropes.len())?;
+    // Blocks that norm their sums are followed by no norm, so the last of theirs serves as the head's.
+    let last_norm = blocks.last_mut().filter(|block| block.ffn.norms_sum).and_then(|block| block.ffn.post_norm.take());
+    let table_width = fields.size("word_embed_proj_dim", Some(hidden_size))?;
+    let projection = |name: &str, widens| {
+        (table_width != hidden_size).then(|| TableProjection {
+            name: format!("{prefix}{name}.weight"),
+            width: table_width,
+            widens,
+        })
+    };
     Ok(Spec {
         family: family.model_type,
         hidden_size,
@@ -115,11 +134,13 @@ pub fn parse(config: &Map<String, Value>, checkpoint: &Checkpoint) -> Parsed<Spe
                 rows: table.offset + context_length,
                 offset: table.offset,
             }),
+            projection: projection("project_in", true),
         },
-        blocks: parser.blocks(ropes.len())?,
+        blocks,
         head: HeadSpec {
             name: head,
-            norm: parser.norm(format!("{prefix}{}", family.final_norm), hidden_size),
+            norm: last_norm.unwrap_or_else(|| parser.norm(format!("{prefix}{}", family.final_norm), hidden_size)),
+            projection: projection("project_out", false),
             soft_cap: fields.soft_cap("final_logit_softcapping")?,
         },
         ropes,

@@ -45,6 +45,9 @@ impl<'a> Architecture<'a> {
             same @ ("qwen2" | "qwen3" | "phi3" | "gemma2" | "gpt2" | "smollm3" | "granite" | "granitemoe" | "glm4") => {
                 same
             }
+            "qwen3_next" | "qwen3_5_text" | "qwen3_5_moe_text" | "deepseek_v3" => {
+                return Err("tb-prune cannot lay out its mixers as llama.cpp reads them");
+            }
             _ => return Err("it does not have that family"),
         };
         let blocks = spec.blocks.iter().map(parts).collect::<Option<Vec<_>>>().ok_or("it does not have such blocks")?;

@@ -2,6 +2,8 @@
 
 use tb_kernels::Activation;
 
+use super::mixers::{DeltaNetSpec, LatentSpec};
+use super::norm::NormSpec;
 use super::projection::ProjectionSpec;
 
 /// A token mixer and a feed-forward network, each of which adds to the residual stream.
@@ -26,6 +28,8 @@ pub struct SublayerSpec {
     pub operator: OperatorSpec,
     /// A norm of the operator's output, as in Gemma.
     pub post_norm: Option<NormSpec>,
+    /// Whether that norm takes the sum instead, as in OPT-350M: `residual = post_norm(residual + operator(residual))`.
+    pub norms_sum: bool,
 }
 
 /// Which of a block's two sublayers something belongs to.
@@ -42,6 +46,10 @@ pub enum Half {
 pub enum OperatorSpec {
     /// Causal softmax attention.
     Attention(AttentionSpec),
+    /// The same with a low-rank cache.
+    Latent(LatentSpec),
+    /// A recurrence in place of attention.
+    DeltaNet(DeltaNetSpec),
     /// One MLP for all tokens.
     Mlp(MlpSpec),
     /// A mixture of experts.
@@ -60,6 +68,8 @@ pub struct AttentionSpec {
     pub(in crate::model) head_dim: u64,
     /// Whether a head's query, key and value are neighbours in the projection's output, as in GPT-NeoX.
     pub(in crate::model) interleaves_heads: bool,
+    /// Whether each head's query is followed by a gate, whose sigmoid multiplies that head's output.
+    pub(in crate::model) is_gated: bool,
     /// Which of the model's RoPE variants rotates queries and keys.
     pub(in crate::model) rope: Option<usize>,
     /// Whether it turns neighbouring channels, as in GLM.
@@ -115,27 +125,6 @@ pub struct SharedSpec {
     pub(in crate::model) gate: Option<String>,
 }
 
-/// A norm over runs of `size` channels.
-#[derive(Clone, Debug)]
-pub struct NormSpec {
-    /// The name of its gain.
-    pub name: String,
-    pub(in crate::model) kind: NormKind,
-    pub(in crate::model) size: u64,
-    pub(in crate::model) epsilon: f32,
-}
-
-/// The arithmetic of a norm.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum NormKind {
-    /// RMSNorm.
-    Rms,
-    /// RMSNorm whose gain is stored less 1, as in Gemma.
-    RmsZeroCentered,
-    /// LayerNorm, which subtracts the mean and has a bias.
-    Layer,
-}
-
 impl BlockSpec {
     /// Both sublayers, in the order that data reaches them.
     pub fn sublayers(&self) -> [&SublayerSpec; 2] {
@@ -151,8 +140,14 @@ impl BlockSpec {
     pub fn kv_cache_width(&self) -> u64 {
         match &self.mixer.operator {
             OperatorSpec::Attention(attention) => 2 * attention.kv_width(),
-            OperatorSpec::Mlp(_) | OperatorSpec::Moe(_) => 0,
+            OperatorSpec::Latent(latent) => latent.cache_width(),
+            OperatorSpec::DeltaNet(_) | OperatorSpec::Mlp(_) | OperatorSpec::Moe(_) => 0,
         }
+    }
+
+    /// The values of its recurrent state for one sequence.
+    pub fn state_width(&self) -> u64 {
+        if let OperatorSpec::DeltaNet(own) = &self.mixer.operator { own.state_widths().iter().sum() } else { 0 }
     }
 }
 
@@ -160,7 +155,7 @@ impl OperatorSpec {
     /// The sublayer that it serves as.
     pub fn half(&self) -> Half {
         match self {
-            Self::Attention(_) => Half::Mixer,
+            Self::Attention(_) | Self::Latent(_) | Self::DeltaNet(_) => Half::Mixer,
             Self::Mlp(_) | Self::Moe(_) => Half::Ffn,
         }
     }
@@ -169,6 +164,12 @@ impl OperatorSpec {
     pub fn projections(&self) -> Vec<&ProjectionSpec> {
         match self {
             Self::Attention(attention) => vec![&attention.qkv, &attention.out],
+            Self::Latent(own) => [&own.down]
+                .into_iter()
+                .chain(own.query_up.iter().map(|up| &up.1))
+                .chain([&own.kv_up, &own.out])
+                .collect(),
+            Self::DeltaNet(own) => vec![&own.input, &own.out],
             Self::Mlp(mlp) => vec![&mlp.gate_up, &mlp.down],
             Self::Moe(moe) => {
                 let mlps = moe.shared.iter().map(|shared| &shared.mlp).chain([&moe.experts]);
@@ -180,7 +181,9 @@ impl OperatorSpec {
     /// The width of its input and of its output.
     pub fn hidden_size(&self) -> u64 {
         match self {
-            Self::Attention(attention) => attention.qkv.inputs,
+            Self::Attention(AttentionSpec { out, .. })
+            | Self::Latent(LatentSpec { out, .. })
+            | Self::DeltaNet(DeltaNetSpec { out, .. }) => out.outputs,
             Self::Mlp(mlp) | Self::Moe(MoeSpec { experts: mlp, .. }) => mlp.gate_up.inputs,
         }
     }
@@ -211,6 +214,11 @@ impl AttentionSpec {
     /// The width of all keys of a token, and of all its values.
     pub(in crate::model) fn kv_width(&self) -> u64 {
         self.kv_heads * self.head_dim
+    }
+
+    /// The width of all three.
+    pub(in crate::model) fn qkv_width(&self) -> u64 {
+        self.query_width() + 2 * self.kv_width()
     }
 }
 

@@ -3,12 +3,15 @@
 //! Every block has a spec of its own, so a model may mix kinds of blocks.
 
 mod block;
+mod mixers;
+mod norm;
 mod projection;
 
 pub use block::{
-    AttentionSpec, BlockSpec, Half, MlpSpec, MoeSpec, NormKind, NormSpec, OperatorSpec, SharedSpec, SigmoidSpec,
-    SublayerSpec,
+    AttentionSpec, BlockSpec, Half, MlpSpec, MoeSpec, OperatorSpec, SharedSpec, SigmoidSpec, SublayerSpec,
 };
+pub use mixers::{DeltaNetSpec, LatentSpec};
+pub use norm::{NormKind, NormSpec};
 pub use projection::{Layer, LayerNames, ProjectionKind, ProjectionSpec, bias_name};
 
 /// A decoder-only language model.
@@ -59,6 +62,17 @@ pub struct EmbeddingSpec {
     /// Multiplies each token's row.
     pub(super) scale: f32,
     pub(super) positions: Option<LearnedPositions>,
+    pub(super) projection: Option<TableProjection>,
+}
+
+/// A linear layer between a narrow token table and the residual stream, as in OPT-350M.
+#[derive(Clone, Debug)]
+pub(super) struct TableProjection {
+    pub name: String,
+    /// The width of the table.
+    pub width: u64,
+    /// Whether it leads from the table to the stream.
+    pub widens: bool,
 }
 
 /// A table of position embeddings, which older models have in place of RoPE.
@@ -79,6 +93,7 @@ pub struct HeadSpec {
     pub norm: NormSpec,
     /// The bound of the logits' tanh soft cap, or 0 for none.
     pub(super) soft_cap: f32,
+    pub(super) projection: Option<TableProjection>,
 }
 
 /// The frequencies of rotary position embedding.
@@ -140,6 +155,16 @@ impl Spec {
     /// Whether the LM head is the token table.
     pub fn is_tied(&self) -> bool {
         self.embedding.name == self.head.name
+    }
+
+    /// Whether the two are also one matrix on the device.
+    pub(super) fn shares_table(&self) -> bool {
+        self.is_tied() && self.head.projection.is_none()
+    }
+
+    /// Whether any block has a recurrent state, which no page of the KV cache holds.
+    pub fn has_state(&self) -> bool {
+        self.blocks.iter().any(|block| block.state_width() > 0)
     }
 
     /// Whether any block is a mixture of experts.

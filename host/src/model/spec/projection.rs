@@ -5,9 +5,15 @@ use std::ops::Range;
 /// What a projection does in its block. A block has at most one of each kind.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum ProjectionKind {
-    /// Attention's queries, keys and values.
+    /// Attention's queries, keys and values, or their latents.
     Qkv,
-    /// Attention's output.
+    /// Latent attention's queries, from their latent.
+    QueryUp,
+    /// Its keys and values, from theirs.
+    KvUp,
+    /// The queries, keys, values and output gate of a gated DeltaNet.
+    DeltaIn,
+    /// A mixer's output.
     AttentionOut,
     /// An MLP's gate and up projections, or its up projection alone.
     GateUp,
