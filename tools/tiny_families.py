@@ -60,6 +60,17 @@ MROPE |= {"mrope_section": [2, 1, 1], "mrope_interleaved": True}
 LATENT: dict[str, Any] = SIZES | {"intermediate_size": 128, "moe_intermediate_size": 64, "num_key_value_heads": 4}
 LATENT |= {"n_routed_experts": 6, "num_experts_per_tok": 2, "n_group": 3, "topk_group": 2, "first_k_dense_replace": 1}
 LATENT |= {"q_lora_rank": 64, "kv_lora_rank": 64, "qk_nope_head_dim": 24, "qk_rope_head_dim": 8, "v_head_dim": 16}
+GEMMA4: dict[str, Any] = LLAMA | {"sliding_window": 37, "global_head_dim": 64, "hidden_size_per_layer_input": 0}
+GEMMA4 |= {"layer_types": ["sliding_attention", "full_attention"], "final_logit_softcapping": 30.0}
+GEMMA4_SMALL = GEMMA4 | {"num_hidden_layers": 5, "num_kv_shared_layers": 3, "use_double_wide_mlp": True}
+GEMMA4_SMALL |= {"layer_types": [*GEMMA4["layer_types"], "sliding_attention", *GEMMA4["layer_types"]]}
+GEMMA4_SMALL |= {"hidden_size_per_layer_input": 16, "vocab_size_per_layer_input": TOKENS["vocab_size"]}
+GEMMA4_LARGE = GEMMA4 | {"attention_k_eq_v": True, "num_global_key_value_heads": 1}
+GEMMA4_LARGE |= {"use_bidirectional_attention": "vision"}
+GEMMA4_VISION = {"hidden_size": 16, "intermediate_size": 16, "num_hidden_layers": 1, "num_attention_heads": 1}
+GEMMA4_VISION |= {"num_key_value_heads": 1, "head_dim": 16, "patch_size": 4, "position_embedding_size": 4}
+GEMMA4_AUDIO: dict[str, Any] = {"hidden_size": 16, "num_hidden_layers": 1, "num_attention_heads": 1}
+GEMMA4_AUDIO |= {"subsampling_conv_channels": [4, 4], "output_proj_dims": 16}
 
 # Each as transformers 4 writes it, which is kept as config-4.json beside what version 5 makes of it.
 CONFIGS: dict[str, tuple[str, dict[str, Any]]] = {
@@ -152,6 +163,16 @@ CONFIGS: dict[str, tuple[str, dict[str, Any]]] = {
         LATENT | {"q_lora_rank": None, "kv_lora_rank": 512, "qk_nope_head_dim": 128, "qk_rope_head_dim": 64}
         | {"v_head_dim": 128, "num_attention_heads": 2, "num_key_value_heads": 2, "rope_interleave": False},
     ),
+    "gemma4-with-towers": (
+        "gemma4",
+        {"text_config": GEMMA4_SMALL | TOKENS | {"pad_token_id": 0}}
+        | {"vision_config": GEMMA4_VISION, "audio_config": GEMMA4_AUDIO},
+    ),
+    "gemma4-wide": ("gemma4_text", GEMMA4_LARGE | {"num_attention_heads": 2, "global_head_dim": 512}),
+    "gemma4-moe": (
+        "gemma4_text",
+        GEMMA4_LARGE | {"enable_moe_block": True, "num_experts": 5, "top_k_experts": 2, "moe_intermediate_size": 64},
+    ),
 }
 
 
@@ -167,7 +188,7 @@ def randomize(model: Any, kind: str) -> None:
     """With values that bf16 holds, and large enough that every part of the model matters."""
     is_tied = model.get_input_embeddings().weight is model.get_output_embeddings().weight
     for name, weight in model.named_parameters():
-        is_gain = weight.ndim == 1 and name.endswith("weight") and not kind.startswith("gemma")
+        is_gain = weight.ndim == 1 and name.endswith(("weight", "scale")) and not kind.startswith(("gemma2", "gemma3"))
         # These families store a gain less 1, but for that of a DeltaNet's output.
         is_gain &= not kind.startswith(("qwen3_next", "qwen3_5")) or "linear_attn" in name
         inputs = weight.shape[0] if kind == "gpt2" and ".c_" in name else weight.shape[-1]
@@ -177,7 +198,17 @@ def randomize(model: Any, kind: str) -> None:
             spread = 1
         # Slow decays let a state hold many tokens.
         mean = -2 if name.endswith("A_log") else is_gain
-        weight.data = (mean + spread * torch.randn_like(weight)).bfloat16().float()
+        values = mean + spread * torch.randn_like(weight)
+        # Gemma 4 does not scale its scores, and its router divides by the root of the width.
+        if kind.startswith("gemma4") and name.endswith(("q_norm.weight", "router.scale")):
+            values *= inputs ** (0.5 if "router" in name else -0.5)
+        # Its blocks have three norms after their sublayers, whose rounding would compound.
+        if kind.startswith("gemma4") and ".post_" in name:
+            values *= 0.4
+        weight.data = values.bfloat16().float()
+    for name, buffer in model.named_buffers():
+        if name.endswith("layer_scalar"):
+            buffer.uniform_(0.5, 1).copy_(buffer.bfloat16())
     for bias in selection_biases(model):
         bias.copy_(0.1 * torch.randn_like(bias))
 
@@ -190,6 +221,9 @@ def lead(keys: torch.Tensor, chosen: int) -> torch.Tensor:
 
 def router_margin(router: Any, inputs: torch.Tensor) -> torch.Tensor:
     """For each token, about how far its logits are from choosing other experts."""
+    if hasattr(router, "per_expert_scale"):
+        logits = router.proj(router.norm(inputs) * router.scale * router.scalar_root_size)
+        return lead(logits, router.config.top_k_experts)
     logits = inputs.flatten(0, -2) @ router.weight.T
     if not hasattr(router, "e_score_correction_bias"):
         return lead(logits, router.top_k)

@@ -474,6 +474,11 @@ impl Cases {
             negate: false,
         });
         self.add(label(), Work::Bytes(4 * count), |a| Fill { out: layer(a, F32), value: 1.0 });
+        self.add(label(), Work::Bytes(10 * count), |a| ScaleAndAdd {
+            factor: a.matrix(F32, 1, 1),
+            addend: layer(a, Bf16),
+            out: layer(a, F32),
+        });
         self.add(label(), Work::Bytes(8 * count), |a| ScaleColumns {
             source: layer(a, F32),
             minus: Matrix::ABSENT,

@@ -70,7 +70,7 @@ impl Cases {
     }
 
     pub fn latent_attention(&mut self, tokens: u64) {
-        let (heads, head_dim) = (128, AttentionDecode::MAX_LATENT_DIM);
+        let (heads, head_dim) = (128, AttentionDecode::MAX_HEAD_DIM);
         self.add(format!("{tokens} x {heads} parts of 128"), Work::Bytes(4 * tokens * 128 * 128), |a| CopyHeads {
             source: a.matrix(Bf16, tokens, 127 * 256 + 128),
             out: a.matrix(Bf16, tokens, 127 * 192 + 128),

@@ -23,9 +23,10 @@ fn more_effort_gives_a_better_model_on_text_that_it_never_saw() {
         sandbox.succeed("verify tiny-2of4");
         sandbox.json("eval tiny-2of4 --text text.jsonl --seq-len 128 --windows 200 --reference tiny")
     });
-    for (key, sign) in [("perplexity", 1.0), ("kl_divergence", 1.0), ("top1_agreement", -1.0)] {
-        let [max, balanced, fast] = [&max, &balanced, &fast].map(|score| sign * number(&score[key]));
-        assert!(max < balanced && balanced < fast, "{key}: {max} {balanced} {fast}");
+    // The stories have many words that are equally likely, so the agreement on the likeliest one is mostly chance.
+    for (key, share) in [("perplexity", 1.0), ("kl_divergence", 0.6)] {
+        let [max, balanced, fast] = [&max, &balanced, &fast].map(|score| number(&score[key]));
+        assert!(max < balanced && balanced < share * fast, "{key}: {max} {balanced} {fast}");
     }
 }
 

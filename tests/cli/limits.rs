@@ -54,7 +54,8 @@ fn no_value_in_a_config_causes_a_panic() {
         rope_parameters first_k_dense_replace moe_intermediate_size";
     let keys: Vec<&str> = original.as_object().unwrap().keys().map(String::as_str).chain(more.split(' ')).collect();
     let families = "llama mistral qwen2 qwen3 phi3 gemma2 gemma3 gemma3_text gpt2 gpt_neox opt mixtral qwen3_moe \
-        ministral ministral3 mistral3 smollm3 granite olmo2 olmo3 glm4 qwen2_moe glm4_moe granitemoe";
+        ministral ministral3 mistral3 smollm3 granite olmo2 olmo3 glm4 qwen2_moe glm4_moe granitemoe \
+        qwen3_next qwen3_5 qwen3_5_moe deepseek_v3 gemma4 gemma4_text";
     let values = json!([null, 0, 1, 2, 3, 64, -1, 0.5, 1e300, 16_777_216, u64::MAX, true, "", [], {}, {"type": "yarn"}, ["sliding_attention"]]);
     let (mut rng, mut accepted) = (fastrand::Rng::with_seed(6), 0);
     for _ in 0..1200 {

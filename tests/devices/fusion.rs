@@ -16,6 +16,9 @@ pub fn add_to(suite: &mut Suite) {
     suite.add("fusion::a_recording_has_the_bits_of_its_operations", move |engine| {
         (0..cases).for_each(|seed| check(engine, seed, Plan::step));
     });
+    suite.add("fusion::one_tokens_routing_has_the_bits_of_its_operations", move |engine| {
+        (0..cases).for_each(|seed| check(engine, seed, Plan::routing));
+    });
     if suite.target.is_gpu() {
         suite.add("fusion::a_gemm_with_an_activation_has_the_bits_of_both", |engine| {
             (0..12).for_each(|seed| check(engine, seed, Plan::gated_gemm));
@@ -71,6 +74,16 @@ impl Plan {
         if self.rng.bool() {
             ops.push(AddBias { bias: self.matrix(F32, 1, qkv.cols), out: qkv }.into());
         }
+        if self.rng.u32(..3) == 0 {
+            for heads in [0..2 * head, 2 * head..3 * head] {
+                let ([input, bias, normalized, scales], out) = ([Matrix::ABSENT; 4], qkv.cols_in(heads));
+                let gain = self.matrix(F32, 1, head);
+                ops.push(
+                    Norm { input, gain, bias, out, normalized, scales, epsilon: 1e-5, offset: 1.0, centers: false }
+                        .into(),
+                );
+            }
+        }
         let turned = self.pick(&[head, head, head / 2]);
         let (angles, cache) = (self.matrix(F32, CAPACITY, turned), self.matrix(Bf16, tokens * CAPACITY, 2 * head));
         ops.push(
@@ -86,6 +99,37 @@ impl Plan {
             ops.extend(self.layer(residual, residual));
         }
         ops
+    }
+
+    /// The way of a token to its experts. Two tokens, or as many choices as experts, are near misses.
+    fn routing(&mut self) -> Vec<Op> {
+        let (tokens, experts, width) = (self.pick(&[1, 1, 1, 2]), self.pick(&[4, 9, 128, 512]), self.pick(&[20, 4000]));
+        let (top_k, shared, is_sigmoid) = (self.pick(&[1, 4, 10]).min(experts), self.rng.u64(..2), self.rng.bool());
+        let (normalizes, slots, gates) = (self.rng.bool(), tokens * (top_k + shared), shared * self.rng.u64(..2));
+        let router = Router { experts: experts as u32, top_k: top_k as u32, is_sigmoid, normalizes, scale: 2.5 };
+        let (logits, groups) = (self.matrix(F32, tokens, experts + gates), Matrix::ABSENT);
+        let bias = if is_sigmoid { self.matrix(F32, 1, experts) } else { Matrix::ABSENT };
+        let mut gapless = |dtype, rows, cols| self.matrix(dtype, 1, rows * cols).reused(dtype, rows, cols);
+        let [choices, weights, places] = [U32, F32, U32].map(|dtype| gapless(dtype, tokens, top_k + shared));
+        let sort = SortSlots {
+            choices,
+            weights,
+            slots: places,
+            tokens: gapless(U32, slots, 1),
+            sorted_weights: gapless(F32, slots, 1),
+            runs: gapless(U32, slots.min(experts + shared), 2),
+            experts: (experts + shared) as u32,
+        };
+        let (table, out) = (self.matrix(Bf16, tokens, width), self.matrix(Bf16, tokens * top_k, width));
+        // Ties, and keys that no expert may be chosen by.
+        let odd = Fill { out: logits.cols_in(1..experts / 2 + 1), value: self.pick(&[9.0, -9.0, f32::INFINITY]) };
+        let picks = sort.tokens.top(out.rows);
+        vec![
+            odd.into(),
+            Route { logits, bias, groups, choices, weights, router, top_groups: 1 }.into(),
+            sort.into(),
+            GatherRows { table, picks, weights: Matrix::ABSENT, out, scale: 1.0, accumulate: false }.into(),
+        ]
     }
 
     /// An MLP's first GEMM, with so many tiles that each cluster takes several. The last width is a near miss.

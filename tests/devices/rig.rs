@@ -49,7 +49,7 @@ impl Rig {
             gradients,
             fp8: Fp8Gradients::new(arena, spec, TOKENS),
             loss: Loss::new(arena, spec, TOKENS, LossOptions { has_teacher: false, has_gradients: true }),
-            residual: arena.matrix(DType::F32, TOKENS, spec.hidden_size),
+            residual: arena.matrix(DType::F32, TOKENS, spec.stream_width),
             d_table: arena.matrix(DType::F32, spec.vocab_size, spec.hidden_size),
             sampler: BatchSampler::new(arena, spec, 3, WINDOW),
             decoder: Decoder::new(arena, spec, shape, KernelPolicy::LowLatency),
@@ -87,7 +87,7 @@ impl Rig {
             all.extend(blocks[index].tensors().into_iter().filter(|(_, own)| own.gradient.is_present()).map(fetched));
             Ok(())
         })?;
-        embedder.backward(engine, &self.tokens, self.gradients.residual, self.d_table)?;
+        embedder.backward(engine, &self.tokens, self.gradients.of_hidden(TOKENS)[0], self.d_table)?;
         all.insert(spec.embedding.name.clone(), (embedder.table, get(engine, self.d_table)));
         Ok(all)
     }

@@ -32,7 +32,7 @@ pub fn verify(model: &Path, sparsity: Option<Sparsity>, observer: &dyn Observer)
     let verification = evaluation::verify(&checkpoint, sparsity, |tensor| match &report {
         Some(report) if report.plan.layers_left_dense.contains(&tensor.name) => false,
         Some(report) => tensor.is_block_linear() || report.layers.iter().any(|layer| layer.name == tensor.name),
-        None => (tensor.is_block_linear() && !checkpoint.is_in_draft_block(tensor)) || tensor.pattern.is_some(),
+        None => (tensor.is_block_linear() && !checkpoint.is_unused(tensor)) || tensor.pattern.is_some(),
     });
     if verification.layers == 0 {
         return Err(Error::Model(format!(

@@ -71,9 +71,9 @@ impl<'a> Evaluator<'a> {
         size: TextSize,
     ) -> Self {
         let (batch, specs) = (size.batch(device), Vec::from_iter([spec].into_iter().chain(reference)));
-        let round = ((RESIDUAL_BYTES / 4 / spec.hidden_size / batch).max(1) * batch).min(size.tokens);
+        let round = ((RESIDUAL_BYTES / 4 / spec.stream_width / batch).max(1) * batch).min(size.tokens);
         let transfer = Transfer::new(arena);
-        let residuals: Vec<_> = specs.iter().map(|_| arena.matrix(DType::F32, round, spec.hidden_size)).collect();
+        let residuals: Vec<_> = specs.iter().map(|_| arena.matrix(DType::F32, round, spec.stream_width)).collect();
         let body = |(&spec, residual): (&&'a Spec, Matrix)| {
             let embedder = arena.phase(|arena| Embedder::new(arena, spec, round));
             arena.phase(|arena| Body {

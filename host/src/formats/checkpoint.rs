@@ -231,13 +231,17 @@ impl Checkpoint {
             .then(|| format!("the adapter in {folder} is left out; to include it, merge it first {MERGE_REMEDY}"))
     }
 
-    /// Whether a tensor belongs to a block for multi-token prediction, which drafts for speculative decoding and is
-    /// not part of the model's own forward pass.
-    pub fn is_in_draft_block(&self, tensor: &Tensor) -> bool {
-        let count = |key| self.config.as_ref()?.get(key)?.as_u64();
-        let first_extra = count("num_hidden_layers").filter(|_| count("num_nextn_predict_layers") > Some(0));
+    /// Whether the model's own forward pass leaves a tensor of a block out. It is then in a block for multi-token prediction,
+    /// which drafts for speculative decoding, or it is for the keys and values of a block that reads another's.
+    pub fn is_unused(&self, tensor: &Tensor) -> bool {
+        let config = self.config.as_ref().map(|all| all.get("text_config").and_then(Value::as_object).unwrap_or(all));
+        let count = |key| config.and_then(|config| config.get(key)?.as_u64()).unwrap_or(0);
+        let is_from = |first| tensor.block_index().is_some_and(|own| own >= first);
+        let (blocks, sharing) = (count("num_hidden_layers"), count("num_kv_shared_layers"));
+        let makes_kv = [".k_proj.", ".v_proj."].iter().any(|layer| tensor.name.contains(layer));
         tensor.name.starts_with("mtp.")
-            || tensor.block_index().zip(first_extra).is_some_and(|(own, first)| own >= first)
+            || count("num_nextn_predict_layers") > 0 && is_from(blocks)
+            || sharing > 0 && makes_kv && is_from(blocks.saturating_sub(sharing))
     }
 
     /// Every file that it is read from, or that a copy of it takes along.

@@ -138,19 +138,22 @@ impl Tensor {
     }
 
     /// Whether it is the weight of a linear layer in a numbered block of a language model. A router is not: it is
-    /// tiny, and a small change in it sends tokens to other experts. Nor are the layers of a DeltaNet's gates.
+    /// tiny, and a small change in it sends tokens to other experts. Nor are the layers of a DeltaNet's gates, or those
+    /// of Gemma 4's per-layer inputs.
     pub fn is_block_linear(&self) -> bool {
         let words: Vec<&str> = self.name.split('.').collect();
         let is_linear = match words[..] {
             _ if words.iter().any(|word| ["router", "gating", "gating_network"].contains(word)) => false,
             [.., "gate", "wg", "weight"] | [.., "in_proj_a" | "in_proj_b" | "in_proj_ba", "weight"] => false,
+            [.., "per_layer_projection", "weight"] => false,
             [.., layer, "weight"] => {
                 !layer.ends_with("gate") && !["norm", "embed", "attention_bias"].iter().any(|own| layer.contains(own))
             }
             _ => self.is_stack_of_experts(),
         };
-        let sees_images = words.iter().any(|word| word.starts_with("vision_") || *word == "visual");
-        self.is_weight_matrix() && self.block_index().is_some() && is_linear && !sees_images
+        let is_in_tower =
+            words.iter().any(|word| word.starts_with("vision_") || ["visual", "audio_tower"].contains(word));
+        self.is_weight_matrix() && self.block_index().is_some() && is_linear && !is_in_tower
     }
 
     /// Whether it looks like a stack of experts in a layout that is not known, so that its inputs' axis is not either.

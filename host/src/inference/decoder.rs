@@ -149,16 +149,20 @@ impl Decoder {
         let (tokens, own_pages) = (sequences - 1 + chunk_tokens.max(1), seq_len.div_ceil(PAGE as u64));
         let widths = || spec.blocks.iter().map(|block| block.kv_cache_width());
         let (has_chunks, widest) = (chunk_tokens > 0, widths().max().unwrap_or(0));
+        let caches = Vec::from_iter(widths().map(|width| arena.matrix(DType::Bf16, pages * PAGE as u64, width)));
         Self {
             shape,
             policy,
             rope: RopeTables::new(arena, spec, seq_len),
             activations: Activations::new(arena, spec, tokens),
-            kv_cache: widths().map(|width| arena.matrix(DType::Bf16, pages * PAGE as u64, width)).collect(),
+            kv_cache: (0..)
+                .zip(&spec.blocks)
+                .map(|(index, block)| caches[block.kv_lender().unwrap_or(index)])
+                .collect(),
             states: spec.blocks.iter().map(|block| arena.matrix(DType::F32, sequences, block.state_width())).collect(),
             gathered: arena.optional(has_chunks && own_pages > 1, DType::Bf16, own_pages * PAGE as u64, widest),
-            residual: arena.matrix(DType::F32, tokens, spec.hidden_size),
-            last: arena.optional(has_chunks, DType::F32, sequences, spec.hidden_size),
+            residual: arena.matrix(DType::F32, tokens, spec.stream_width),
+            last: arena.optional(has_chunks, DType::F32, sequences, spec.stream_width),
             normed: arena.matrix(DType::Bf16, sequences, spec.hidden_size),
             logits: Head::plan_logits(arena, spec, DType::F32, sequences),
             inputs: arena.matrix(DType::U32, 4 * tokens + (4 + own_pages) * sequences, 1),

@@ -107,14 +107,14 @@ impl Runner<'_, '_> {
     fn judge(&mut self, stage: StageInfo, draft: &Checkpoint) -> Result<bool> {
         let Self { engine, selection, text, guard, journal: &mut Journal { observer, .. }, .. } = *self;
         // The host verifies while the device scores.
-        let (verification, scores) = std::thread::scope(|scope| {
-            let verifier = scope.spawn(|| verify(draft, selection.sparsity, |tensor| selection.contains(&tensor.name)));
+        let mut problems = Vec::new();
+        let scores = rayon::in_place_scope(|scope| {
+            scope.spawn(|_| problems = verify(draft, selection.sparsity, |own| selection.contains(&own.name)).problems);
             let scores = guard.map(|guard| guard.score(engine, draft, &text.held_out, observer));
-            scores.iter().for_each(|_| self.journal.lap("score"));
-            (verifier.join().unwrap_or_else(|panic| std::panic::resume_unwind(panic)), scores)
+            scores.inspect(|_| self.journal.lap("score"))
         });
         self.journal.lap("verify");
-        let Some(problem) = verification.problems.first() else {
+        let Some(problem) = problems.first() else {
             return scores.map_or(Ok(true), |scores| Ok(Guard::approves(stage, &scores?, self.journal)));
         };
         let fault = format!("{} {}", problem.tensor, problem.message);

@@ -1,14 +1,14 @@
 //! Causal attention, forward and backward: the QKV projection, QK norms, RoPE, the KV cache and the output projection.
 
 use tb_kernels::Activation;
-use tb_kernels::ops::{self, Activate, ActivateBackward, AttentionBackward, InterleavedRope};
+use tb_kernels::ops::{self, Activate, ActivateBackward, AttentionBackward, Convert, InterleavedRope, ScaleAndAdd};
 
 use super::head_parts::{copy_parts, parts};
 use super::norm::{Norm, NormGradients, NormStats};
 use super::parameter::Placer;
 use super::pass::{BatchShape, Gradients, Pass};
 use super::projection::Projection;
-use super::spec::{AttentionSpec, Half};
+use super::spec::{AttentionSpec, Half, KvSource};
 use super::weight::KernelPolicy;
 use crate::device::{Arena, Engine, View};
 use crate::types::{DType, Matrix, Result};
@@ -18,8 +18,8 @@ pub(super) struct Attention {
     spec: AttentionSpec,
     pub qkv: Projection,
     pub out: Projection,
-    /// Those of the queries and of the keys, or none.
-    pub qk_norms: Vec<Norm>,
+    /// Those of the queries, the keys and the values, as far as it has any.
+    pub norms: Vec<Norm>,
 }
 
 /// The activations of one batch.
@@ -27,7 +27,7 @@ pub(super) struct AttentionBuffers {
     /// Optional: the QKV projection's output, if its heads are interleaved or have gates.
     interleaved: Matrix,
     qkv: Matrix,
-    qk_stats: [NormStats; 2],
+    stats: [NormStats; 3],
     /// The heads' outputs.
     context: Matrix,
     /// Optional: their gates, and their products with those.
@@ -50,12 +50,13 @@ pub(super) struct AttentionScratch {
 
 impl AttentionBuffers {
     pub fn new(arena: &mut Arena, spec: &AttentionSpec, BatchShape { tokens, for_backward }: BatchShape) -> Self {
-        let mut stats = |norm, width| NormStats::new(arena, for_backward, norm, tokens, width);
+        let widths = [spec.query_width(), spec.kv_width(), spec.kv_width()];
+        let stats = |part: usize| {
+            let planned = |norm| NormStats::new(arena, for_backward, norm, tokens, widths[part]);
+            spec.norms.get(part).map_or(NormStats::NONE, planned)
+        };
         Self {
-            qk_stats: match &spec.qk_norms {
-                Some([queries, keys]) => [stats(queries, spec.query_width()), stats(keys, spec.kv_width())],
-                None => [NormStats::NONE; 2],
-            },
+            stats: std::array::from_fn(stats),
             interleaved: arena.optional(spec.interleaves_heads || spec.is_gated, DType::Bf16, tokens, spec.qkv.outputs),
             qkv: arena.matrix(DType::Bf16, tokens, spec.qkv_width()),
             context: arena.matrix(DType::Bf16, tokens, spec.query_width()),
@@ -90,7 +91,7 @@ impl Attention {
             spec: spec.clone(),
             qkv: Projection::new(placer, &spec.qkv),
             out: Projection::new(placer, &spec.out),
-            qk_norms: spec.qk_norms.iter().flatten().map(|norm| Norm::new(placer, norm)).collect(),
+            norms: spec.norms.iter().map(|norm| Norm::new(placer, norm)).collect(),
         }
     }
 
@@ -103,25 +104,42 @@ impl Attention {
     pub fn attend(&self, pass: &Pass, normed: Matrix) -> Result<Matrix> {
         let (engine, buffers) = (pass.engine, self.buffers(pass, normed.rows));
         let projected = if buffers.interleaved.is_present() { buffers.interleaved } else { buffers.qkv };
-        self.qkv.forward(pass, &normed.into(), projected)?;
+        self.qkv.forward(pass, &normed.into(), projected.cols_in(0..self.spec.qkv.outputs))?;
         self.rearrange(engine, [buffers.interleaved, buffers.qkv, buffers.gates], false)?;
         let op = self.attention_op(pass, &buffers);
-        for ((norm, stats), heads) in self.qk_norms.iter().zip(buffers.qk_stats).zip([op.queries, op.keys]) {
+        let copy = |source, out| engine.run(Convert { source, out, reverse: false });
+        let mut new_kv = self.keys_and_values(buffers.qkv);
+        match &self.spec.kv_source {
+            KvSource::Layers => {}
+            KvSource::KeyLayer => copy(op.keys, op.values)?,
+            KvSource::Block { cols, .. } => {
+                // Single tokens read them from the cache alone.
+                if pass.kv_cache.is_none_or(|cache| !cache.chunks.is_empty()) {
+                    copy(pass.carried.cols_in(cols.clone()), new_kv)?;
+                }
+                new_kv = Matrix::ABSENT;
+            }
+        }
+        for ((norm, stats), heads) in self.norms.iter().zip(buffers.stats).zip(self.split_qkv(buffers.qkv)) {
             norm.forward(engine, Matrix::ABSENT, heads, stats)?;
         }
         self.rotate(pass, buffers.qkv, false)?;
         match pass.kv_cache {
             None => pass.prefixes.map_or_else(|| engine.run(op), |prefixes| prefixes.attend(engine, op))?,
-            Some(cache) => {
-                let both = buffers.qkv.cols_in(op.queries.cols..buffers.qkv.cols);
-                cache.attend(engine, op, both, pass.policy == KernelPolicy::LowLatency)?
-            }
+            Some(cache) => cache.attend(engine, op, new_kv, pass.policy == KernelPolicy::LowLatency)?,
         }
         if !self.spec.is_gated {
             return Ok(buffers.context);
         }
         let AttentionBuffers { gates: gate, context: up, gated: out, .. } = buffers;
         engine.run(Activate { gate, up, out, function: Activation::Sigmoid }).map(|()| out)
+    }
+
+    /// After [`Self::attend`], leaves its keys and values in the residual stream, if later blocks read them.
+    pub fn lend_kv(&self, pass: &Pass) -> Result<()> {
+        let Some(cols) = self.spec.lends_kv.clone() else { return Ok(()) };
+        let source = self.keys_and_values(self.buffers(pass, pass.carried.rows).qkv);
+        pass.engine.run(Convert { source, out: pass.carried.cols_in(cols), reverse: false })
     }
 
     /// From the gradient of the output projection's result, computes that of `normed` and those of all weights.
@@ -164,15 +182,24 @@ impl Attention {
             sliding_window,
             cap,
         })?;
+        let add = |addend, out| engine.run(ScaleAndAdd { factor: Matrix::ABSENT, addend, out });
+        let (d_kv, d_carried) = (self.keys_and_values(scratch.d_qkv), gradients.of_carried(normed.rows));
+        if let KvSource::Block { cols, .. } = &self.spec.kv_source {
+            add(d_kv, d_carried.cols_in(cols.clone()))?;
+        }
+        self.spec.lends_kv.iter().try_for_each(|cols| add(d_carried.cols_in(cols.clone()), d_kv))?;
         self.rotate(pass, scratch.d_qkv, true)?;
-        for ((norm, stats), rounded) in self.qk_norms.iter().zip(buffers.qk_stats).zip([d_queries, d_keys]) {
+        for ((norm, stats), rounded) in self.norms.iter().zip(buffers.stats).zip([d_queries, d_keys, d_values]) {
             let in_place = NormGradients { d_out: Matrix::ABSENT, d_input: Matrix::ABSENT, rounded };
             norm.backward(engine, gradients, stats, in_place)?;
+        }
+        if self.spec.kv_source == KvSource::KeyLayer {
+            add(d_values, d_keys)?;
         }
 
         self.rearrange(engine, [scratch.d_interleaved, scratch.d_qkv, scratch.d_gates], true)?;
         let d_projected = if scratch.d_interleaved.is_present() { scratch.d_interleaved } else { scratch.d_qkv };
-        self.qkv.backward(engine, gradients, normed, &d_projected.into(), d_normed)
+        self.qkv.backward(engine, gradients, normed, &d_projected.cols_in(0..self.spec.qkv.outputs).into(), d_normed)
     }
 
     /// Takes the queries, keys, values and gates out of a projection's interleaved output, or puts their gradients into that.
@@ -210,7 +237,9 @@ impl Attention {
             pass.rotate(InterleavedRope { heads, angles, positions, head_dim, inverse }, self.spec.interleaves_rope)
         };
         let [queries, keys, _] = self.split_qkv(qkv);
-        if for_queries.address != for_keys.address {
+        if matches!(self.spec.kv_source, KvSource::Block { .. }) {
+            rotate(queries, for_queries)
+        } else if for_queries.address != for_keys.address {
             rotate(queries, for_queries).and_then(|()| rotate(keys, for_keys))
         } else {
             rotate(qkv.cols_in(0..queries.cols + keys.cols), for_keys)
@@ -236,6 +265,10 @@ impl Attention {
             sliding_window: spec.sliding_window.unwrap_or(u32::MAX),
             cap: spec.soft_cap,
         }
+    }
+
+    fn keys_and_values(&self, qkv: Matrix) -> Matrix {
+        qkv.cols_in(self.spec.query_width()..qkv.cols)
     }
 
     /// The queries, keys and values.

@@ -43,9 +43,7 @@ impl<'a> Model<'a> {
 
         let (first, next) = (&spec.blocks[0].name, spec.block_name(spec.depth()));
         let mut beyond = blocks[0].tensors().into_iter().map(|(name, _)| name.replacen(first, &next, 1));
-        if let Some(surplus) =
-            beyond.find(|name| checkpoint.get(name).is_some_and(|own| !checkpoint.is_in_draft_block(own)))
-        {
+        if let Some(surplus) = beyond.find(|name| checkpoint.get(name).is_some_and(|own| !checkpoint.is_unused(own))) {
             return Err(Error::Model(format!(
                 "{surplus} is beyond the blocks that {folder}/config.json counts; is that this model's config?"
             )));

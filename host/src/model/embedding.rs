@@ -1,7 +1,8 @@
 //! From token ids to the residual stream, and the gradient of the token table.
 
-use tb_kernels::ops::{EmbedBackward, GatherRows};
+use tb_kernels::ops::{EmbedBackward, Fill, GatherRows};
 
+use super::per_layer_embedding::PerLayerEmbedder;
 use super::spec::{EmbeddingSpec, Spec};
 use super::table::TableSource;
 use super::transfer::Transfer;
@@ -18,6 +19,7 @@ pub struct Embedder {
     source: TableSource,
     /// Optional: the learned positions, f32.
     position_table: Matrix,
+    per_layer: Option<PerLayerEmbedder>,
     ids: Matrix,
     positions: Matrix,
     /// For the backward pass: the first row of the batch that has each token.
@@ -38,26 +40,33 @@ impl Embedder {
             table,
             source: TableSource::new(arena, &spec.embedding.name, spec.embedding.projection.as_ref(), table),
             position_table: learned.map_or(Matrix::ABSENT, |own| arena.matrix(DType::F32, own.rows, spec.hidden_size)),
+            per_layer: spec.embedding.per_layer.as_ref().map(|own| PerLayerEmbedder::new(arena, spec, own)),
             ids: arena.matrix(DType::U32, tokens, 1),
             positions: arena.optional(learned.is_some(), DType::U32, tokens, 1),
             first_rows: arena.matrix(DType::U32, table.rows, 1),
         }
     }
 
-    /// The token table and any table of positions, by their names.
+    /// Its tensors, by their names.
     pub(super) fn tensors(&self) -> impl Iterator<Item = (String, Matrix)> {
+        self.source.tensors().into_iter().chain(self.other_tensors())
+    }
+
+    /// All but the token table.
+    fn other_tensors(&self) -> impl Iterator<Item = (String, Matrix)> {
         let positions = self.spec.positions.as_ref().map(|own| (own.name.clone(), self.position_table));
-        self.source.tensors().into_iter().chain(positions)
+        positions.into_iter().chain(self.per_layer.iter().flat_map(PerLayerEmbedder::tensors))
     }
 
     /// Loads the tables.
     pub fn load(&self, engine: &Engine, transfer: Transfer, checkpoint: &Checkpoint) -> Result<()> {
         self.source.load(engine, transfer, checkpoint)?;
-        self.load_positions(engine, transfer, checkpoint)
+        self.load_others(engine, transfer, checkpoint)
     }
 
-    pub(super) fn load_positions(&self, engine: &Engine, transfer: Transfer, checkpoint: &Checkpoint) -> Result<()> {
-        self.spec.positions.iter().try_for_each(|own| transfer.load(engine, checkpoint, &own.name, self.position_table))
+    /// Loads all but the token table.
+    pub(super) fn load_others(&self, engine: &Engine, transfer: Transfer, checkpoint: &Checkpoint) -> Result<()> {
+        self.other_tensors().try_for_each(|(name, place)| transfer.load(engine, checkpoint, &name, place))
     }
 
     /// Starts a residual stream of whole sequences of this length.
@@ -71,10 +80,15 @@ impl Embedder {
     }
 
     /// Starts a residual stream from ids and positions that are on the device.
-    pub fn look_up(&self, engine: &Engine, ids: Matrix, positions: Matrix, out: Matrix) -> Result<()> {
+    pub fn look_up(&self, engine: &Engine, ids: Matrix, positions: Matrix, residual: Matrix) -> Result<()> {
+        let [out, carried] = [0..self.table.cols, self.table.cols..residual.cols].map(|cols| residual.cols_in(cols));
         let (table, scale) = (self.table, self.spec.scale);
         let tokens = GatherRows { table, picks: ids, weights: Matrix::ABSENT, out, scale, accumulate: false };
         engine.run(tokens)?;
+        if carried.cols > 0 {
+            engine.run(Fill { out: carried, value: 0.0 })?;
+        }
+        self.per_layer.iter().try_for_each(|own| own.look_up(engine, tokens, carried))?;
         let Some(learned) = &self.spec.positions else { return Ok(()) };
         let table = self.position_table.rows_in(learned.offset..learned.rows);
         engine.run(GatherRows { table, picks: positions, scale: 1.0, accumulate: true, ..tokens })

@@ -45,7 +45,7 @@ impl Head {
             source: TableSource::new(arena, &spec.head.name, spec.head.projection.as_ref(), weights),
             active: if is_dense { Weight::Dense(weights) } else { Weight::new(arena, format, rows, cols) },
             staging: arena.optional(!is_dense, DType::Bf16, 1, rows.min(STAGING_ROWS) * cols),
-            norm: Norm::with_gradients(arena, &spec.head.norm, spec.multipliers.logit_divisor.recip()),
+            norm: Norm::with_gradients(arena, &spec.head.norm),
             soft_cap: spec.head.soft_cap,
         }
     }
@@ -78,7 +78,7 @@ impl Head {
         normed: Matrix,
         logits: Matrix,
     ) -> Result<()> {
-        self.norm.forward(engine, residual, normed, NormStats::NONE)?;
+        self.norm.forward(engine, residual.cols_in(0..normed.cols), normed, NormStats::NONE)?;
         self.project(engine, policy, normed, logits)
     }
 

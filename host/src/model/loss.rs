@@ -124,7 +124,8 @@ impl Loss {
         let models = || [(student, self.student)].into_iter().chain(teacher);
         engine.run(Fill { out: self.results.top(tokens), value: 0.0 })?;
         for (model, buffers) in models() {
-            model.head.norm.forward(engine, model.residual, buffers.normed.top(tokens), buffers.stats.top(tokens))?;
+            let hidden = model.residual.cols_in(0..buffers.normed.cols);
+            model.head.norm.forward(engine, hidden, buffers.normed.top(tokens), buffers.stats.top(tokens))?;
         }
         if let Some((ids, seq_len)) = target.text {
             // A sequence's last token gets a target outside the vocabulary, which has no loss.
@@ -160,9 +161,9 @@ impl Loss {
             }
         }
         let Some(LossGradients { below, .. }) = gradients else { return Ok(()) };
-        let [d_out, d_input, rounded] = [below.normed, below.residual, below.rounded].map(|all| all.top(tokens));
-        engine.run(Fill { out: d_input, value: 0.0 })?;
-        let around = NormGradients { d_out, d_input, rounded };
+        engine.run(Fill { out: below.residual.top(tokens), value: 0.0 })?;
+        let [d_input, rounded] = below.of_hidden(tokens);
+        let around = NormGradients { d_out: below.normed.top(tokens), d_input, rounded };
         student.head.norm.backward(engine, below, self.student.stats.top(tokens), around)
     }
 

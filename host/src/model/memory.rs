@@ -7,6 +7,7 @@ use super::parameter::{Placement, Placer};
 use super::pass::{Activations, BatchShape, Gradients};
 use super::spec::{BlockSpec, ProjectionSpec, Spec, SublayerSpec};
 use super::sublayer::{NormBuffers, Sublayer};
+use super::tail::TailScratch;
 use super::weight::WeightFormat;
 use super::workspace::{BlockWorkspace, Workspace};
 use crate::device::{Arena, DeviceInfo};
@@ -112,13 +113,14 @@ impl Gradients {
         // Every norm and bias is as wide as some projection's input or output, or narrower.
         let widest = spec.projections().map(|projection| projection.inputs.max(projection.outputs)).max().unwrap_or(0);
         Self {
-            residual: arena.matrix(DType::F32, tokens, spec.hidden_size),
-            rounded: arena.matrix(DType::Bf16, tokens, spec.hidden_size),
+            residual: arena.matrix(DType::F32, tokens, spec.stream_width),
+            rounded: arena.matrix(DType::Bf16, tokens, spec.stream_width),
             normed: arena.matrix(DType::Bf16, tokens, spec.hidden_size),
             unnormed: arena.optional(has_post_norm, DType::Bf16, tokens, spec.hidden_size),
             parameters: BlockWorkspace::new(arena, spec, parameters),
             scratch: Workspace::new(arena, spec.sublayers(), |arena, own| {
-                Operator::plan_scratch(arena, &own.operator, tokens);
+                arena.phase(|arena| Operator::plan_scratch(arena, &own.operator, tokens));
+                own.tail.iter().for_each(|tail| _ = TailScratch::new(arena, tail, tokens));
             }),
             sums: ColumnSums::new(arena, tokens, widest),
             by_head: arena.matrix(DType::F32, 1, widest),

@@ -34,8 +34,12 @@ mod decoding_formats;
 mod delta_net;
 mod latent_attention;
 mod mlp;
+mod per_layer_embedding;
+mod tail;
 
 mod moe;
+
+mod mlp_beside_moe;
 
 mod operator;
 

@@ -20,9 +20,14 @@ pub(super) struct Moe {
     router: Parameter,
     /// Optional: one row. It only chooses experts, so it has no gradient.
     selection_bias: Matrix,
+    /// Optional: one row.
+    expert_scales: Matrix,
     pub experts: Mlp,
     shared: Option<Box<Mlp>>,
 }
+
+/// What the experts read and what the router reads, or the gradients of those. In most models they are one matrix.
+pub(super) type MoeInputs = [Matrix; 2];
 
 /// The activations of one batch. A slot is one token in one of its experts, and those of a shared expert come last.
 pub(super) struct MoeBuffers {
@@ -84,6 +89,7 @@ impl Moe {
             spec: spec.clone(),
             router: placer.matrix(spec.router_rows(), down.outputs),
             selection_bias: placer.values.optional(spec.sigmoid.is_some(), DType::F32, 1, down.experts),
+            expert_scales: placer.values.optional(spec.expert_scales.is_some(), DType::F32, 1, down.experts),
             experts: Mlp::new(placer, &spec.experts),
             shared: spec.shared.as_ref().map(|shared| Box::new(Mlp::new(placer, &shared.mlp))),
         }
@@ -98,9 +104,10 @@ impl Moe {
     pub fn router_tensors(&self) -> impl Iterator<Item = (String, Parameter)> {
         let (spec, experts) = (&self.spec, self.spec.experts.down.experts);
         let gate = spec.shared_gate().map(|name| (name.clone(), self.router.rows_in(experts..experts + 1)));
-        let bias = Parameter { value: self.selection_bias, gradient: Matrix::ABSENT };
-        let bias = spec.sigmoid.as_ref().map(|sigmoid| (sigmoid.selection_bias.clone(), bias));
-        [(spec.router.clone(), self.router.rows_in(0..experts))].into_iter().chain(gate).chain(bias)
+        let constant = |name: &String, value| (name.clone(), Parameter { value, gradient: Matrix::ABSENT });
+        let bias = spec.sigmoid.as_ref().map(|sigmoid| constant(&sigmoid.selection_bias, self.selection_bias));
+        let scales = spec.expert_scales.as_ref().map(|name| constant(name, self.expert_scales));
+        [(spec.router.clone(), self.router.rows_in(0..experts))].into_iter().chain(gate).chain(bias).chain(scales)
     }
 
     fn buffers(&self, pass: &Pass, tokens: u64) -> MoeBuffers {
@@ -108,11 +115,11 @@ impl Moe {
     }
 
     /// Routes the tokens, and gathers those of each expert.
-    pub fn dispatch(&self, pass: &Pass, normed: Matrix) -> Result<Inputs> {
+    pub fn dispatch(&self, pass: &Pass, [normed, for_router]: MoeInputs) -> Result<Inputs> {
         let (engine, buffers) = (pass.engine, self.buffers(pass, normed.rows));
         let Routing { logits, sorted, .. } = buffers.routing;
-        Weight::Dense(self.router.value).apply(engine, pass.policy, normed, logits, false, Matrix::ABSENT)?;
-        buffers.routing.forward(engine, self.selection_bias)?;
+        Weight::Dense(self.router.value).apply(engine, pass.policy, for_router, logits, false, Matrix::ABSENT)?;
+        buffers.routing.forward(engine, self.selection_bias, self.expert_scales)?;
         engine.run(gather(normed, buffers.split(sorted.tokens)[0], buffers.dispatched))?;
         Ok(Inputs { all: buffers.dispatched, runs: sorted.runs })
     }
@@ -124,8 +131,8 @@ impl Moe {
     }
 
     /// Computes the inputs of all down projections, and gives those of the routed experts.
-    pub fn activate(&self, pass: &Pass, normed: Matrix) -> Result<Inputs> {
-        let dispatched = self.dispatch(pass, normed)?;
+    pub fn activate(&self, pass: &Pass, inputs @ [normed, _]: MoeInputs) -> Result<Inputs> {
+        let dispatched = self.dispatch(pass, inputs)?;
         self.activate_shared(pass, normed)?;
         self.experts.activate(pass, dispatched, self.buffers(pass, normed.rows).experts)
     }
@@ -146,14 +153,14 @@ impl Moe {
         })
     }
 
-    /// From the gradient of the combined output, computes that of `normed` and those of all weights.
+    /// From the gradient of the combined output, computes those of the inputs and of all weights.
     pub fn backward(
         &self,
         pass: &Pass,
         gradients: &Gradients,
-        normed: Matrix,
+        [normed, for_router]: MoeInputs,
         d_out: Matrix,
-        d_normed: Matrix,
+        [d_normed, d_for_router]: MoeInputs,
     ) -> Result<()> {
         let (engine, buffers) = (pass.engine, self.buffers(pass, normed.rows));
         let scratch = gradients.scratch.lay_out(|arena| MoeScratch::new(arena, &self.spec, normed.rows));
@@ -167,9 +174,10 @@ impl Moe {
             mlp.backward(pass, gradients, MlpTape { input: normed, buffers, scratch }, d_shared.into(), d_shared)?;
         }
 
-        engine.run(gemm(self.router.gradient, Epilogue::Assign, scratch.d_logits.transposed(), normed))?;
-        engine.run(gemm(d_normed, Epilogue::Assign, scratch.d_logits, self.router.value))?;
-        engine.run(GatherRows { accumulate: true, ..gather(scratch.d_slots, buffers.routing.sorted.slots, d_normed) })
+        engine.run(gemm(self.router.gradient, Epilogue::Assign, scratch.d_logits.transposed(), for_router))?;
+        engine.run(gemm(d_for_router, Epilogue::Assign, scratch.d_logits, self.router.value))?;
+        let accumulate = d_normed.address == d_for_router.address;
+        engine.run(GatherRows { accumulate, ..gather(scratch.d_slots, buffers.routing.sorted.slots, d_normed) })
     }
 }
 

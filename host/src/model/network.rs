@@ -82,7 +82,7 @@ impl Network {
     /// Loads the tensors that are outside the blocks.
     pub fn load_ends(&self, engine: &Engine, transfer: Transfer, checkpoint: &Checkpoint) -> Result<()> {
         match self.spec.shares_table() {
-            true => self.embedder.load_positions(engine, transfer, checkpoint),
+            true => self.embedder.load_others(engine, transfer, checkpoint),
             false => self.embedder.load(engine, transfer, checkpoint),
         }?;
         self.head.load(engine, transfer, checkpoint)

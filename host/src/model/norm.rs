@@ -22,7 +22,6 @@ pub struct Norm {
 /// A constant factor of an RMSNorm's output. It is folded into a copy of the gain at each pass, since training changes that.
 #[derive(Clone, Copy)]
 struct Scaling {
-    factor: f32,
     /// One row of the factor.
     factors: Matrix,
     gain: Parameter,
@@ -65,29 +64,31 @@ impl NormStats {
 
 impl Norm {
     pub(super) fn new(placer: &mut Placer, spec: &NormSpec) -> Self {
-        Self {
-            spec: spec.clone(),
-            gain: placer.vector(true, spec.size),
-            bias: placer.vector(spec.kind == NormKind::Layer, spec.size),
-            scaling: None,
-        }
+        let gain = match spec.kind {
+            NormKind::RmsWithoutGain => placer.constant(DType::F32, 1, spec.size),
+            _ => placer.vector(true, spec.size),
+        };
+        let (bias, factor) = (placer.vector(spec.kind == NormKind::Layer, spec.size), spec.factor);
+        let factors = placer.values.optional(factor != 1.0, DType::F32, 1, spec.size);
+        let scaling = factors.is_present().then(|| Scaling { factors, gain: placer.vector(true, spec.size) });
+        Self { spec: spec.clone(), gain, bias, scaling }
     }
 
-    /// Plans a norm outside the blocks, whose gradients have places of their own, and whose output has this factor.
-    pub(super) fn with_gradients(arena: &mut Arena, spec: &NormSpec, factor: f32) -> Self {
-        let factors = arena.optional(factor != 1.0, DType::F32, 1, spec.size);
+    /// Plans a norm outside the blocks, whose gradients have places of their own.
+    pub(super) fn with_gradients(arena: &mut Arena, spec: &NormSpec) -> Self {
+        let factors = arena.optional(spec.factor != 1.0, DType::F32, 1, spec.size);
         let mut vector = |is_there| {
             let [value, gradient] = [(); 2].map(|()| arena.optional(is_there, DType::F32, 1, spec.size));
             Parameter { value, gradient }
         };
-        let scaling = factors.is_present().then(|| Scaling { factor, factors, gain: vector(true) });
+        let scaling = factors.is_present().then(|| Scaling { factors, gain: vector(true) });
         Self { spec: spec.clone(), gain: vector(true), bias: vector(spec.kind == NormKind::Layer), scaling }
     }
 
     /// Its tensors, by their names.
     pub(super) fn tensors(&self) -> impl Iterator<Item = (String, Parameter)> {
         let all = [(self.spec.name.clone(), self.gain), (bias_name(&self.spec.name), self.bias)];
-        all.into_iter().filter(|(_, parameter)| parameter.value.is_present())
+        all.into_iter().filter(|(_, own)| own.value.is_present() && self.spec.kind != NormKind::RmsWithoutGain)
     }
 
     /// The gain that the kernels work with.
@@ -101,8 +102,11 @@ impl Norm {
 
     /// The result replaces a bf16 `out`, and is added to an f32 one. With no `input`, `out` is normed in place.
     pub(super) fn forward(&self, engine: &Engine, input: Matrix, out: Matrix, stats: NormStats) -> Result<()> {
-        if let Some(Scaling { factor, factors, gain }) = self.scaling {
-            engine.run(Fill { out: factors, value: factor })?;
+        if self.spec.kind == NormKind::RmsWithoutGain {
+            engine.run(Fill { out: self.gain.value, value: 1.0 })?;
+        }
+        if let Some(Scaling { factors, gain }) = self.scaling {
+            engine.run(Fill { out: factors, value: self.spec.factor })?;
             engine.run(ScaleColumns {
                 source: self.gain.value,
                 minus: Matrix::ABSENT,
@@ -134,9 +138,9 @@ impl Norm {
         let (incoming, runs, sums) =
             (if d_out.is_present() { d_out } else { rounded }, stats.rstd.cols, gradients.sums);
         let d_gain = self.applied_gain().gradient;
-        if runs == 1 {
+        if d_gain.is_present() && runs == 1 {
             sums.sum(engine, incoming, stats.normalized, d_gain)?;
-        } else {
+        } else if d_gain.is_present() {
             sums.sum(engine, incoming, stats.normalized, gradients.by_head.cols_in(0..incoming.cols))?;
             let by_head = gradients.by_head.reused(DType::F32, runs, self.spec.size);
             sums.sum(engine, by_head, Matrix::ABSENT, d_gain)?;

@@ -50,11 +50,13 @@ fn split(rows: Matrix) -> [Matrix; 2] {
 
 impl KvAccess<'_> {
     /// Adds the batch's keys and values to the cache, and attends to it. `op.window` is the longest sequence, and `source`
-    /// has the keys and then the values.
+    /// has the keys and then the values, unless another block has stored them.
     ///
     /// All are stored first, so a sequence may share pages that another fills in the same pass.
     pub(super) fn attend(self, engine: &Engine, op: Attention, source: Matrix, small_batch: bool) -> Result<()> {
-        engine.run(KvCacheStore { source, slots: self.slots, cache: self.cache })?;
+        if source.is_present() {
+            engine.run(KvCacheStore { source, slots: self.slots, cache: self.cache })?;
+        }
         self.decode(engine, op, split(self.cache), self.singles(), small_batch)?;
         self.chunks.iter().try_for_each(|chunk| self.attend_chunk(engine, op, chunk))
     }

@@ -28,13 +28,23 @@ pub struct Pass<'a> {
     pub prefixes: Option<SharedPrefixes>,
     /// Which GEMM kernels may be used.
     pub policy: KernelPolicy,
+    /// Within a sublayer: the batch's columns of the residual stream that follow the hidden state.
+    pub carried: Matrix,
 }
 
 impl<'a> Pass<'a> {
     /// Loads the RoPE tables, for a pass over whole sequences.
     pub fn new(engine: &'a Engine, spec: &Spec, rope: RopeTables, activations: Activations) -> Result<Self> {
         rope.load(engine, spec)?;
-        Ok(Self { engine, rope, activations, kv_cache: None, prefixes: None, policy: KernelPolicy::default() })
+        Ok(Self {
+            engine,
+            rope,
+            activations,
+            kv_cache: None,
+            prefixes: None,
+            policy: KernelPolicy::default(),
+            carried: Matrix::ABSENT,
+        })
     }
 
     /// The tokens in each sequence of a batch that has no KV cache.
@@ -110,4 +120,16 @@ pub struct Gradients {
     pub(super) by_head: Matrix,
     /// With it, the GEMMs of the projections that it takes are in fp8.
     pub fp8: Option<Fp8Gradients>,
+}
+
+impl Gradients {
+    /// The hidden state's part of [`Self::residual`] and of [`Self::rounded`], for so many tokens.
+    pub fn of_hidden(&self, tokens: u64) -> [Matrix; 2] {
+        [self.residual, self.rounded].map(|all| all.top(tokens).cols_in(0..self.normed.cols))
+    }
+
+    /// The rest of [`Self::residual`].
+    pub(super) fn of_carried(&self, tokens: u64) -> Matrix {
+        self.residual.top(tokens).cols_in(self.normed.cols..self.residual.cols)
+    }
 }

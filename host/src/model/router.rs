@@ -3,7 +3,7 @@
 //! A slot is one token in one of its experts. Slots are sorted by expert, for a grouped GEMM. A shared expert counts as the
 //! last one, which every token chooses.
 
-use tb_kernels::ops::{Route, RouteBackward, Router, ScoreGroups, SortSlots};
+use tb_kernels::ops::{GatherRows, Route, RouteBackward, Router, ScoreGroups, SortSlots};
 
 use super::spec::MoeSpec;
 use crate::device::{Arena, Engine, View};
@@ -17,6 +17,8 @@ pub(super) struct Routing {
     groups: Matrix,
     top_groups: u32,
     router: Router,
+    /// The router's weights. Unless experts have factors of their own, they are those that are sorted.
+    weights: Matrix,
     /// The choices by token and by slot, and the runs.
     pub sorted: SortSlots,
 }
@@ -28,14 +30,20 @@ impl Routing {
         let (groups, top_groups, scale) =
             spec.sigmoid.as_ref().map_or((1, 1, 1.0), |own| (own.groups, own.top_groups, own.scale));
         let (is_sigmoid, normalizes) = (spec.sigmoid.is_some(), spec.normalizes_top_k);
+        let weights = arena.matrix(DType::F32, tokens, per_token);
         Self {
+            weights,
             logits: arena.matrix(DType::F32, tokens, spec.router_rows()),
             groups: arena.optional(top_groups < groups, DType::F32, tokens, groups),
             top_groups: top_groups as u32,
             router: Router { experts: routed as u32, top_k: spec.top_k as u32, is_sigmoid, normalizes, scale },
             sorted: SortSlots {
                 choices: arena.matrix(DType::U32, tokens, per_token),
-                weights: arena.matrix(DType::F32, tokens, per_token),
+                weights: if spec.expert_scales.is_some() {
+                    arena.matrix(DType::F32, tokens, per_token)
+                } else {
+                    weights
+                },
                 slots: arena.matrix(DType::U32, tokens, per_token),
                 tokens: arena.matrix(DType::U32, slots, 1),
                 sorted_weights: arena.matrix(DType::F32, slots, 1),
@@ -45,19 +53,24 @@ impl Routing {
         }
     }
 
-    /// Routes the tokens by their logits. Only a sigmoid router has a `bias`.
-    pub fn forward(&self, engine: &Engine, bias: Matrix) -> Result<()> {
-        let Self { logits, groups, top_groups, router, sorted: sorted @ SortSlots { choices, weights, .. } } = *self;
+    /// Routes the tokens by their logits. Only a sigmoid router has a `bias`. `scales` is an optional row of the experts' factors.
+    pub fn forward(&self, engine: &Engine, bias: Matrix, scales: Matrix) -> Result<()> {
+        let Self { logits, groups, top_groups, router, weights, sorted: sorted @ SortSlots { choices, .. } } = *self;
         if groups.is_present() {
             engine.run(ScoreGroups { logits: logits.cols_in(0..bias.cols), bias, groups })?;
         }
         engine.run(Route { logits, bias, groups, choices, weights, router, top_groups })?;
+        if scales.is_present() {
+            let column = |all: Matrix| all.reused(all.dtype, all.rows * all.cols, 1);
+            let [table, picks, weights, out] = [scales, choices, weights, sorted.weights].map(column);
+            engine.run(GatherRows { table, picks, weights, out, scale: 1.0, accumulate: false })?;
+        }
         engine.run(sorted)
     }
 
     /// `weighted` has, for each slot, its weight times that weight's gradient.
     pub fn backward(&self, engine: &Engine, weighted: Matrix, d_logits: Matrix) -> Result<()> {
-        let Self { logits, router, sorted: SortSlots { choices, weights, slots, .. }, .. } = *self;
+        let Self { logits, router, weights, sorted: SortSlots { choices, slots, .. }, .. } = *self;
         engine.run(RouteBackward { logits, choices, weights, slots, weighted, d_logits, router })
     }
 }

@@ -8,6 +8,7 @@ use super::parameter::{Parameter, Placer};
 use super::pass::{BatchShape, Gradients, Pass};
 use super::projection::{Inputs, Projection};
 use super::spec::{ProjectionKind, SublayerSpec};
+use super::tail::{Tail, TailBuffers};
 use super::transfer::Transfer;
 use crate::device::{Arena, Engine, View};
 use crate::formats::Checkpoint;
@@ -21,6 +22,7 @@ pub struct Sublayer {
     norm: Option<Norm>,
     operator: Operator,
     post_norm: Option<Norm>,
+    tail: Option<Box<Tail>>,
 }
 
 /// The activations around the operator.
@@ -30,6 +32,7 @@ pub(super) struct NormBuffers {
     /// Optional: the operator's output, before the post norm, or the result of a norm of the sum.
     unnormed: Matrix,
     post_stats: NormStats,
+    tail: Option<TailBuffers>,
 }
 
 /// How far a sublayer's backward pass goes.
@@ -44,7 +47,11 @@ pub(super) enum Reach {
 }
 
 impl NormBuffers {
-    pub fn new(arena: &mut Arena, spec: &SublayerSpec, BatchShape { tokens, for_backward }: BatchShape) -> Self {
+    pub fn new(
+        arena: &mut Arena,
+        spec: &SublayerSpec,
+        shape @ BatchShape { tokens, for_backward }: BatchShape,
+    ) -> Self {
         let (has_post_norm, width) = (spec.post_norm.is_some(), spec.operator.hidden_size());
         let stats = |arena: &mut Arena, norm: &Option<_>| {
             norm.as_ref().map_or(NormStats::NONE, |norm| NormStats::new(arena, for_backward, norm, tokens, width))
@@ -54,6 +61,7 @@ impl NormBuffers {
             stats: stats(arena, &spec.norm),
             unnormed: arena.optional(has_post_norm, DType::Bf16, tokens, width),
             post_stats: stats(arena, &spec.post_norm),
+            tail: spec.tail.as_ref().and_then(|tail| TailBuffers::new(arena, tail, shape)),
         }
     }
 }
@@ -65,6 +73,7 @@ impl Sublayer {
             norm: spec.norm.as_ref().map(|norm| Norm::new(placer, norm)),
             operator: Operator::new(placer, &spec.operator),
             post_norm: spec.post_norm.as_ref().map(|norm| Norm::new(placer, norm)),
+            tail: spec.tail.as_ref().map(|tail| Box::new(Tail::new(placer, tail))),
         }
     }
 
@@ -80,7 +89,8 @@ impl Sublayer {
 
     /// All its tensors but the projections' weights, by their names.
     pub(super) fn small_tensors(&self) -> impl Iterator<Item = (String, Parameter)> {
-        self.norm.iter().chain(&self.post_norm).flat_map(Norm::tensors).chain(self.operator.small_tensors())
+        let norms = self.norm.iter().chain(&self.post_norm).flat_map(Norm::tensors);
+        norms.chain(self.operator.small_tensors()).chain(self.tail.iter().flat_map(|tail| tail.tensors()))
     }
 
     /// Whether this is a tensor of the norm before its operator.
@@ -99,6 +109,12 @@ impl Sublayer {
         workspace.lay_out(|arena| NormBuffers::new(arena, &self.spec, shape))
     }
 
+    /// A pass that has the residual stream's carried columns, and the hidden state before them.
+    fn split<'a>(&self, pass: &Pass<'a>, residual: Matrix) -> (Pass<'a>, Matrix) {
+        let width = self.spec.operator.hidden_size();
+        (Pass { carried: residual.cols_in(width..residual.cols), ..*pass }, residual.cols_in(0..width))
+    }
+
     /// Takes a batch of the residual stream through the sublayer, in place.
     pub fn forward(&self, pass: &Pass, residual: Matrix) -> Result<()> {
         self.finish(pass, &self.input_of(pass, self.last_kind(), residual)?, residual)
@@ -106,6 +122,7 @@ impl Sublayer {
 
     /// Runs the forward pass as far as the input of one of its projections, and leaves the residual stream as it is.
     pub fn input_of(&self, pass: &Pass, kind: ProjectionKind, residual: Matrix) -> Result<Inputs> {
+        let (ref pass, residual) = self.split(pass, residual);
         let NormBuffers { normed, stats, .. } = self.buffers(pass, residual.rows);
         match &self.norm {
             Some(norm) => norm.forward(pass.engine, residual, normed, stats)?,
@@ -116,6 +133,12 @@ impl Sublayer {
 
     /// Ends the forward pass, given the last projection's input.
     pub fn finish(&self, pass: &Pass, inputs: &Inputs, residual: Matrix) -> Result<()> {
+        let (ref pass, hidden) = self.split(pass, residual);
+        self.add_output(pass, inputs, hidden)?;
+        self.tail.as_ref().map_or(Ok(()), |tail| tail.forward(pass, self.buffers(pass, hidden.rows).tail, hidden))
+    }
+
+    fn add_output(&self, pass: &Pass, inputs: &Inputs, residual: Matrix) -> Result<()> {
         let Some(post_norm) = &self.post_norm else { return self.operator.finish(pass, inputs, residual) };
         let NormBuffers { unnormed, post_stats, .. } = self.buffers(pass, residual.rows);
         if self.spec.norms_sum {
@@ -129,14 +152,16 @@ impl Sublayer {
 
     /// Whether the backward pass reads what [`Self::finish`] computes.
     pub(super) fn backward_needs_output(&self) -> bool {
-        self.post_norm.is_some() || self.operator.backward_needs_output()
+        self.post_norm.is_some() || self.tail.is_some() || self.operator.backward_needs_output()
     }
 
     /// Goes back from the gradient of its output, which is in [`Gradients::rounded`].
     pub(super) fn backward(&self, pass: &Pass, gradients: &Gradients, tokens: u64, reach: Reach) -> Result<()> {
         let (engine, buffers) = (pass.engine, self.buffers(pass, tokens));
-        let [residual, rounded, d_normed] =
-            [gradients.residual, gradients.rounded, gradients.normed].map(|all| all.top(tokens));
+        let ([residual, rounded], d_normed) = (gradients.of_hidden(tokens), gradients.normed.top(tokens));
+        if let Some(tail) = &self.tail {
+            tail.backward(pass, gradients, buffers.tail, tokens)?;
+        }
         let mut d_out = rounded;
         if let Some(post_norm) = &self.post_norm {
             d_out = gradients.unnormed.top(tokens);

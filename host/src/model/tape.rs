@@ -22,7 +22,7 @@ impl Tape {
         let (sets, inputs) = if checkpoints { (1, spec.depth()) } else { (spec.depth(), 0) };
         Self {
             activations: (0..sets).map(|_| Activations::for_backward(arena, spec, tokens)).collect(),
-            inputs: (0..inputs).map(|_| arena.matrix(DType::F32, tokens, spec.hidden_size)).collect(),
+            inputs: (0..inputs).map(|_| arena.matrix(DType::F32, tokens, spec.stream_width)).collect(),
         }
     }
 

@@ -91,6 +91,10 @@ pub fn build(name: &str, Draw { seed, sizes: [rows, cols, depth] }: Draw) -> Opt
             Split { source: b.input(F32, rows, cols), high, low, negate: b.rng.bool() }.into()
         }
         "Fill" => Fill { out: b.any_output(rows, cols), value: b.scalar() }.into(),
+        "ScaleAndAdd" => {
+            let (factor, addend) = (b.maybe(|b| b.input(F32, 1, 1)), b.maybe(|b| b.any_input(rows, cols)));
+            ScaleAndAdd { factor, addend, out: b.any_input(rows, cols) }.into()
+        }
         "ScaleColumns" => {
             let (source, minus) = (b.any_input(rows, cols), b.maybe(|b| b.any_input(rows, cols)));
             ScaleColumns { source, minus, scales: b.input(F32, 1, cols), out: b.any_output(rows, cols) }.into()

@@ -39,7 +39,8 @@ pub fn gemm(b: &mut Builder, rows: u64, cols: u64, depth: u64) -> Gemm {
 pub fn attention(b: &mut Builder, rows: u64, cols: u64, depth: u64) -> Attention {
     b.finite_values();
     let (window, is_plain) = (rows.max(1), b.rng.bool());
-    let width = b.pick(&[64, 128, 8 * (1 + cols % 16), 1 + cols % 128]) * if is_plain { 1 } else { b.pick(&[1, 2]) };
+    let width =
+        b.pick(&[64, 128, 8 * (1 + cols % 16), 1 + cols % 128]) * if is_plain { 1 } else { b.pick(&[1, 2, 2, 4]) };
     let short = b.rng.u32(1..=window as u32);
     let tokens = rows * (1 + depth % 2 + depth / 1000);
     let key_width = width * b.rng.u64(1..=2);

@@ -122,17 +122,19 @@ impl<'a> Layerwise<'a> {
             && settings.place == StreamPlace::BesideCache
             && !has_parallel_blocks(spec)
             && !spec.has_experts()
+            && spec.stream_width == hidden_size
             && text.tokens.saturating_mul(2 * widest) <= CACHE_BYTES[usize::from(inputs.has_repairs)];
 
         let (transfer, rope) = (Transfer::new(arena), RopeTables::new(arena, spec, text.seq_len));
-        let residual = ResidualStream::new(arena, text.tokens, batch, hidden_size, settings.place == StreamPlace::Host);
+        let residual =
+            ResidualStream::new(arena, text.tokens, batch, spec.stream_width, settings.place == StreamPlace::Host);
         let embedder = arena.phase(|arena| Embedder::new(arena, spec, batch));
         let blocks = layout.streamed(arena, spec);
         let cached_inputs = arena.optional(caches, DType::Bf16, text.tokens, widest);
         let hessians = Workspace::new(arena, &spec.blocks, |arena, block| settings.hessians(arena, block));
         arena.phase(|arena| {
             let (activations, batch_copy) =
-                (Activations::new(arena, spec, batch), arena.matrix(DType::F32, batch, hidden_size));
+                (Activations::new(arena, spec, batch), arena.matrix(DType::F32, batch, spec.stream_width));
             let walk = Self {
                 transfer,
                 spec,

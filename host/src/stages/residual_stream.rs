@@ -20,8 +20,8 @@ pub struct ResidualStream {
 }
 
 impl ResidualStream {
-    pub fn new(arena: &mut Arena, tokens: u64, batch: u64, hidden_size: u64, is_on_host: bool) -> Self {
-        let place = arena.matrix(DType::F32, if is_on_host { batch } else { tokens }, hidden_size);
+    pub fn new(arena: &mut Arena, tokens: u64, batch: u64, width: u64, is_on_host: bool) -> Self {
+        let place = arena.matrix(DType::F32, if is_on_host { batch } else { tokens }, width);
         Self { tokens, batch, place, on_host: RefCell::default() }
     }
 

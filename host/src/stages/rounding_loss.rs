@@ -41,7 +41,7 @@ pub struct RoundingLoss<'a> {
 impl<'a> RoundingLoss<'a> {
     pub fn new(arena: &mut Arena, model: &'a Model<'a>, TextSize { tokens, seq_len }: TextSize) -> Self {
         let (spec, transfer) = (&model.spec, Transfer::new(arena));
-        let mut stream = || arena.matrix(DType::F32, tokens, spec.hidden_size);
+        let mut stream = || arena.matrix(DType::F32, tokens, spec.stream_width);
         let most = spec.blocks.iter().map(|block| block.projections().count()).fold(0, usize::max);
         let (before, dense, branches) = (stream(), stream(), (0..most).map(|_| stream()).collect());
         let widest = spec.projections().map(|own| own.inputs).fold(0, u64::max);

@@ -56,7 +56,7 @@ impl<'a> Selection<'a> {
                     }
             };
             let wanted = if include.0.is_empty() {
-                tensor.is_block_linear() && !checkpoint.is_in_draft_block(tensor)
+                tensor.is_block_linear() && !checkpoint.is_unused(tensor)
             } else {
                 matches(&include)
             } && !matches(&exclude);
@@ -99,7 +99,7 @@ impl<'a> Selection<'a> {
     /// Takes the blocks' linear layers that are pruned or quantized already, with the pattern and the grids that they have.
     pub fn of_compressed(checkpoint: &'a Checkpoint) -> Result<Self> {
         let matrices = || checkpoint.tensors().iter().filter(|tensor| tensor.is_weight_matrix());
-        let layers = || matrices().filter(|tensor| tensor.is_block_linear() && !checkpoint.is_in_draft_block(tensor));
+        let layers = || matrices().filter(|tensor| tensor.is_block_linear() && !checkpoint.is_unused(tensor));
         let found =
             |tensor: &'a Tensor| Some((&tensor.name[..], tensor.pattern.or_else(|| pattern_in(checkpoint, tensor))?));
         let found_patterns: HashMap<_, _> = matrices().filter_map(found).collect();

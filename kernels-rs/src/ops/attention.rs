@@ -37,7 +37,7 @@ pub struct Attention {
 
 impl Attention {
     /// The widest head.
-    pub const MAX_HEAD_DIM: u32 = 256;
+    pub const MAX_HEAD_DIM: u32 = 512;
 
     /// Whether [`FlashAttention`] can compute it: heads up to 128, no sliding window and no soft cap.
     #[inline(always)]

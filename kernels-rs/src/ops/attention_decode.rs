@@ -26,8 +26,7 @@ pub struct AttentionDecode {
     pub out: Matrix,
     /// The most tokens in a sequence.
     pub capacity: u32,
-    /// At most [`Attention::MAX_HEAD_DIM`](super::Attention::MAX_HEAD_DIM), or [`Self::MAX_LATENT_DIM`] if the keys are the
-    /// values and there is no cap.
+    /// At most [`Self::MAX_HEAD_DIM`].
     pub head_dim: u32,
     /// Multiplies each score; positive.
     pub scale: f32,
@@ -91,8 +90,8 @@ impl AttentionDecode {
     /// The queries of a GQA group, which share a KV head, are computed together, up to so many.
     pub const GROUP: u64 = 16;
 
-    /// The widest row of a latent cache.
-    pub const MAX_LATENT_DIM: u32 = 576;
+    /// The widest head, which is a row of the cache of latent attention.
+    pub const MAX_HEAD_DIM: u32 = 576;
 
     /// Groups of queries in all sequences.
     #[inline(always)]

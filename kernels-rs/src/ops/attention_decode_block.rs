@@ -1,6 +1,6 @@
 use core::f32::consts::LOG2_E;
 
-use super::{Attention, AttentionDecode, QueryGroup};
+use super::{AttentionDecode, QueryGroup};
 use crate::flash::soft_capped;
 use crate::intrinsics::*;
 use crate::matrix::{CHUNK, Matrix, chunk_of};
@@ -32,7 +32,7 @@ const IN_FLIGHT: usize = 6;
 const NO_ROW: u32 = u32::MAX;
 /// For each warp in shared memory: its sums, its largest score and its total.
 const PITCH: u32 = THREADS + 2;
-const _: () = assert!(THREADS >= Attention::MAX_HEAD_DIM, "the merge has a thread for each channel");
+const _: () = assert!(THREADS >= 32 * CHUNK as u32, "the merge has a thread for each channel");
 
 macro_rules! entries {
     ($($name:ident: $lanes:literal;)*) => {$(

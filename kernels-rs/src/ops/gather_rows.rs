@@ -21,6 +21,8 @@ pub struct GatherRows {
     pub accumulate: bool,
 }
 
+const IN_FLIGHT: usize = 4;
+
 per_item_entry!(gather_rows: GatherRows);
 
 impl PerItem for GatherRows {
@@ -33,12 +35,25 @@ impl PerItem for GatherRows {
     unsafe fn item(&self, row: u64, index: u64) {
         let col = index * CHUNK as u64;
         let mut sums = if self.accumulate { self.out.load(row, col) } else { [0.0; CHUNK] };
-        for choice in 0..self.picks.cols {
-            let pick = u64::from(self.picks.known(DType::U32).bits(row, choice));
+        let pick = |choice| u64::from(self.picks.known(DType::U32).bits(row, choice));
+        let mut add = |choice, values: [f32; CHUNK]| {
             let weight = if self.weights.is_present() { self.weights.known(DType::F32).get(row, choice) } else { 1.0 };
-            if pick < self.table.rows {
-                let values = self.table.load(pick, col);
-                sums = chunk_of(|i| fma(self.scale * weight, values[i], sums[i]));
+            sums = chunk_of(|i| fma(self.scale * weight, values[i], sums[i]));
+        };
+        let (table, mut choice) = (self.table.known(DType::Bf16), 0);
+        // The sum of one token's experts has too few threads to hide a load after another.
+        while self.table.dtype == DType::Bf16 && choice + IN_FLIGHT as u64 <= self.picks.cols {
+            let picks: [u64; IN_FLIGHT] = core::array::from_fn(|turn| pick(choice + turn as u64));
+            if (0..IN_FLIGHT).any(|turn| picks[turn] >= table.rows) {
+                break;
+            }
+            let rows = table.load_rows::<IN_FLIGHT>(col, |turn| picks[turn]);
+            (0..IN_FLIGHT).for_each(|turn| add(choice + turn as u64, table.widen(rows[turn])));
+            choice += IN_FLIGHT as u64;
+        }
+        for choice in choice..self.picks.cols {
+            if pick(choice) < self.table.rows {
+                add(choice, self.table.load(pick(choice), col));
             }
         }
         self.out.store(row, col, sums);

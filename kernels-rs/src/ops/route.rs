@@ -71,6 +71,35 @@ unsafe fn next<T: RowReducer>(last: Rank, cols: u64, keys: impl Fn(u64) -> [f32;
     })
 }
 
+impl Route {
+    /// What divides a token's scores, given the logit of its first choice and the total of the chosen.
+    ///
+    /// # Safety
+    ///
+    /// All threads of the row call it, and the logits are live.
+    #[inline(always)]
+    pub(super) unsafe fn total<T: RowReducer>(&self, row: u64, first: f32, chosen: f32) -> f32 {
+        let logits = Matrix { cols: self.router.experts.into(), ..self.logits.known(DType::F32) };
+        match self.router {
+            Router { normalizes: true, .. } => chosen,
+            Router { is_sigmoid: true, .. } => 1.0,
+            _ => T::sum(logits.cols, |col, [sums]| {
+                let own = logits.load(row, col);
+                add_inside(&logits, col, sums, |i, sum| sum + exp(own[i] - first));
+            })[0],
+        }
+    }
+
+    /// # Safety
+    ///
+    /// The logits are live, and have that row.
+    #[inline(always)]
+    pub(super) unsafe fn shared_weight(&self, row: u64) -> f32 {
+        let gate = u64::from(self.router.experts);
+        if self.logits.cols > gate { sigmoid(self.logits.known(DType::F32).get(row, gate)) } else { 1.0 }
+    }
+}
+
 impl PerRow for Route {
     #[inline(always)]
     fn extent(&self) -> (u64, u64) {
@@ -79,7 +108,7 @@ impl PerRow for Route {
 
     #[inline(always)]
     unsafe fn row<T: RowReducer>(&self, row: u64) {
-        let Router { experts, top_k, is_sigmoid, normalizes, scale } = self.router;
+        let Router { experts, top_k, is_sigmoid, scale, .. } = self.router;
         let [all, groups, weights] = [self.logits, self.groups, self.weights].map(|own| own.known(DType::F32));
         let (logits, choices) = (Matrix { cols: experts.into(), ..all }, self.choices.known(DType::U32));
         let (mut last_group, group_size) = (TOP, (experts / (groups.cols as u32).max(1)).max(1));
@@ -111,14 +140,7 @@ impl PerRow for Route {
                 weights.set(row, choice.into(), score);
             }
         }
-        if !normalizes && is_sigmoid {
-            total = 1.0;
-        } else if !normalizes {
-            [total] = T::sum(logits.cols, |col, [sums]| {
-                let own = logits.load(row, col);
-                add_inside(&logits, col, sums, |i, sum| sum + exp(own[i] - first));
-            });
-        }
+        let total = self.total::<T>(row, first, total);
         if !T::is_leader() {
             return;
         }
@@ -128,11 +150,7 @@ impl PerRow for Route {
         }
         if weights.cols > routed.cols {
             choices.set_bits(row, routed.cols, experts);
-            weights.set(
-                row,
-                routed.cols,
-                if all.cols > logits.cols { sigmoid(all.get(row, logits.cols)) } else { 1.0 },
-            );
+            weights.set(row, routed.cols, self.shared_weight(row));
         }
     }
 }

@@ -14,8 +14,7 @@ use super::tier::Tier;
 use super::tile::{self, ROWS, SIDE, Scratch};
 use crate::device::rows::row_mut;
 
-pub const MAX_HEAD_DIM: usize = Attention::MAX_HEAD_DIM as usize;
-const _: () = assert!(MAX_HEAD_DIM <= SIDE, "a head must fit the width of a tile");
+const _: () = assert!(Attention::MAX_HEAD_DIM as usize <= 2 * SIDE, "a head is at most two slices");
 
 /// Queries that go through both GEMMs together. Their scores stay in cache, and few of them lie above the diagonal.
 const BAND: usize = 8 * tile::MR;
@@ -36,33 +35,52 @@ pub unsafe fn run(tier: Tier, op: &Attention) {
         |task| {
             tile::with_scratch(
                 #[inline(always)]
-                // SAFETY: the caller guarantees the contract, and tasks have different queries.
-                |scratch| unsafe { attend(tier, op, task % heads, (tiles - 1 - task / heads) * SIDE as u64, scratch) },
+                |scratch| {
+                    for channel in slices(op.head_dim) {
+                        let first_query = (tiles - 1 - task / heads) * SIDE as u64;
+                        // SAFETY: the caller guarantees the contract, and tasks have different queries.
+                        unsafe { attend(tier, op, task % heads, first_query, channel, scratch) };
+                    }
+                },
             );
         },
     );
 }
 
-/// Computes the outputs of one head's tile of queries from `first_query` on.
+/// Computes the outputs of one head's tile of queries from `first_query` on, in the slice from `channel` on.
 ///
 /// # Safety
 ///
 /// `op` meets its contract, its matrices are allocated in host memory, and no output overlaps another argument. The
 /// head and the query exist, and no other thread uses this tile's outputs.
 #[inline(always)]
-unsafe fn attend(tier: Tier, op: &Attention, head: u64, first_query: u64, scratch: &mut Scratch) {
-    let Scratch { tiles: [query_tile, scores, sums, ..], b: packed_keys, second_b: packed_values, .. } = scratch;
+unsafe fn attend(tier: Tier, op: &Attention, head: u64, first_query: u64, channel: u64, scratch: &mut Scratch) {
+    let Scratch {
+        tiles: [query_tile, scores, sums, later_queries, later_scores, _],
+        b: packed_keys,
+        second_b: packed_values,
+        ..
+    } = scratch;
     let [queries, keys, values, out] = op.head(head);
-    let (rows, head_dim) = (token_tile(queries, first_query).rows as usize, queries.cols as usize);
+    let (queries, [values, out]) = (token_tile(queries, first_query), [values, out].map(|all| slice(all, channel)));
+    let (rows, width, is_wide) = (queries.rows as usize, out.cols as usize, queries.cols > SIDE as u64);
     let mut softmaxes = [OnlineSoftmax::START; SIDE];
     // SAFETY: every tile lies inside its matrix, and only this task touches its rows of `out`.
     unsafe {
-        tile::pack_a(tier, query_tile, &token_tile(queries, first_query), false);
+        tile::pack_a(tier, query_tile, &slice(queries, 0), false);
+        if is_wide {
+            tile::pack_a(tier, later_queries, &slice(queries, SIDE as u64), false);
+        }
         let first_position = u64::from(op.past) + first_query;
         let earliest = earliest_keys(first_position, op.sliding_window);
         for first_key in (earliest..first_position + rows as u64).step_by(SIDE) {
             let count = token_tile(keys, first_key).rows as usize;
-            tile::pack_b(tier, packed_keys, &token_tile(keys, first_key), true);
+            if is_wide {
+                tile::pack_b(tier, packed_keys, &slice(token_tile(keys, first_key), SIDE as u64), true);
+                let extent = Extent { rows, cols: count, depth: keys.cols as usize - SIDE, accumulate: false };
+                microkernel::multiply(tier, later_scores, later_queries, packed_keys, extent);
+            }
+            tile::pack_b(tier, packed_keys, &slice(token_tile(keys, first_key), 0), true);
             tile::pack_b(tier, packed_values, &token_tile(values, first_key), false);
             for top in (0..rows).step_by(BAND) {
                 let rows = BAND.min(rows - top);
@@ -70,21 +88,19 @@ unsafe fn attend(tier: Tier, op: &Attention, head: u64, first_query: u64, scratc
                 if count == 0 {
                     continue;
                 }
-                let extent = Extent { rows, cols: count, depth: head_dim, accumulate: false };
+                if is_wide {
+                    scores[..rows].copy_from_slice(&later_scores[top..top + rows]);
+                }
+                let extent = Extent { rows, cols: count, depth: SIDE.min(keys.cols as usize), accumulate: is_wide };
                 microkernel::multiply(tier, scores, &query_tile[top..], packed_keys, extent);
                 for (row, scores) in (top..top + rows).zip(&mut *scores) {
                     let visible = visible_keys(first_position + row as u64, op.sliding_window, first_key, count);
                     if !visible.is_empty() {
-                        softmaxes[row].update(
-                            &mut scores[visible.clone()],
-                            op.scale,
-                            op.cap,
-                            &mut sums[row][..head_dim],
-                        );
+                        softmaxes[row].update(&mut scores[visible.clone()], op.scale, op.cap, &mut sums[row][..width]);
                     }
                     clear_outside(&mut scores[..count], visible);
                 }
-                let extent = Extent { rows, cols: head_dim, depth: count, accumulate: first_key > earliest };
+                let extent = Extent { rows, cols: width, depth: count, accumulate: first_key > earliest };
                 microkernel::multiply(tier, &mut sums[top..], scores, packed_values, extent);
             }
         }
@@ -101,6 +117,18 @@ unsafe fn attend(tier: Tier, op: &Attention, head: u64, first_query: u64, scratc
 #[inline(always)]
 pub fn token_tile(head: Matrix, first: u64) -> Matrix {
     head.window(first, 0, (head.rows - first).min(SIDE as u64), head.cols)
+}
+
+/// The first channel of each slice of a head. A slice is as wide as a tile.
+#[inline(always)]
+pub fn slices(head_dim: u32) -> impl Iterator<Item = u64> {
+    (0..u64::from(head_dim)).step_by(SIDE)
+}
+
+/// The slice of a head from `channel` on.
+#[inline(always)]
+pub fn slice(head: Matrix, channel: u64) -> Matrix {
+    head.window(0, channel, head.rows, (head.cols - channel).min(SIDE as u64))
 }
 
 /// The first token of the earliest tile of keys that a tile of queries reaches.

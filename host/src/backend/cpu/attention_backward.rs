@@ -5,8 +5,10 @@ use std::f32::consts::LN_2;
 
 use tb_kernels::ops::AttentionBackward;
 
-use super::attention::{clear_outside, earliest_keys, soft_cap, softmax_exp, token_tile, visible_keys, within};
-use super::convert::narrow;
+use super::attention::{
+    clear_outside, earliest_keys, slice, slices, soft_cap, softmax_exp, token_tile, visible_keys, within,
+};
+use super::convert::{narrow, widen};
 use super::microkernel::{self, Extent};
 use super::tier::Tier;
 use super::tile::{self, SIDE, Scratch};
@@ -28,10 +30,13 @@ pub unsafe fn run(tier: Tier, op: &AttentionBackward) {
                 let (first_head, first) = (task / tiles * sharing, task % tiles * SIDE as u64);
                 tile::with_scratch(
                     #[inline(always)]
-                    // SAFETY: the caller guarantees the contract, tasks own different tokens, and the first phase
-                    // completes the deltas before the second starts.
-                    |scratch| unsafe {
-                        compute_tile(tier, op, for_keys, first_head..first_head + sharing, first, scratch)
+                    |scratch| {
+                        for channel in slices(op.head_dim) {
+                            let heads = first_head..first_head + sharing;
+                            // SAFETY: the caller guarantees the contract, tasks own different tokens, and the first phase
+                            // completes the deltas before the second starts.
+                            unsafe { compute_tile(tier, op, for_keys, heads, [first, channel], scratch) };
+                        }
                     },
                 );
             },
@@ -39,7 +44,8 @@ pub unsafe fn run(tier: Tier, op: &AttentionBackward) {
     }
 }
 
-/// Computes the gradients of the tile of tokens from `first` on, over the query heads that reach them.
+/// Computes the gradients of the tile of tokens from `first` on, in the slice from `channel` on, over the query heads
+/// that reach them.
 ///
 /// # Safety
 ///
@@ -52,7 +58,7 @@ unsafe fn compute_tile(
     op: &AttentionBackward,
     for_keys: bool,
     heads: std::ops::Range<u64>,
-    first: u64,
+    [first, channel]: [u64; 2],
     scratch: &mut Scratch,
 ) {
     let Scratch { tiles: [own_qk, own_dov, probabilities, d_scores, d_qk, d_v], b, .. } = scratch;
@@ -62,15 +68,16 @@ unsafe fn compute_tile(
         if keys { [forward[1], forward[2]] } else { [forward[0], backward[3]] }
     };
     let own = side(heads.start, for_keys).map(|matrix| token_tile(matrix, first));
-    let (rows, head_dim) = (own[0].rows as usize, op.head_dim as usize);
+    let (rows, is_wide) = (own[0].rows as usize, op.head_dim as usize > SIDE);
     // SAFETY: every tile lies inside its matrix, and only this task writes to its own tokens.
     unsafe {
-        tile::pack_a(tier, own_qk, &own[0], false);
-        tile::pack_a(tier, own_dov, &own[1], false);
+        tile::pack_a(tier, own_qk, &slice(own[0], 0), false);
+        tile::pack_a(tier, own_dov, &slice(own[1], 0), false);
         if !for_keys {
-            tile::pack_a(tier, probabilities, &token_tile(op.forward().head(heads.start)[3], first), false);
-            for (query, (d_out, out)) in (first..).zip(own_dov.iter().zip(&probabilities[..rows])) {
-                op.deltas.set(heads.start, query, d_out.iter().zip(&out[..head_dim]).map(|(a, b)| a * b).sum());
+            let out = op.forward().head(heads.start)[3];
+            for (index, query) in (0..own[1].rows).zip(first..) {
+                let pairs = row::<u16>(&own[1], index).iter().zip(row::<u16>(&out, query));
+                op.deltas.set(heads.start, query, pairs.map(|(&a, &b)| widen(a) * widen(b)).sum());
             }
         }
         let (mut accumulate, sliding_window, scale_over_cap) =
@@ -83,17 +90,17 @@ unsafe fn compute_tile(
             for other_first in others.clone().step_by(SIDE) {
                 let other = side(head, !for_keys).map(|matrix| token_tile(matrix, other_first));
                 let count = other[0].rows as usize;
-                for (sums, own, other) in
-                    [(&mut *probabilities, &*own_qk, other[0]), (&mut *d_scores, &*own_dov, other[1])]
+                for (sums, packed, side) in [(&mut *probabilities, &mut *own_qk, 0), (&mut *d_scores, &mut *own_dov, 1)]
                 {
-                    tile::pack_b(tier, b, &other, true);
-                    microkernel::multiply(
-                        tier,
-                        sums,
-                        own,
-                        b,
-                        Extent { rows, cols: count, depth: head_dim, accumulate: false },
-                    );
+                    for channel in slices(op.head_dim) {
+                        let [own, other] = [own[side], other[side]].map(|all| slice(all, channel));
+                        if is_wide {
+                            tile::pack_a(tier, packed, &own, false);
+                        }
+                        tile::pack_b(tier, b, &other, true);
+                        let extent = Extent { rows, cols: count, depth: own.cols as usize, accumulate: channel > 0 };
+                        microkernel::multiply(tier, sums, packed, b, extent);
+                    }
                 }
                 let (first_query, queries) = if for_keys { (other_first, count) } else { (first, rows) };
                 let [lse, deltas] =
@@ -120,13 +127,14 @@ unsafe fn compute_tile(
                 }
                 let products = [(&mut *d_qk, &*d_scores, other[0]), (&mut *d_v, &*probabilities, other[1])];
                 for (sums, left, other) in products.into_iter().take(1 + usize::from(for_keys)) {
+                    let other = slice(other, channel);
                     tile::pack_b(tier, b, &other, false);
                     microkernel::multiply(
                         tier,
                         sums,
                         left,
                         b,
-                        Extent { rows, cols: head_dim, depth: count, accumulate },
+                        Extent { rows, cols: other.cols as usize, depth: count, accumulate },
                     );
                 }
                 accumulate = true;
@@ -136,7 +144,7 @@ unsafe fn compute_tile(
         let results = [(if for_keys { d_keys } else { d_queries }, d_qk), (d_values, d_v)];
         for (out, sums) in results.into_iter().take(1 + usize::from(for_keys)) {
             for (token, sums) in (first..).zip(&sums[..rows]) {
-                row_mut(&out, token).iter_mut().zip(sums).for_each(|(out, &sum)| *out = narrow(sum));
+                row_mut(&slice(out, channel), token).iter_mut().zip(sums).for_each(|(out, &sum)| *out = narrow(sum));
             }
         }
     }

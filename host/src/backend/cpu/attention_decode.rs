@@ -14,7 +14,7 @@ use crate::device::rows::{row, row_mut};
 
 /// Partial sums in a dot product. The number is the same on every tier, so the order of additions is too.
 const LANES: usize = 16;
-const MAX_HEAD_DIM: usize = AttentionDecode::MAX_LATENT_DIM as usize;
+const MAX_HEAD_DIM: usize = AttentionDecode::MAX_HEAD_DIM as usize;
 const PAGE: usize = AttentionDecode::PAGE as usize;
 /// The most queries that share each key and value in registers.
 const HEADS: u64 = 4;

@@ -1,10 +1,10 @@
-//! Launches a list of operations with fewer kernels: a GEMV takes in the small operations before and after it, and a
-//! GEMM the activation after it.
+//! Launches a list of operations with fewer kernels: a GEMV takes in the small operations before and after it, a
+//! GEMM the activation after it, and some small ones join each other.
 //!
 //! It still writes all that they write, with the same bits. So a model lists plain operations, whatever runs them.
 
 use tb_kernels::Fusion;
-use tb_kernels::ops::{AnyLinear, RopeAndStore};
+use tb_kernels::ops::{AnyLinear, DispatchToken, NormPair, RopeAndStore};
 
 use super::{Launcher, execute};
 use crate::device::{Access, Op, overlap};
@@ -26,6 +26,8 @@ fn are_independent(ops: &[Op]) -> bool {
         let received: &[&str] = match op {
             _ if index == 0 => &[],
             Op::AddBias(_) => &["out"],
+            Op::SortSlots(_) => &["choices", "weights"],
+            Op::GatherRows(_) => &["picks"],
             _ => &["input", "gate", "up", "heads", "source"],
         };
         op.for_each_matrix(|name, matrix, access| all.extend((!received.contains(&name)).then_some((*matrix, access))));
@@ -58,22 +60,26 @@ fn fused(ops: &[Op]) -> Option<(AnyLinear, Fusion, usize)> {
     are_independent(&ops[..count]).then_some((layer, fusion, count))
 }
 
-/// Launches two operations as one kernel, if there is one for them. These are for more tokens than a GEMV takes.
+/// Launches the first operations of a list as one kernel, if there is one for them, and gives their number.
 ///
 /// # Safety
 ///
 /// The contract of [`execute_all`] holds.
-unsafe fn launch_pair(gpu: &impl Launcher, ops: &[Op; 2]) -> Option<Result<()>> {
-    // SAFETY: the caller guarantees the contracts, and the overlaps between the two are checked.
-    unsafe {
-        match ops {
-            [Op::Rope(rope), Op::KvCacheStore(store)] if are_independent(ops) => {
-                Some(gpu.launch(&RopeAndStore::new(*rope, *store)?))
+unsafe fn launch_together(gpu: &impl Launcher, ops: &[Op]) -> Option<(Result<()>, usize)> {
+    let first = |count: usize| are_independent(&ops[..count]).then_some(count);
+    // SAFETY: the caller guarantees the contracts, and the overlaps between the operations are checked first.
+    let (count, launched) = unsafe {
+        match *ops {
+            [Op::Rope(rope), Op::KvCacheStore(store), ..] => (first(2)?, gpu.launch(&RopeAndStore::new(rope, store)?)),
+            [Op::Gemm(gemm), Op::Activate(activate), ..] => (first(2)?, gpu.launch_gated(&gemm, &activate)?),
+            [Op::Norm(queries), Op::Norm(keys), ..] => (first(2)?, gpu.launch(&NormPair::new(queries, keys)?)),
+            [Op::Route(route), Op::SortSlots(sort), Op::GatherRows(gather), ..] => {
+                (first(3)?, gpu.launch(&DispatchToken::new(route, sort, gather)?))
             }
-            [Op::Gemm(gemm), Op::Activate(activate)] if are_independent(ops) => gpu.launch_gated(gemm, activate),
-            _ => None,
+            _ => return None,
         }
-    }
+    };
+    Some((launched, count))
 }
 
 /// Launches the kernels that compute a list of operations.
@@ -87,7 +93,7 @@ pub(in crate::backend) unsafe fn execute_all(gpu: &impl Launcher, mut ops: &[Op]
         let (launched, count) = unsafe {
             fused(ops)
                 .and_then(|(layer, fusion, count)| Some((gpu.launch_gemv(&layer, fusion)?, count)))
-                .or_else(|| Some((launch_pair(gpu, ops.first_chunk()?)?, 2)))
+                .or_else(|| launch_together(gpu, ops))
                 .unwrap_or_else(|| (execute(gpu, first), 1))
         };
         launched?;

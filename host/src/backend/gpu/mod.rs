@@ -204,7 +204,7 @@ unsafe fn attention_decode(gpu: &impl Launcher, op: &AttentionDecode) -> Result<
             (false, ..=64) => gpu.launch(&DecodeByBlock::<8>::new(op, count, workspace)),
             (false, ..=128) => gpu.launch(&DecodeByBlock::<16>::new(op, count, workspace)),
             (false, ..=256) => gpu.launch(&DecodeByBlock::<32>::new(op, count, workspace)),
-            (false, _) => gpu.launch(&LatentDecode(*op)),
+            (false, _) => gpu.launch(&WideDecode(*op)),
         }
     }
 }

@@ -41,10 +41,8 @@ impl Operation for Attention {
 
 impl Operation for AttentionDecode {
     fn is_valid(&self) -> bool {
-        let is_latent =
-            (self.keys.address, self.keys.stride) == (self.values.address, self.values.stride) && self.cap == 0.0;
         heads_fit(self.queries, self.keys, self.head_dim, self.scale)
-            && self.head_dim <= if is_latent { Self::MAX_LATENT_DIM } else { Attention::MAX_HEAD_DIM }
+            && self.head_dim <= Self::MAX_HEAD_DIM
             && [self.capacity.into(), self.keys.rows, self.page_table.rows]
                 .iter()
                 .all(|rows| (1..1 << 31).contains(rows))

@@ -43,6 +43,21 @@ impl Operation for Fill {
     }
 }
 
+impl Operation for ScaleAndAdd {
+    fn is_valid(&self) -> bool {
+        is(self.out, FLOAT, shape(self.out))
+            && absent_or(self.addend, FLOAT, shape(self.out))
+            && absent_or(self.factor, &[F32], (1, 1))
+    }
+
+    unsafe fn reference(self) {
+        let Self { factor, addend, out } = self;
+        let factor = if factor.is_present() { factor.value(0, 0) } else { 1.0 };
+        let addend = |row, col| if addend.is_present() { addend.value(row, col) } else { 0.0 };
+        out.put_all(|row, col| factor.mul_add(out.value(row, col), addend(row, col)));
+    }
+}
+
 impl Operation for ScaleColumns {
     fn is_valid(&self) -> bool {
         all(&[self.source, self.out], FLOAT, shape(self.out))

@@ -56,14 +56,14 @@ impl<'a> TaskScorer<'a> {
         let capacity = longest.max(if device.is_gpu { 32_768 } else { 4096 });
         let batches = pack(&tasks.continuations, tasks.groups(), capacity);
         let sizes = || batches.iter().map(|batch| batch.rows.len() as u64);
-        let (batch, hidden) = (sizes().max()?, spec.hidden_size);
-        let round = (RESIDUAL_BYTES / 16 / hidden).clamp(batch, sizes().sum());
+        let (batch, width) = (sizes().max()?, spec.stream_width);
+        let round = (RESIDUAL_BYTES / 16 / width).clamp(batch, sizes().sum());
         let slice = (LOGIT_BYTES / 4 / spec.vocab_size).clamp(64, 4096);
         Some(Self {
             spec,
             continuations: tasks.continuations.len(),
             transfer: Transfer::new(arena),
-            residual: arena.matrix(DType::F32, round, hidden),
+            residual: arena.matrix(DType::F32, round, width),
             columns: [(); 4].map(|()| arena.matrix(DType::U32, round, 1)),
             embedder: arena.phase(|arena| Embedder::new(arena, spec, 1)),
             body: arena.phase(|arena| Body {
@@ -74,8 +74,8 @@ impl<'a> TaskScorer<'a> {
             }),
             top: arena.phase(|arena| Top {
                 head: Head::new(arena, spec),
-                picked: arena.matrix(DType::F32, slice, hidden),
-                normed: arena.matrix(DType::Bf16, slice, hidden),
+                picked: arena.matrix(DType::F32, slice, width),
+                normed: arena.matrix(DType::Bf16, slice, spec.hidden_size),
                 logits: Head::plan_logits(arena, spec, DType::F32, slice),
                 words: [(); 5].map(|()| arena.matrix(DType::U32, slice, 1)),
                 losses: arena.matrix(DType::F32, slice, 1),

@@ -63,6 +63,9 @@ fn rope_blocks(fields: &Fields, blocks: u64) -> Parsed<Vec<bool>> {
 }
 
 fn expert_blocks(fields: &Fields, blocks: u64) -> Parsed<Vec<bool>> {
+    if fields.knows("enable_moe_block") {
+        return Ok(vec![fields.flag("enable_moe_block", false)?; blocks as usize]);
+    }
     let step = fields.size("decoder_sparse_step", Some(1))?;
     let first = if fields.knows("first_k_dense_replace") { fields.count("first_k_dense_replace")? } else { 0 };
     let dense = fields.typed("mlp_only_layers", Some(HashSet::new()), "a list of blocks", |list| {

@@ -10,23 +10,25 @@ use super::fields::{Fields, Parsed, unsupported};
 use super::mixers::MixerParser;
 use crate::formats::Checkpoint;
 use crate::model::spec::{
-    AttentionSpec, BlockSpec, LayerNames, MlpSpec, NormSpec, OperatorSpec, ProjectionKind, ProjectionSpec, SublayerSpec,
+    AttentionSpec, BlockSpec, KvSource, LayerNames, MlpSpec, NormSpec, OperatorSpec, ProjectionKind, ProjectionSpec,
+    SublayerSpec,
 };
 
 const MOST_BLOCKS: u64 = 4096;
 
 /// The settings that all blocks of a model share.
+#[derive(Clone, Copy)]
 pub struct BlockParser<'a> {
-    fields: &'a Fields,
+    pub fields: &'a Fields,
     family: &'a Family,
     checkpoint: &'a Checkpoint,
-    prefix: &'a str,
-    hidden_size: u64,
+    pub prefix: &'a str,
+    pub hidden_size: u64,
     heads: u64,
-    kv_heads: u64,
-    head_dim: u64,
+    pub kv_heads: u64,
+    pub head_dim: u64,
     norm_epsilon: f32,
-    activation: Activation,
+    pub activation: Activation,
 }
 
 impl<'a> BlockParser<'a> {
@@ -38,39 +40,38 @@ impl<'a> BlockParser<'a> {
         hidden_size: u64,
     ) -> Parsed<Self> {
         let heads = fields.size_up_to("num_attention_heads", None, 1 << 16)?;
-        let kv_heads = if family.has_gqa { fields.size("num_key_value_heads", Some(heads))? } else { heads };
-        if !heads.is_multiple_of(kv_heads) {
-            return Err(format!("num_key_value_heads ({kv_heads}) must divide num_attention_heads ({heads})").into());
-        }
-        let head_dim = fields.size("head_dim", Some(hidden_size / heads))?;
-        if !head_dim.is_multiple_of(2) || !(2..=Attention::MAX_HEAD_DIM.into()).contains(&head_dim) {
-            let supported = format!("only even widths up to {} are", Attention::MAX_HEAD_DIM);
-            return Err(unsupported("head_dim", &head_dim.into(), &supported));
-        }
         let (norm_epsilon, activation) = (fields.number("rms_norm_eps", Some(1e-6))? as f32, activation(fields)?);
         // A norm of a stream that is kept divided by a multiplier gives the same result with this epsilon.
         let norm_epsilon = norm_epsilon / fields.multiplier("residual_multiplier")?.powi(2);
-        Ok(Self {
-            fields,
-            family,
-            checkpoint,
-            prefix,
-            hidden_size,
-            heads,
-            kv_heads,
-            head_dim,
-            norm_epsilon,
-            activation,
-        })
+        let (kv_heads, head_dim) = (heads, hidden_size / heads);
+        Self { fields, family, checkpoint, prefix, hidden_size, heads, kv_heads, head_dim, norm_epsilon, activation }
+            .with_heads(fields, ["num_key_value_heads", "head_dim"])
     }
 
-    pub fn head_dim(&self) -> u64 {
-        self.head_dim
+    /// The same with the number of KV heads and their width that some fields give under these keys.
+    pub fn with_heads(self, fields: &Fields, [count_key, width_key]: [&str; 2]) -> Parsed<Self> {
+        let heads = self.heads;
+        let kv_heads = if self.family.has_gqa { fields.size(count_key, Some(self.kv_heads))? } else { heads };
+        if !heads.is_multiple_of(kv_heads) {
+            return Err(format!("{count_key} ({kv_heads}) must divide num_attention_heads ({heads})").into());
+        }
+        let head_dim = fields.size(width_key, Some(self.head_dim))?;
+        if !head_dim.is_multiple_of(2) || !(2..=Attention::MAX_HEAD_DIM.into()).contains(&head_dim) {
+            let supported = format!("only even widths up to {} are", Attention::MAX_HEAD_DIM);
+            return Err(unsupported(width_key, &head_dim.into(), &supported));
+        }
+        Ok(Self { kv_heads, head_dim, ..self })
     }
 
     /// A norm of the family's kind, given the name of its module.
     pub fn norm(&self, module: String, size: u64) -> NormSpec {
-        NormSpec { name: module + ".weight", kind: self.family.norm_kind, size, epsilon: self.norm_epsilon }
+        NormSpec {
+            name: module + ".weight",
+            kind: self.family.norm_kind,
+            size,
+            epsilon: self.norm_epsilon,
+            factor: 1.0,
+        }
     }
 
     /// All blocks, of a model that has so many RoPE variants.
@@ -84,7 +85,7 @@ impl<'a> BlockParser<'a> {
                 let in_block = |module: &str| self.norm(format!("{name}.{module}"), hidden_size);
                 let [norm, post_norm] =
                     if norms_sum { [None, norm] } else { [norm, post_norm] }.map(|own| own.map(in_block));
-                SublayerSpec { norm, operator, post_norm, norms_sum }
+                SublayerSpec { norm, operator, post_norm, norms_sum, tail: None }
             };
             // The last variant is that of sliding windows, if they have their own.
             let rope = ropes.checked_sub(1).map(|last| if sliding_window.is_some() { last } else { 0 });
@@ -104,7 +105,7 @@ impl<'a> BlockParser<'a> {
                 Some(family) if has_experts => {
                     OperatorSpec::Moe(MoeParser { fields, family, checkpoint, hidden_size, activation }.parse(&name)?)
                 }
-                _ => OperatorSpec::Mlp(self.mlp(&name)?),
+                _ => OperatorSpec::Mlp(self.mlp(&name, 1)?),
             };
             Ok(BlockSpec {
                 mixer: sublayer(family.attention_norm, mixer, family.attention_post_norm),
@@ -117,7 +118,7 @@ impl<'a> BlockParser<'a> {
     }
 
     /// A block's attention, without RoPE or a sliding window.
-    fn attention(&self, block: &str, index: u64) -> Parsed<AttentionSpec> {
+    pub fn attention(&self, block: &str, index: u64) -> Parsed<AttentionSpec> {
         let Self { fields, family, hidden_size, heads, kv_heads, head_dim, .. } = *self;
         let (queries, keys) = (heads * head_dim, kv_heads * head_dim);
         let with_gates = queries << u32::from(family.gates_attention);
@@ -139,7 +140,12 @@ impl<'a> BlockParser<'a> {
         Ok(AttentionSpec {
             qkv: self.dense(ProjectionKind::Qkv, listed(block, family.qkv, qkv_rows), hidden_size, family.qkv_bias)?,
             out: self.dense(ProjectionKind::AttentionOut, out, queries, family.attention_out_bias)?,
-            qk_norms: fields.has(family.has_qk_norms)?.then(|| [("q_norm", queries), ("k_norm", keys)].map(qk_norm)),
+            norms: match fields.has(family.has_qk_norms)? {
+                true => [("q_norm", queries), ("k_norm", keys)].map(qk_norm).into(),
+                false => Vec::new(),
+            },
+            kv_source: KvSource::Layers,
+            lends_kv: None,
             heads,
             kv_heads,
             head_dim,
@@ -153,9 +159,10 @@ impl<'a> BlockParser<'a> {
         })
     }
 
-    fn mlp(&self, block: &str) -> Parsed<MlpSpec> {
+    /// A dense MLP that is so many times as wide as the config says.
+    pub fn mlp(&self, block: &str, times: u64) -> Parsed<MlpSpec> {
         let Self { fields, family, hidden_size, activation, .. } = *self;
-        let inner = fields.size("intermediate_size", fields.knows("n_inner").then_some(4 * hidden_size))?;
+        let inner = times * fields.size("intermediate_size", fields.knows("n_inner").then_some(4 * hidden_size))?;
         let is_fused = family.is_gated && family.gate_up.len() == 1;
         let gate_up = listed(block, family.gate_up, &[if is_fused { 2 * inner } else { inner }; 2]);
         let down = listed(block, &[family.down], &[hidden_size]);

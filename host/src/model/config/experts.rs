@@ -26,7 +26,7 @@ impl MoeParser<'_> {
         // transformers 5 may call the module `mlp`, and may stack each projection's experts in one tensor.
         let has = |name: String| self.checkpoint.get(&name).is_some();
         let module = first_or_usual(&[family.module, "mlp"], |module| has(format!("{block}.{module}.gate.weight")));
-        let module = format!("{block}.{module}");
+        let module = if module.is_empty() { block.into() } else { format!("{block}.{module}") };
         let router = first_or_usual(family.routers, |router| has(format!("{module}.{router}.weight")));
         let stacks = EXPERT_STACKS.into_iter().find(|[gate_up, _]| has(format!("{module}.{gate_up}")));
         let stacks = stacks.or(family.down.is_empty().then_some(EXPERT_STACKS[1]));
@@ -46,6 +46,8 @@ impl MoeParser<'_> {
             normalizes_top_k: fields.has(family.normalizes_top_k)?,
             sigmoid: sigmoid.transpose()?,
             shared: family.shared.map(|kind| self.shared(&module, kind, inner)).transpose()?,
+            expert_scales: None,
+            beside: None,
         })
     }
 

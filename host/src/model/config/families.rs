@@ -40,6 +40,7 @@ const LLAMA: Family = Family {
     is_gated: true,
     mlp_bias: If("mlp_bias"),
     moe: None,
+    is_gemma4: false,
     keys: &[],
     defaults: "",
 };
@@ -228,6 +229,23 @@ pub static FAMILIES: &[Family] = &[
             "hidden_activation": "gelu_pytorch_tanh", "max_position_embeddings": 131072, "tie_word_embeddings": true,
             "query_pre_attn_scalar": 256, "sliding_window": 4096, "sliding_window_pattern": 6, "rope_theta": 1e6,
             "rope_local_base_freq": 1e4, "final_logit_softcapping": null, "bos_token_id": 2, "eos_token_id": 1"#,
+        ..GEMMA2
+    },
+    Family {
+        model_type: "gemma4_text",
+        prefixes: MISTRAL.prefixes,
+        norm_kind: NormKind::Rms,
+        has_qk_norms: Always,
+        moe: Some(MoeFamily { module: "", routers: &["router.proj"], normalizes_top_k: Always, ..QWEN_EXPERTS }),
+        is_gemma4: true,
+        keys: &[("hidden_act", "hidden_activation"), ("num_experts_per_tok", "top_k_experts")],
+        defaults: r#""vocab_size": 262144, "hidden_size": 2304, "intermediate_size": 9216, "num_hidden_layers": 30,
+            "num_attention_heads": 8, "num_key_value_heads": 4, "head_dim": 256, "global_head_dim": 512,
+            "hidden_activation": "gelu_pytorch_tanh", "max_position_embeddings": 131072, "tie_word_embeddings": true,
+            "attention_multiplier": 1, "sliding_window": 512, "sliding_window_pattern": 6, "rope_local_base_freq": 1e4,
+            "rope_parameters": {"full_attention": {"rope_type": "proportional", "partial_rotary_factor": 0.25, "rope_theta": 1e6}},
+            "final_logit_softcapping": null, "use_bidirectional_attention": null, "enable_moe_block": false,
+            "vocab_size_per_layer_input": 262144, "hidden_size_per_layer_input": 256, "bos_token_id": 2, "eos_token_id": 1"#,
         ..GEMMA2
     },
     Family {

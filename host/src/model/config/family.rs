@@ -29,7 +29,7 @@ pub enum LocalBlocks {
 /// The names and keys of a mixture of experts.
 #[derive(Clone, Copy, Debug)]
 pub struct MoeFamily {
-    /// Its name within a block. The other names are within it.
+    /// Its name within a block, if it has one. The other names are within it.
     pub module: &'static str,
     /// The names that the router may have.
     pub routers: &'static [&'static str],
@@ -126,6 +126,8 @@ pub struct Family {
     pub is_gated: bool,
     pub mlp_bias: Has,
     pub moe: Option<MoeFamily>,
+    /// Whether its blocks have what Gemma 4 adds to those of Gemma 3.
+    pub is_gemma4: bool,
 
     /// Keys of Llama's config, each with this family's key for the same setting.
     pub keys: &'static [(&'static str, &'static str)],

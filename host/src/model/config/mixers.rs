@@ -34,7 +34,7 @@ impl MixerParser<'_> {
     }
 
     fn norm(&self, name: &str, size: u64, epsilon: f32) -> NormSpec {
-        NormSpec { name: self.weight(name), kind: NormKind::Rms, size, epsilon }
+        NormSpec { name: self.weight(name), kind: NormKind::Rms, size, epsilon, factor: 1.0 }
     }
 
     /// A width that kernels take in whole chunks.
@@ -87,7 +87,7 @@ impl MixerParser<'_> {
         fields.only("num_key_value_heads", heads)?;
         let rope_dim = self.width("qk_rope_head_dim", None, Attention::MAX_HEAD_DIM.into())?;
         let plain_dim = self.width("qk_nope_head_dim", None, u64::from(Attention::MAX_HEAD_DIM) - rope_dim)?;
-        let rank = self.width("kv_lora_rank", None, u64::from(AttentionDecode::MAX_LATENT_DIM) - rope_dim)?;
+        let rank = self.width("kv_lora_rank", None, u64::from(AttentionDecode::MAX_HEAD_DIM) - rope_dim)?;
         let (value_dim, queries) =
             (self.width("v_head_dim", None, plain_dim + rope_dim)?, heads * (plain_dim + rope_dim));
         let query_rank = fields.get("q_lora_rank").map(|_| self.width("q_lora_rank", None, 1 << 24)).transpose()?;

@@ -7,6 +7,7 @@ mod experts;
 mod families;
 mod family;
 mod fields;
+mod gemma4;
 mod mixers;
 mod rope;
 
@@ -16,7 +17,8 @@ use self::blocks::BlockParser;
 use self::families::FAMILIES;
 use self::family::Family;
 use self::fields::{Fields, Parsed, first_or_usual, unsupported};
-use super::spec::{EmbeddingSpec, HeadSpec, LearnedPositions, Multipliers, RopeSpec, Spec, TableProjection};
+use self::gemma4::Gemma4;
+use super::spec::{EmbeddingSpec, HeadSpec, LearnedPositions, Multipliers, NormSpec, RopeSpec, Spec, TableProjection};
 use crate::formats::Checkpoint;
 
 /// What `torch.compile` puts before the name of every tensor.
@@ -27,7 +29,10 @@ fn text_model(config: &Map<String, Value>) -> Parsed<(&'static Family, Map<Strin
     let mut config = config.clone();
     let text = config.get("text_config").and_then(Value::as_object).cloned().unwrap_or_default();
     match config.get("model_type").and_then(Value::as_str) {
-        Some("gemma3") => config.extend(text.into_iter().chain([("model_type".into(), "gemma3_text".into())])),
+        Some(outer @ ("gemma3" | "gemma4")) => {
+            let kind = ("model_type".into(), format!("{outer}_text").into());
+            config.extend(text.into_iter().chain([kind]));
+        }
         Some("mistral3") => {
             // The outer config decides on the LM head.
             let is_tied = config.get("tie_word_embeddings").cloned().unwrap_or(true.into());
@@ -48,7 +53,13 @@ fn text_model(config: &Map<String, Value>) -> Parsed<(&'static Family, Map<Strin
         config.extend(config.get(other).filter(|_| !config.contains_key(key)).map(|count| (key.into(), count.clone())));
     }
     let name = config.get("model_type").ok_or("model_type is missing; restore the model's own config")?;
-    let types = FAMILIES.iter().map(|family| family.model_type).chain(["gemma3", "mistral3", "qwen3_5", "qwen3_5_moe"]);
+    let types = FAMILIES.iter().map(|family| family.model_type).chain([
+        "gemma3",
+        "gemma4",
+        "mistral3",
+        "qwen3_5",
+        "qwen3_5_moe",
+    ]);
     let known = || format!("these are: {}", Vec::from_iter(types).join(", "));
     let family = FAMILIES
         .iter()
@@ -73,10 +84,11 @@ pub fn parse(config: &Map<String, Value>, checkpoint: &Checkpoint) -> Parsed<Spe
     let parser = BlockParser::new(fields, family, checkpoint, prefix, hidden_size)?;
     let vocab_size = fields.size("vocab_size", None)?;
     let context_length = fields.size_up_to("max_position_embeddings", Some(2048), u64::MAX)?.min(1 << 30);
-    let ropes = match family.positions {
-        Some(_) => Vec::new(),
-        None => RopeSpec::parse(fields, parser.head_dim(), context_length)?,
+    let ropes_for = |head_dims| match family.positions {
+        Some(_) => Ok(Vec::new()),
+        None => RopeSpec::parse(fields, head_dims, context_length),
     };
+    let mut ropes = ropes_for([parser.head_dim; 2])?;
 
     let head = first_or_usual(family.lm_heads, has);
     let (embedding, head) = tables(
@@ -107,8 +119,15 @@ pub fn parse(config: &Map<String, Value>, checkpoint: &Checkpoint) -> Parsed<Spe
         logit_divisor: fields.multiplier("logits_scaling")?,
     };
     let mut blocks = parser.blocks(ropes.len())?;
+    let (mut stream_width, mut per_layer) = (hidden_size, None);
+    if family.is_gemma4 {
+        let gemma4 = Gemma4::new(parser, &blocks)?;
+        (ropes, per_layer) = (ropes_for(gemma4.parsers.map(|own| own.head_dim))?, gemma4.embedding()?);
+        stream_width += gemma4.adapt(&mut blocks)?;
+    }
     // Blocks that norm their sums are followed by no norm, so the last of theirs serves as the head's.
     let last_norm = blocks.last_mut().filter(|block| block.ffn.norms_sum).and_then(|block| block.ffn.post_norm.take());
+    let last_norm = last_norm.unwrap_or_else(|| parser.norm(format!("{prefix}{}", family.final_norm), hidden_size));
     let table_width = fields.size("word_embed_proj_dim", Some(hidden_size))?;
     let projection = |name: &str, widens| {
         (table_width != hidden_size).then(|| TableProjection {
@@ -120,6 +139,7 @@ pub fn parse(config: &Map<String, Value>, checkpoint: &Checkpoint) -> Parsed<Spe
     Ok(Spec {
         family: family.model_type,
         hidden_size,
+        stream_width,
         vocab_size,
         context_length,
         start_token: tokens("bos_token_id").first().copied(),
@@ -134,12 +154,13 @@ pub fn parse(config: &Map<String, Value>, checkpoint: &Checkpoint) -> Parsed<Spe
                 rows: table.offset + context_length,
                 offset: table.offset,
             }),
+            per_layer,
             projection: projection("project_in", true),
         },
         blocks,
         head: HeadSpec {
             name: head,
-            norm: last_norm.unwrap_or_else(|| parser.norm(format!("{prefix}{}", family.final_norm), hidden_size)),
+            norm: NormSpec { factor: multipliers.logit_divisor.recip(), ..last_norm },
             projection: projection("project_out", false),
             soft_cap: fields.soft_cap("final_logit_softcapping")?,
         },

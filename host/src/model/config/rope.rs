@@ -6,8 +6,8 @@ use super::fields::{Fields, Parsed, unsupported};
 use crate::model::spec::{QueryGrowth, RopeScaling, RopeSpec};
 
 impl RopeSpec {
-    /// The variant of full attention, and then that of sliding windows if they have their own.
-    pub(super) fn parse(config: &Fields, head_dim: u64, context: u64) -> Parsed<Vec<Self>> {
+    /// The variant of full attention, and then that of sliding windows if they have their own. Each has a head's width.
+    pub(super) fn parse(config: &Fields, head_dims: [u64; 2], context: u64) -> Parsed<Vec<Self>> {
         let (parameters, has_local) = (config.inner("rope_parameters")?, config.knows("rope_local_base_freq"));
         let (key, global) = match config.get("rope_scaling") {
             Some(_) => ("rope_scaling", config.inner("rope_scaling")?),
@@ -21,7 +21,10 @@ impl RopeSpec {
         let local = has_local.then(|| parameters.inner("sliding_attention")).transpose()?;
         let kinds = [(global, "rope_theta")].into_iter().chain(local.map(|local| (local, "rope_local_base_freq")));
         kinds
-            .map(|(own, base)| Self::of_kind(key, &own, config, config.number(base, Some(1e4))?, head_dim, context))
+            .zip(head_dims)
+            .map(|((own, base), head_dim)| {
+                Self::of_kind(key, &own, config, config.number(base, Some(1e4))?, head_dim, context)
+            })
             .collect()
     }
 
@@ -29,6 +32,13 @@ impl RopeSpec {
     fn of_kind(key: &str, own: &Fields, config: &Fields, usual_base: f64, head_dim: u64, context: u64) -> Parsed<Self> {
         const SHARE: &str = "partial_rotary_factor";
         const ORIGINAL: &str = "original_max_position_embeddings";
+        if own.get("rope_type").is_some_and(|kind| kind == "proportional") {
+            let (base, factor) = (own.number("rope_theta", Some(usual_base))?, own.number("factor", Some(1.0))?);
+            let (pairs, turning) = (head_dim / 2, (own.number(SHARE, Some(1.0))? * head_dim as f64) as u64 / 2);
+            let frequency = |pair| if pair < turning { base.powf(-(pair as f64) / pairs as f64) / factor } else { 0.0 };
+            let (frequencies, scaling) = ((0..pairs).map(frequency).collect(), RopeScaling::Proportional);
+            return Ok(Self { frequencies, long: None, magnitude: 1.0, base, scaling, query_growth: None });
+        }
         [config, own].iter().filter(|_| !config.knows(SHARE)).try_for_each(|fields| fields.only(SHARE, 1))?;
         let turning = (head_dim as f64 * own.number(SHARE, Some(config.number(SHARE, Some(1.0))?))?) as u64;
         if !turning.is_multiple_of(2) || !(2..=head_dim).contains(&turning) {
@@ -114,7 +124,7 @@ impl RopeSpec {
             _ => Err(unsupported(
                 &format!("the type of {key}"),
                 &kind,
-                "default, linear, dynamic, llama3, yarn and longrope are",
+                "default, linear, dynamic, llama3, yarn, longrope and proportional are",
             )),
         }
     }

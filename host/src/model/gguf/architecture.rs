@@ -45,7 +45,7 @@ impl<'a> Architecture<'a> {
             same @ ("qwen2" | "qwen3" | "phi3" | "gemma2" | "gpt2" | "smollm3" | "granite" | "granitemoe" | "glm4") => {
                 same
             }
-            "qwen3_next" | "qwen3_5_text" | "qwen3_5_moe_text" | "deepseek_v3" => {
+            "qwen3_next" | "qwen3_5_text" | "qwen3_5_moe_text" | "deepseek_v3" | "gemma4_text" => {
                 return Err("tb-prune cannot lay out its mixers as llama.cpp reads them");
             }
             _ => return Err("it does not have that family"),
@@ -115,6 +115,7 @@ impl<'a> Architecture<'a> {
             Some(RopeScaling::Llama3) => name == "llama",
             Some(RopeScaling::Yarn { has_usual_ramp, .. }) => has_usual_ramp && !self.is_gemma(),
             Some(RopeScaling::LongRope) => name == "phi3",
+            Some(RopeScaling::Proportional) => name == "gemma4",
         };
         let has_usual_local =
             spec.ropes.iter().skip(1).all(|local| {

@@ -101,7 +101,7 @@ fn rope_keys(spec: &Spec) -> Vec<(&'static str, Entry)> {
             keys.extend(rope.long.as_ref().map(|&(length, _)| original(length)));
             keys.push(("rope.scaling.attn_factor", number(rope.magnitude)));
         }
-        RopeScaling::None | RopeScaling::Llama3 => {}
+        RopeScaling::None | RopeScaling::Llama3 | RopeScaling::Proportional => {}
     }
     if let Some(growth) = rope.query_growth {
         keys.push(("attention.temperature_scale", number(growth.beta)));

@@ -27,7 +27,7 @@ pub fn placements(spec: &Spec, architecture: &Architecture) -> Vec<Placement> {
             1 => all.layers(&attention.qkv, &[plain("attn_qkv")]),
             _ => all.layers(&attention.qkv, &[("attn_q", rotary), ("attn_k", rotary), plain("attn_v")]),
         }
-        for (norm, name) in attention.qk_norms.iter().flatten().zip(["attn_q_norm", "attn_k_norm"]) {
+        for (norm, name) in attention.norms.iter().zip(["attn_q_norm", "attn_k_norm"]) {
             all.norm(Some(norm), name);
         }
         all.layers(&attention.out, &[plain("attn_output")]);

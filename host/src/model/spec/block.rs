@@ -1,7 +1,10 @@
 //! The spec of one transformer block.
 
+use std::ops::Range;
+
 use tb_kernels::Activation;
 
+use super::carried::{KvSource, TailSpec};
 use super::mixers::{DeltaNetSpec, LatentSpec};
 use super::norm::NormSpec;
 use super::projection::ProjectionSpec;
@@ -30,6 +33,7 @@ pub struct SublayerSpec {
     pub post_norm: Option<NormSpec>,
     /// Whether that norm takes the sum instead, as in OPT-350M: `residual = post_norm(residual + operator(residual))`.
     pub norms_sum: bool,
+    pub(in crate::model) tail: Option<Box<TailSpec>>,
 }
 
 /// Which of a block's two sublayers something belongs to.
@@ -61,8 +65,11 @@ pub enum OperatorSpec {
 pub struct AttentionSpec {
     pub(in crate::model) qkv: ProjectionSpec,
     pub(in crate::model) out: ProjectionSpec,
-    /// The norms of the queries and of the keys, each as wide as one head or as all.
-    pub(in crate::model) qk_norms: Option<[NormSpec; 2]>,
+    /// Those of the queries, the keys and the values, as far as it has any. Each is as wide as one head or as all.
+    pub(in crate::model) norms: Vec<NormSpec>,
+    pub(in crate::model) kv_source: KvSource,
+    /// The carried columns in which it leaves its keys and values for later blocks.
+    pub(in crate::model) lends_kv: Option<Range<u64>>,
     pub(in crate::model) heads: u64,
     pub(in crate::model) kv_heads: u64,
     pub(in crate::model) head_dim: u64,
@@ -104,6 +111,19 @@ pub struct MoeSpec {
     /// Without it, the router takes a softmax.
     pub(in crate::model) sigmoid: Option<SigmoidSpec>,
     pub(in crate::model) shared: Option<Box<SharedSpec>>,
+    /// The name of a factor for each expert, which multiplies its weight.
+    pub(in crate::model) expert_scales: Option<String>,
+    pub(in crate::model) beside: Option<Box<BesideSpec>>,
+}
+
+/// A dense MLP beside the experts, as in Gemma 4. The two branches have norms of their own, and their outputs are added.
+#[derive(Clone, Debug)]
+pub struct BesideSpec {
+    pub(in crate::model) mlp: MlpSpec,
+    /// For the MLP, the experts and the router.
+    pub(in crate::model) input_norms: [NormSpec; 3],
+    /// For the first two.
+    pub(in crate::model) output_norms: [NormSpec; 2],
 }
 
 /// DeepSeek's router. An expert's score is a sigmoid, and experts are chosen by that plus a bias, within the groups whose
@@ -139,9 +159,18 @@ impl BlockSpec {
     /// The values that the KV cache holds for one token.
     pub fn kv_cache_width(&self) -> u64 {
         match &self.mixer.operator {
+            _ if self.kv_lender().is_some() => 0,
             OperatorSpec::Attention(attention) => 2 * attention.kv_width(),
             OperatorSpec::Latent(latent) => latent.cache_width(),
             OperatorSpec::DeltaNet(_) | OperatorSpec::Mlp(_) | OperatorSpec::Moe(_) => 0,
+        }
+    }
+
+    /// The index of the earlier block whose KV cache it reads, if it has none of its own.
+    pub fn kv_lender(&self) -> Option<usize> {
+        match self.mixer.operator {
+            OperatorSpec::Attention(AttentionSpec { kv_source: KvSource::Block { index, .. }, .. }) => Some(index),
+            _ => None,
         }
     }
 
@@ -172,8 +201,8 @@ impl OperatorSpec {
             Self::DeltaNet(own) => vec![&own.input, &own.out],
             Self::Mlp(mlp) => vec![&mlp.gate_up, &mlp.down],
             Self::Moe(moe) => {
-                let mlps = moe.shared.iter().map(|shared| &shared.mlp).chain([&moe.experts]);
-                mlps.flat_map(|mlp| [&mlp.gate_up, &mlp.down]).collect()
+                let dense = moe.shared.iter().map(|own| &own.mlp).chain(moe.beside.iter().map(|own| &own.mlp));
+                dense.chain([&moe.experts]).flat_map(|mlp| [&mlp.gate_up, &mlp.down]).collect()
             }
         }
     }

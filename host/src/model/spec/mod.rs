@@ -3,13 +3,15 @@
 //! Every block has a spec of its own, so a model may mix kinds of blocks.
 
 mod block;
+mod carried;
 mod mixers;
 mod norm;
 mod projection;
 
 pub use block::{
-    AttentionSpec, BlockSpec, Half, MlpSpec, MoeSpec, OperatorSpec, SharedSpec, SigmoidSpec, SublayerSpec,
+    AttentionSpec, BesideSpec, BlockSpec, Half, MlpSpec, MoeSpec, OperatorSpec, SharedSpec, SigmoidSpec, SublayerSpec,
 };
+pub use carried::{KvSource, PerLayerEmbedding, PerLayerInput, TailSpec};
 pub use mixers::{DeltaNetSpec, LatentSpec};
 pub use norm::{NormKind, NormSpec};
 pub use projection::{Layer, LayerNames, ProjectionKind, ProjectionSpec, bias_name};
@@ -19,8 +21,10 @@ pub use projection::{Layer, LayerNames, ProjectionKind, ProjectionSpec, bias_nam
 pub struct Spec {
     /// The `model_type` of its language model.
     pub family: &'static str,
-    /// The width of the residual stream.
+    /// The width of a token's hidden state.
     pub hidden_size: u64,
+    /// The columns of the residual stream: the hidden state, and then whatever else blocks hand on.
+    pub stream_width: u64,
     /// The number of token ids.
     pub vocab_size: u64,
     /// The longest sequence that the model was made for.
@@ -62,6 +66,7 @@ pub struct EmbeddingSpec {
     /// Multiplies each token's row.
     pub(super) scale: f32,
     pub(super) positions: Option<LearnedPositions>,
+    pub(super) per_layer: Option<PerLayerEmbedding>,
     pub(super) projection: Option<TableProjection>,
 }
 
@@ -134,6 +139,8 @@ pub(super) enum RopeScaling {
         extra_magnitude: f64,
     },
     LongRope,
+    /// Only the fastest pairs turn.
+    Proportional,
 }
 
 impl Spec {

@@ -8,6 +8,8 @@ pub struct NormSpec {
     pub(in crate::model) kind: NormKind,
     pub(in crate::model) size: u64,
     pub(in crate::model) epsilon: f32,
+    /// Multiplies the output of an RMSNorm.
+    pub(in crate::model) factor: f32,
 }
 
 /// The arithmetic of a norm.
@@ -17,6 +19,8 @@ pub enum NormKind {
     Rms,
     /// RMSNorm whose gain is stored less 1, as in Gemma.
     RmsZeroCentered,
+    /// RMSNorm that has no gain.
+    RmsWithoutGain,
     /// LayerNorm, which subtracts the mean and has a bias.
     Layer,
 }

@@ -19,7 +19,7 @@ pub enum ProjectionKind {
     GateUp,
     /// An MLP's down projection.
     Down,
-    /// The gate and up projections of a mixture's shared expert.
+    /// The gate and up projections of a mixture's shared expert, or of an MLP beside it.
     SharedGateUp,
     /// The down projection of that expert.
     SharedDown,

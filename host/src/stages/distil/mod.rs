@@ -138,8 +138,8 @@ impl Stage for Distil {
                 loss: Loss::new(arena, spec, batch, LossOptions { has_teacher: true, has_gradients: true }),
                 transfer: Transfer::new(arena),
                 rope: RopeTables::new(arena, spec, seq_len),
-                teacher_residual: arena.matrix(DType::F32, batch, spec.hidden_size),
-                student_residual: arena.matrix(DType::F32, batch, spec.hidden_size),
+                teacher_residual: arena.matrix(DType::F32, batch, spec.stream_width),
+                student_residual: arena.matrix(DType::F32, batch, spec.stream_width),
                 sampler: (!self.reads_files)
                     .then(|| arena.phase(|arena| TextSampler::plan(arena, inputs.room, spec, round, rank))),
                 tape: arena.phase(|arena| Tape::new(arena, spec, batch, saving >= Saving::Activations)),

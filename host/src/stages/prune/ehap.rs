@@ -70,7 +70,7 @@ impl GradientPruner {
                 tape: arena.first_fit(room.min(arena.peak() + TAPE_BYTES), [false, true], |arena, checkpoints| {
                     Tape::new(arena, spec, seq_len, checkpoints)
                 }),
-                residual: arena.matrix(DType::F32, seq_len, spec.hidden_size),
+                residual: arena.matrix(DType::F32, seq_len, spec.stream_width),
                 loss: Loss::new(arena, spec, seq_len, LossOptions { has_teacher: false, has_gradients: true }),
             });
             let solving = |arena: &mut Arena| {

@@ -103,7 +103,7 @@ impl Stage for Tune {
         Ok(Box::new(arena.first_fit(inputs.room, offload_choices, |arena, is_on_host| {
             let sensitivity = arena.phase(|arena| Sensitivity::new(arena, spec, calibration));
             let [sparse_stream, dense_stream] =
-                [(); 2].map(|()| ResidualStream::new(arena, all.tokens, batch, spec.hidden_size, is_on_host));
+                [(); 2].map(|()| ResidualStream::new(arena, all.tokens, batch, spec.stream_width, is_on_host));
             let (transfer, rope) = (Transfer::new(arena), RopeTables::new(arena, spec, all.seq_len));
             // The token table overwrites as much of what follows as it is large.
             let embedder = arena.phase(|arena| Embedder::new(arena, spec, batch));
@@ -280,7 +280,7 @@ impl BlockTrainer<'_> {
     fn backward(&self, tokens: u64) -> Result<()> {
         let (TunePlan { gradients, metric, .. }, engine) = (self.plan, self.pass.engine);
         if metric.is_present() {
-            let [source, out] = [gradients.residual, gradients.rounded].map(|all| all.top(tokens));
+            let [source, out] = gradients.of_hidden(tokens);
             engine.run(gemm(source, Epilogue::Add, out, metric.transposed()))?;
             engine.run(Convert { source, out, reverse: false })?;
         }

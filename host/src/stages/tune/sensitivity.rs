@@ -46,13 +46,13 @@ impl Sensitivity {
     /// Gives none for a model so large that too few tokens fit, which is from about two billion weights on.
     pub fn new(arena: &mut Arena, spec: &Spec, calibration: TextSize) -> Option<Self> {
         let (seq_len, hidden_size) = (calibration.seq_len, spec.hidden_size);
-        let affordable = STREAM_BYTES / 4 / hidden_size / (spec.depth() + 1);
+        let affordable = STREAM_BYTES / 4 / spec.stream_width / (spec.depth() + 1);
         let tokens = affordable.min(calibration.tokens).min(MOST_TOKENS * hidden_size) / seq_len * seq_len;
         if tokens < FEWEST_TOKENS * hidden_size {
             return None;
         }
         let (transfer, rope) = (Transfer::new(arena), RopeTables::new(arena, spec, seq_len));
-        let streams = (0..=spec.depth()).map(|_| arena.matrix(DType::F32, tokens, hidden_size)).collect();
+        let streams = (0..=spec.depth()).map(|_| arena.matrix(DType::F32, tokens, spec.stream_width)).collect();
         let gradients = Gradients::new(arena, spec, seq_len);
         let embedder = arena.phase(|arena| Embedder::new(arena, spec, tokens));
         let options = LossOptions { has_teacher: false, has_gradients: true };
@@ -107,7 +107,7 @@ impl Sensitivity {
             for (batch, (input, d_output)) in inputs.zip(d_outputs).enumerate() {
                 copy(d_output, gradients.residual)?;
                 copy(d_output, gradients.rounded)?;
-                add_to_gram(engine, lower, gradients.rounded, batch == 0)?;
+                add_to_gram(engine, lower, gradients.of_hidden(input.rows)[1], batch == 0)?;
                 block.forward(&pass, input)?;
                 block.backward(&pass, gradients, input.rows)?;
                 copy(gradients.residual, input)?;
