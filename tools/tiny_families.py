@@ -169,7 +169,7 @@ CONFIGS: dict[str, tuple[str, dict[str, Any]]] = {
         | {"vision_config": GEMMA4_VISION, "audio_config": GEMMA4_AUDIO},
     ),
     "gemma4-wide": ("gemma4_text", GEMMA4_LARGE | {"num_attention_heads": 2, "global_head_dim": 512}),
-    "gemma4-moe": (
+    "gemma4-stacked": (
         "gemma4_text",
         GEMMA4_LARGE | {"enable_moe_block": True, "num_experts": 5, "top_k_experts": 2, "moe_intermediate_size": 64},
     ),
@@ -204,7 +204,7 @@ def randomize(model: Any, kind: str) -> None:
             values *= inputs ** (0.5 if "router" in name else -0.5)
         # Its blocks have three norms after their sublayers, whose rounding would compound.
         if kind.startswith("gemma4") and ".post_" in name:
-            values *= 0.4
+            values *= 0.25
         weight.data = values.bfloat16().float()
     for name, buffer in model.named_buffers():
         if name.endswith("layer_scalar"):

@@ -72,7 +72,7 @@ fn unsupported_configs() {
         ("partial_rotary_factor", json!(0.5), "partial_rotary_factor"),
         ("final_logit_softcapping", json!(30), "final_logit_softcapping"),
         ("do_layer_norm_before", json!(false), "do_layer_norm_before"),
-        ("head_dim", json!(512), "head_dim"),
+        ("head_dim", json!(1024), "head_dim"),
         ("num_key_value_heads", json!(3), "must divide"),
         ("num_attention_heads", json!(0), "positive"),
         ("hidden_size", json!(null), "hidden_size is missing"),

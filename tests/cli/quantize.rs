@@ -93,7 +93,7 @@ fn every_weight_is_a_level_times_a_scale_that_f16_and_bf16_hold() {
 #[test]
 fn rounding_and_training_through_it_keep_a_pattern() {
     let sandbox = Sandbox::new();
-    let effort = "--effort max --epochs 2 --distill-tokens 8000";
+    let effort = "--effort max --epochs 2 --distill-tokens 40000";
     sandbox.succeed(&format!("{QUICK} --output sparse --sparsity 3:8"));
     let report = sandbox
         .json(&format!("quantize {MORE_TEXT} --model sparse --output out --format packed --weights int3 {effort}"));

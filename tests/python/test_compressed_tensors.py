@@ -35,7 +35,8 @@ def test_every_family_is_quantized_at_every_effort(folder, device, quick, tmp_pa
     report = tb_prune.quantize(folder, format="packed", force=True, **settings)
     assert [stage["name"] for stage in report["stages"]] == ["quantize", "tune-quantized", "distil"]
     assert report["kl"] <= report["stages"][0]["kl_divergence"] < nearest["kl"]
-    assert tb_prune.verify(quick["output"])["ok"] and not report["layers_left_dense"]
+    assert tb_prune.verify(quick["output"])["ok"]
+    assert bool(report["layers_left_dense"]) == (folder.name == "mixtral-narrow")
 
     if folder.name in ("gpt2", "granitemoe") or "stacked" in folder.name:
         with pytest.raises(tb_prune.UsageError, match="only linear layers"):

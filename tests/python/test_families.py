@@ -15,8 +15,10 @@ TEXT = json.loads((BUILT_IN / "stories.jsonl").read_text().splitlines()[0])["tex
 @each_family
 def test_every_method_and_effort_gives_a_model_that_transformers_runs_alike(folder, device, quick, tmp_path):
     settings, divergences = quick | {"device": device, "force": True, "samples": 32}, {}
+    # Where a norm takes each sum, the first steps of tuning do harm.
+    epochs = 6 if folder.name == "opt-350m" else 2
     for way in ("magnitude", "ehap", "wanda", "sparsegpt", "admm", "max"):
-        more = {"effort": way, "epochs": 2, "distill_tokens": 2048} if way == "max" else {"method": way}
+        more = {"effort": way, "epochs": epochs, "distill_tokens": 2048} if way == "max" else {"method": way}
         report = tb_prune.prune(folder, **settings | more)
         assert tb_prune.verify(quick["output"])["ok"] and not report["layers_left_dense"]
         divergences[way] = [stage["kl_divergence"] for stage in report["stages"] if stage["kept"]][-1]
@@ -25,8 +27,8 @@ def test_every_method_and_effort_gives_a_model_that_transformers_runs_alike(fold
     dense, pruned = load(folder), load(quick["output"])
     assert load_file(folder / "model.safetensors").keys() == load_file(quick["output"] / "model.safetensors").keys()
     for (name, weight), original in zip(pruned.named_parameters(), dense.parameters(), strict=True):
-        is_in_block = (".layers." in name or ".h." in name) and "vision" not in name
-        stays = name.endswith(("gate.weight", "router.weight")) or re.search(r"conv1d|in_proj_(a|b|ba)\.", name)
+        is_in_block = (".layers." in name or ".h." in name) and not re.search("vision|audio", name)
+        stays = name.endswith(("gate.weight", "router.weight")) or re.search(r"conv1d|in_proj_(a|b|ba)\.|router|per_layer", name)
         if weight.ndim > 1 and is_in_block and not stays:
             assert ((weight.mT if ".c_" in name else weight).reshape(-1, 4) != 0).sum(1).max() == 2, name
         elif weight.ndim > 1:

@@ -17,7 +17,14 @@ pytestmark = pytest.mark.skipif(not shutil.which("llama-perplexity"), reason="ll
 
 # What llama.cpp fixes in its code, or leaves out, is set as it has it.
 GEMMA3 = {"sliding_window_pattern": 6, "num_hidden_layers": 6}
+DELTA = {"linear_key_head_dim": 32, "linear_value_head_dim": 32, "num_hidden_layers": 4}
+GEMMA4 = {"layer_types": FAMILIES.GEMMA4["layer_types"] * 2, "num_hidden_layers": 4, "num_kv_shared_layers": 2}
 CHANGES = {
+    "qwen3_next": DELTA | {"mlp_only_layers": [], "norm_topk_prob": True},
+    "qwen3_5-with-vision": {"text_config": FAMILIES.CONFIGS["qwen3_5-with-vision"][1]["text_config"] | DELTA},
+    "qwen3_5_moe-stacked": DELTA | {"linear_num_value_heads": 8},
+    "deepseek_v3-wide": {"rope_interleave": True, "num_hidden_layers": 3, "q_lora_rank": 64},
+    "gemma4-with-towers": {"text_config": FAMILIES.CONFIGS["gemma4-with-towers"][1]["text_config"] | GEMMA4},
     "mistral": {"sliding_window": None},
     "qwen2": {"head_dim": 16, "use_sliding_window": False},
     "phi3": {"sliding_window": None},
@@ -34,6 +41,9 @@ CHANGES = {
 }
 REFUSED = {
     "opt": "does not have that family",
+    "opt-350m": "does not have that family",
+    "qwen3_5_moe-stacked": "blocks of 32",
+    "deepseek_v3-wide": "turns neighbours",
     "qwen3_moe-mixed": "dense blocks",
     "qwen3_moe-stacked": "sum to 1",
     "gpt2": "scales attention",
@@ -42,6 +52,7 @@ REFUSED = {
     "qwen2": "as wide as",
     "smollm3": "every fourth",
 }
+TOWERS = ("vision_tower", "multi_modal_projector", "visual", "audio_tower", "embed_vision", "embed_audio")
 WINDOW = 96
 # The most KL divergence that llama.cpp's 8-bit activations explain.
 ROUNDING = 1e-3
@@ -89,7 +100,7 @@ def divergence_from_transformers(file, tmp_path):
     """The median over tokens, because a router's near-tie can change a whole one."""
     ids, theirs = llama_predictions(file, tmp_path)
     tb_prune.convert(file, tmp_path / "plain", format="hf", dtype="f32", force=True)
-    model = load(tmp_path / "plain", may_lack=("vision_tower", "multi_modal_projector"))
+    model = load(tmp_path / "plain", may_lack=TOWERS)
     ours = model(ids).logits[:, WINDOW // 2 : -1].log_softmax(-1)
     return (ours.exp() * (ours - theirs)).sum(-1).abs().median()
 
@@ -107,7 +118,7 @@ def test_the_judge_notices_a_file_without_its_rotary_factors(tmp_path):
     assert divergence_from_transformers(file, tmp_path) > 10 * ROUNDING
 
 
-@pytest.mark.parametrize("name", [name for name in FAMILIES.CONFIGS if name not in ("opt", "qwen3_moe-mixed")])
+@pytest.mark.parametrize("name", [name for name in FAMILIES.CONFIGS if name not in ("opt", "opt-350m", "qwen3_moe-mixed")])
 def test_llama_cpp_predicts_what_transformers_does_for_every_family(name, quick, tmp_path):
     kind, settings = FAMILIES.CONFIGS[name]
     FAMILIES.write(tmp_path / name, kind, settings | CHANGES.get(name, {}))
@@ -141,10 +152,27 @@ def test_super_blocks_load(name, weights, bits, quick, tmp_path):
     assert_judged_alike(tmp_path / "out.gguf", tmp_path)
 
 
+def test_heads_that_llama_cpp_reorders_must_be_whole_blocks(tmp_path):
+    kind, settings = FAMILIES.CONFIGS["qwen3_5_moe-stacked"]
+    FAMILIES.write(tmp_path / "model", kind, settings | {"linear_key_head_dim": 16})
+    with pytest.raises(tb_prune.ModelError, match="blocks of 32"):
+        tb_prune.quantize(tmp_path / "model", output=tmp_path / "out.gguf", dry_run=True)
+
+
 UPPER, LOWER, LEAD = r"[\p{Lu}\p{Lt}\p{Lm}\p{Lo}\p{M}]", r"[\p{Ll}\p{Lm}\p{Lo}\p{M}]", r"[^\r\n\p{L}\p{N}]?"
 TEKKEN = Regex(
     f"{LEAD}{UPPER}*{LOWER}+|{LEAD}{UPPER}+{LOWER}*|" + r"\p{N}| ?[^\s\p{L}\p{N}]+[\r\n/]*|\s*[\r\n]+|\s+(?!\S)|\s+"
 )
+QWEN35 = Regex(
+    r"(?i:'s|'t|'re|'ve|'m|'ll|'d)|[^\r\n\p{L}\p{N}]?[\p{L}\p{M}]+|\p{N}|"
+    r" ?[^\s\p{L}\p{M}\p{N}]+[\r\n]*|\s*[\r\n]+|\s+(?!\S)|\s+"
+)
+DEEPSEEK = [
+    r"\p{N}{1,3}",
+    "[\u4e00-\u9fa5\u3040-\u309f\u30a0-\u30ff]+",
+    r"""[!"#$%&'()*+,\-./:;<=>?@\[\\\]^_`{|}~][A-Za-z]+|"""
+    "[^\r\n\\p{L}\\p{P}\\p{S}]?[\\p{L}\\p{M}]+| ?[\\p{P}\\p{S}]+[\r\n]*|\\s*[\r\n]+|\\s+(?!\\S)|\\s+",
+]
 
 
 def split_at(digits, behavior="isolated"):
@@ -169,6 +197,8 @@ def train_tokenizer(rule):
         first = {"smollm": [pre_tokenizers.Digits(True)], "qwen2": [split_at(r"\p{N}")], "gpt-2": []}
         first |= {"llama-bpe": [split_at(r"\p{N}{1,3}")], "unknown": [split_at(r"\p{N}{1,2}")]}
         first |= {"dbrx": [split_at(r"\p{N}{1,3}", "removed")], "tekken": [pre_tokenizers.Split(TEKKEN, "isolated")]}
+        first |= {"qwen35": [pre_tokenizers.Split(QWEN35, "isolated")]}
+        first |= {"deepseek-v3": [pre_tokenizers.Split(Regex(own), "isolated") for own in DEEPSEEK]}
         last = pre_tokenizers.ByteLevel(add_prefix_space=False, use_regex=rule in ("smollm", "gpt-2"))
         tokenizer = Tokenizer(models.BPE(ignore_merges=rule in ("llama-bpe", "tekken")))
         tokenizer.pre_tokenizer, tokenizer.decoder = pre_tokenizers.Sequence([*first[rule], last]), decoders.ByteLevel()
@@ -188,7 +218,7 @@ def with_tokenizer(rule, tmp_path):
     return folder, tokenizer
 
 
-@pytest.mark.parametrize("rule", ["gpt-2", "smollm", "llama-bpe", "qwen2", "dbrx", "tekken", "llama", "gemma"])
+@pytest.mark.parametrize("rule", ["gpt-2", "smollm", "llama-bpe", "qwen2", "dbrx", "tekken", "qwen35", "deepseek-v3", "llama", "gemma"])
 def test_llama_cpp_gives_the_same_token_ids(rule, tmp_path, caplog):
     folder, tokenizer = with_tokenizer(rule, tmp_path)
     tb_prune.convert(folder, tmp_path / "out.gguf")

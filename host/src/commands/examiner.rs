@@ -10,6 +10,7 @@ use crate::evaluation::{
 };
 use crate::formats::{Corpus, Tensor};
 use crate::journal::Journal;
+use crate::model::ExpertRoom;
 use crate::model::Model;
 use crate::types::{Error, Observer, Rank, Result, require};
 
@@ -126,7 +127,10 @@ impl<'a> Examiner<'a> {
             return Ok(Evaluation { perplexity: f64::NAN, device: engine.info().id.clone(), ..Evaluation::default() });
         };
         let (mut arena, reference_spec) = (Arena::default(), reference.map(|own| &own.spec));
-        let evaluator = Evaluator::new(&mut arena, engine.info(), &model.spec, reference_spec, windows.size());
+        let choices = ExpertRoom::choices(&model.spec, engine.info().is_gpu);
+        let evaluator = arena.first_fit(engine.room(), choices, |arena, experts| {
+            Evaluator::new(arena, engine.info(), &model.spec, reference_spec, windows.size(), experts)
+        });
         engine.reserve(&arena)?;
         let checkpoints = Vec::from_iter([model].into_iter().chain(reference).map(|own| own.checkpoint));
         let score = evaluator.score(engine, &checkpoints, windows, self.observer)?.finite()?;
@@ -134,8 +138,9 @@ impl<'a> Examiner<'a> {
     }
 
     fn answer(&self, engine: &mut Engine, model: &Model) -> Result<Vec<Likelihood>> {
-        let mut arena = Arena::default();
-        let Some(scorer) = TaskScorer::new(&mut arena, engine.info(), &model.spec, &self.tasks) else {
+        let (mut arena, choices) = (Arena::default(), ExpertRoom::choices(&model.spec, engine.info().is_gpu));
+        let plan = |arena: &mut _, experts| TaskScorer::new(arena, engine.info(), &model.spec, &self.tasks, experts);
+        let Some(scorer) = arena.first_fit(engine.room(), choices, plan) else {
             return Ok(Vec::new());
         };
         engine.reserve(&arena)?;

@@ -5,8 +5,8 @@ use crate::calibration::{TextSize, Windows};
 use crate::device::{Arena, DeviceInfo, Engine, View};
 use crate::formats::Checkpoint;
 use crate::model::{
-    Activations, Block, BlockLayout, Embedder, Head, Loss, LossOptions, Pass, Placement, Prediction, RopeTables, Spec,
-    Target, TokenLoss, Transfer, WeightFormat,
+    Activations, Block, BlockLayout, Embedder, ExpertRoom, Head, Loss, LossOptions, Pass, Placement, Prediction,
+    RopeTables, Spec, Target, TokenLoss, Transfer, WeightFormat,
 };
 use crate::types::{DType, Matrix, Observer, Progress, Result};
 
@@ -55,10 +55,14 @@ impl WindowLoss {
 }
 
 /// Plans for blocks that take turns in one place, compressed where that pays.
-pub fn scoring_blocks(arena: &mut Arena, device: &DeviceInfo, spec: &Spec) -> Vec<Block> {
+pub fn scoring_blocks(arena: &mut Arena, device: &DeviceInfo, spec: &Spec, experts: ExpertRoom) -> Vec<Block> {
     let compresses = WeightFormat::compression_pays(device, spec.hidden_size);
-    let placement = if compresses { Placement::Smallest } else { Placement::DENSE };
-    BlockLayout { placement: &|_| placement, gradients: None }.streamed(arena, spec)
+    let (format, usual) = if compresses {
+        (WeightFormat::Sparse24, Placement::Smallest)
+    } else {
+        (WeightFormat::Dense, Placement::DENSE)
+    };
+    BlockLayout { placement: &|own| experts.placement(own, format, usual), gradients: None }.streamed(arena, spec)
 }
 
 impl<'a> Evaluator<'a> {
@@ -69,6 +73,7 @@ impl<'a> Evaluator<'a> {
         spec: &'a Spec,
         reference: Option<&'a Spec>,
         size: TextSize,
+        experts: ExpertRoom,
     ) -> Self {
         let (batch, specs) = (size.batch(device), Vec::from_iter([spec].into_iter().chain(reference)));
         let round = ((RESIDUAL_BYTES / 4 / spec.stream_width / batch).max(1) * batch).min(size.tokens);
@@ -80,7 +85,7 @@ impl<'a> Evaluator<'a> {
                 spec,
                 residual,
                 embedder,
-                blocks: scoring_blocks(arena, device, spec),
+                blocks: scoring_blocks(arena, device, spec, experts),
                 rope: RopeTables::new(arena, spec, size.seq_len),
                 activations: Activations::new(arena, spec, batch),
             })
@@ -173,6 +178,7 @@ impl Body<'_> {
                 block.forward(&pass, batch)?;
                 progress.advance(batch.rows)?;
             }
+            block.unload();
         }
         Ok(())
     }

@@ -44,7 +44,11 @@ fn place(tensor: &Tensor, index: u64) -> String {
 fn non_finite(checkpoint: &Checkpoint, tensor: &Tensor) -> Option<String> {
     let find = |bytes: &[u8]| values::first_non_finite(tensor.stored, bytes);
     // GPT-NeoX stores the score of a hidden token under this name. It is no weight, and in f16 it is -∞.
-    if tensor.name.ends_with(".masked_bias") {
+    // Gemma 4's towers store bounds to clip at, which are ±∞ where nothing is clipped.
+    if [".masked_bias", ".input_min", ".input_max", ".output_min", ".output_max"]
+        .iter()
+        .any(|end| tensor.name.ends_with(end))
+    {
         return None;
     }
     // Floats are scanned as they are stored, and unpacked only to say where a fault is.

@@ -29,7 +29,7 @@ pub fn choose_grids<'a>(
     let smaller = Grid::in_super_blocks(weights).filter(|_| format == Format::Gguf && job.group_size.is_none());
     for tensor in selection.chosen.clone() {
         let free = Grid::new(weights, group_size.unwrap_or(tensor.width()));
-        let grid = smaller.filter(|grid| grid.fits(tensor.width())).unwrap_or(free);
+        let grid = smaller.filter(|grid| takes_super_blocks(tensor, *grid)).unwrap_or(free);
         match objection(tensor, grid) {
             None => selection.set_grid(tensor, grid),
             Some(why) => journal.fall_back(&tensor.name, format!("is not quantized: {why}")),
@@ -63,6 +63,12 @@ pub fn choose_grids<'a>(
     let positive_scales = job.positive_scales || weights == WeightType::Fp8;
     let super_blocks = selection.quantized().any(|(_, grid)| grid.super_blocks);
     Ok(Some(Quantization { weights, group_size, super_blocks, embeddings, positive_scales, method, size: None }))
+}
+
+/// Whether a layer can have this grid of super-blocks. llama.cpp reorders the heads that a DeltaNet's last layer reads, which
+/// are narrower than one.
+pub fn takes_super_blocks(tensor: &Tensor, grid: Grid) -> bool {
+    grid.fits(tensor.width()) && !tensor.name.ends_with("linear_attn.out_proj.weight")
 }
 
 /// A mix of types is named for the one that most weights have.

@@ -13,7 +13,7 @@ use crate::device::{Arena, DeviceInfo, Engine};
 use crate::evaluation::{Evaluation, Evaluator, broken_share, has_collapsed};
 use crate::formats::Checkpoint;
 use crate::journal::{Journal, StageReport};
-use crate::model::{Model, Spec};
+use crate::model::{ExpertRoom, Model, Spec};
 use crate::stages::StageInfo;
 use crate::types::{Level, Observer, Result};
 
@@ -54,9 +54,11 @@ impl<'a> Guard<'a> {
         dense: &'a Model,
         held_out: TextSize,
         has_repairs: bool,
+        experts: ExpertRoom,
     ) -> Self {
         let sizes = [held_out].into_iter().chain(has_repairs.then(|| opening_size(held_out)));
-        let plan = |size| arena.phase(|arena| Evaluator::new(arena, device, &dense.spec, Some(&dense.spec), size));
+        let plan =
+            |size| arena.phase(|arena| Evaluator::new(arena, device, &dense.spec, Some(&dense.spec), size, experts));
         Self { dense, evaluators: sizes.map(plan).collect() }
     }
 

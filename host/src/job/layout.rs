@@ -8,7 +8,7 @@ use crate::calibration::{OwnTextPlan, TextFiles};
 use crate::device::{Arena, Engine};
 use crate::evaluation::{TaskScorer, Tasks};
 use crate::formats::WriteBehind;
-use crate::model::ProjectionSpec;
+use crate::model::{ExpertRoom, ProjectionSpec};
 use crate::stages::StageInputs;
 use crate::types::{DType, Error, Result, human_bytes};
 
@@ -21,6 +21,8 @@ pub struct Layout<'a> {
     pub stages: Vec<PlannedStage<'a>>,
     pub guard: Option<Guard<'a>>,
     pub scorer: Option<TaskScorer<'a>>,
+    /// What those two offload to the host.
+    scoring_bytes: u64,
     /// The arena before any of those.
     pub empty: Arena,
 }
@@ -64,10 +66,15 @@ impl<'a> Layout<'a> {
         }
         let (held_out, has_repairs) = (inputs.text.held_out, inputs.has_repairs);
         let scored_model = model.filter(|_| held_out.tokens > 0);
-        let guard = scored_model.map(|model| Guard::new(&mut arena, &machine.device, model, held_out, has_repairs));
-        let scorer =
-            model.and_then(|own| arena.phase(|arena| TaskScorer::new(arena, &machine.device, &own.spec, tasks)));
-        Ok(Self { arena, own_text, own_text_bytes, stages, guard, scorer, empty })
+        let choices =
+            model.map_or(vec![ExpertRoom::Whole], |own| ExpertRoom::choices(&own.spec, inputs.can_offload).collect());
+        let (guard, scorer, scoring_bytes) = arena.first_fit(room, choices, |arena, experts| {
+            let guard = scored_model.map(|own| Guard::new(arena, inputs.device, own, held_out, has_repairs, experts));
+            let scorer = model
+                .and_then(|own| arena.phase(|arena| TaskScorer::new(arena, inputs.device, &own.spec, tasks, experts)));
+            (guard, scorer, scored_model.map_or(0, |own| experts.offloaded_bytes(&own.spec)))
+        });
+        Ok(Self { arena, own_text, own_text_bytes, stages, guard, scorer, scoring_bytes, empty })
     }
 
     /// Fails if the device lacks the memory.
@@ -85,7 +92,7 @@ impl<'a> Layout<'a> {
 
     /// Fails if the host lacks the memory for what the stages offload to it.
     pub fn check_host(&self, recipe: &Recipe, text: &Text) -> Result<()> {
-        let offloaded = self.stages.iter().map(|stage| stage.plan.offloaded_bytes()).fold(0, u64::max);
+        let offloaded = self.stages.iter().map(|stage| stage.plan.offloaded_bytes()).fold(self.scoring_bytes, u64::max);
         let needed = offloaded.saturating_add(token_bytes(text));
         match recipe.machine.host_room.filter(|&room| needed > room) {
             Some(room) => Err(Error::Device(format!(

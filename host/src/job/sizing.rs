@@ -1,5 +1,6 @@
 //! `--size`: gives each projection a type of weights, by its measured effect on the loss, so that the result fits.
 
+use super::grids::takes_super_blocks;
 use super::inputs::Inputs;
 use super::knapsack::{Choice, choose};
 use super::settings::Job;
@@ -80,7 +81,8 @@ impl<'a> Sizing<'a, '_> {
         };
         let is_sparse = layers.iter().any(|own| self.selection.pattern_of(&own.name).is_some());
         let option = |(weights, loss): (WeightType, f64)| {
-            let smaller = Grid::in_super_blocks(weights).filter(|own| self.is_gguf() && own.fits(projection.inputs));
+            let smaller =
+                Grid::in_super_blocks(weights).filter(|own| self.is_gguf() && takes_super_blocks(layers[0], *own));
             let free = if weights == WeightType::Iq4 { Grid::GROUP_SIZES[0] } else { usual.group_size };
             let grid = smaller.unwrap_or(Grid::new(weights, free));
             let bytes = layers.iter().map(|own| self.tensor_bytes(own, grid)).sum::<Option<u64>>()?;

@@ -1,5 +1,6 @@
 //! Jobs on a device with little memory of its own. A CPU stands in for such a card.
 
+mod experts;
 mod ranks;
 mod threads;
 

@@ -7,6 +7,7 @@ use crate::device::Arena;
 use crate::evaluation::Evaluator;
 use crate::formats::{BUILT_IN_TEXT, Corpus, Destination, Replace, Tensor};
 use crate::journal::Journal;
+use crate::model::ExpertRoom;
 use crate::model::Model;
 use crate::stages::TextNeed;
 use crate::types::{Result, Silent, require};
@@ -112,7 +113,7 @@ fn is_cheap_to_score(Recipe { machine, .. }: &Recipe, model: &Model, budget: Tex
     // The other half is for what the job's plan adds.
     let (mut arena, spec, room) = (Arena::default(), &model.spec, machine.room / 2);
     let is_streamed = arena.phase(|arena| OwnTextPlan::new(arena, room, spec, budget, machine.rank)).is_streamed;
-    Evaluator::new(&mut arena, &machine.device, spec, Some(spec), budget.sizes().held_out);
+    Evaluator::new(&mut arena, &machine.device, spec, Some(spec), budget.sizes().held_out, ExpertRoom::Whole);
     (machine.device.is_gpu || weights <= MOST_WEIGHTS_TO_SCORE_ON_A_CPU)
         && !is_streamed
         && arena.peak() <= room

@@ -46,6 +46,11 @@ impl Block {
         self.sublayers().iter().try_for_each(|sublayer| sublayer.load(engine, transfer, checkpoint))
     }
 
+    /// Frees the host's memory of any offloaded experts, until it is loaded again.
+    pub fn unload(&self) {
+        self.projections().for_each(Projection::unload);
+    }
+
     /// Updates the compressed copies of its weights, after a change to the dense ones that kept their patterns.
     pub fn recompress(&self, engine: &Engine) -> Result<()> {
         self.projections().try_for_each(|own| own.weights_changed(engine, |format| format == own.weight().format()))

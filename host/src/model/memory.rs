@@ -65,7 +65,7 @@ impl<'a> BlockLayout<'a> {
     /// Room for some dense rows of any projection that may be held compressed alone.
     fn staging(self, arena: &mut Arena, spec: &Spec) -> Matrix {
         let values = |projection: &ProjectionSpec| match (self.placement)(projection) {
-            Placement::Fixed(WeightFormat::Dense) | Placement::Editable(_) => 0,
+            Placement::Fixed(WeightFormat::Dense) | Placement::Editable(_) | Placement::Offloaded(_) => 0,
             Placement::Fixed(_) | Placement::Smallest => {
                 projection.rows().min((STAGING_VALUES / projection.inputs).max(1)) * projection.inputs
             }

@@ -21,6 +21,7 @@ mod head_parts;
 mod parameter;
 mod rope;
 
+mod host_experts;
 mod paged_attention;
 mod pass;
 mod shared_prefixes;
@@ -68,7 +69,7 @@ pub use loss::{Loss, LossGradients, LossOptions, Prediction, Target, TokenLoss};
 pub use memory::BlockLayout;
 pub use network::Network;
 pub use paged_attention::{Chunk, KvAccess, PAGE};
-pub use parameter::{Parameter, Placement};
+pub use parameter::{ExpertRoom, Parameter, Placement};
 pub use pass::{Activations, Gradients, Pass};
 pub use projection::{Inputs, Projection, holds};
 pub(crate) use quantized_weight::{QuantizedWeight, device_bytes};

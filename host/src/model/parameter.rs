@@ -2,7 +2,7 @@
 
 use std::ops::Range;
 
-use super::spec::ProjectionSpec;
+use super::spec::{ProjectionSpec, Spec};
 use super::weight::WeightFormat;
 use crate::device::{Arena, View};
 use crate::types::{DType, Matrix};
@@ -39,6 +39,45 @@ pub enum Placement {
     /// Dense, for solvers and optimizers to change. Forward passes read a copy in this format while it holds them.
     /// A backward pass overwrites that copy.
     Editable(WeightFormat),
+    /// The same for experts that stay on the host, and come to the device a few at a time. It has no backward pass.
+    Offloaded(WeightFormat),
+}
+
+/// How much of a mixture's block is on the device at once. It changes the time that work takes, and not its result.
+#[derive(Clone, Copy, Debug, PartialEq, PartialOrd)]
+pub enum ExpertRoom {
+    /// All of it.
+    Whole,
+    /// The weights of all experts, and the Hessians of a few.
+    FewHessians,
+    /// The weights and the Hessians of a few.
+    FewWeights,
+}
+
+impl ExpertRoom {
+    /// A few experts are this many times fewer than all.
+    pub const PARTS: u64 = 16;
+
+    /// For work that has no Hessians, the fastest first.
+    pub fn choices(spec: &Spec, can_offload: bool) -> impl Iterator<Item = Self> + use<> {
+        [Self::Whole].into_iter().chain((can_offload && spec.has_experts()).then_some(Self::FewWeights))
+    }
+
+    /// The placement of a projection whose forward passes read this format where that holds it, or else the usual one.
+    pub fn placement(self, spec: &ProjectionSpec, format: WeightFormat, usual: Placement) -> Placement {
+        if self == Self::FewWeights && spec.experts > 1 && spec.is_grouped() {
+            Placement::Offloaded(format)
+        } else {
+            usual
+        }
+    }
+
+    /// The most bytes that a block's experts then take on the host.
+    pub fn offloaded_bytes(self, spec: &Spec) -> u64 {
+        let stacked = |own: &ProjectionSpec| if own.experts > 1 { 2 * own.rows() * own.inputs } else { 0 };
+        let most = spec.blocks.iter().map(|block| block.projections().map(stacked).sum()).fold(0, u64::max);
+        if self == Self::FewWeights { most } else { 0 }
+    }
 }
 
 impl Placement {

@@ -6,6 +6,7 @@ use std::ops::Range;
 use tb_kernels::ops::{AddBias, Epilogue};
 
 use super::fp8_gradients::Fp8Gradients;
+use super::host_experts::HostExperts;
 use super::parameter::{Parameter, Placement, Placer};
 use super::pass::{Gradients, Pass};
 use super::spec::ProjectionSpec;
@@ -63,11 +64,12 @@ pub fn holds(format: WeightFormat, spec: &ProjectionSpec, checkpoint: &Checkpoin
 }
 
 /// The memory of a projection's weights, for each [`Placement`].
-#[derive(Clone, Copy)]
+#[derive(Clone)]
 enum Storage {
     Fixed(Weight),
     Smallest(Workspace),
     Editable { copy: Weight },
+    Offloaded(Box<HostExperts>),
 }
 
 /// The linear layers that share one input.
@@ -75,7 +77,7 @@ enum Storage {
 pub struct Projection {
     /// Its shape and the names of its tensors.
     pub spec: ProjectionSpec,
-    /// The stacked weights in bf16. They are absent if the placement may hold compressed weights alone.
+    /// The stacked weights in bf16. They are absent if the placement may hold compressed weights alone, or offloads them.
     pub dense: Parameter,
     /// Optional: one row.
     pub bias: Parameter,
@@ -93,6 +95,9 @@ impl Projection {
             Placement::Smallest => {
                 let dense_room = |arena: &mut _, ()| Weight::new(arena, WeightFormat::Dense, rows, cols);
                 (Parameter::ABSENT, Storage::Smallest(Workspace::new(placer.values, [()], dense_room)))
+            }
+            Placement::Offloaded(format) => {
+                (Parameter::ABSENT, Storage::Offloaded(HostExperts::new(placer.values, spec, format).into()))
             }
             Placement::Fixed(format) if is_compressed(format) => {
                 (Parameter::ABSENT, Storage::Fixed(Weight::new(placer.values, format, rows, cols)))
@@ -115,9 +120,9 @@ impl Projection {
             spec: spec.clone(),
             dense,
             bias: placer.vector(spec.has_bias, rows),
+            active: Cell::new(if let Storage::Fixed(weight) = storage { weight } else { Weight::Dense(dense.value) }),
             storage,
             staging: placer.staging,
-            active: Cell::new(if let Storage::Fixed(weight) = storage { weight } else { Weight::Dense(dense.value) }),
         }
     }
 
@@ -140,6 +145,10 @@ impl Projection {
     pub(super) fn load(&self, engine: &Engine, transfer: Transfer, checkpoint: &Checkpoint) -> Result<()> {
         let spec = &self.spec;
         let weight = match self.storage {
+            Storage::Offloaded(ref experts) => {
+                experts.choose_format(|format| holds(format, spec, checkpoint));
+                return experts.load(checkpoint);
+            }
             Storage::Fixed(weight) => weight,
             Storage::Smallest(room) => {
                 room.lay_out(|arena| Weight::new(arena, smallest_format(spec, checkpoint), spec.rows(), spec.inputs))
@@ -154,8 +163,41 @@ impl Projection {
         self.weights_changed(engine, |format| holds(format, spec, checkpoint))
     }
 
-    /// Must follow any change to [`Self::dense`]. `now_holds` says whether a format holds the new weights.
+    fn offloaded(&self) -> Option<&HostExperts> {
+        if let Storage::Offloaded(experts) = &self.storage { Some(experts) } else { None }
+    }
+
+    /// Whether its experts are on the device only while they are worked on.
+    pub fn is_offloaded(&self) -> bool {
+        self.offloaded().is_some()
+    }
+
+    /// Frees any memory that it has on the host, until it is loaded again.
+    pub(super) fn unload(&self) {
+        self.offloaded().into_iter().for_each(HostExperts::unload);
+    }
+
+    /// Where an expert's dense weights are, after [`Self::bring`].
+    pub fn place_of(&self, expert: u64) -> Matrix {
+        self.offloaded().map_or_else(|| self.dense.value.rows_in(self.spec.expert_rows(expert)), HostExperts::place)
+    }
+
+    /// Has an expert's dense weights on the device, at least until the next forward pass or the next expert.
+    pub fn bring(&self, engine: &Engine, expert: u64) -> Result<Matrix> {
+        self.offloaded().map_or(Ok(self.place_of(expert)), |experts| experts.bring(engine, expert..expert + 1))
+    }
+
+    /// Keeps the changes that were made to them since.
+    pub fn keep_changes(&self, engine: &Engine, expert: u64) -> Result<()> {
+        self.offloaded().map_or(Ok(()), |experts| experts.take_back(engine, expert))
+    }
+
+    /// Must follow any change to the dense weights. `now_holds` says whether a format holds the new weights.
     pub fn weights_changed(&self, engine: &Engine, now_holds: impl FnOnce(WeightFormat) -> bool) -> Result<()> {
+        if let Some(experts) = self.offloaded() {
+            experts.choose_format(now_holds);
+            return Ok(());
+        }
         let Storage::Editable { copy } = self.storage else { return Ok(()) };
         self.active.set(if now_holds(copy.format()) { copy } else { Weight::Dense(self.dense.value) });
         self.weight().compress(engine, self.dense.value)
@@ -163,6 +205,10 @@ impl Projection {
 
     /// Computes the layers' outputs, which replace a bf16 `out` and are added to an f32 one.
     pub(super) fn forward(&self, pass: &Pass, inputs: &Inputs, out: Matrix) -> Result<()> {
+        if let Some(experts) = self.offloaded() {
+            let rows = Vec::from_iter(inputs.expert_rows(pass.engine, self.spec.experts)?);
+            return experts.forward(pass.engine, pass.policy, &rows, [inputs.all, out]);
+        }
         if inputs.runs.is_present() && self.spec.is_grouped() {
             return pass.engine.run(self.weight().grouped(pass.policy, inputs.all, inputs.runs, out));
         }

@@ -1,6 +1,8 @@
 //! Calibration a block at a time, for any method that solves one projection from the Hessian of its inputs. Only the
 //! residual stream carries on to the next block. Several ranks each take a part of the text, and all solve alike.
 
+use std::ops::Range;
+
 use tb_kernels::ops::{Convert, Fill, ScaleColumns};
 
 use super::context::StageContext;
@@ -10,8 +12,8 @@ use super::stage::StageInputs;
 use crate::device::{Arena, Engine, View};
 use crate::formats::Checkpoint;
 use crate::model::{
-    Activations, Block, BlockLayout, BlockSpec, Embedder, Inputs, KernelPolicy, Pass, Placement, ProjectionKind,
-    RopeTables, Spec, Sublayer, Transfer, WeightFormat, Workspace,
+    Activations, Block, BlockLayout, BlockSpec, Embedder, ExpertRoom, Inputs, KernelPolicy, Pass, Placement,
+    ProjectionKind, ProjectionSpec, RopeTables, Spec, Sublayer, Transfer, WeightFormat, Workspace,
 };
 use crate::solvers::add_to_gram;
 use crate::types::{DType, Matrix, Progress, Result};
@@ -32,6 +34,7 @@ pub struct LayerwiseSettings {
     /// The format that solved weights have, for the forward passes that follow.
     pub format: WeightFormat,
     pub place: StreamPlace,
+    pub experts: ExpertRoom,
 }
 
 /// Where the text's residual stream is kept. It changes no bit.
@@ -44,18 +47,31 @@ pub enum StreamPlace {
 }
 
 impl StreamPlace {
-    /// The places that a device allows, the fastest first.
-    pub fn choices(inputs: &StageInputs) -> impl Iterator<Item = Self> + use<> {
-        [Self::BesideCache, Self::Device].into_iter().chain(inputs.can_offload.then_some(Self::Host))
+    /// The places that a device allows, each with the room for any experts, the fastest first.
+    pub fn choices(inputs: &StageInputs, spec: &Spec) -> impl Iterator<Item = (Self, ExpertRoom)> + use<> {
+        use ExpertRoom::*;
+        let (can_offload, few) = (inputs.can_offload, if spec.has_experts() { FewHessians } else { Whole });
+        let all = [
+            ((Self::BesideCache, Whole), true),
+            ((Self::Device, Whole), true),
+            ((Self::Device, few), true),
+            ((Self::Host, few), can_offload),
+            ((Self::Device, FewWeights), can_offload && spec.has_experts()),
+            ((Self::Host, FewWeights), can_offload && spec.has_experts()),
+        ];
+        all.into_iter().filter_map(|(choice, is_allowed)| is_allowed.then_some(choice))
     }
 }
 
 impl LayerwiseSettings {
-    /// The Hessians of a block's projections. They share their memory if only one is needed at a time.
+    /// The Hessians of a block's projections. They share their memory if only one is needed at a time, and then those of
+    /// experts may be computed in groups.
     fn hessians(&self, arena: &mut Arena, block: &BlockSpec) -> Vec<Hessians> {
+        let largest = block.projections().map(|own| own.inputs.pow(2).saturating_mul(own.experts)).fold(0, u64::max);
+        let most = if self.experts == ExpertRoom::Whole { largest } else { largest / ExpertRoom::PARTS };
         let plan = |projection| match self.is_sequential {
-            true => arena.phase(|arena| Hessians::new(arena, projection)),
-            false => Hessians::new(arena, projection),
+            true => arena.phase(|arena| Hessians::new(arena, projection, most)),
+            false => Hessians::new(arena, projection, largest),
         };
         block.projections().map(plan).collect()
     }
@@ -117,7 +133,8 @@ impl<'a> Layerwise<'a> {
         let (batch, widest) = (text.batch(device), spec.widest_input());
         let copy =
             if WeightFormat::compression_pays(device, hidden_size) { settings.format } else { WeightFormat::Dense };
-        let layout = BlockLayout { placement: &|_| Placement::Editable(copy), gradients: None };
+        let placement = &|own: &ProjectionSpec| settings.experts.placement(own, copy, Placement::Editable(copy));
+        let layout = BlockLayout { placement, gradients: None };
         let caches = settings.is_sequential
             && settings.place == StreamPlace::BesideCache
             && !has_parallel_blocks(spec)
@@ -155,7 +172,7 @@ impl<'a> Layerwise<'a> {
     }
 
     pub fn offloaded_bytes(&self) -> u64 {
-        self.residual.offloaded_bytes()
+        self.residual.offloaded_bytes().saturating_add(self.settings.experts.offloaded_bytes(self.spec))
     }
 
     /// Gives `solve` each block that no earlier job has finished. `task` names the work on the progress bar.
@@ -176,6 +193,7 @@ impl<'a> Layerwise<'a> {
         for (index, block) in self.blocks.iter().enumerate() {
             if context.load_finished(self.transfer, block, index as u64)? {
                 self.residual.update(engine, |batch| block.forward(&pass, batch))?;
+                block.unload();
                 progress.advance(block.projections().count() as u64)?;
                 continue;
             }
@@ -184,6 +202,7 @@ impl<'a> Layerwise<'a> {
                 context.journal.lap("load");
             }
             solve(context, BlockTurn { index, block, walk: self, pass, input, progress: &mut progress })?;
+            block.unload();
         }
         self.residual.close();
         Ok(())
@@ -281,10 +300,23 @@ impl BlockTurn<'_, '_> {
 }
 
 impl ProjectionTurn<'_> {
-    /// The Hessians of the projection's inputs on the whole text. It overwrites the activations.
-    pub fn calibrate(&mut self, context: &mut StageContext) -> Result<&Hessians> {
+    /// Gives `solve` each expert in turn, with the Hessian of its inputs on the whole text and the number of those.
+    pub fn for_experts(
+        &mut self,
+        context: &mut StageContext,
+        mut solve: impl FnMut(&mut StageContext, u64, (Matrix, u64)) -> Result<()>,
+    ) -> Result<()> {
+        self.hessians.groups().try_for_each(|mut group| {
+            self.calibrate(context, group.clone())?;
+            group.try_for_each(|expert| solve(context, expert, self.hessians.of(expert)))
+        })
+    }
+
+    /// Computes the Hessians of a group of experts. It overwrites the activations.
+    fn calibrate(&mut self, context: &mut StageContext, group: Range<u64>) -> Result<()> {
         let Self { sublayer, kind, walk, pass, .. } = *self;
         if walk.settings.is_sequential {
+            self.hessians.start(group);
             let (engine, mut cached) = (pass.engine, walk.cached_batches(sublayer, kind));
             walk.residual.read(engine, |batch| {
                 let inputs = sublayer.input_of(pass, kind, batch)?;
@@ -300,7 +332,7 @@ impl ProjectionTurn<'_> {
         self.hessians.sum_over_ranks(context.engine)?;
         context.engine.synchronize()?;
         context.journal.lap("calibrate");
-        Ok(self.hessians)
+        Ok(())
     }
 
     /// What one of the sublayer's projections reads for the text's first batch.

@@ -92,9 +92,10 @@ impl<'a> ProjectionTask<'a> {
 
     /// Copies an expert's weights to `out`, with all the precision that the checkpoint has.
     pub fn load(&self, engine: &Engine, expert: u64, out: Matrix) -> Result<()> {
+        let dense = self.projection.bring(engine, expert)?;
         self.parts(expert).try_for_each(|Part { task, in_projection, in_expert }| {
             let first = in_projection.start - task.layer.rows.start;
-            let (source, out) = (self.projection.dense.value.rows_in(in_projection), out.rows_in(in_expert));
+            let (source, out) = (dense.rows_in(in_expert.clone()), out.rows_in(in_expert));
             match task.tensor.dtype() == Some(source.dtype) {
                 true => engine.run(Convert { source, out, reverse: false }),
                 false => self.transfer.load_rows(engine, self.checkpoint, task.tensor, first, out),
@@ -115,7 +116,7 @@ impl<'a> ProjectionTask<'a> {
         let mut remarks = &solution.remarks[..];
         for part in self.parts(expert).filter(|part| part.task.action == Action::Solve) {
             let Part { task: LayerTask { layer, tensor, .. }, in_projection, in_expert } = part;
-            let place = self.projection.dense.value.rows_in(in_projection.clone());
+            let place = self.projection.place_of(expert).rows_in(in_expert.clone());
             put(context, tensor, in_expert.clone(), place)?;
             // The remarks are about the Hessian, which the tensors share, so they are recorded for the first alone.
             for remark in std::mem::take(&mut remarks) {
@@ -133,7 +134,11 @@ impl<'a> ProjectionTask<'a> {
                 context.journal.solved(tensor, solution.method, relative_error);
             }
         }
-        Ok(())
+        // The next expert takes the same place.
+        if self.projection.is_offloaded() {
+            context.write_deferred()?;
+        }
+        self.projection.keep_changes(context.engine, expert)
     }
 
     /// Permutes the biases of the gate and of the up projection by `order`, and writes them.

@@ -8,7 +8,7 @@ use crate::device::{Arena, DeviceInfo, Engine, View};
 use crate::evaluation::perplexity::{RESIDUAL_BYTES, scoring_blocks};
 use crate::formats::Checkpoint;
 use crate::model::{
-    Activations, Block, Embedder, Head, KernelPolicy, Pass, RopeTables, SharedPrefixes, Spec, Transfer,
+    Activations, Block, Embedder, ExpertRoom, Head, KernelPolicy, Pass, RopeTables, SharedPrefixes, Spec, Transfer,
 };
 use crate::types::{DType, Matrix, Observer, Progress, Result};
 
@@ -51,7 +51,13 @@ struct Top {
 
 impl<'a> TaskScorer<'a> {
     /// Gives none if there are no tasks.
-    pub fn new(arena: &mut Arena, device: &DeviceInfo, spec: &'a Spec, tasks: &Tasks) -> Option<Self> {
+    pub fn new(
+        arena: &mut Arena,
+        device: &DeviceInfo,
+        spec: &'a Spec,
+        tasks: &Tasks,
+        experts: ExpertRoom,
+    ) -> Option<Self> {
         let longest = tasks.continuations.iter().map(|own| own.inputs().len()).max()?;
         let capacity = longest.max(if device.is_gpu { 32_768 } else { 4096 });
         let batches = pack(&tasks.continuations, tasks.groups(), capacity);
@@ -67,7 +73,7 @@ impl<'a> TaskScorer<'a> {
             columns: [(); 4].map(|()| arena.matrix(DType::U32, round, 1)),
             embedder: arena.phase(|arena| Embedder::new(arena, spec, 1)),
             body: arena.phase(|arena| Body {
-                blocks: scoring_blocks(arena, device, spec),
+                blocks: scoring_blocks(arena, device, spec, experts),
                 rope: RopeTables::new(arena, spec, longest as u64),
                 activations: Activations::new(arena, spec, batch),
                 scratch: SharedPrefixes::plan_scratch(arena, spec, batch),
@@ -140,6 +146,7 @@ impl<'a> TaskScorer<'a> {
                 block.forward(&Pass { prefixes, ..pass }, residual)?;
                 progress.advance(residual.rows)?;
             }
+            block.unload();
         }
         Ok(())
     }

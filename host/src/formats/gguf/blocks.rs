@@ -52,6 +52,15 @@ impl GgmlType {
         }
     }
 
+    /// The weights in one of its blocks.
+    pub fn block(self) -> u64 {
+        match self {
+            Self::Float(_) => 1,
+            Self::Super(_) => Grid::SUPER_BLOCK,
+            _ => BLOCK as u64,
+        }
+    }
+
     /// The bytes of so many weights, which are whole blocks.
     pub fn bytes(self, count: u64) -> u64 {
         match self {

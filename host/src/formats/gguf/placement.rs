@@ -20,6 +20,9 @@ pub enum RowOrder {
         run: u64,
         /// The number of parts.
         parts: u64,
+        /// The rows at the top that stay as they are.
+        #[serde(default)]
+        kept: u64,
     },
 }
 
@@ -28,7 +31,9 @@ impl RowOrder {
         match self {
             Self::Same => true,
             Self::Rotary(head) => head.is_multiple_of(2) && rows.is_multiple_of(head),
-            Self::Dealt { run, parts } => run.checked_mul(parts).is_some_and(|round| rows.is_multiple_of(round)),
+            Self::Dealt { run, parts, kept } => {
+                run.checked_mul(parts).is_some_and(|round| kept < rows && (rows - kept).is_multiple_of(round))
+            }
         }
     }
 
@@ -39,7 +44,11 @@ impl RowOrder {
             let place = match self {
                 Self::Same => row,
                 Self::Rotary(head) => row - row % head + row % (head / 2) * 2 + row % head / (head / 2),
-                Self::Dealt { run, parts } => row / run % parts * (rows / parts) + row / run / parts * run + row % run,
+                Self::Dealt { kept, .. } if row < kept => row,
+                Self::Dealt { run, parts, kept } => {
+                    let (row, rows) = (row - kept, rows - kept);
+                    kept + row / run % parts * (rows / parts) + row / run / parts * run + row % run
+                }
             };
             let [from, to] = if back { [place, row] } else { [row, place] }.map(|row| row as usize * size);
             moved[to..to + size].copy_from_slice(&bytes[from..from + size]);
@@ -49,7 +58,7 @@ impl RowOrder {
 }
 
 /// What becomes of one tensor.
-#[derive(Clone, Debug, Default, Serialize, Deserialize)]
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
 pub struct Placement {
     /// Its name in the checkpoint.
     pub name: String,
@@ -63,6 +72,41 @@ pub struct Placement {
     pub needs_f32: bool,
     /// Whether it is a gain that the checkpoint stores less 1, and llama.cpp does not.
     pub adds_one: bool,
+    /// Whether it holds logarithms of decay rates, of which llama.cpp wants the negative rates.
+    #[serde(default)]
+    pub is_log_rate: bool,
+    /// If its inputs are heads that llama.cpp has in another order: their number, and that order.
+    #[serde(default)]
+    pub input_heads: Option<(u64, RowOrder)>,
+}
+
+impl Placement {
+    /// Whether the heads of its inputs are whole blocks of a type, in rows of this width.
+    pub(super) fn has_whole_heads(&self, kind: GgmlType, width: u64) -> bool {
+        self.input_heads.is_none_or(|(heads, order)| {
+            heads > 0
+                && order.fits(heads)
+                && heads.checked_mul(kind.block()).is_some_and(|least| width.is_multiple_of(least))
+        })
+    }
+
+    /// Puts so many rows and their inputs into llama.cpp's order, or takes them `back` out of it.
+    pub(super) fn reorder(&self, bytes: &[u8], rows: u64, back: bool) -> Vec<u8> {
+        let moved = self.order.apply(bytes, rows, back);
+        let Some((heads, order)) = self.input_heads else { return moved };
+        moved.chunks(moved.len() / rows as usize).flat_map(|row| order.apply(row, heads, back)).collect()
+    }
+
+    /// What llama.cpp wants in place of one of the checkpoint's values, or the way `back`.
+    pub(super) fn restate(&self, value: f32, back: bool) -> f32 {
+        match (self.adds_one, self.is_log_rate, back) {
+            (true, _, false) => value + 1.0,
+            (true, _, true) => value - 1.0,
+            (_, true, false) => -value.exp(),
+            (_, true, true) => (-value).ln(),
+            _ => value,
+        }
+    }
 }
 
 /// A placement with all that reading the tensor back needs.
@@ -96,7 +140,8 @@ mod tests {
         let rows = Vec::from_iter(0..12);
         for (order, wanted) in [
             (RowOrder::Rotary(6), [0, 3, 1, 4, 2, 5, 6, 9, 7, 10, 8, 11]),
-            (RowOrder::Dealt { run: 2, parts: 3 }, [0, 1, 6, 7, 2, 3, 8, 9, 4, 5, 10, 11]),
+            (RowOrder::Dealt { run: 2, parts: 3, kept: 0 }, [0, 1, 6, 7, 2, 3, 8, 9, 4, 5, 10, 11]),
+            (RowOrder::Dealt { run: 2, parts: 2, kept: 4 }, [0, 1, 2, 3, 4, 5, 8, 9, 6, 7, 10, 11]),
         ] {
             assert_eq!(order.apply(&rows, 12, false), wanted);
             assert_eq!(order.apply(&wanted, 12, true), rows);

@@ -11,7 +11,7 @@ use tempfile::TempDir;
 
 use super::blocks::GgmlType;
 use super::container::{Header, parse};
-use super::placement::{Placed, RowOrder, ordered_rows};
+use super::placement::{Placed, Placement, ordered_rows};
 use super::{FILE_PREFIX, TENSORS_KEY, VERSION, VERSION_KEY};
 use crate::formats::shard::map_file;
 use crate::formats::tensor::Encoding;
@@ -32,14 +32,13 @@ pub struct GgufParts {
     pub grid: Option<Grid>,
     pub pieces: Vec<Range<usize>>,
     kind: GgmlType,
-    order: RowOrder,
-    adds_one: bool,
+    placement: Box<Placement>,
 }
 
 impl GgufParts {
     fn rows(&self, file: &[u8], tensor: &Tensor) -> Vec<u8> {
         let pieces = Vec::from_iter(self.pieces.iter().map(|piece| &file[piece.clone()])).concat();
-        self.order.apply(&pieces, ordered_rows(&tensor.shape, tensor.width()), true)
+        self.placement.reorder(&pieces, ordered_rows(&tensor.shape, tensor.width()), true)
     }
 
     pub fn quantized(&self, file: &[u8], tensor: &Tensor) -> Option<Quantized> {
@@ -56,9 +55,9 @@ impl GgufParts {
     pub fn floats(&self, file: &[u8], tensor: &Tensor, precision: Precision) -> Vec<u8> {
         let rows = self.rows(file, tensor);
         match self.kind {
-            GgmlType::Float(stored) if stored != precision || self.adds_one => {
+            GgmlType::Float(stored) if stored != precision || self.placement.needs_f32 => {
                 let mut numbers: Vec<f32> = values::decode(stored, &rows);
-                numbers.iter_mut().filter(|_| self.adds_one).for_each(|gain| *gain -= 1.0);
+                numbers.iter_mut().for_each(|own| *own = self.placement.restate(*own, true));
                 values::encode(precision, &numbers)
             }
             _ => rows,
@@ -93,15 +92,18 @@ fn tensors(header: &Header, file_bytes: u64) -> Option<Vec<Tensor>> {
     let tensor = |placed: Placed| {
         let (kind, Placed { placement, shape, dtype, transposed, grid }) = (placed.kind()?, placed);
         let count = shape.iter().try_fold(1u64, |count, &side| count.checked_mul(side))?;
-        let tensor =
-            Tensor { is_transposed: transposed, ..Tensor::plain(placement.name, dtype.stored(), shape, 0, 0..0) };
+        let tensor = Tensor {
+            is_transposed: transposed,
+            ..Tensor::plain(placement.name.clone(), dtype.stored(), shape, 0, 0..0)
+        };
         let is_matrix = tensor.shape.len() > 1;
         if !(1..1 << 48).contains(&count) || (transposed && !is_matrix) {
             return None;
         }
         let (rows, parts) = (ordered_rows(&tensor.shape, tensor.width()), placement.targets.len() as u64);
         let has_groups = grid.is_none_or(|grid| is_matrix && grid.fits(tensor.width()));
-        if !(has_groups && rows.is_multiple_of(parts) && placement.order.fits(rows)) {
+        let has_heads = placement.input_heads.is_none() || is_matrix && placement.has_whole_heads(kind, tensor.width());
+        if !(has_groups && has_heads && rows.is_multiple_of(parts) && placement.order.fits(rows)) {
             return None;
         }
         let piece = |target: &String| {
@@ -112,8 +114,10 @@ fn tensors(header: &Header, file_bytes: u64) -> Option<Vec<Tensor>> {
             Some(start as usize..stop as usize)
         };
         let pieces = placement.targets.iter().map(piece).collect::<Option<_>>()?;
-        let (order, adds_one) = (placement.order, placement.adds_one);
-        Some(Tensor { encoding: Encoding::Gguf(GgufParts { grid, pieces, kind, order, adds_one }), ..tensor })
+        Some(Tensor {
+            encoding: Encoding::Gguf(GgufParts { grid, pieces, kind, placement: placement.into() }),
+            ..tensor
+        })
     };
     all.into_iter().map(tensor).collect()
 }

@@ -33,6 +33,20 @@ const TEKKEN: &str = concat!(
     r"[^\r\n\p{L}\p{N}]?[\p{Lu}\p{Lt}\p{Lm}\p{Lo}\p{M}]+[\p{Ll}\p{Lm}\p{Lo}\p{M}]*|",
     r"\p{N}| ?[^\s\p{L}\p{N}]+[\r\n/]*|\s*[\r\n]+|\s+(?!\S)|\s+",
 );
+/// That of Qwen3.5, in which combining marks count as letters.
+const QWEN3_5: &str = concat!(
+    r"(?i:'s|'t|'re|'ve|'m|'ll|'d)|[^\r\n\p{L}\p{N}]?[\p{L}\p{M}]+|\p{N}|",
+    r" ?[^\s\p{L}\p{M}\p{N}]+[\r\n]*|\s*[\r\n]+|\s+(?!\S)|\s+",
+);
+/// The three of DeepSeek-V3. Its file has the characters of a line's end themselves, and not their escapes.
+const DEEPSEEK_V3: [&str; 3] = [
+    r"\p{N}{1,3}",
+    "[\u{4e00}-\u{9fa5}\u{3040}-\u{309f}\u{30a0}-\u{30ff}]+",
+    concat!(
+        r##"[!"#$%&'()*+,\-./:;<=>?@\[\\\]^_`{|}~][A-Za-z]+|"##,
+        "[^\r\n\\p{L}\\p{P}\\p{S}]?[\\p{L}\\p{M}]+| ?[\\p{P}\\p{S}]+[\r\n]*|\\s*[\r\n]+|\\s+(?!\\S)|\\s+",
+    ),
+];
 
 /// The keys of a tokenizer.
 pub struct Vocabulary {
@@ -184,10 +198,14 @@ fn byte_level_rule(splitters: &[&Value], ignores_merges: bool) -> Option<&'stati
     match (before, last["use_regex"] == true, ignores_merges) {
         ([], true, false) => Some("gpt-2"),
         ([step], true, false) if step["type"] == "Digits" && step["individual_digits"] == true => Some("smollm"),
+        ([step], false, false) if expression_of(step)? == QWEN3_5 => Some("qwen35"),
         ([step], false, true) if expression_of(step)? == TEKKEN => Some("tekken"),
         ([step], false, false) if digits_of(step)? == r"\p{N}{1,3}" => Some("dbrx"),
         ([step], false, true) if digits_of(step)? == r"\p{N}{1,3}" => Some("llama-bpe"),
         ([step], false, false) if digits_of(step)? == r"\p{N}" => Some("qwen2"),
+        ([_, _, _], false, false) if before.iter().map(|step| expression_of(step)).eq(DEEPSEEK_V3.map(Some)) => {
+            Some("deepseek-v3")
+        }
         _ => None,
     }
 }

@@ -59,6 +59,14 @@ fn outline<'a>(
         let kind = placed.kind().ok_or_else(|| {
             Error::Model(format!("GGUF has no type that holds {}; choose --format packed", tensor.name))
         })?;
+        if !placed.placement.has_whole_heads(kind, tensor.width()) {
+            return Err(Error::Model(format!(
+                "llama.cpp wants the heads of {} in another order, which would cut its blocks of {} weights; choose \
+                 --format packed",
+                tensor.name,
+                kind.block()
+            )));
+        }
         tensors.push((tensor, placed, kind));
     }
     let (records, data_bytes) = lay_out(&tensors, &description.computed)?;
@@ -161,13 +169,13 @@ fn encode(source: &Checkpoint, tensor: &Tensor, placed: &Placed, kind: GgmlType)
             let mut bytes = convert(tensor, &source.bytes(tensor), Some(placed.dtype))?.into_owned();
             if placed.placement.needs_f32 {
                 let mut numbers: Vec<f32> = values::decode(placed.dtype, &bytes);
-                numbers.iter_mut().filter(|_| placed.placement.adds_one).for_each(|gain| *gain += 1.0);
+                numbers.iter_mut().for_each(|own| *own = placed.placement.restate(*own, false));
                 bytes = values::encode(Precision::F32, &numbers);
             }
             bytes
         }
     };
-    Ok(placed.placement.order.apply(&bytes, ordered_rows(&tensor.shape, tensor.width()), false))
+    Ok(placed.placement.reorder(&bytes, ordered_rows(&tensor.shape, tensor.width()), false))
 }
 
 /// The config is the one that was read, which no longer describes another format's way to store quantized layers.

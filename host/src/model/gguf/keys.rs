@@ -1,8 +1,12 @@
 //! The keys of an architecture, and the tables by which llama.cpp scales RoPE.
 
-use super::architecture::Architecture;
+use tb_kernels::ops::CausalConv;
+
+use super::architecture::{Architecture, attention_interval, attention_of, dense_mlp_of};
 use crate::formats::gguf::Entry;
-use crate::model::spec::{MoeSpec, Multipliers, NormKind, OperatorSpec, RopeScaling, Spec};
+use crate::model::spec::{
+    AttentionSpec, DeltaNetSpec, LatentSpec, MoeSpec, Multipliers, NormKind, OperatorSpec, RopeScaling, Spec,
+};
 
 /// llama.cpp's number for a router of sigmoids.
 const SIGMOID_GATING: u32 = 2;
@@ -12,7 +16,7 @@ fn count(count: u64) -> Entry {
 }
 
 pub fn metadata(spec: &Spec, architecture: &Architecture) -> Vec<(String, Entry)> {
-    let Architecture { name, attention, mlp, moe, window, ignored_window } = *architecture;
+    let Architecture { name, attention, latent, delta_net, mlp, moe, window, ignored_window } = *architecture;
     let (norm, Multipliers { embedding, residual, logit_divisor }) = (&spec.head.norm, spec.multipliers);
     let epsilon =
         if norm.kind == NormKind::Layer { "attention.layer_norm_epsilon" } else { "attention.layer_norm_rms_epsilon" };
@@ -22,18 +26,17 @@ pub fn metadata(spec: &Spec, architecture: &Architecture) -> Vec<(String, Entry)
         ("embedding_length", count(spec.hidden_size)),
         ("feed_forward_length", count(mlp.intermediate_size())),
         ("vocab_size", count(spec.vocab_size)),
-        ("attention.head_count", count(attention.heads)),
-        ("attention.head_count_kv", count(attention.kv_heads)),
-        ("attention.key_length", count(attention.head_dim)),
-        ("attention.value_length", count(attention.head_dim)),
         (epsilon, Entry::Number(norm.epsilon * residual.powi(2))),
     ];
     keys.extend(moe.into_iter().flat_map(|moe| expert_keys(spec, moe)));
+    keys.extend(attention.into_iter().flat_map(|own| head_keys([own.heads, own.kv_heads, own.head_dim, own.head_dim])));
+    keys.extend(latent.into_iter().flat_map(|own| latent_keys(spec, own)));
+    keys.extend(delta_net.into_iter().flat_map(|own| delta_keys(spec, own)));
+    let (soft_cap, scale) = attention.map_or((0.0, 0.0), |own| (own.soft_cap, own.scale));
     match name {
-        "gemma2" | "gemma3" => {
+        "gemma2" | "gemma3" | "gemma4" => {
             keys.push(("attention.sliding_window", count(window.map_or(spec.context_length, u64::from))));
-            let caps =
-                [("attn_logit_softcapping", attention.soft_cap), ("final_logit_softcapping", spec.head.soft_cap)];
+            let caps = [("attn_logit_softcapping", soft_cap), ("final_logit_softcapping", spec.head.soft_cap)];
             keys.extend(caps.into_iter().filter(|&(_, cap)| cap > 0.0).map(|(key, cap)| (key, Entry::Number(cap))));
         }
         "granite" | "granitemoe" => {
@@ -41,7 +44,7 @@ pub fn metadata(spec: &Spec, architecture: &Architecture) -> Vec<(String, Entry)
                 ("embedding_scale", embedding),
                 ("residual_scale", residual),
                 ("logit_scale", logit_divisor),
-                ("attention.scale", attention.scale),
+                ("attention.scale", scale),
             ];
             keys.extend(scales.map(|(key, scale)| (key, Entry::Number(scale))));
         }
@@ -50,9 +53,66 @@ pub fn metadata(spec: &Spec, architecture: &Architecture) -> Vec<(String, Entry)
         "gptneox" => keys.push(("use_parallel_residual", Entry::Flag(spec.blocks[0].is_parallel))),
         _ => {}
     }
-    keys.extend(rope_keys(spec));
+    keys.extend(rope_keys(spec, latent.is_some()));
+    if name == "gemma4" {
+        let by_block = gemma4_keys(spec);
+        keys.retain(|(key, _)| by_block.iter().all(|(other, _)| other != key));
+        keys.extend(by_block);
+    }
     let own = keys.into_iter().map(|(key, entry)| (format!("{name}.{key}"), entry));
     [("general.architecture".into(), Entry::Text(name.into()))].into_iter().chain(own).collect()
+}
+
+fn head_keys(sizes: [u64; 4]) -> impl Iterator<Item = (&'static str, Entry)> {
+    let keys = ["attention.head_count", "attention.head_count_kv", "attention.key_length", "attention.value_length"];
+    keys.into_iter().zip(sizes.map(count))
+}
+
+/// These make llama.cpp expand the latents before it caches them. To absorb the expansion it needs that layer transposed,
+/// which would round it twice.
+fn latent_keys(spec: &Spec, own: &LatentSpec) -> Vec<(&'static str, Entry)> {
+    let mut keys = Vec::from_iter(head_keys([own.heads, own.heads, own.head_dim(), own.value_dim]));
+    keys.push(("attention.kv_lora_rank", count(own.kv_up.inputs)));
+    keys.extend(own.query_up.as_ref().map(|up| ("attention.q_lora_rank", count(up.1.inputs))));
+    if let Some(RopeScaling::Yarn { factor, .. }) = spec.ropes.first().map(|rope| rope.scaling) {
+        let growth = (f64::from(own.scale) * (own.head_dim() as f64).sqrt()).sqrt();
+        keys.push(("rope.scaling.yarn_log_multiplier", Entry::Number(((growth - 1.0) / factor.ln().max(1e-9)) as f32)));
+    }
+    keys
+}
+
+fn delta_keys(spec: &Spec, DeltaNetSpec { heads, interleaves_heads, .. }: &DeltaNetSpec) -> Vec<(&'static str, Entry)> {
+    let mut keys = vec![
+        ("ssm.conv_kernel", count(CausalConv::TAPS as u64)),
+        ("ssm.inner_size", count(heads.value_width())),
+        ("ssm.state_size", Entry::Count(heads.key_dim)),
+        ("ssm.time_step_rank", Entry::Count(heads.value_heads)),
+        ("ssm.group_count", Entry::Count(heads.key_heads)),
+        ("full_attention_interval", count(attention_interval(spec) as u64)),
+    ];
+    // Qwen3.5 deals the pairs of RoPE to three axes of a position, which in text are all the same.
+    let pairs = spec.ropes[0].frequencies.len() as i32;
+    let sections = vec![(pairs + 2) / 3, (pairs + 1) / 3, pairs / 3, 0];
+    keys.extend((!interleaves_heads).then_some(("rope.dimension_sections", Entry::Integers(sections))));
+    keys
+}
+
+/// The keys that differ between Gemma 4's blocks.
+fn gemma4_keys(spec: &Spec) -> Vec<(&'static str, Entry)> {
+    let attentions = || spec.blocks.iter().filter_map(attention_of);
+    let is_local = |own: &AttentionSpec| own.sliding_window.is_some();
+    let local = attentions().find(|own| is_local(own)).map_or(0, |own| own.head_dim);
+    let inner = spec.blocks.iter().filter_map(dense_mlp_of).map(|own| own.intermediate_size() as i32);
+    vec![
+        ("feed_forward_length", Entry::Integers(inner.collect())),
+        ("attention.head_count_kv", Entry::Integers(attentions().map(|own| own.kv_heads as i32).collect())),
+        ("attention.sliding_window_pattern", Entry::Flags(attentions().map(is_local).collect())),
+        ("attention.shared_kv_layers", count(spec.blocks.iter().filter_map(|own| own.kv_lender()).count() as u64)),
+        ("attention.key_length_swa", count(local)),
+        ("attention.value_length_swa", count(local)),
+        ("rope.dimension_count_swa", count(local)),
+        ("embedding_length_per_layer_input", count(spec.embedding.per_layer.as_ref().map_or(0, |own| own.norm.size))),
+    ]
 }
 
 fn expert_keys(spec: &Spec, moe: &MoeSpec) -> Vec<(&'static str, Entry)> {
@@ -80,7 +140,8 @@ fn expert_keys(spec: &Spec, moe: &MoeSpec) -> Vec<(&'static str, Entry)> {
     keys
 }
 
-fn rope_keys(spec: &Spec) -> Vec<(&'static str, Entry)> {
+/// With `has_latents`, another key gives YaRN's magnitude.
+fn rope_keys(spec: &Spec, has_latents: bool) -> Vec<(&'static str, Entry)> {
     let Some((rope, local)) = spec.ropes.split_first() else { return Vec::new() };
     let number = |number: f64| Entry::Number(number as f32);
     let scaled =
@@ -95,7 +156,10 @@ fn rope_keys(spec: &Spec) -> Vec<(&'static str, Entry)> {
         RopeScaling::Linear(factor) => keys.extend(scaled("linear", factor)),
         RopeScaling::Yarn { factor, original: length, extra_magnitude, .. } => {
             keys.extend(scaled("yarn", factor).into_iter().chain([original(length)]));
-            keys.extend((extra_magnitude as f32 != 1.0).then(|| ("rope.scaling.attn_factor", number(extra_magnitude))));
+            keys.extend(
+                (extra_magnitude as f32 != 1.0 && !has_latents)
+                    .then(|| ("rope.scaling.attn_factor", number(extra_magnitude))),
+            );
         }
         RopeScaling::LongRope => {
             keys.extend(rope.long.as_ref().map(|&(length, _)| original(length)));
@@ -114,12 +178,13 @@ fn rope_keys(spec: &Spec) -> Vec<(&'static str, Entry)> {
 pub fn rope_factors(spec: &Spec) -> Vec<(String, Vec<f32>)> {
     let Some(rope) = spec.ropes.first() else { return Vec::new() };
     let table = |name: &str, scaled: &[f64]| {
-        let factor =
-            |(pair, scaled_one): (usize, &f64)| rope.base.powf(-(pair as f64) / scaled.len() as f64) / scaled_one;
+        let factor = |(pair, scaled_one): (usize, &f64)| {
+            rope.base.powf(-(pair as f64) / scaled.len() as f64) / scaled_one.max(1e-36)
+        };
         (format!("{name}.weight"), scaled.iter().enumerate().map(|own| factor(own) as f32).collect())
     };
     match (rope.scaling, &rope.long) {
-        (RopeScaling::Llama3, _) => vec![table("rope_freqs", &rope.frequencies)],
+        (RopeScaling::Llama3 | RopeScaling::Proportional, _) => vec![table("rope_freqs", &rope.frequencies)],
         (_, Some((_, long))) => vec![table("rope_factors_long", long), table("rope_factors_short", &rope.frequencies)],
         _ => Vec::new(),
     }

@@ -7,7 +7,6 @@ use crate::formats::Checkpoint;
 use crate::model::{BlockSpec, OperatorSpec, ProjectionKind, ProjectionSpec, Spec, WeightFormat};
 use crate::solvers::{ChannelPermuter, LayerSolver};
 use crate::stages::context::StageContext;
-use crate::stages::hessians::Hessians;
 use crate::stages::layerwise::{BlockTurn, Layerwise, LayerwiseSettings, ProjectionTurn, StreamPlace};
 use crate::stages::projection::{Action, ErrorSums, ProjectionTask};
 use crate::stages::stage::StageInputs;
@@ -56,13 +55,14 @@ impl<'a> LayerPruner<'a> {
     pub fn new(arena: &mut Arena, inputs: &StageInputs, spec: &'a Spec, settings: SolverSettings) -> Self {
         // SparseGPT and Wanda were published with all of a block's statistics from one pass.
         let (is_sequential, pattern) = (settings.method == Method::Admm, settings.pattern);
-        arena.first_fit(inputs.room, StreamPlace::choices(inputs), |arena, place| {
+        arena.first_fit(inputs.room, StreamPlace::choices(inputs, spec), |arena, (place, experts)| {
             let order = arena.matrix(DType::U32, 1, spec.widest_input());
             let calibration = LayerwiseSettings {
                 is_sequential,
                 weights_sinks: false,
                 format: WeightFormat::for_pattern(pattern),
                 place,
+                experts,
             };
             let (walk, reorderings) = Layerwise::new(arena, inputs, spec, calibration, |arena, batch| {
                 let reordering = |block| arena.phase(|arena| Reordering::new(arena, settings, block, batch, order));
@@ -110,8 +110,7 @@ impl<'a> LayerPruner<'a> {
             let task = &tasks[turn.index];
             let Some(solver) = solvers[turn.index].as_ref().filter(|_| task.solves_any()) else { return Ok(()) };
             let permute = start_reordering(context, turn, task.projection.spec.kind, reordering)?;
-            let hessians = turn.calibrate(context)?;
-            self.solve(context, solver, task, hessians, permute)
+            self.solve(context, solver, task, turn, permute)
         })
     }
 
@@ -121,17 +120,16 @@ impl<'a> LayerPruner<'a> {
         context: &mut StageContext,
         solver: &LayerSolver,
         task: &ProjectionTask,
-        hessians: &Hessians,
+        turn: &mut ProjectionTurn,
         permute: Permute,
     ) -> Result<()> {
         let (engine, SolverSettings { method, coring, .. }) = (context.engine, self.settings);
         let mut sums = ErrorSums::default();
-        for expert in 0..task.projection.spec.experts {
+        turn.for_experts(context, |context, expert, (hessian, tokens)| {
             task.load(engine, expert, solver.dense)?;
             if let Permute::Columns(order) = permute {
                 solver.reorder_columns(engine, order)?;
             }
-            let (hessian, tokens) = hessians.of(expert);
             let mut solution = solver.solve(engine, method, &coring, hessian, tokens)?;
             if let Permute::Rows(order, search) = &permute {
                 engine.upload(*order, &search.recv().map_err(|error| Error::Internal(error.to_string()))?)?;
@@ -145,7 +143,8 @@ impl<'a> LayerPruner<'a> {
                 context.store_later(self.walk.transfer, tensor, solution.weights.rows_in(rows), place)
             })?;
             context.journal.lap("write");
-        }
+            Ok(())
+        })?;
         task.projection.weights_changed(engine, |_| task.ends_sparse())
     }
 }

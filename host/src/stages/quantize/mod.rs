@@ -78,8 +78,9 @@ impl StagePlan for QuantizePlan<'_> {
 
 impl<'a> LayerQuantizer<'a> {
     fn new(arena: &mut Arena, inputs: &StageInputs, spec: &'a Spec, rule: ScaleRule, weights_sinks: bool) -> Self {
-        arena.first_fit(inputs.room, StreamPlace::choices(inputs), |arena, place| {
-            let settings = LayerwiseSettings { is_sequential: true, weights_sinks, format: WeightFormat::Dense, place };
+        arena.first_fit(inputs.room, StreamPlace::choices(inputs, spec), |arena, (place, experts)| {
+            let settings =
+                LayerwiseSettings { is_sequential: true, weights_sinks, format: WeightFormat::Dense, place, experts };
             let (walk, ()) = Layerwise::new(arena, inputs, spec, settings, |_, _| ());
             let mut solver = |own: &ProjectionSpec| {
                 let grid = own.layers().iter().find_map(|layer| inputs.selection.grid(&layer.name))?;
@@ -98,18 +99,17 @@ impl<'a> LayerQuantizer<'a> {
             let task = ProjectionTask::new(input, projections[turn.index], transfer, |tensor| {
                 selection.grid(&tensor.name).map_or(Action::KeepDense, |_| Action::Solve)
             })?;
-            let (hessians, mut sums) = (turn.calibrate(context)?, ErrorSums::default());
-            for expert in 0..task.projection.spec.experts {
+            let mut sums = ErrorSums::default();
+            turn.for_experts(context, |context, expert, (hessian, tokens)| {
                 task.load(engine, expert, solver.dense)?;
-                let (hessian, tokens) = hessians.of(expert);
                 let solution = solver.solve(engine, self.rule, hessian, tokens)?;
                 context.journal.lap("solve");
                 task.store(context, expert, &solution, &mut sums, |context, tensor, rows, place| {
                     context.store_quantized(transfer, tensor, solver.solution.rows_in(rows), place)
                 })?;
                 context.journal.lap("write");
-            }
-            Ok(())
+                Ok(())
+            })
         })
     }
 }
