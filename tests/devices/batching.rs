@@ -1,11 +1,14 @@
 //! The engine under load: chunks, shared prefixes, preemption, and steps that run ahead of the host.
 
+use std::path::Path;
+
 use tb_prune_host::Result;
 use tb_prune_host::internals::*;
 
 use crate::suite::{Suite, Target};
 
 const CONTEXT: usize = 256;
+const BUILT_IN: &str = concat!(env!("CARGO_MANIFEST_DIR"), "/../host/assets/tiny-llama");
 
 pub fn add_to(suite: &mut Suite) {
     if suite.target == Target::Simulated {
@@ -13,14 +16,20 @@ pub fn add_to(suite: &mut Suite) {
             chunks_change_no_logprob(engine).unwrap()
         });
     } else if suite.target != Target::Cpu(tb_prune_host::CpuTier::Scalar) {
-        suite.add("batching::load_changes_no_logprob", |engine| load_changes_no_logprob(engine).unwrap());
+        suite.add("batching::load_changes_no_logprob", |engine| {
+            load_changes_no_logprob(engine, BUILT_IN.as_ref()).unwrap()
+        });
         suite.add("batching::running_ahead_changes_no_token", |engine| running_ahead_changes_no_token(engine).unwrap());
     }
 }
 
-/// The built-in model, and a decoder for each shape.
-fn load<const N: usize>(engine: &mut Engine, shapes: [DecoderShape; N]) -> Result<(Network, [Decoder; N])> {
-    let checkpoint = Checkpoint::open(concat!(env!("CARGO_MANIFEST_DIR"), "/../host/assets/tiny-llama").as_ref())?;
+/// A model, and a decoder for each shape.
+fn load<const N: usize>(
+    engine: &mut Engine,
+    model: &Path,
+    shapes: [DecoderShape; N],
+) -> Result<(Network, [Decoder; N])> {
+    let checkpoint = Checkpoint::open(model)?;
     let (spec, arena) = (&Model::new(&checkpoint)?.spec, &mut Arena::default());
     let (network, transfer) = (Network::new(arena, spec, 0, BlockLayout::DENSE), Transfer::new(arena));
     let decoders = shapes.map(|shape| Decoder::new(arena, spec, shape, KernelPolicy::LowLatency));
@@ -62,7 +71,8 @@ fn compare(busy: &mut Runner<usize>, alone: &mut Runner<usize>, requests: &[Requ
 
 /// Few enough steps for the simulator, which then runs each kernel of a GPU's steps.
 fn chunks_change_no_logprob(engine: &mut Engine) -> Result<()> {
-    let (network, decoders) = load(engine, [DecoderShape::new(2, 128, 64), DecoderShape::new(1, 128, 128)])?;
+    let (network, decoders) =
+        load(engine, BUILT_IN.as_ref(), [DecoderShape::new(2, 128, 64), DecoderShape::new(1, 128, 128)])?;
     let [busy, alone] = decoders.each_ref().map(|decoder| Runner::new(engine, decoder, Weights::Resident(&network)));
     let requests =
         [67, 70].map(|length| Request { logprobs: Some(0), ..drawn(&Vec::from_iter(300..300 + length), 3, 0) });
@@ -70,9 +80,9 @@ fn chunks_change_no_logprob(engine: &mut Engine) -> Result<()> {
 }
 
 /// The cache is far too small for the batch.
-fn load_changes_no_logprob(engine: &mut Engine) -> Result<()> {
+pub fn load_changes_no_logprob(engine: &mut Engine, model: &Path) -> Result<()> {
     let shapes = [DecoderShape { pages: 7, ..DecoderShape::new(5, 256, 128) }, DecoderShape::new(1, 256, 256)];
-    let (network, decoders) = load(engine, shapes)?;
+    let (network, decoders) = load(engine, model, shapes)?;
     let [busy, alone] = decoders.each_ref().map(|decoder| Runner::new(engine, decoder, Weights::Resident(&network)));
     let (mut busy, mut alone, mut rng) = (busy?, alone?, fastrand::Rng::with_seed(0));
     let stories = answer(&mut alone, &[1, 2].map(|seed| drawn(&[0], 200, seed)))?;
@@ -84,12 +94,13 @@ fn load_changes_no_logprob(engine: &mut Engine) -> Result<()> {
     let requests = Vec::from_iter((0..20).map(request));
     compare(&mut busy, &mut alone, &requests)?;
     let load = busy.load();
-    assert!(load.preemptions > 0 && load.reused_tokens > 0 && load.pages_in_use == 0, "{load:?}");
+    assert!(load.preemptions > 0 && load.pages_in_use == 0, "{load:?}");
+    assert_eq!(load.reused_tokens == 0, network.spec.has_state());
     Ok(())
 }
 
 fn running_ahead_changes_no_token(engine: &mut Engine) -> Result<()> {
-    let (network, [decoder]) = load(engine, [DecoderShape::new(3, 256, 64)])?;
+    let (network, [decoder]) = load(engine, BUILT_IN.as_ref(), [DecoderShape::new(3, 256, 64)])?;
     let write = |runs_ahead, requests: &[Request]| -> Result<(Vec<Vec<u32>>, usize)> {
         let mut runner = Runner::new(engine, &decoder, Weights::Resident(&network))?;
         let (mut answers, mut waits) = (vec![Vec::new(); requests.len()], 0);

@@ -7,6 +7,7 @@ use tb_prune_host::Result;
 use tb_prune_host::internals::cpu::Tier;
 use tb_prune_host::internals::*;
 
+use crate::batching::load_changes_no_logprob;
 use crate::rig::{Rig, WINDOW, dot, floats, relative_error};
 use crate::suite::{Suite, Target as Backend};
 
@@ -24,6 +25,13 @@ pub fn add_to(suite: &mut Suite) {
     let folders: Vec<_> =
         root.read_dir().expect("TB_FAMILIES is a folder").map(|entry| entry.unwrap().path()).collect();
     assert!(!folders.is_empty(), "TB_FAMILIES holds no models");
+    // One has a recurrent state, and in the other blocks share their KV caches. Neither has a router, whose near-ties would show.
+    for name in ["qwen3_5-with-vision", "gemma4-with-towers"] {
+        let folder = root.join(name);
+        suite.add(&format!("families::{name}-under-load"), move |engine| {
+            load_changes_no_logprob(engine, &folder).unwrap()
+        });
+    }
     for folder in folders {
         suite.add(&format!("families::{}", folder.file_name().unwrap().display()), move |engine| {
             ["config.json", "config-4.json"]
