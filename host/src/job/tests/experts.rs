@@ -8,7 +8,7 @@ use safetensors::tensor::TensorView;
 use super::{MIB, Memory, PLENTY, job_in, run, run_within};
 use crate::formats::values;
 use crate::job::Job;
-use crate::types::{Effort, Format, Method, Precision, Silent, Sparsity};
+use crate::types::{Effort, Method, Precision, Silent, Sparsity};
 
 /// Two blocks of random weights. No group of a few experts divides their number.
 fn write_mixture(folder: &Path, precision: Precision) -> PathBuf {
@@ -61,7 +61,7 @@ fn experts_are_worked_a_few_at_a_time_and_no_byte_changes() {
         (job.include, job.exclude) = (Vec::new(), vec!["*.1.*.down_proj".into()]);
         if method == Method::Gptq {
             (job.sparsity, job.weights) = (Sparsity::Dense, "int4".parse().ok());
-            job.format = Some(Format::Packed);
+            job.storage.dtype = Some(Precision::F32);
         }
         let (roomy, wanted) = run(&job, PLENTY).unwrap();
         let (tight, found) = run_within(&job, PLENTY, 1, &Silent).unwrap();

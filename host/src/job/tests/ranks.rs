@@ -53,6 +53,22 @@ fn errors(report: &Report) -> [f64; 2] {
     ]
 }
 
+/// Only two ranks distil in the steps of one. Another order of sums moves one run's KL by a quarter, so several are added.
+#[test]
+fn two_ranks_lose_as_little_as_one() {
+    let folder = tempfile::tempdir().unwrap();
+    let calibration = vec![folder.path().join("text.jsonl")];
+    let job = Job { calibration, seq_len: Some(128), keep_order: true, ..max_job(folder.path()) };
+    let [one, two] = [1, 2].map(|count| {
+        let of_seed = |seed| {
+            succeed(&Job { seed, ..job.clone() }, &vec![ROOMY; count]);
+            divergence(&job)
+        };
+        Vec::from_iter((0..6).map(of_seed))
+    });
+    assert!(two.iter().sum::<f64>() < 1.15 * one.iter().sum::<f64>(), "{one:?} {two:?}");
+}
+
 #[test]
 fn several_ranks_do_as_well_as_one_and_repeat_their_bytes_in_any_memory() {
     let folder = tempfile::tempdir().unwrap();
@@ -61,11 +77,10 @@ fn several_ranks_do_as_well_as_one_and_repeat_their_bytes_in_any_memory() {
         let calibration = vec![folder.path().join("text.jsonl")];
         let mut job =
             Job { weights, calibration, seq_len: Some(128), keep_order: count == 2, ..max_job(folder.path()) };
-        let ((alone, _), one) = (succeed(&job, &[ROOMY]), divergence(&job));
+        let (alone, _) = succeed(&job, &[ROOMY]);
         job.tuning.epochs = Some(epochs);
-        let ((shared, wanted), many) = (succeed(&job, &vec![ROOMY; count]), divergence(&job));
-        // Only two ranks distil in the steps of one.
-        assert!(shared.applied_effort == job.effort && (count > 2 || many < 1.15 * one), "{one} {many}");
+        let (shared, wanted) = succeed(&job, &vec![ROOMY; count]);
+        assert_eq!(shared.applied_effort, job.effort);
         for (one, many) in errors(&alone).into_iter().zip(errors(&shared)) {
             assert!((many / one - 1.0).abs() < 0.1, "{count} ranks: {one} {many}");
         }
