@@ -91,6 +91,22 @@ fn own_text_is_saved_and_opens_as_the_model_allows() {
 }
 
 #[test]
+fn a_model_that_pads_after_its_end_token_still_writes_text() {
+    let sandbox = Sandbox::new();
+    // The table is tied, so a long row makes its token the likeliest after itself.
+    sandbox.edit_tensors("tiny", |tensors| {
+        let table = tensors.get_mut("model.embed_tokens.weight").unwrap();
+        let mut values = table.values();
+        values[..64].iter_mut().for_each(|value| *value *= 100.0);
+        table.store(table.dtype, values);
+    });
+    let report = sandbox.json(&format!("{OWN} --effort fast --save-calibration own.jsonl"));
+    let (text, end) = (saved_text(&sandbox, "own.jsonl"), "<|end|>");
+    assert!(text.concat().contains(end) && text.iter().all(|window| !window.contains(&end.repeat(4))), "{text:?}");
+    assert!(report["fallbacks"].as_array().unwrap().iter().all(|own| own["subject"] != "own text"));
+}
+
+#[test]
 fn a_model_too_large_to_write_is_told_of_calibration_files() {
     Sandbox::new().fail("--model tiny --max-memory 1MB --dry-run", 1, &["own text", "--calibration"]);
 }

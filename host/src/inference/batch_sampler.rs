@@ -13,8 +13,14 @@ pub struct BatchSampler(Decoder);
 
 impl BatchSampler {
     /// Plans for up to so many sequences of this length. Their prompts are short, so they are read a token at a time.
+    ///
+    /// The end token never follows itself. A model that was trained on padded documents would write nothing else after it.
     pub fn new(arena: &mut Arena, spec: &Spec, sequences: u64, seq_len: u64) -> Self {
-        Self(Decoder::new(arena, spec, DecoderShape::new(sequences, seq_len, 0), KernelPolicy::BatchInvariant))
+        let decoder = Decoder::new(arena, spec, DecoderShape::new(sequences, seq_len, 0), KernelPolicy::BatchInvariant);
+        Self(match spec.end_token {
+            Some(end) => decoder.never_repeating(arena, end),
+            None => decoder,
+        })
     }
 
     /// The most sequences in a batch.

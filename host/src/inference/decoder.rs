@@ -14,6 +14,8 @@ use crate::types::{DType, Matrix, Result};
 
 /// The most steps whose tokens stay on the device until the host fetches them.
 pub const MOST_STEPS: usize = 8;
+/// Far below any logit. It is finite, since a draw takes an infinite logit for an overflow.
+const REPEAT_PENALTY: f32 = -1e9;
 
 /// The most that a [`Decoder`] takes.
 #[derive(Clone, Copy, Debug)]
@@ -61,6 +63,8 @@ pub struct Decoder {
     inputs: Matrix,
     /// The tokens of some steps, one step after another.
     shown: Matrix,
+    /// Optional: for each token id up to one that may not follow itself, what is added to that one's logit after it.
+    repeat_penalties: Matrix,
 }
 
 /// What a step reads, in the order that it lies in.
@@ -167,13 +171,24 @@ impl Decoder {
             logits: Head::plan_logits(arena, spec, DType::F32, sequences),
             inputs: arena.matrix(DType::U32, 4 * tokens + (4 + own_pages) * sequences, 1),
             shown: arena.matrix(DType::U32, MOST_STEPS as u64 * sequences, 1),
+            repeat_penalties: Matrix::ABSENT,
         }
+    }
+
+    /// The same, but a token is never drawn twice in a row. It is for a decoder that has no chunks.
+    pub fn never_repeating(self, arena: &mut Arena, token: u32) -> Self {
+        Self { repeat_penalties: arena.matrix(DType::F32, u64::from(token) + 1, 1), ..self }
     }
 
     /// Starts on a model, with a cache that holds nothing.
     pub fn start<'a>(&'a self, engine: &'a Engine, weights: Weights<'a>) -> Result<DecodeSession<'a>> {
         let pass = Pass::new(engine, &weights.network().spec, self.rope, self.activations)?;
         let pass = Pass { policy: self.policy, ..pass };
+        if self.repeat_penalties.is_present() {
+            let mut penalties = vec![0.0; self.repeat_penalties.rows as usize - 1];
+            penalties.push(REPEAT_PENALTY);
+            engine.upload(self.repeat_penalties, &penalties)?;
+        }
         Ok(DecodeSession { decoder: self, weights, pass, steps: Replays::default(), counts: (0, 0) })
     }
 }
@@ -272,11 +287,28 @@ impl DecodeSession<'_> {
             block.forward(&Pass { kv_cache, ..self.pass }, residual)?;
         }
         if chunks.is_empty() {
-            return self.predict(residual);
+            return self.predict(residual).and_then(|()| self.penalize_repeats(ids));
         }
         let (out, weights) = (self.decoder.last.top(picks.rows), Matrix::ABSENT);
         engine.run(GatherRows { table: residual, picks, weights, out, scale: 1.0, accumulate: false })?;
         self.predict(out)
+    }
+
+    /// It runs on the device, so that steps still go ahead of the host.
+    fn penalize_repeats(&self, ids: Matrix) -> Result<()> {
+        let table = self.decoder.repeat_penalties;
+        if !table.is_present() {
+            return Ok(());
+        }
+        let out = self.decoder.logits.top(ids.rows).cols_in(table.rows - 1..table.rows);
+        self.pass.engine.run(GatherRows {
+            table,
+            picks: ids,
+            weights: Matrix::ABSENT,
+            out,
+            scale: 1.0,
+            accumulate: true,
+        })
     }
 
     fn predict(&self, residual: Matrix) -> Result<()> {
