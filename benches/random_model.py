@@ -31,7 +31,9 @@ def tensors_of(shape: str, blocks: int) -> dict[str, list[int]]:
     block = {f"self_attn.{name}_proj": [head_dim * (heads if name == "q" else key_heads), width] for name in "qkv"}
     block |= {"self_attn.o_proj": [width, head_dim * heads]}
     for mlp in [f"mlp.experts.{expert}" for expert in range(EXPERTS)] if is_mixture else ["mlp"]:
-        block |= {f"{mlp}.{name}_proj": [inner, width] for name in ("gate", "up")} | {f"{mlp}.down_proj": [width, inner]}
+        block |= {f"{mlp}.{name}_proj": [inner, width] for name in ("gate", "up")} | {
+            f"{mlp}.down_proj": [width, inner]
+        }
     if is_mixture:
         block |= {"mlp.gate": [EXPERTS, width], "self_attn.q_norm": [head_dim], "self_attn.k_norm": [head_dim]}
     block |= {"input_layernorm": [width], "post_attention_layernorm": [width]}

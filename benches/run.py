@@ -100,7 +100,9 @@ class Bench:
                 line += f"{theirs / float(found[5]):.0%} of dense _grouped_mm ({theirs:.1f} µs)"
             print(line, flush=True)
         self.job(self.model("30b-a3b", 4), "quantize --effort fast --max-memory 24GiB")
-        self.decoding(self.model("30b-a3b", 4))
+        # The difference between two depths is the time of the blocks.
+        for blocks in (1, 4):
+            self.decoding(self.model("30b-a3b", blocks))
 
     def decoding(self, model: Path) -> None:
         subprocess.run([self.program, "bench", model, "-q"], check=True)

@@ -148,7 +148,8 @@ CONFIGS: dict[str, tuple[str, dict[str, Any]]] = {
     "qwen3_next": ("qwen3_next", DELTA_MOE | {"mlp_only_layers": [0]}),
     "qwen3_5": (
         "qwen3_5_text",
-        DELTA | {"linear_num_key_heads": 1, "linear_num_value_heads": 1, "tie_word_embeddings": True}
+        DELTA
+        | {"linear_num_key_heads": 1, "linear_num_value_heads": 1, "tie_word_embeddings": True}
         | {"linear_key_head_dim": 128, "linear_value_head_dim": 128},
     ),
     "qwen3_5-with-vision": (
@@ -160,7 +161,8 @@ CONFIGS: dict[str, tuple[str, dict[str, Any]]] = {
     # The published sizes of a head and of the latent, and queries without one of their own.
     "deepseek_v3-wide": (
         "deepseek_v3",
-        LATENT | {"q_lora_rank": None, "kv_lora_rank": 512, "qk_nope_head_dim": 128, "qk_rope_head_dim": 64}
+        LATENT
+        | {"q_lora_rank": None, "kv_lora_rank": 512, "qk_nope_head_dim": 128, "qk_rope_head_dim": 64}
         | {"v_head_dim": 128, "num_attention_heads": 2, "num_key_value_heads": 2, "rope_interleave": False},
     ),
     "gemma4-with-towers": (

@@ -51,7 +51,9 @@ fn no_value_in_a_config_causes_a_panic() {
     let original: serde_json::Value = serde_json::from_slice(&sandbox.read("tiny/config.json")).unwrap();
     let more = "sliding_window layer_types rope_scaling num_local_experts num_experts_per_tok text_config n_embd n_head n_layer \
         no_rope_layers no_rope_layer_interval residual_multiplier logits_scaling n_routed_experts n_group topk_group \
-        rope_parameters first_k_dense_replace moe_intermediate_size";
+        rope_parameters first_k_dense_replace moe_intermediate_size linear_num_key_heads linear_value_head_dim \
+        full_attention_interval kv_lora_rank q_lora_rank qk_rope_head_dim global_head_dim num_kv_shared_layers \
+        per_layer_config hidden_size_per_layer_input word_embed_proj_dim";
     let keys: Vec<&str> = original.as_object().unwrap().keys().map(String::as_str).chain(more.split(' ')).collect();
     let families = "llama mistral qwen2 qwen3 phi3 gemma2 gemma3 gemma3_text gpt2 gpt_neox opt mixtral qwen3_moe \
         ministral ministral3 mistral3 smollm3 granite olmo2 olmo3 glm4 qwen2_moe glm4_moe granitemoe \

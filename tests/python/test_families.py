@@ -28,7 +28,9 @@ def test_every_method_and_effort_gives_a_model_that_transformers_runs_alike(fold
     assert load_file(folder / "model.safetensors").keys() == load_file(quick["output"] / "model.safetensors").keys()
     for (name, weight), original in zip(pruned.named_parameters(), dense.parameters(), strict=True):
         is_in_block = (".layers." in name or ".h." in name) and not re.search("vision|audio", name)
-        stays = name.endswith(("gate.weight", "router.weight")) or re.search(r"conv1d|in_proj_(a|b|ba)\.|router|per_layer", name)
+        stays = name.endswith(("gate.weight", "router.weight")) or re.search(
+            r"conv1d|in_proj_(a|b|ba)\.|router|per_layer", name
+        )
         if weight.ndim > 1 and is_in_block and not stays:
             assert ((weight.mT if ".c_" in name else weight).reshape(-1, 4) != 0).sum(1).max() == 2, name
         elif weight.ndim > 1:

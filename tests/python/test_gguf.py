@@ -118,7 +118,9 @@ def test_the_judge_notices_a_file_without_its_rotary_factors(tmp_path):
     assert divergence_from_transformers(file, tmp_path) > 10 * ROUNDING
 
 
-@pytest.mark.parametrize("name", [name for name in FAMILIES.CONFIGS if name not in ("opt", "opt-350m", "qwen3_moe-mixed")])
+@pytest.mark.parametrize(
+    "name", [name for name in FAMILIES.CONFIGS if name not in ("opt", "opt-350m", "qwen3_moe-mixed")]
+)
 def test_llama_cpp_predicts_what_transformers_does_for_every_family(name, quick, tmp_path):
     kind, settings = FAMILIES.CONFIGS[name]
     FAMILIES.write(tmp_path / name, kind, settings | CHANGES.get(name, {}))
@@ -218,7 +220,9 @@ def with_tokenizer(rule, tmp_path):
     return folder, tokenizer
 
 
-@pytest.mark.parametrize("rule", ["gpt-2", "smollm", "llama-bpe", "qwen2", "dbrx", "tekken", "qwen35", "deepseek-v3", "llama", "gemma"])
+@pytest.mark.parametrize(
+    "rule", ["gpt-2", "smollm", "llama-bpe", "qwen2", "dbrx", "tekken", "qwen35", "deepseek-v3", "llama", "gemma"]
+)
 def test_llama_cpp_gives_the_same_token_ids(rule, tmp_path, caplog):
     folder, tokenizer = with_tokenizer(rule, tmp_path)
     tb_prune.convert(folder, tmp_path / "out.gguf")
