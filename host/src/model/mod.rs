@@ -1,6 +1,6 @@
 //! A decoder-only language model over the device. Nothing here knows of pruning.
 //!
-//! `config` turns a config.json into a `spec`. Each kind of sublayer (`attention`, `latent_attention`, `delta_net`, `mlp`, `moe`) holds its weights, its
+//! `config` turns a config.json into a `spec`. Each kind of sublayer, such as `attention` or `moe`, holds its weights, its
 //! activations, and its forward and backward passes in one file. `memory` plans where all of them lie.
 
 // Each module imports only from those above it.

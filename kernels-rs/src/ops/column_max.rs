@@ -15,7 +15,7 @@ pub struct ColumnMax {
 /// The rows that a thread has in flight.
 const IN_FLIGHT: usize = 8;
 
-per_item_entry!(column_max: ColumnMax);
+per_item_entry!(column_max: ColumnMax, resident = 3);
 
 impl PerItem for ColumnMax {
     #[inline(always)]

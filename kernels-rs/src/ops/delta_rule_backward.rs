@@ -15,8 +15,10 @@ use crate::recurrence::{Line, gates_of};
 /// - From the first token on, `S = α S`, `read = β * (S d_u)`, `S = fma(k * β, e, S)`, `d_q = S d_out`.
 /// - From the last back again, with `D = fma(q, d_out, D)`: `d_k = β * (D e) - read`, `D = fma(-(k * β), d_u, D)`, `D = α D`.
 ///
-/// Then, in eight sums each, `d_beta = e · d_u`, and the term of `ln α` is `q · d_q - β * (v · d_u)`. The value heads of one key add their `d_q`
-/// and `d_k` in turn. All rows of queries, keys, values and their gradients start on 16 bytes.
+/// Then, in eight sums each, `d_beta = e · d_u`, and the term of `ln α` is `q · d_q - β * (v · d_u)`. The value heads
+/// of one key add their `d_q` and `d_k` in turn.
+///
+/// All rows of queries, keys, values and their gradients start on 16 bytes.
 #[repr(C)]
 #[derive(Clone, Copy, Debug)]
 pub struct DeltaRuleBackward {

@@ -1,8 +1,8 @@
 use crate::PerItem;
-use crate::intrinsics::{WARP, store_128};
+use crate::intrinsics::{WARP, in_register, store_128};
 use crate::levels::pack_e4m3;
 use crate::math::power_of_two;
-use crate::matrix::{CHUNK, DType, Matrix};
+use crate::matrix::{CHUNK, DType, Matrix, chunk_of};
 
 /// Rounds each column to e4m3 under a scale of its own, and stores it as a row, since fp8 `wgmma` reads only K-major operands.
 ///
@@ -33,8 +33,7 @@ const ROWS: usize = 16;
 const ACROSS: u64 = TransposeToFp8::TILE / CHUNK as u64;
 const _: () = assert!(WARP as u64 / ACROSS * ROWS as u64 == TransposeToFp8::TILE, "the lanes cover a tile");
 
-// Cards before Hopper round to e4m3 in software, which takes more registers.
-per_item_entry!(transpose_to_fp8: TransposeToFp8, resident = 1 + cfg!(target_feature = "sm_90a") as u32);
+per_item_entry!(transpose_to_fp8: TransposeToFp8, threads = 128, resident = 3);
 
 impl PerItem for TransposeToFp8 {
     #[inline(always)]
@@ -50,19 +49,26 @@ impl PerItem for TransposeToFp8 {
         if col >= input.cols {
             return;
         }
-        let rows = input.load_rows::<ROWS>(col, |turn| (top + turn as u64).min(input.rows - 1));
-        let (largest, count) = (self.largest.known(DType::Bf16).load(0, col), input.rows.saturating_sub(top));
-        for member in 0..CHUNK {
-            let exponent = ((largest[member].to_bits() >> 23 & 255) as i32 - 127).max(-100) - 7;
+        let mut rows = input.load_rows::<ROWS>(col, |turn| (top + turn as u64).min(input.rows - 1));
+        let (mut largest, count) = (self.largest.known(DType::Bf16).load(0, col), input.rows.saturating_sub(top));
+        // Cards before Hopper round to e4m3 in software, and lack the registers for an unrolled loop. So each turn takes the
+        // first column, and moves the others up.
+        let members = if cfg!(target_feature = "sm_90a") { CHUNK as u32 } else { in_register(CHUNK as u32) };
+        for member in 0..members {
+            let exponent = ((largest[0].to_bits() >> 23 & 255) as i32 - 127).max(-100) - 7;
             let scaled = |row: usize| {
-                let value = f32::from_bits(rows[row][member / 2] >> (member % 2 * 16) << 16);
+                let value = f32::from_bits(rows[row][0] >> (member % 2 * 16) << 16);
                 if (row as u64) < count { value * power_of_two(-exponent) } else { 0.0 }
             };
             let pair = |row: usize| pack_e4m3(scaled(row), scaled(row + 1));
             let words = [0, 4, 8, 12].map(|row| pair(row) | pair(row + 2) << 16);
-            store_128(self.codes.known(DType::U32).at(col + member as u64, top / 4), words);
+            store_128(self.codes.known(DType::U32).at(col + u64::from(member), top / 4), words);
             if top == 0 {
-                self.scales.set(col + member as u64, 0, power_of_two(exponent));
+                self.scales.set(col + u64::from(member), 0, power_of_two(exponent));
+            }
+            largest = chunk_of(|i| largest[(i + 1) % CHUNK]);
+            if member % 2 == 1 {
+                (0..ROWS).for_each(|row| rows[row] = [rows[row][1], rows[row][2], rows[row][3], 0, 0, 0, 0, 0]);
             }
         }
     }
