@@ -38,9 +38,12 @@ def test_every_family_is_quantized_at_every_effort(folder, device, quick, tmp_pa
     assert tb_prune.verify(quick["output"])["ok"]
     assert bool(report["layers_left_dense"]) == (folder.name == "mixtral-narrow")
 
-    if folder.name in ("gpt2", "granitemoe") or "stacked" in folder.name:
-        with pytest.raises(tb_prune.UsageError, match="only linear layers"):
+    if folder.name in ("gpt2", "granitemoe", "mixtral-narrow") or "stacked" in folder.name:
+        why = "random weights" if folder.name == "mixtral-narrow" else "only linear layers"
+        with pytest.raises(tb_prune.UsageError, match=why):
             tb_prune.convert(quick["output"], tmp_path / "hf", format="hf")
+        tb_prune.convert(quick["output"], tmp_path / "hf", format="hf", dtype="f32")
+        assert_judged_alike(tmp_path / "hf", tmp_path, device)
         return
     tb_prune.quantize(folder, **quick | {"device": device, "output": tmp_path / "hf", "effort": "fast"})
     assert_judged_alike(tmp_path / "hf", tmp_path, device)

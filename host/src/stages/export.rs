@@ -104,6 +104,13 @@ impl Storage {
                     layers[0].name, other.name
                 )));
             }
+            if format == Format::Hf && projection.experts > 1 && layers.len() > 1 && grid(&layers[0].name).is_none() {
+                return Err(Error::Usage(format!(
+                    "{} is not quantized, and in a quantized folder transformers would give such experts random \
+                     weights; choose --format gguf or packed, or expand the weights with --dtype bf16",
+                    layers[0].name
+                )));
+            }
         }
         Ok(())
     }
