@@ -34,15 +34,19 @@ fn headers_configs_and_indexes_have_limits() {
 }
 
 #[test]
-fn too_little_memory_is_refused_with_the_figure() {
-    Sandbox::new().fail(&format!("{QUICK} --max-memory 1MiB"), 1, &["needs", "MiB"]);
+fn too_little_memory_is_refused_with_the_figure_and_what_limits_it() {
+    let sandbox = Sandbox::new();
+    sandbox.fail(&format!("{QUICK} --max-memory 1MiB"), 1, &["needs", "MiB", "raise --max-memory"]);
+    for limit in ["", "--max-memory 100000GB"] {
+        let job = format!("--model tiny --device cpu --samples 16000000 --dry-run {limit}");
+        sandbox.fail(&job, 1, &["needs", "--samples", "free some"]);
+    }
 }
 
 #[test]
 fn a_cpu_has_no_other_memory_to_put_activations_in() {
     let sandbox = Sandbox::new();
     sandbox.fail("--model tiny --device cpu --samples 8192 --seq-len 32 --max-memory 40MiB", 1, &["needs", "40.0 MiB"]);
-    sandbox.fail("--model tiny --device cpu --samples 16000000 --dry-run", 1, &["needs", "--samples"]);
 }
 
 #[test]

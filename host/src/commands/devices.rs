@@ -52,7 +52,7 @@ fn gpu_of_rank(rank: Rank) -> Result<(Engine, Box<dyn Transport>)> {
     }
     // Slurm may show each task only its own card.
     let (nccl, mut engine) = (Nccl::load()?, gpu(rank.local_index % cards.max(1))?);
-    engine.limit(engine.room().saturating_sub(Nccl::DEVICE_BYTES));
+    engine.set_aside(Nccl::DEVICE_BYTES);
     Ok((engine, Box::new(nccl)))
 }
 

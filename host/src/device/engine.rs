@@ -24,6 +24,8 @@ pub struct Engine {
     base: u64,
     capacity: u64,
     room: u64,
+    /// Whether `--max-memory` sets the room, and not what the device has free.
+    is_limited: bool,
     /// The address ranges of another library's matrices, during [`Self::with_borrowed`].
     borrowed: Vec<Range<u64>>,
     /// Identifies the present allocation, so that a recording made for another one is refused.
@@ -50,6 +52,7 @@ impl Engine {
     pub fn new(device: impl Device + 'static) -> Self {
         Self {
             room: device.info().free_bytes.unwrap_or(u64::MAX),
+            is_limited: false,
             device: Box::new(device),
             connection: None,
             base: 0,
@@ -76,9 +79,21 @@ impl Engine {
         self.room
     }
 
-    /// Lowers [`Self::room`].
+    /// Lowers [`Self::room`] to the user's limit.
     pub fn limit(&mut self, bytes: u64) {
+        self.is_limited |= bytes < self.room;
         self.room = self.room.min(bytes);
+    }
+
+    /// Takes from [`Self::room`] what another library will allocate on the device.
+    #[cfg(feature = "cuda")]
+    pub(crate) fn set_aside(&mut self, bytes: u64) {
+        self.room = self.room.saturating_sub(bytes);
+    }
+
+    /// What the user can do for more room.
+    pub(crate) fn remedy_for_room(&self) -> &'static str {
+        if self.is_limited { "raise --max-memory" } else { "free some of the device's memory, or try another --device" }
     }
 
     /// Fails if there is too little room for a layout.
@@ -87,7 +102,7 @@ impl Engine {
             return Ok(());
         }
         let [needed, room] = [arena.peak(), self.room].map(human_bytes);
-        let remedy = "lower --samples, --seq-len or --effort, or allow more memory";
+        let remedy = format!("lower --samples, --seq-len or --effort, or {}", self.remedy_for_room());
         Err(Error::Device(format!("the job needs {needed} on {}, but may take only {room}; {remedy}", self.info().id)))
     }
 

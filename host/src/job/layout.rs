@@ -85,8 +85,9 @@ impl<'a> Layout<'a> {
         let [needed, for_text, room] = [self.arena.peak(), self.own_text_bytes, engine.room()].map(human_bytes);
         Err(Error::Device(format!(
             "the job needs {needed} on {}, and {for_text} to write its own text, but may take only {room}; \
-             give it text with --calibration, lower --samples, or allow more memory",
-            engine.info().id
+             give it text with --calibration, lower --samples, or {}",
+            engine.info().id,
+            engine.remedy_for_room()
         )))
     }
 
