@@ -102,6 +102,7 @@ forward! {
     cuEventCreate(event: Pointer, flags: c_uint);
     cuEventRecord(event: Pointer, stream: Pointer);
     cuEventSynchronize(event: Pointer);
+    cuEventElapsedTime(milliseconds: Pointer, start: Pointer, end: Pointer);
     cuEventDestroy_v2(event: Pointer);
     cuMemcpyHtoDAsync_v2(destination: u64, source: Pointer, bytes: usize, stream: Pointer);
     cuMemcpyDtoHAsync_v2(destination: Pointer, source: u64, bytes: usize, stream: Pointer);

@@ -9,6 +9,7 @@ mod linear;
 mod memory;
 mod nccl;
 mod pinned;
+mod profile;
 
 use std::cell::{Cell, RefCell};
 use std::ffi::c_void;
@@ -28,6 +29,7 @@ use kernels::{Kernels, OVER_HALF_SHARED_BYTES};
 use memory::CardMemory;
 pub use nccl::Nccl;
 use pinned::PinnedStaging;
+use profile::Profile;
 use tb_kernels::ops::{Activate, AnyLinear, AttentionPlan, GatedGemm, Gemm, GemmPlan, GemmWgmma, LinearWgmma};
 use tb_kernels::{Entry, Fusion, HALF_SHARED_BYTES, Kernel, Workspace};
 
@@ -64,6 +66,8 @@ pub struct Cuda {
     overlaps: Cell<bool>,
     /// Whether the last kernel has left half of each multiprocessor free.
     left_half: Cell<bool>,
+    /// It is there if `TB_PROFILE` names its file.
+    profile: Option<Profile>,
     kernels: Kernels,
     arena: Option<DeviceBuffer<u8>>,
     /// Holds the partial results of a split-K GEMM.
@@ -154,6 +158,7 @@ impl Cuda {
             graphs: Graphs::default(),
             overlaps: Cell::new(false),
             left_half: Cell::new(false),
+            profile: std::env::var_os("TB_PROFILE").map(|path| Profile::new(path.as_ref())).transpose()?,
             kernels: Kernels::new(build),
             arena: None,
             split_k_workspace,
@@ -258,6 +263,13 @@ impl Launcher for Cuda {
         Workspace::at(self.workspace.as_device_ptr().as_raw(), self.multiprocessors)
     }
 
+    fn timed(&self, ops: &[Op], launch: impl FnOnce() -> Result<usize>) -> Result<usize> {
+        match &self.profile {
+            Some(profile) => profile.time(&self.stream, ops, launch),
+            None => launch(),
+        }
+    }
+
     unsafe fn launch<K: Kernel>(&self, kernel: &K) -> Result<()> {
         // SAFETY: the caller's contract, and every `Kernel` of the Hopper build waits for its predecessor.
         unsafe { self.start(kernel, Start::Early) }
@@ -320,7 +332,7 @@ impl Device for Cuda {
 
     unsafe fn execute(&self, op: &Op) -> Result<()> {
         // SAFETY: the caller meets the same contract.
-        unsafe { gpu::execute(self, op) }
+        self.timed(std::slice::from_ref(op), || unsafe { gpu::execute(self, op) }.map(|()| 1)).map(drop)
     }
 
     unsafe fn execute_all(&self, ops: &[Op]) -> Result<()> {
@@ -329,6 +341,11 @@ impl Device for Cuda {
     }
 
     unsafe fn repeat(&self, ops: &Arc<[Op]>) -> Result<()> {
+        // A graph's kernels overlap, so they have no times of their own.
+        if self.profile.is_some() {
+            // SAFETY: the caller meets the same contract.
+            return unsafe { self.execute_all(ops) };
+        }
         self.graphs.launch(ops, &self.stream, |is_captured| {
             self.overlaps.set(is_captured && self.is_hopper() && gpu::keeps_its_weights(ops));
             self.left_half.set(true);

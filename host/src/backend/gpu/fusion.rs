@@ -89,14 +89,16 @@ unsafe fn launch_together(gpu: &impl Launcher, ops: &[Op]) -> Option<(Result<()>
 /// Each operation meets its contract, its matrices lie in the arena, and none that it writes overlaps another.
 pub(in crate::backend) unsafe fn execute_all(gpu: &impl Launcher, mut ops: &[Op]) -> Result<()> {
     while let Some(first) = ops.first() {
-        // SAFETY: the caller guarantees the contracts, and the overlaps between fused operations were checked.
-        let (launched, count) = unsafe {
-            fused(ops)
-                .and_then(|(layer, fusion, count)| Some((gpu.launch_gemv(&layer, fusion)?, count)))
-                .or_else(|| launch_together(gpu, ops))
-                .unwrap_or_else(|| (execute(gpu, first), 1))
-        };
-        launched?;
+        let count = gpu.timed(ops, || {
+            // SAFETY: the caller guarantees the contracts, and the overlaps between fused operations were checked.
+            let (launched, count) = unsafe {
+                fused(ops)
+                    .and_then(|(layer, fusion, count)| Some((gpu.launch_gemv(&layer, fusion)?, count)))
+                    .or_else(|| launch_together(gpu, ops))
+                    .unwrap_or_else(|| (execute(gpu, first), 1))
+            };
+            launched.map(|()| count)
+        })?;
         ops = &ops[count..];
     }
     Ok(())

@@ -24,6 +24,11 @@ pub(super) trait Launcher {
     /// The memory in which the blocks of a kernel hand partial results on.
     fn workspace(&self) -> Workspace;
 
+    /// Calls `launch`, which starts so many of the first operations as it returns. A profile times them.
+    fn timed(&self, _: &[Op], launch: impl FnOnce() -> Result<usize>) -> Result<usize> {
+        launch()
+    }
+
     /// Launches one kernel with the grid that it asks for.
     ///
     /// # Safety
