@@ -11,8 +11,9 @@ use crate::types::{DType, Matrix, Result};
 
 /// From this hidden size on, the GEMMs gain more than rounding their operands costs.
 const PAYS_FROM: u64 = 2048;
-/// The rows that a first [`ColumnMax`] leaves, which give it enough threads to fill a GPU.
-const PARTIAL_ROWS: u64 = 128;
+/// The rows that each [`ColumnMax`] leaves in turn. The first has enough threads to fill a GPU, and no thread of a later
+/// one waits for more than two rounds of loads.
+const MAXIMA_ROWS: [u64; 3] = [256, 16, 1];
 
 /// Room for one GEMM's operands.
 #[derive(Clone, Copy)]
@@ -20,8 +21,7 @@ pub struct Fp8Gradients {
     /// One row for each operand.
     codes: [Matrix; 2],
     scales: [Matrix; 2],
-    partial_maxima: Matrix,
-    maxima: Matrix,
+    maxima: [Matrix; 3],
 }
 
 /// An operand in fp8.
@@ -41,8 +41,7 @@ impl Fp8Gradients {
         Self {
             codes: bytes.map(|bytes| arena.matrix(DType::U8, 1, bytes)),
             scales: [DType::F32, DType::Bf16].map(|dtype| arena.matrix(dtype, widest.max(tokens), 1)),
-            partial_maxima: arena.matrix(DType::Bf16, PARTIAL_ROWS, widest),
-            maxima: arena.matrix(DType::Bf16, 1, widest),
+            maxima: MAXIMA_ROWS.map(|rows| arena.matrix(DType::Bf16, rows, widest)),
         }
     }
 
@@ -74,9 +73,9 @@ impl Fp8Gradients {
     }
 
     fn transposed(&self, engine: &Engine, side: usize, input: Matrix) -> Result<Rounded> {
-        let [partial, largest] = [self.partial_maxima, self.maxima].map(|all| all.cols_in(0..input.cols));
-        engine.run(ColumnMax { input, out: partial })?;
-        engine.run(ColumnMax { input: partial, out: largest })?;
+        let levels = self.maxima.map(|all| all.cols_in(0..input.cols));
+        let largest =
+            levels.into_iter().try_fold(input, |input, out| engine.run(ColumnMax { input, out }).map(|()| out))?;
         let own @ Rounded { codes, scales } = self.operand(side, input.cols, input.rows);
         engine.run(TransposeToFp8 { input, largest, codes, scales }).map(|()| own)
     }
