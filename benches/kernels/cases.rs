@@ -397,6 +397,7 @@ impl Cases {
                 pattern,
                 learning_rate: 1e-3,
                 betas: [0.9, 0.95],
+                clip: 3.0,
                 is_first: false,
             }
         });
@@ -415,6 +416,7 @@ impl Cases {
                 learning_rate: 1e-3,
                 betas,
                 fade: 0.99,
+                clip: 3.0,
                 is_first: false,
             }
         });

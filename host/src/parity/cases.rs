@@ -250,6 +250,7 @@ pub fn build(name: &str, Draw { seed, sizes: [rows, cols, depth] }: Draw) -> Opt
                 pattern,
                 learning_rate,
                 betas: [0.9, 0.95],
+                clip: b.pick(&[0.0, 0.5, 3.0]),
                 is_first,
             }
             .into()
@@ -271,6 +272,7 @@ pub fn build(name: &str, Draw { seed, sizes: [rows, cols, depth] }: Draw) -> Opt
                 pattern,
                 learning_rate,
                 betas: [0.9, 0.95],
+                clip: b.pick(&[0.0, 0.5, 3.0]),
                 fade: 0.75,
                 is_first,
             }

@@ -11,6 +11,11 @@ use crate::types::{DType, Grid, Matrix, Optimizer, Pattern, Result};
 
 /// The decay rates of the first and the second moment.
 const BETAS: [f32; 2] = [0.9, 0.95];
+/// The largest gradient of a weight, as a multiple of the RMS of its earlier ones. An outlying batch would otherwise
+/// dominate the second moment for a hundred steps or more, which stalls the weight and decides its mask.
+const CLIP: f64 = 4.0;
+/// The steps that the second moment needs to become a measure for that.
+const UNCLIPPED_STEPS: i32 = 5;
 /// The share of the steps in which masks are learned. The rest let the weights settle.
 const MASK_LEARNING_SHARE: f64 = 0.7;
 /// The weight decay of dropped weights, as a multiple of the relative learning rate.
@@ -157,6 +162,7 @@ impl MaskedOptimizer {
         let bias_correction = if variance.is_present() { second.sqrt() / first } else { first.recip() };
         let (learning_rate, betas) = ((schedule.learning_rate() * parameter.scale * bias_correction) as f32, BETAS);
         let (gradient, weights) = (gradient.flat(), weights.flat());
+        let clip = if steps > UNCLIPPED_STEPS { (CLIP / second.sqrt()) as f32 } else { 0.0 };
         if parameter.learns_mask {
             let fade = (1.0 - DROPPED_DECAY * schedule.learning_rate()) as f32;
             return engine.run(MaskStep {
@@ -169,6 +175,7 @@ impl MaskedOptimizer {
                 pattern,
                 learning_rate,
                 betas,
+                clip,
                 fade,
                 is_first,
             });
@@ -183,6 +190,7 @@ impl MaskedOptimizer {
             pattern,
             learning_rate,
             betas,
+            clip,
             is_first,
         })
     }

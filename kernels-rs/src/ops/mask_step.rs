@@ -31,6 +31,8 @@ pub struct MaskStep {
     pub learning_rate: f32,
     /// β₁ and β₂.
     pub betas: [f32; 2],
+    /// The largest gradient, as a multiple of the root of the old `v`. With 0, none is clipped.
+    pub clip: f32,
     /// Below 1, so that only a steady gradient brings a weight back.
     pub fade: f32,
     /// Whether the state starts here: `w` is read from `weights`, and `m` and `v` are 0.
@@ -64,7 +66,7 @@ impl MaskStep {
 
     #[inline(always)]
     fn update(&self, g: f32, state: AdamState, was_kept: bool) -> AdamState {
-        let AdamState { w, m, v } = state.step(g, self.betas, self.learning_rate, true);
+        let AdamState { w, m, v } = state.step(state.clipped(g, self.clip), self.betas, self.learning_rate, true);
         AdamState { w: select(was_kept, w, w * self.fade), m, v: f32::from_bits(pack_bf16(v, 0.0) << 16) }
     }
 

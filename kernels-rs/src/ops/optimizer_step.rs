@@ -8,6 +8,7 @@ use crate::select::Nm;
 ///
 /// For each of those, in order: `m = fma(β₁, m, (1 - β₁) g)`, `v = fma(β₂, v, ((1 - β₂) g) g)` and
 /// `w = fma(-learning_rate, m / (sqrt(v) + EPSILON), w)`. Without `v`, `w = fma(-learning_rate, m, w)`.
+/// Before that, `g` is clipped to ± `clip * sqrt(v)` if that is above 0.
 #[repr(C)]
 #[derive(Clone, Copy, Debug)]
 pub struct OptimizerStep {
@@ -29,6 +30,8 @@ pub struct OptimizerStep {
     pub learning_rate: f32,
     /// β₁ and β₂.
     pub betas: [f32; 2],
+    /// The largest gradient, as a multiple of the root of the old `v`. With 0, none is clipped.
+    pub clip: f32,
     /// Whether the state starts here: `w` is read from `weights`, and `m` and `v` are 0.
     pub is_first: bool,
 }
@@ -64,6 +67,13 @@ pub(super) struct AdamState {
 }
 
 impl AdamState {
+    /// The gradient within ± `clip * sqrt(v)`, or as it is if that is not above 0.
+    #[inline(always)]
+    pub fn clipped(self, g: f32, clip: f32) -> f32 {
+        let most = clip * sqrt(self.v);
+        select((most > 0.0) & (g.abs() > most), most.copysign(g), g)
+    }
+
     /// The state after one step with the gradient `g`.
     #[inline(always)]
     pub fn step(self, g: f32, betas: [f32; 2], learning_rate: f32, has_variance: bool) -> Self {
@@ -84,7 +94,7 @@ impl OptimizerStep {
 
     #[inline(always)]
     fn update(&self, g: f32, state: AdamState) -> AdamState {
-        state.step(g, self.betas, self.learning_rate, self.variance.is_present())
+        state.step(state.clipped(g, self.clip), self.betas, self.learning_rate, self.variance.is_present())
     }
 
     #[inline(always)]

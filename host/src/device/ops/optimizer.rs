@@ -24,8 +24,10 @@ impl Operation for OptimizerStep {
         let (m, [beta1, beta2]) = (u64::from(self.pattern.m), self.betas);
         let is_kept = |col: u64| !self.mask.is_present() || self.mask.word(0, col / m) >> (col % m) & 1 == 1;
         for (slot, col) in (0..).zip((0..self.weights.cols).filter(|&col| is_kept(col))) {
-            let (g, old) =
-                (self.gradient.value(0, col), |state: Matrix| if self.is_first { 0.0 } else { state.value(0, slot) });
+            let old = |state: Matrix| if self.is_first { 0.0 } else { state.value(0, slot) };
+            let most = if self.variance.is_present() { self.clip * old(self.variance).sqrt() } else { 0.0 };
+            let g = self.gradient.value(0, col);
+            let g = if most > 0.0 { g.clamp(-most, most) } else { g };
             let mut direction = beta1.mul_add(old(self.momentum), (1.0 - beta1) * g);
             self.momentum.put(0, slot, direction);
             if self.variance.is_present() {
@@ -50,9 +52,7 @@ impl Operation for MaskStep {
     }
 
     unsafe fn reference(self) {
-        let Self {
-            gradient, mask, weights, master, momentum, variance, pattern, learning_rate, betas, is_first, ..
-        } = self;
+        let Self { gradient, mask, weights, master, momentum, variance, pattern, learning_rate, betas, .. } = self;
         let unmasked = OptimizerStep {
             gradient,
             mask: Matrix::ABSENT,
@@ -63,7 +63,8 @@ impl Operation for MaskStep {
             pattern,
             learning_rate,
             betas,
-            is_first,
+            clip: self.clip,
+            is_first: self.is_first,
         };
         // SAFETY: these are this operation's own matrices, and their shapes are those of a step without a mask.
         unsafe { unmasked.reference() };
