@@ -1,11 +1,11 @@
-//! How much the model's loss depends on each direction of each block's output: the Gram matrix of its gradients there.
+//! How much the model's loss depends on each direction of each block's output: the Gram matrix of its gradients' directions.
 //!
 //! One block is on the device at a time. The forward pass keeps every block's input, and the backward pass replaces
 //! each by its gradient.
 
 use half::bf16;
 use rayon::prelude::*;
-use tb_kernels::ops::{Convert, Correlation};
+use tb_kernels::ops::{Convert, Correlation, Fill, Norm};
 
 use crate::calibration::{TextSize, Windows};
 use crate::device::{Arena, Engine};
@@ -40,6 +40,8 @@ pub struct Sensitivity {
     /// The Gram matrix's lower triangle, and the whole of it.
     lower: Matrix,
     whole: Matrix,
+    /// One row, as the gain of a norm.
+    ones: Matrix,
 }
 
 impl Sensitivity {
@@ -62,6 +64,7 @@ impl Sensitivity {
             activations: Activations::for_backward(arena, spec, seq_len),
             lower: arena.matrix(DType::F32, hidden_size, hidden_size),
             whole: arena.matrix(DType::F32, hidden_size, hidden_size),
+            ones: arena.matrix(DType::F32, 1, hidden_size),
             transfer,
             rope,
             streams,
@@ -106,8 +109,8 @@ impl Sensitivity {
             let [inputs, d_outputs] = [index, index + 1].map(|stream| activations.batches(streams[stream]));
             for (batch, (input, d_output)) in inputs.zip(d_outputs).enumerate() {
                 copy(d_output, gradients.residual)?;
+                add_to_gram(engine, lower, self.directions(engine)?, batch == 0)?;
                 copy(d_output, gradients.rounded)?;
-                add_to_gram(engine, lower, gradients.of_hidden(input.rows)[1], batch == 0)?;
                 block.forward(&pass, input)?;
                 block.backward(&pass, gradients, input.rows)?;
                 copy(gradients.residual, input)?;
@@ -117,6 +120,15 @@ impl Sensitivity {
             progress.advance(0)?;
         }
         Ok(grams)
+    }
+
+    /// Each token's gradient at an RMS of 1. Those of attention sinks would otherwise make up the first blocks' matrices alone.
+    fn directions(&self, engine: &Engine) -> Result<Matrix> {
+        let ([input, out], gain) = (self.gradients.of_hidden(self.rope.seq_len()), self.ones);
+        let ([bias, normalized, scales], epsilon) = ([Matrix::ABSENT; 3], 1e-30);
+        engine.run(Fill { out: gain, value: 1.0 })?;
+        engine.run(Norm { input, gain, bias, out, normalized, scales, epsilon, offset: 0.0, centers: false })?;
+        Ok(out)
     }
 }
 
