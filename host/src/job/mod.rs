@@ -25,6 +25,7 @@ mod recipe;
 
 mod estimate;
 mod text;
+mod text_growth;
 
 mod own_text;
 mod runner;

@@ -6,6 +6,7 @@ use super::machine::Machine;
 use super::settings::Job;
 use super::sizing::Sizing;
 use super::teacher::{note_missing_teacher, teacher};
+use super::text_growth::text_growth;
 use super::validate::{ONLY_ADAM_ROUNDS, validate};
 use crate::device::Engine;
 use crate::formats::Tensor;
@@ -30,6 +31,8 @@ pub struct Recipe<'a> {
     pub effort: Effort,
     /// The settings of the repairs, if there are any.
     pub tuning: Option<TuningSettings>,
+    /// The windows to calibrate on, as a multiple of the usual number.
+    pub text_growth: u32,
     /// The stages, in the order that they run.
     pub stages: Vec<Box<dyn Stage>>,
 }
@@ -57,8 +60,11 @@ impl<'a> Recipe<'a> {
             reorders_channels: is_default && !job.keep_order && model.as_ref().is_some_and(|own| can_reorder(job, own)),
             calibrates: calibrates(job, method),
         });
+        let distils_pruned = effort == Effort::Max && prune.is_some();
+        let grown = model.as_ref().filter(|_| distils_pruned).map(|own| text_growth(job, inputs, &machine, &own.spec));
+        let text_growth = grown.unwrap_or(1);
         let tuning = model.as_ref().filter(|_| effort > Effort::Fast).map(|model| TuningSettings {
-            epochs: job.tuning.epochs.or(Some(Tune::usual_epochs(&model.spec, job.rank))),
+            epochs: job.tuning.epochs.or(Some(Tune::usual_epochs(&model.spec, job.rank).div_ceil(text_growth).max(2))),
             ..job.tuning
         });
 
@@ -71,8 +77,20 @@ impl<'a> Recipe<'a> {
         job.storage.check(inputs.output.format, &inputs.checkpoint, |tensor| selection.grid(&tensor.name))?;
         let quantize = quantization.map(|own| quantize_stage(job, own, &selection));
         let stages = stages(prune, quantize, tuning, effort);
-        let recipe =
-            Self { job, inputs, machine, model, selection, prune, quantization, method, effort, tuning, stages };
+        let recipe = Self {
+            job,
+            inputs,
+            machine,
+            model,
+            selection,
+            prune,
+            quantization,
+            method,
+            effort,
+            tuning,
+            text_growth,
+            stages,
+        };
         Ok(recipe.opened(journal))
     }
 
@@ -106,6 +124,7 @@ impl<'a> Recipe<'a> {
             method: Method::Recover,
             effort: Effort::Max,
             tuning: Some(tuning),
+            text_growth: 1,
             job,
             inputs,
             machine,

@@ -3,6 +3,7 @@
 use std::io::Write;
 use std::path::{Path, PathBuf};
 
+use serde::de::DeserializeOwned;
 use serde::{Deserialize, Serialize};
 use serde_json::{Map, Value, json};
 
@@ -99,9 +100,9 @@ impl ResumeState {
         Self { format_version: VERSION, job: Value::Null, steps, best, blocks, results: Results::default(), folder }
     }
 
-    /// The [`Identity::text`] of the unfinished job in a hidden folder.
-    pub fn text_in(workplace: &Path) -> Option<String> {
-        Some(read_json::<Value>(&workplace.join(Staged::RESUME_STATE)).ok()?["job"]["text"].as_str()?.into())
+    /// One field of the [`Identity`] of the unfinished job in a hidden folder.
+    pub fn input_in<T: DeserializeOwned>(workplace: &Path, field: &str) -> Option<T> {
+        T::deserialize(&read_json::<Value>(&workplace.join(Staged::RESUME_STATE)).ok()?["job"][field]).ok()
     }
 
     /// Whether a hidden folder holds the unfinished work of a job other than this one.

@@ -127,6 +127,33 @@ fn a_card_that_gives_less_than_it_called_free_gets_a_smaller_layout() {
     assert!(run(&job, Memory { given: MIB, ..PLENTY }).unwrap_err().to_string().contains("out of memory"));
 }
 
+#[test]
+fn only_a_gpu_that_prunes_and_distils_on_its_own_text_writes_more_of_it() {
+    let folder = tempfile::tempdir().unwrap();
+    let model = Some(concat!(env!("CARGO_MANIFEST_DIR"), "/assets/tiny-llama").into());
+    let job = Job { model, effort: Some(Effort::Max), output: Some(folder.path().join("out")), ..Job::default() };
+    let windows_and_epochs = |job: &Job, is_gpu| {
+        let (mut journal, inputs) = (Journal::new(&Silent), Inputs::open(job, false, &Silent).unwrap());
+        let device = DeviceInfo { is_gpu, ..Host::new(Cpu::new(Tier::best())).info().clone() };
+        let machine = Machine { device, tier: None, room: u64::MAX, host_room: None, rank: job.rank, transport: None };
+        let recipe = Recipe::new(job, &inputs, machine, &mut journal).unwrap();
+        let plan = PlannedJob::new(&recipe, &mut journal).unwrap().plan;
+        (plan.calibration_tokens / plan.seq_len, plan.tuning.unwrap().epochs.unwrap())
+    };
+    assert_eq!([true, false].map(|is_gpu| windows_and_epochs(&job, is_gpu)), [(768, 2), (16, 6)]);
+    assert_eq!(windows_and_epochs(&Job { effort: Some(Effort::Balanced), ..job.clone() }, true), (128, 6));
+    assert_eq!(windows_and_epochs(&Job { samples: Some(300), ..job.clone() }, true), (300, 6));
+
+    // A job that is resumed keeps the text that it began with.
+    let workplace = Inputs::open(&job, false, &Silent).unwrap().output.destination.workplace();
+    std::fs::create_dir(&workplace).unwrap();
+    for (windows, epochs) in [(128, 6), (768, 2)] {
+        let state = serde_json::json!({ "job": { "calibration_tokens": windows * 256 } });
+        std::fs::write(workplace.join("resume.json"), state.to_string()).unwrap();
+        assert_eq!(windows_and_epochs(&Job { resume: true, ..job.clone() }, true), (windows, epochs));
+    }
+}
+
 /// Cancels a job after distillation's first round.
 #[derive(Default)]
 struct Stopper(AtomicBool);

@@ -43,9 +43,13 @@ impl Text {
         let seq_len = Windows::choose_length(&model.spec, job.seq_len)?;
         let usual = TextBudget::usual(recipe.machine.device.is_gpu || source.is_built_in(), seq_len);
         let ranks = job.rank.count.into();
-        let calibration = job.samples.unwrap_or(usual.calibration).next_multiple_of(ranks);
+        let calibration =
+            job.samples.unwrap_or(usual.calibration * u64::from(recipe.text_growth)).next_multiple_of(ranks);
         let mut budget = TextBudget { calibration, ranks, ..usual };
-        let begun = job.resume.then(|| ResumeState::text_in(&recipe.inputs.output.destination.workplace())).flatten();
+        let begun = job
+            .resume
+            .then(|| ResumeState::input_in::<String>(&recipe.inputs.output.destination.workplace(), "text"))
+            .flatten();
         let takes_stories = source.is_built_in() && job.calibration.is_empty() && job.save_calibration.is_none();
         let names = if takes_stories { &[source.path.join(BUILT_IN_TEXT)] } else { &job.calibration[..] };
         if !names.is_empty() {

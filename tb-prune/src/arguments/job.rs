@@ -31,7 +31,7 @@ pub struct JobFlags {
     /// Save the model's own text in this .jsonl file
     #[arg(long, value_name = "FILE")]
     save_calibration: Option<PathBuf>,
-    /// Windows to calibrate on [default: 128 on a GPU, 16 on a CPU]
+    /// Windows to calibrate on [default: 16 on a CPU; 128 on a GPU, or up to 768 of own text to prune with --effort max]
     #[arg(long, value_name = "N")]
     samples: Option<u64>,
     /// Tokens in a window [default: 2048, or the model's context if shorter]
@@ -126,7 +126,7 @@ struct TuningFlags {
     /// adam, or sgd, which is there only for comparison
     #[arg(long, default_value_t = TuningSettings::default().optimizer)]
     optimizer: Optimizer,
-    /// Passes over the text for each block [default: 4, or 6 for a model narrower than 2048]
+    /// Passes over the text for each block [default: 4, or 6 for a model narrower than 2048; down to 2 if --effort max writes more text]
     #[arg(long, value_name = "N")]
     epochs: Option<u32>,
     /// How long to distil
