@@ -5,6 +5,7 @@ use std::collections::HashSet;
 use fastrand::Rng;
 use xxhash_rust::xxh3::xxh3_64_with_seed;
 
+use super::packing::{Round, pack};
 use super::windows::{TextSize, Windows};
 use crate::device::{Arena, Engine};
 use crate::formats::{Tokenizer, chat_opening};
@@ -13,8 +14,6 @@ use crate::journal::Journal;
 use crate::model::{Model, Spec};
 use crate::types::{Error, Progress, Rank, Result};
 
-/// Longer documents cost more KV cache for each token, and have fewer subjects.
-const DOCUMENT_TOKENS: u64 = 512;
 /// More sequences than this at once make a GPU no faster.
 const MOST_SEQUENCES: u64 = 2048;
 /// What the KV cache may take, if the device has more.
@@ -44,8 +43,8 @@ pub struct TextSampler {
 
 impl TextSampler {
     /// Plans to sample a rank's part of a text in the largest useful batch that ends within `room`, or else one document at a time.
-    pub fn plan(arena: &mut Arena, room: u64, spec: &Spec, size: TextSize, rank: Rank) -> BatchSampler {
-        let seq_len = DOCUMENT_TOKENS.min(size.seq_len);
+    pub fn plan(arena: &mut Arena, room: u64, spec: &Spec, size: TextSize, round: Round, rank: Rank) -> BatchSampler {
+        let seq_len = round.document_tokens().min(size.seq_len);
         let documents = with_spares(size.tokens.div_ceil(seq_len)).div_ceil(rank.count.into());
         let batches = (documents.div_ceil(MOST_SEQUENCES)..=documents).map(|rounds| documents.div_ceil(rounds));
         let room = room.min(arena.peak().saturating_add(CACHE_BYTES));
@@ -87,7 +86,7 @@ impl TextSampler {
         progress: &mut Progress,
     ) -> Result<OwnText> {
         let seed = if round == 0 { self.seed } else { xxh3_64_with_seed(&round.to_le_bytes(), self.seed) };
-        let (mut prompts, mut layout) = (Rng::with_seed(seed), Rng::with_seed(!seed));
+        let mut prompts = Rng::with_seed(seed);
         let (needed, mut ready, mut loops) = (size.tokens.div_ceil(sampler.seq_len()) as usize, Vec::new(), 0);
         let (rank, length) = (engine.rank(), sampler.seq_len() as usize);
         let (ranks, batch) =
@@ -105,23 +104,9 @@ impl TextSampler {
             }
         }
         let looping_share = loops as f64 / (loops + ready.len()) as f64;
-        let mut tokens: Vec<u32> = Vec::new();
-        for document in ready.drain(..needed) {
-            if let Some((last, end)) = tokens.last_mut().zip(self.end_token).filter(|&(_, end)| document[0] != end) {
-                *last = end;
-            }
-            tokens.extend(document);
-        }
-        tokens.truncate(size.tokens as usize);
-        // Three windows in four open in mid-document, as those of real text do. A model tuned only on windows that
-        // open with its start token breaks on any other.
-        for (_, window) in tokens.chunks_mut(size.seq_len as usize).enumerate().filter(|(number, _)| number % 4 != 0) {
-            window.rotate_left(layout.usize(..window.len()));
-        }
-        Ok(OwnText {
-            windows: Windows { tokens, seq_len: size.seq_len }.opened_for(&weights.network().spec),
-            looping_share,
-        })
+        let kind = if round == 0 { Round::First } else { Round::Later };
+        let windows = pack(&ready[..needed], size, self.end_token, kind, Rng::with_seed(!seed));
+        Ok(OwnText { windows: windows.opened_for(&weights.network().spec), looping_share })
     }
 
     /// A document that has only its prompt, and the seed of its continuation.

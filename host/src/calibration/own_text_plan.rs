@@ -1,6 +1,7 @@
 //! The memory for a model to sample all of a job's text.
 
 use super::own_text::{OwnText, TextSampler};
+use super::packing::Round;
 use super::windows::{TextBudget, Windows};
 use crate::device::{Arena, Engine};
 use crate::formats::Checkpoint;
@@ -29,7 +30,7 @@ impl OwnTextPlan {
                 false => Network::new(arena, spec, 1, BlockLayout::DENSE),
             },
             is_streamed,
-            sampler: TextSampler::plan(arena, room, spec, budget.whole(), rank),
+            sampler: TextSampler::plan(arena, room, spec, budget.whole(), Round::First, rank),
         })
     }
 

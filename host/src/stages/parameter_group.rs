@@ -31,9 +31,9 @@ pub fn plan_optimizer(
 }
 
 /// A model's peak learning rate, from the one that was best at a hidden size of 576. Adam moves all of a row's weights
-/// in concert, so the effect of a step grows with the hidden size. The power was measured at 2048.
+/// in concert, so the effect of a step grows with the hidden size.
 pub fn peak_lr_for(spec: &Spec, measured: f64) -> f64 {
-    measured * (576.0 / spec.hidden_size as f64).powf(0.75).min(1.0)
+    measured * (576.0 / spec.hidden_size as f64).min(1.0)
 }
 
 impl ParameterGroup {

@@ -43,6 +43,16 @@ impl Budget {
         distill_tokens.map_or(self.seconds / 60.0 / minutes, |all| tokens as f64 / all as f64)
     }
 
+    /// The seconds that are left once so many tokens are done, at the pace so far.
+    pub fn seconds_left(&self, tokens: u64) -> f64 {
+        self.seconds / self.share_done(tokens) - self.seconds
+    }
+
+    /// The tokens of the whole run, at the pace at which so many were done.
+    pub fn expected_tokens(&self, tokens: u64) -> f64 {
+        self.settings.distill_tokens.map_or(tokens as f64 / self.share_done(tokens), |all| all as f64)
+    }
+
     /// The tokens of the round after `at`, up to `most`: as many as the rest of the budget allows at the pace so far.
     ///
     /// Writing takes a step for each token of a document however few the documents are. So if time is left for only a
@@ -113,6 +123,14 @@ mod tests {
             [Some(500), Some(1000), None, None]
         );
         assert_eq!(minutes(0.95, 0.0).next_round(&second, MOST, false), Some(MOST));
+    }
+
+    #[test]
+    fn either_kind_of_budget_extrapolates_its_pace() {
+        let tokens = TuningSettings { distill_tokens: Some(4000), ..TuningSettings::default() };
+        for budget in [minutes(2.0, 30.0), Budget::start(tokens, 30.0)] {
+            assert_eq!([budget.seconds_left(1000), budget.expected_tokens(1000)], [90.0, 4000.0]);
+        }
     }
 
     #[test]

@@ -19,7 +19,7 @@ use super::context::StageContext;
 use super::parameter_group::{peak_lr_for, plan_optimizer};
 use super::rounding_rates;
 use super::stage::{Stage, StageInfo, StageInputs, StagePlan, TextNeed};
-use crate::calibration::{Split, TextFiles, TextSampler, TextSize, TextStream};
+use crate::calibration::{Round, Split, TextFiles, TextSampler, TextSize, TextStream};
 use crate::device::{Arena, View};
 use crate::formats::Checkpoint;
 use crate::inference::{BatchSampler, Weights};
@@ -42,9 +42,10 @@ const SNAPSHOT_SECONDS: f64 = 60.0;
 const SNAPSHOT_SECONDS_FOR_A_GB: f64 = 15.0;
 /// The windows in a step of one rank, and those of each of several.
 const WINDOWS_IN_STEP: [u64; 2] = [4, 2];
-/// The peak learning rate, as a share of a tensor's typical weight.
+/// The peak learning rate of a run of [`USUAL_STEPS`], as a share of a tensor's typical weight.
 const PEAK_LR: f64 = 0.008;
-/// The most windows that are sampled at once. With its spare documents, this fills the sampler's largest batch.
+const USUAL_STEPS: f64 = 1000.0;
+/// The most windows that are sampled at once. With their spare documents, they fill two of the sampler's largest batches.
 const MOST_IN_ROUND: u64 = 496;
 /// Masks move in a model of up to so many weights for each rank. A larger one has no room for the state, which doubles.
 const MOST_WEIGHTS_WITH_MOVING_MASKS: u64 = 2 << 30;
@@ -81,6 +82,7 @@ struct Trainer<'a> {
     rope: RopeTables,
     teacher: Network,
     streams_teacher: bool,
+    is_quantized: bool,
     teacher_residual: Matrix,
     student_residual: Matrix,
     gradients: Gradients,
@@ -140,10 +142,12 @@ impl Stage for Distil {
                 rope: RopeTables::new(arena, spec, seq_len),
                 teacher_residual: arena.matrix(DType::F32, batch, spec.stream_width),
                 student_residual: arena.matrix(DType::F32, batch, spec.stream_width),
-                sampler: (!self.reads_files)
-                    .then(|| arena.phase(|arena| TextSampler::plan(arena, inputs.room, spec, round, rank))),
+                sampler: (!self.reads_files).then(|| {
+                    arena.phase(|arena| TextSampler::plan(arena, inputs.room, spec, round, Round::Later, rank))
+                }),
                 tape: arena.phase(|arena| Tape::new(arena, spec, batch, saving >= Saving::Activations)),
                 streams_teacher,
+                is_quantized: rounding.is_some(),
                 gradients,
                 round,
             };
@@ -216,7 +220,7 @@ impl Trainer<'_> {
         let state_bytes: usize = student.tensors().flat_map(TrainedTensor::matrices).map(View::bytes).sum();
         let (interval, mut saved) =
             (SNAPSHOT_SECONDS.max(SNAPSHOT_SECONDS_FOR_A_GB * state_bytes as f64 / 1e9), at.seconds);
-        let (mut budget, peak_lr) = (Budget::start(self.settings, at.seconds), peak_lr_for(&self.dense.spec, PEAK_LR));
+        let mut budget = Budget::start(self.settings, at.seconds);
         loop {
             context.journal.lap(if self.sampler.is_some() { "sample" } else { "text" });
             for ids in rounds.text.tokens.get(at.done_in_round as usize..).unwrap_or_default().chunks(batch) {
@@ -224,6 +228,7 @@ impl Trainer<'_> {
                 if share >= 1.0 && at.tokens > 0 {
                     break;
                 }
+                let peak_lr = self.peak_lr(budget.expected_tokens(tokens) / batch as f64);
                 let schedule = LrSchedule { progress: share.midpoint(budget.share_done(tokens)), peak_lr };
                 self.step(&pass, teacher, student, rank.share_of(ids), schedule)?;
                 let (done_in_round, seconds) = (at.done_in_round + ids.len() as u64, budget.read_clock(engine)?);
@@ -232,8 +237,8 @@ impl Trainer<'_> {
                 if tokens == ids.len() as u64 || tick / TICKS_IN_POINT > before / TICKS_IN_POINT {
                     self.plot(context, rank.share_of(ids).len() as u64, tokens)?;
                 }
-                // A snapshot so near the end would only make the job late.
-                if seconds > saved + interval && share < 0.9 {
+                // Near the end, a snapshot would cost more than it can save.
+                if seconds > saved + interval && budget.seconds_left(tokens) > interval / 2.0 {
                     save(context, student, *at)?;
                     saved = budget.read_clock(engine)?;
                 }
@@ -253,6 +258,13 @@ impl Trainer<'_> {
             context.journal.fall_back("calibration", format!("{why}; give more text, or none"));
         }
         Ok(())
+    }
+
+    /// A longer run has the time to anneal the noise of larger steps, with which masks move further. Codes keep their
+    /// rate, which sets their spread.
+    fn peak_lr(&self, steps: f64) -> f64 {
+        let growth = if self.is_quantized { 1.0 } else { (steps / USUAL_STEPS).cbrt().clamp(0.5, 2.0) };
+        peak_lr_for(&self.dense.spec, growth * PEAK_LR)
     }
 
     /// Adds the KL divergence of the last step, in which this rank had `in_step` tokens, to the report's curve.
