@@ -7,8 +7,8 @@ use crate::types::{Effort, Result, WeightType, quoted, require};
 
 /// A perplexity so many times the dense one is a collapse.
 const COLLAPSED_RATIO: f64 = 10.0;
-/// So is such a share of broken windows.
-const COLLAPSED_SHARE: f64 = 0.02;
+/// So is such a share of broken windows. A sound result can have 2 among 144, and by chance a few more.
+const COLLAPSED_SHARE: f64 = 0.05;
 
 /// How much a model has lost.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
@@ -33,7 +33,7 @@ pub enum Grade {
 const GRADES: [(f64, Grade, &str); 4] = [
     (0.01, Grade::Lossless, "Tasks should show no loss."),
     (0.1, Grade::Small, "Expect up to 3 points less on tasks."),
-    (0.3, Grade::Noticeable, "Expect some 3 to 7 points less on tasks."),
+    (0.2, Grade::Noticeable, "Expect some 3 to 7 points less on tasks."),
     (f64::INFINITY, Grade::Large, "Expect over 7 points less on tasks."),
 ];
 
@@ -201,6 +201,17 @@ mod tests {
     use super::*;
 
     #[test]
+    fn each_grade_promises_what_measured_results_lost() {
+        // A job's KL divergence and the mean points that it lost on tasks, from docs/quality.md.
+        for (kl, points) in [(0.035, 1.1), (0.046, 1.5), (0.187, 5.3), (0.215, 8.1), (0.256, 10.8), (0.352, 16.1)] {
+            let wanted =
+                [Grade::Small, Grade::Noticeable, Grade::Large][[3.0, 7.0].partition_point(|&most| most < points)];
+            assert_eq!(GRADES.into_iter().find(|own| kl < own.0).unwrap().1, wanted, "{kl}");
+        }
+        assert_eq!([3.0, 8.0].map(|broken| has_collapsed(1.4, broken / 144.0)), [false, true]);
+    }
+
+    #[test]
     fn the_advice_follows_the_grade_and_names_stay_words() {
         let verdict = |kl: f64, is_pruned, weights: &str| {
             let (weights, effort) = (weights.parse().ok(), Some(Effort::Balanced));
@@ -214,7 +225,7 @@ mod tests {
         };
         let quantize = |flags| format!("tb-prune quantize --model './-a b'{flags}");
         assert_eq!(verdict(0.6, true, ""), (Grade::Large, quantize("")));
-        assert_eq!(verdict(0.2, false, "int3"), (Grade::Noticeable, quantize(" --weights int4 --output '$r-next'")));
+        assert_eq!(verdict(0.15, false, "int3"), (Grade::Noticeable, quantize(" --weights int4 --output '$r-next'")));
         assert_eq!(
             verdict(f64::INFINITY, false, "int4"),
             (Grade::Collapsed, quantize(" --weights int8 --output '$r-next'"))
