@@ -25,7 +25,7 @@ def main() -> None:
     axes.axhline(float(dense[4]), color="black", linestyle=":")
     axes.annotate("dense", (1.1, float(dense[4]) * 1.04))
     axes.set(xscale="log", yscale="log", xlim=(1, 1000), ylim=(13, 160), title="SmolLM2-135M at 2:4")
-    axes.set(xlabel="seconds on an H100 or H200", ylabel="WikiText-2 perplexity")
+    axes.set(xlabel="seconds on an H100", ylabel="WikiText-2 perplexity")
     for axis, ticks in ((axes.xaxis, [1, 10, 100, 1000]), (axes.yaxis, [15, 20, 30, 50, 100, 150])):
         axis.set_ticks(ticks, [str(tick) for tick in ticks])
     axes.minorticks_off()
