@@ -40,7 +40,7 @@ pub struct Sensitivity {
     /// The Gram matrix's lower triangle, and the whole of it.
     lower: Matrix,
     whole: Matrix,
-    /// One row, as the gain of a norm.
+    /// One row, as the gain of a norm. It shares its memory with the head, so it is filled after that.
     ones: Matrix,
 }
 
@@ -103,6 +103,7 @@ impl Sensitivity {
             copy(gradients.residual, residual)?;
         }
 
+        engine.run(Fill { out: self.ones, value: 1.0 })?;
         let mut grams = vec![Vec::new(); self.blocks.len()];
         for (index, block) in self.blocks.iter().enumerate().rev() {
             block.load(engine, transfer, model.checkpoint)?;
@@ -126,7 +127,6 @@ impl Sensitivity {
     fn directions(&self, engine: &Engine) -> Result<Matrix> {
         let ([input, out], gain) = (self.gradients.of_hidden(self.rope.seq_len()), self.ones);
         let ([bias, normalized, scales], epsilon) = ([Matrix::ABSENT; 3], 1e-30);
-        engine.run(Fill { out: gain, value: 1.0 })?;
         engine.run(Norm { input, gain, bias, out, normalized, scales, epsilon, offset: 0.0, centers: false })?;
         Ok(out)
     }
