@@ -326,7 +326,7 @@ impl Cases {
         });
         self.add(format!("{tokens} x {inner}"), Work::Bytes(6 * tokens * inner), |a| {
             let [gate, up, out] = [(); 3].map(|()| a.matrix(Bf16, tokens, inner));
-            Activate { gate, up, out, function: Activation::Silu }
+            Activate { gate, up, out, function: Activation::Silu, is_last_reader: false }
         });
         let slice = tokens / 4;
         self.add(format!("{slice} x {VOCABULARY}"), Work::Bytes(4 * slice * VOCABULARY), |a| CrossEntropy {

@@ -43,7 +43,7 @@ impl Fusion {
         Self {
             norm: Norm { input, gain, bias, out, normalized, scales, epsilon: 0.0, offset: 0.0, centers: false },
             bias: AddBias { bias, out },
-            activate: Activate { gate: NO, up: NO, out, function: crate::Activation::Relu },
+            activate: Activate { gate: NO, up: NO, out, function: crate::Activation::Relu, is_last_reader: false },
             rope: Rope { heads: NO, angles: NO, positions: NO, head_dim: 0, inverse: false },
             store: KvCacheStore { source: NO, slots: NO, cache: NO },
             first_cached: 0,

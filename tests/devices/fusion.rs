@@ -21,7 +21,7 @@ pub fn add_to(suite: &mut Suite) {
     });
     if suite.target.is_gpu() {
         suite.add("fusion::a_gemm_with_an_activation_has_the_bits_of_both", |engine| {
-            (0..12).for_each(|seed| check(engine, seed, Plan::gated_gemm));
+            (0..16).for_each(|seed| check(engine, seed, Plan::gated_gemm));
         });
     }
 }
@@ -93,7 +93,9 @@ impl Plan {
         ops.extend(self.layer(residual, gate_up));
         let ([gate, up], function) =
             ([0, 3].map(|at| gate_up.cols_in(at * head..(at + 3) * head)), self.pick(&Activation::ALL));
-        ops.push(Activate { gate, up, out: self.matrix(Bf16, tokens, 3 * head), function }.into());
+        ops.push(
+            Activate { gate, up, out: self.matrix(Bf16, tokens, 3 * head), function, is_last_reader: false }.into(),
+        );
         // This layer writes what its own norm reads.
         if k < 1000 {
             ops.extend(self.layer(residual, residual));
@@ -138,10 +140,14 @@ impl Plan {
         let (input, weights) = (self.matrix(Bf16, tokens, k), self.matrix(Bf16, 2 * width, k));
         let (both, out) = (self.matrix(Bf16, tokens, 2 * width), self.matrix(Bf16, tokens, width));
         let ([gate, up], function) = ([0, width].map(|at| both.cols_in(at..at + width)), self.pick(&Activation::ALL));
-        vec![
+        let is_last_reader = self.rng.bool();
+        let mut ops = vec![
             gemm(both, Epilogue::Assign, input, weights.transposed()).into(),
-            Activate { gate, up, out, function }.into(),
-        ]
+            Activate { gate, up, out, function, is_last_reader }.into(),
+        ];
+        // Factors that need not have been stored are not compared.
+        ops.extend(is_last_reader.then(|| Op::from(Fill { out: both, value: 0.0 })));
+        ops
     }
 
     fn fill(&self, engine: &Engine) {

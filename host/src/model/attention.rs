@@ -132,7 +132,7 @@ impl Attention {
             return Ok(buffers.context);
         }
         let AttentionBuffers { gates: gate, context: up, gated: out, .. } = buffers;
-        engine.run(Activate { gate, up, out, function: Activation::Sigmoid }).map(|()| out)
+        engine.run(Activate { gate, up, out, function: Activation::Sigmoid, is_last_reader: false }).map(|()| out)
     }
 
     /// After [`Self::attend`], leaves its keys and values in the residual stream, if later blocks read them.

@@ -172,7 +172,13 @@ impl DeltaNet {
             let ([input, out], weights) = ([channels, own.convolved].map(rows), self.convolution.value);
             engine.run(CausalConv { input, weights, slots, positions, state, out, window, reverse: false })
         })?;
-        engine.run(Activate { gate: own.convolved, up: Matrix::ABSENT, out: own.activated, function })?;
+        engine.run(Activate {
+            gate: own.convolved,
+            up: Matrix::ABSENT,
+            out: own.activated,
+            function,
+            is_last_reader: false,
+        })?;
         engine.run(Fill { out: zeros, value: 0.0 })?;
         for ((out, [normalized, scales]), offset) in [queries, keys].into_iter().zip(unit_stats).zip(self.unit_gains())
         {
@@ -196,7 +202,9 @@ impl DeltaNet {
             engine.run(DeltaRule { queries, keys, values, gates, slots, positions, state, out, errors, heads, window })
         })?;
         self.norm.forward(engine, Matrix::ABSENT, own.normed, stats)?;
-        engine.run(Activate { gate, up: own.normed, out: own.gated, function }).map(|()| own.gated)
+        engine
+            .run(Activate { gate, up: own.normed, out: own.gated, function, is_last_reader: false })
+            .map(|()| own.gated)
     }
 
     /// From the gradient of the output projection's result, computes that of the input and those of the trained weights.

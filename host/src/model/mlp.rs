@@ -68,10 +68,10 @@ impl Mlp {
 
     /// Computes the input of the down projection.
     pub fn activate(&self, pass: &Pass, inputs: Inputs, buffers: MlpBuffers) -> Result<Inputs> {
-        let [gate, up] = buffers.gate_and_up();
+        let ([gate, up], is_last_reader) = (buffers.gate_and_up(), !pass.activations.largest.for_backward);
         let work = || {
             self.gate_up.forward(pass, &inputs, buffers.gate_up)?;
-            pass.engine.run(Activate { gate, up, out: buffers.hidden, function: self.spec.activation })
+            pass.engine.run(Activate { gate, up, out: buffers.hidden, function: self.spec.activation, is_last_reader })
         };
         // No kernel fuses these for experts, whose rows the host may have to fetch.
         if inputs.runs.is_present() { work() } else { pass.engine.fuse(work) }?;

@@ -47,6 +47,12 @@ impl<'a> Pass<'a> {
         })
     }
 
+    /// A pass in the same memory that no backward pass follows, and which so stores less.
+    pub fn forward_only(self) -> Self {
+        let largest = BatchShape { for_backward: false, ..self.activations.largest };
+        Self { activations: Activations { largest, ..self.activations }, ..self }
+    }
+
     /// The tokens in each sequence of a batch that has no KV cache.
     pub(super) fn window(&self) -> u64 {
         self.prefixes.map_or(self.rope.seq_len(), |prefixes| prefixes.window.into())

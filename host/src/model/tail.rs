@@ -89,7 +89,7 @@ impl Tail {
             engine.run(Convert { source: pass.carried.cols_in(own.spec.cols.clone()), out: up, reverse: false })?;
             engine.run(Convert { source: hidden, out: wide, reverse: false })?;
             apply(own.gate, wide, gate)?;
-            engine.run(Activate { gate, up, out: product, function: own.spec.activation })?;
+            engine.run(Activate { gate, up, out: product, function: own.spec.activation, is_last_reader: false })?;
             apply(own.down, product, wide)?;
             own.norm.forward(engine, wide, hidden, stats)?;
         }

@@ -43,10 +43,10 @@ impl Tape {
 
     /// Takes a batch through the block with this index, in place.
     pub fn forward_block(&self, pass: &Pass, index: usize, block: &Block, residual: Matrix) -> Result<()> {
-        if let Some(input) = self.inputs.get(index) {
-            pass.engine.run(Convert { source: residual, out: input.top(residual.rows), reverse: false })?;
-        }
-        block.forward(&self.pass_of(pass, index), residual)
+        let pass = self.pass_of(pass, index);
+        let Some(input) = self.inputs.get(index) else { return block.forward(&pass, residual) };
+        pass.engine.run(Convert { source: residual, out: input.top(residual.rows), reverse: false })?;
+        block.forward(&pass.forward_only(), residual)
     }
 
     /// Goes back down to the block `lowest`. The blocks share the places of their parameters' gradients, so `visit` is
@@ -61,14 +61,26 @@ impl Tape {
         mut visit: impl FnMut(usize) -> Result<()>,
     ) -> Result<()> {
         for (index, block) in blocks.iter().enumerate().skip(lowest).rev() {
-            let pass = self.pass_of(pass, index);
-            if let Some(input) = self.inputs.get(index) {
-                block.recompute(&pass, input.top(tokens))?;
-            }
-            block.backward(&pass, gradients, tokens)?;
+            self.backward_block(pass, index, block, gradients, tokens)?;
             visit(index)?;
         }
         Ok(())
+    }
+
+    /// Goes back through the block with this index.
+    pub fn backward_block(
+        &self,
+        pass: &Pass,
+        index: usize,
+        block: &Block,
+        gradients: &Gradients,
+        tokens: u64,
+    ) -> Result<()> {
+        let pass = self.pass_of(pass, index);
+        if let Some(input) = self.inputs.get(index) {
+            block.recompute(&pass, input.top(tokens))?;
+        }
+        block.backward(&pass, gradients, tokens)
     }
 
     fn pass_of<'a>(&self, pass: &Pass<'a>, index: usize) -> Pass<'a> {

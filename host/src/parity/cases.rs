@@ -169,7 +169,14 @@ pub fn build(name: &str, Draw { seed, sizes: [rows, cols, depth] }: Draw) -> Opt
         "Attention" => attention_of_chunk(b, rows, cols, depth).into(),
         "Activate" => {
             let (gate, up) = (b.input(Bf16, rows, cols), b.maybe(|b| b.input(Bf16, rows, cols)));
-            Activate { gate, up, out: b.output(Bf16, rows, cols), function: b.pick(&Activation::ALL) }.into()
+            Activate {
+                gate,
+                up,
+                out: b.output(Bf16, rows, cols),
+                function: b.pick(&Activation::ALL),
+                is_last_reader: false,
+            }
+            .into()
         }
         "CrossEntropy" => {
             let (logits, gradient) = (b.input(F32, few, long), b.maybe(|b| b.output(Bf16, few, long)));

@@ -13,6 +13,8 @@ pub struct Activate {
     pub out: Matrix,
     /// `f`.
     pub function: Activation,
+    /// Whether nothing reads `gate` and `up` afterwards. A kernel that also computes them need then not store them.
+    pub is_last_reader: bool,
 }
 
 per_item_entry!(activate: Activate);

@@ -62,6 +62,8 @@ pub struct GatedGemm {
     /// The columns of the gate.
     gap: u32,
     function: Activation,
+    /// Whether the GEMM's own output is stored, which is two thirds of all stores.
+    stores_factors: bool,
 }
 
 /// Rows of a cluster's tile, and the most columns.
@@ -181,7 +183,8 @@ impl GatedGemm {
     ) -> Result<Self, E> {
         let (hidden, (plan, _)) =
             (encode(&activate.out, OUT_BOX_ROWS)?, GemmPlan::new(gemm, TILE, multiprocessors, 0, encode)?);
-        Ok(Self { hidden, plan, gap: activate.gate.cols as u32, function: activate.function })
+        let Activate { gate, function, is_last_reader, .. } = *activate;
+        Ok(Self { hidden, plan, gap: gate.cols as u32, function, stores_factors: !is_last_reader })
     }
 }
 
@@ -252,7 +255,7 @@ mod device {
     ///
     /// The contract of [`run`] holds.
     #[inline(always)]
-    pub unsafe fn run_gated(GatedGemm { plan, gap, function, .. }: &GatedGemm, params: Params) {
+    pub unsafe fn run_gated(GatedGemm { plan, gap, function, stores_factors, .. }: &GatedGemm, params: Params) {
         let hidden = params.tensor_map::<{ offset_of!(GatedGemm, hidden) }>();
         let a = params.tensor_map::<{ offset_of!(GatedGemm, plan.a) }>();
         let b = params.tensor_map::<{ offset_of!(GatedGemm, plan.b) }>();
@@ -263,8 +266,11 @@ mod device {
             for pair in 0..2 {
                 let [gate, up] = [2 * pair, 2 * pair + 1].map(|panel| rounded(sums, panel));
                 let corner = |half: usize| Corner { row, col: column(tile, (2 * pair + half) as u32) };
-                store_bf16(warp, 3 * pair, gate, out, corner(0));
-                store_bf16(warp, 3 * pair + 1, up, out, corner(1));
+                // These take one box each, so the product's box is the same without them.
+                if *stores_factors {
+                    store_bf16(warp, 3 * pair, gate, out, corner(0));
+                    store_bf16(warp, 3 * pair + 1, up, out, corner(1));
+                }
                 let mut products = [[0; 4]; 4];
                 for square in 0..4 {
                     let widen = |words: [u32; 4]| chunk_of(|i| f32::from_bits(words[i / 2] >> (i % 2 * 16) << 16));

@@ -1,7 +1,7 @@
 //! Launches a list of operations with fewer kernels: a GEMV takes in the small operations before and after it, a
 //! GEMM the activation after it, and some small ones join each other.
 //!
-//! It still writes all that they write, with the same bits. So a model lists plain operations, whatever runs them.
+//! It still writes all that is read later, with the same bits. So a model lists plain operations, whatever runs them.
 
 use tb_kernels::Fusion;
 use tb_kernels::ops::{AnyLinear, DispatchToken, NormPair, RopeAndStore};
@@ -147,7 +147,8 @@ mod tests {
         let rope = Rope { heads, angles, positions, head_dim: 16, inverse: false };
         let store = KvCacheStore { source: layer.out.cols_in(32..64), slots: positions, cache };
         let [gate, up] = [0..32, 32..64].map(|cols| layer.out.cols_in(cols));
-        let activate = Activate { gate, up, out: arena.matrix(Bf16, 1, 32), function: Activation::Silu };
+        let activate =
+            Activate { gate, up, out: arena.matrix(Bf16, 1, 32), function: Activation::Silu, is_last_reader: false };
         let count = |ops: &[Op]| fused(ops).map(|(.., count)| count);
         assert_eq!(count(&[norm.into(), layer.into(), rope.into(), store.into(), norm.into()]), Some(4));
         assert_eq!(count(&[norm.into(), layer.into(), activate.into(), layer.into()]), Some(3));

@@ -15,7 +15,7 @@ impl Operation for Activate {
     }
 
     unsafe fn reference(self) {
-        let Self { gate, up, out, function } = self;
+        let Self { gate, up, out, function, .. } = self;
         out.put_all(|row, col| {
             activation(function, gate.value(row, col)) * if up.is_present() { up.value(row, col) } else { 1.0 }
         });
