@@ -14,6 +14,7 @@ use crate::model::{
 use crate::solvers::{LrSchedule, MaskedOptimizer, RoundingRates, TrainedTensor};
 use crate::stages::context::StageContext;
 use crate::stages::parameter_group::ParameterGroup;
+use crate::stages::repeated_passes::RepeatedPasses;
 use crate::stages::selection::Selection;
 use crate::types::{DType, Matrix, Rank, Result};
 
@@ -110,6 +111,8 @@ pub struct Student {
     optimizer: MaskedOptimizer,
     /// One for each block, and then one for the final norm.
     parts: Vec<Part>,
+    /// One for each block.
+    passes: Vec<RepeatedPasses>,
     /// Whether a block's step waits until the backward pass has left the next one, so that the exchange overlaps that.
     steps_late: bool,
 }
@@ -166,7 +169,8 @@ impl Student {
             Part { group, owner, gradients: gradients.unwrap_or_default(), weights, state }
         };
         let parts = indices.map(part).collect();
-        Self { network, optimizer, parts, steps_late: !rank.is_alone() && !offloads_weights }
+        let passes = network.blocks.iter().map(|_| RepeatedPasses::new(spec)).collect();
+        Self { network, optimizer, parts, passes, steps_late: !rank.is_alone() && !offloads_weights }
     }
 
     pub fn offloaded_bytes(&self) -> u64 {
@@ -218,7 +222,7 @@ impl Student {
         self.network.blocks.iter().zip(&self.parts).enumerate().try_for_each(|(index, (block, part))| {
             part.weights.upload(pass.engine)?;
             block.recompress(pass.engine)?;
-            tape.forward_block(pass, index, block, residual)
+            self.passes[index].forward(pass.engine, residual.rows, || tape.forward_block(pass, index, block, residual))
         })
     }
 
@@ -232,7 +236,7 @@ impl Student {
         tokens: u64,
         schedule: LrSchedule,
     ) -> Result<()> {
-        let (engine, Self { network, optimizer, parts, steps_late }) = (pass.engine, self);
+        let (engine, Self { network, optimizer, parts, passes, steps_late }) = (pass.engine, self);
         let (last, mut waiting) = (network.blocks.len(), None);
         let mut hand_on = |parts: &mut [Part], index: usize| {
             waiting.take().map_or(Ok(()), |above: usize| parts[above].step(engine, optimizer, schedule))?;
@@ -240,12 +244,17 @@ impl Student {
             waiting = (*steps_late && index != last).then_some(index);
             if waiting.is_some() { Ok(()) } else { parts[index].step(engine, optimizer, schedule) }
         };
-        tape.backward(pass, &network.blocks, gradients, tokens, 0, |index| {
+        for (index, block) in network.blocks.iter().enumerate().rev() {
+            // The last block's weights are still there from the forward pass.
+            if index + 1 < last {
+                parts[index].weights.upload(engine)?;
+                if tape.has_checkpoints() {
+                    block.recompress(engine)?;
+                }
+            }
+            passes[index].backward(engine, tokens, || tape.backward_block(pass, index, block, gradients, tokens))?;
             hand_on(parts, index)?;
-            let Some(below) = index.checked_sub(1) else { return Ok(()) };
-            parts[below].weights.upload(engine)?;
-            if tape.has_checkpoints() { network.blocks[below].recompress(engine) } else { Ok(()) }
-        })?;
+        }
         hand_on(parts, last)?;
         engine.finish_exchange()
     }

@@ -17,11 +17,12 @@ use self::sensitivity::Sensitivity;
 use self::step_size::{StepSize, WINDOWS_IN_STEP};
 use super::context::StageContext;
 use super::parameter_group::{ParameterGroup, plan_optimizer};
+use super::repeated_passes::RepeatedPasses;
 use super::residual_stream::ResidualStream;
 use super::rounding_rates;
 use super::stage::{Stage, StageInfo, StageInputs, StagePlan, TextNeed};
 use crate::calibration::{Split, TextSize};
-use crate::device::{Arena, Collective, Replays, View, gemm};
+use crate::device::{Arena, Collective, View, gemm};
 use crate::formats::Checkpoint;
 use crate::journal::Curve;
 use crate::model::{
@@ -159,17 +160,23 @@ impl StagePlan for TunePlan<'_> {
         let mut seeds = Rng::with_seed(self.seed);
         for (index, (block, group)) in (0..).zip(std::mem::take(&mut self.blocks)) {
             block.load(engine, self.transfer, self.dense.checkpoint)?;
-            self.targets.update(engine, |batch| block.forward(&pass, batch))?;
+            self.targets.update(engine, |batch| block.forward(&pass.forward_only(), batch))?;
             metrics.get(index as usize).map_or(Ok(()), |metric| engine.upload(self.metric, metric))?;
             // Each block takes its seed even if it is skipped, so that a resumed job shuffles as an unbroken one does.
-            let mut trainer =
-                BlockTrainer { plan: self, pass, block: &block, group, rng: seeds.fork(), passes: Default::default() };
+            let mut trainer = BlockTrainer {
+                plan: self,
+                pass,
+                block: &block,
+                group,
+                rng: seeds.fork(),
+                passes: RepeatedPasses::new(spec),
+            };
             let was_finished = context.load_finished(self.transfer, &block, index)?;
             match was_finished {
                 true => progress.advance(self.epochs.into())?,
                 false => trainer.tune(context, sparse, index, &mut progress)?,
             }
-            self.inputs.update(engine, |batch| block.forward(&pass, batch))?;
+            self.inputs.update(engine, |batch| block.forward(&pass.forward_only(), batch))?;
             // The block is written while that pass runs.
             if !was_finished {
                 context.finish_block(&block, sparse, index)?;
@@ -192,8 +199,7 @@ struct BlockTrainer<'a> {
     block: &'a Block,
     group: ParameterGroup,
     rng: Rng,
-    /// The forward and the backward pass, which a GPU runs as graphs.
-    passes: [Replays; 2],
+    passes: RepeatedPasses,
 }
 
 impl BlockTrainer<'_> {
@@ -242,7 +248,7 @@ impl BlockTrainer<'_> {
             let order = order::shuffled(count, engine.rank(), self.rng.u64(..));
             for (step, windows) in order.chunks(in_step).enumerate() {
                 let tokens = self.forward(windows)?;
-                self.repeat(&self.passes[1], tokens, || self.backward(tokens))?;
+                self.passes.backward(engine, tokens, || self.backward(tokens))?;
                 engine.exchange(self.group.tensors().map(|own| Collective::AllReduce(own.gradient)))?;
                 let done = (f64::from(epoch) + (step as f64 + 0.5) / steps) / f64::from(plan.epochs);
                 self.group.step(engine, &plan.optimizer, LrSchedule { progress: done, peak_lr })?;
@@ -268,7 +274,7 @@ impl BlockTrainer<'_> {
             plan.inputs.copy(engine, rows(window), residual.rows_in(rows(slot)))?;
         }
         let tokens = windows.len() as u64 * seq_len;
-        self.repeat(&self.passes[0], tokens, || self.block.forward(&self.pass, residual.top(tokens)))?;
+        self.passes.forward(engine, tokens, || self.block.forward(&self.pass, residual.top(tokens)))?;
         for (slot, &window) in (0..).zip(windows) {
             let [output, rounded, losses] = [residual, rounded, plan.losses].map(|all| all.rows_in(rows(slot)));
             engine.run(BlockError { target: plan.targets.bring(engine, rows(window))?, output, rounded, losses })?;
@@ -285,11 +291,6 @@ impl BlockTrainer<'_> {
             engine.run(Convert { source, out, reverse: false })?;
         }
         self.block.backward_to_weights(&self.pass, gradients, tokens)
-    }
-
-    fn repeat(&self, replays: &Replays, tokens: u64, work: impl FnOnce() -> Result<()>) -> Result<()> {
-        // A mixture's backward pass has a GEMM for each expert, whose rows the host must fetch.
-        if self.plan.dense.spec.has_experts() { work() } else { replays.run(self.pass.engine, tokens, work) }
     }
 
     fn mean_error(&self, windows: &[u64]) -> Result<f64> {

@@ -91,7 +91,7 @@ impl Sensitivity {
         for (block, pair) in self.blocks.iter().zip(streams.windows(2)) {
             block.load(engine, transfer, model.checkpoint)?;
             copy(pair[0], pair[1])?;
-            activations.batches(pair[1]).try_for_each(|batch| block.forward(&pass, batch))?;
+            activations.batches(pair[1]).try_for_each(|batch| block.forward(&pass.forward_only(), batch))?;
             progress.advance(0)?;
         }
 
