@@ -15,7 +15,7 @@ use crate::model::{Model, Spec};
 use crate::types::{Error, Progress, Rank, Result};
 
 /// More sequences than this at once make a GPU no faster.
-const MOST_SEQUENCES: u64 = 4096;
+const MOST_SEQUENCES: u64 = 2048;
 /// What the KV cache may take, if the device has more.
 const CACHE_BYTES: u64 = 64 << 30;
 

@@ -4,7 +4,6 @@
 //! Sampling and training take turns in the same memory. Several ranks each write a part of every round, and each train
 //! on a part of every step.
 
-mod batch;
 mod budget;
 mod rounds;
 mod snapshot;
@@ -12,7 +11,6 @@ mod student;
 
 use serde::Serialize;
 
-use self::batch::BatchSchedule;
 use self::budget::Budget;
 use self::rounds::{Rounds, Supply};
 use self::snapshot::Position;
@@ -43,10 +41,12 @@ const SNAPSHOT: &str = "distil.state";
 /// The time from one snapshot to the next, which is far longer than a disk needs for it.
 const SNAPSHOT_SECONDS: f64 = 60.0;
 const SNAPSHOT_SECONDS_FOR_A_GB: f64 = 15.0;
+/// The windows in a step of one rank, and those of each of several.
+const WINDOWS_IN_STEP: [u64; 2] = [4, 2];
 /// The peak learning rate of a run of [`USUAL_STEPS`], as a share of a tensor's typical weight.
 const PEAK_LR: f64 = 0.008;
 const USUAL_STEPS: f64 = 1000.0;
-/// The most windows that are sampled at once. With their spare documents, they fill the sampler's largest batch.
+/// The most windows that are sampled at once. With their spare documents, they fill two of the sampler's largest batches.
 const MOST_IN_ROUND: u64 = 496;
 /// Masks move in a model of up to so many weights for each rank. A larger one has no room for the state, which doubles.
 const MOST_WEIGHTS_WITH_MOVING_MASKS: u64 = 2 << 30;
@@ -81,7 +81,6 @@ struct Trainer<'a> {
     seed: u64,
     transfer: Transfer,
     rope: RopeTables,
-    batches: BatchSchedule,
     teacher: Network,
     /// One for each of the teacher's blocks.
     teacher_passes: Vec<RepeatedPasses>,
@@ -117,6 +116,8 @@ impl Stage for Distil {
         // Two ranks have the rounds and the steps of one, so that their results can be compared.
         let windows = (tokens / seq_len).saturating_mul(4).min(MOST_IN_ROUND) * ranks.div_ceil(2);
         let round = TextSize { tokens: windows.next_multiple_of(ranks) * seq_len, seq_len };
+        // The batch is the same on every device, so that memory changes the time and not the result.
+        let batch = (WINDOWS_IN_STEP[usize::from(ranks > 1)] * seq_len).min(tokens / ranks);
         let weights: u64 = inputs.selection.chosen.iter().map(|tensor| tensor.count()).sum();
         let moves_masks = weights <= ranks * MOST_WEIGHTS_WITH_MOVING_MASKS;
         let rounding = self.weights.map(|weights| {
@@ -125,14 +126,7 @@ impl Stage for Distil {
         let compresses = self.is_pruned && WeightFormat::compression_pays(inputs.device, spec.hidden_size);
         let format = if compresses { WeightFormat::for_pattern(pattern) } else { WeightFormat::Dense };
 
-        // With a budget of tokens, memory must not change the result. Nor may ranks differ, and the rates of codes suit one batch.
-        let constant = BatchSchedule::constant(inputs.text.calibration, ranks);
-        let may_grow = inputs.device.is_gpu && self.tuning.distill_tokens.is_none() && ranks == 1 && rounding.is_none();
-        let growing = constant.growing(spec.hidden_size).filter(|_| may_grow).map(|batches| (batches, Saving::None));
-        let choices = growing.chain(Saving::choices(inputs.can_offload).map(|saving| (constant, saving)));
-
-        Ok(Box::new(arena.first_fit(inputs.room, choices, |arena, (batches, saving)| {
-            let batch = batches.largest() / ranks;
+        Ok(Box::new(arena.first_fit(inputs.room, Saving::choices(inputs.can_offload), |arena, saving| {
             let gradients = Gradients::for_training(arena, inputs.device, spec, batch);
             let streams_teacher = saving == Saving::Teacher;
             let optimizer = plan_optimizer(arena, spec, self.tuning.optimizer, pattern, moves_masks);
@@ -158,7 +152,6 @@ impl Stage for Distil {
                 tape: arena.phase(|arena| Tape::new(arena, spec, batch, saving >= Saving::Activations)),
                 streams_teacher,
                 is_quantized: rounding.is_some(),
-                batches,
                 gradients,
                 round,
             };
@@ -219,6 +212,7 @@ impl Trainer<'_> {
         at: &mut Position,
     ) -> Result<()> {
         let (engine, observer, rank) = (context.engine, context.journal.observer, context.engine.rank());
+        let batch = self.student_residual.rows as usize * rank.count as usize;
         let mut progress = Progress::start(observer, "distilling", TICKS);
         engine.agreed(progress.advance(at.tick))?;
         let pass = Pass::new(engine, &self.dense.spec, self.rope, self.tape.spare())?;
@@ -233,12 +227,12 @@ impl Trainer<'_> {
         let mut budget = Budget::start(self.settings, at.seconds);
         loop {
             context.journal.lap(if self.sampler.is_some() { "sample" } else { "text" });
-            while let Some(ids) = self.batches.next(&rounds.text.tokens, at) {
+            for ids in rounds.text.tokens.get(at.done_in_round as usize..).unwrap_or_default().chunks(batch) {
                 let (share, tokens) = (budget.share_done(at.tokens), at.tokens + ids.len() as u64);
                 if share >= 1.0 && at.tokens > 0 {
                     break;
                 }
-                let peak_lr = self.peak_lr(budget.expected_tokens(tokens) / self.batches.usual as f64);
+                let peak_lr = self.peak_lr(budget.expected_tokens(tokens) / batch as f64);
                 let schedule = LrSchedule { progress: share.midpoint(budget.share_done(tokens)), peak_lr };
                 self.step(&pass, teacher, student, rank.share_of(ids), schedule)?;
                 let (done_in_round, seconds) = (at.done_in_round + ids.len() as u64, budget.read_clock(engine)?);
