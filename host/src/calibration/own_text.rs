@@ -3,6 +3,7 @@
 use std::collections::HashSet;
 
 use fastrand::Rng;
+use rayon::prelude::*;
 use xxhash_rust::xxh3::xxh3_64_with_seed;
 
 use super::packing::{Round, pack};
@@ -98,9 +99,11 @@ impl TextSampler {
             let (mut own, seeds): (Vec<_>, Vec<_>) = rank.share_of(&all).iter().cloned().unzip();
             let stepped = |tokens| progress.advance(tokens * ranks as u64);
             engine.agreed(sampler.fill(engine, weights, &mut own, &seeds, stepped))?;
-            for (number, document) in (begun..).zip(engine.gather(&own.concat())?.chunks(length).map(<[u32]>::to_vec)) {
+            let written = engine.gather(&own.concat())?;
+            let judged: Vec<_> = written.par_chunks(length).map(|own| (own.to_vec(), is_loop(own))).collect();
+            for (number, (document, is_loop)) in (begun..).zip(judged) {
                 // A model that does little but loop must still come to an end.
-                if is_loop(&document) && loops < 8 + number * 3 / 4 { loops += 1 } else { ready.push(document) }
+                if is_loop && loops < 8 + number * 3 / 4 { loops += 1 } else { ready.push(document) }
             }
         }
         let looping_share = loops as f64 / (loops + ready.len()) as f64;
