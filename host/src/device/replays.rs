@@ -8,13 +8,18 @@ use super::engine::{Engine, Recording};
 use crate::types::Result;
 
 /// The recordings of one piece of work, for each number of tokens that has come up.
-#[derive(Default)]
-pub struct Replays(RefCell<HashMap<u64, Recording>>);
+pub struct Replays(Option<RefCell<HashMap<u64, Recording>>>);
 
 impl Replays {
-    /// Starts what `work` ran when this number of tokens first came. It must copy nothing.
+    /// Work that `needs_host` on the way, for a copy, cannot be recorded, and runs anew each time.
+    pub fn new(needs_host: bool) -> Self {
+        Self((!needs_host).then(RefCell::default))
+    }
+
+    /// Starts what `work` ran when this number of tokens first came.
     pub fn run(&self, engine: &Engine, tokens: u64, work: impl FnOnce() -> Result<()>) -> Result<()> {
-        engine.replay(match self.0.borrow_mut().entry(tokens) {
+        let Some(recordings) = &self.0 else { return work() };
+        engine.replay(match recordings.borrow_mut().entry(tokens) {
             Entry::Occupied(known) => known.into_mut(),
             Entry::Vacant(new) => new.insert(engine.record(work)?),
         })

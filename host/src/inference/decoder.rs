@@ -189,7 +189,8 @@ impl Decoder {
             penalties.push(REPEAT_PENALTY);
             engine.upload(self.repeat_penalties, &penalties)?;
         }
-        Ok(DecodeSession { decoder: self, weights, pass, steps: Replays::default(), counts: (0, 0) })
+        let steps = Replays::new(matches!(weights, Weights::Streamed(..)) || weights.network().spec.needs_host());
+        Ok(DecodeSession { decoder: self, weights, pass, steps, counts: (0, 0) })
     }
 }
 
@@ -203,7 +204,7 @@ impl DecodeSession<'_> {
         let words = [by_token.concat(), by_sequence.concat(), page_table].concat();
         let (engine, first) = (self.pass.engine, if keeps_drawn { inputs.len() } else { 0 });
         engine.upload(self.decoder.inputs.rows_in(first as u64..words.len() as u64), &words[first..])?;
-        if !chunks.is_empty() || matches!(self.weights, Weights::Streamed(..)) || self.network().spec.needs_host() {
+        if !chunks.is_empty() {
             return self.forward(&chunks);
         }
         self.steps.run(engine, self.counts.1, || self.forward(&[]))

@@ -1,7 +1,6 @@
 //! The stages of a job. Each plans its memory first, and later turns one checkpoint into the next.
 
 mod hessians;
-mod repeated_passes;
 mod residual_stream;
 mod rounding_rates;
 mod selection;

@@ -185,6 +185,11 @@ impl Spec {
         self.sublayers().any(|sublayer| matches!(&sublayer.operator, OperatorSpec::Moe(moe) if is_ungrouped(moe)))
     }
 
+    /// Whether a training step does. A mixture's backward pass has a GEMM for each expert, whose rows the host must fetch.
+    pub fn training_needs_host(&self) -> bool {
+        self.has_experts()
+    }
+
     /// The sublayers of all blocks, in the order that data reaches them.
     pub fn sublayers(&self) -> impl Iterator<Item = &SublayerSpec> {
         self.blocks.iter().flat_map(BlockSpec::sublayers)

@@ -17,11 +17,10 @@ use self::snapshot::Position;
 use self::student::{Saving, Student, Training};
 use super::context::StageContext;
 use super::parameter_group::{peak_lr_for, plan_optimizer};
-use super::repeated_passes::RepeatedPasses;
 use super::rounding_rates;
 use super::stage::{Stage, StageInfo, StageInputs, StagePlan, TextNeed};
 use crate::calibration::{Round, Split, TextFiles, TextSampler, TextSize, TextStream};
-use crate::device::{Arena, View};
+use crate::device::{Arena, Replays, View};
 use crate::formats::Checkpoint;
 use crate::inference::{BatchSampler, Weights};
 use crate::journal::Curve;
@@ -83,7 +82,7 @@ struct Trainer<'a> {
     rope: RopeTables,
     teacher: Network,
     /// One for each of the teacher's blocks.
-    teacher_passes: Vec<RepeatedPasses>,
+    teacher_passes: Vec<Replays>,
     streams_teacher: bool,
     is_quantized: bool,
     teacher_residual: Matrix,
@@ -140,7 +139,7 @@ impl Stage for Distil {
                 seed: inputs.seed,
                 settings: self.tuning,
                 teacher: lay_out(arena, spec, batch, BlockLayout::DENSE),
-                teacher_passes: spec.blocks.iter().map(|_| RepeatedPasses::new(spec)).collect(),
+                teacher_passes: spec.blocks.iter().map(|_| Replays::new(spec.training_needs_host())).collect(),
                 loss: Loss::new(arena, spec, batch, LossOptions { has_teacher: true, has_gradients: true }),
                 transfer: Transfer::new(arena),
                 rope: RopeTables::new(arena, spec, seq_len),
@@ -294,9 +293,9 @@ impl Trainer<'_> {
         let (engine, tokens, seq_len) = (pass.engine, ids.len() as u64, self.round.seq_len);
         let teacher = Prediction { head: &self.teacher.head, residual: self.teacher_residual.top(tokens) };
         self.teacher.embedder.embed(engine, ids, seq_len, teacher.residual)?;
-        for (block, passes) in self.teacher.blocks.iter().zip(&self.teacher_passes) {
+        for (block, replays) in self.teacher.blocks.iter().zip(&self.teacher_passes) {
             weights.load_block(engine, block)?;
-            passes.forward(engine, tokens, || block.forward(&pass.forward_only(), teacher.residual))?;
+            replays.run(engine, tokens, || block.forward(&pass.forward_only(), teacher.residual))?;
         }
 
         let own = Prediction { head: &student.network.head, residual: self.student_residual.top(tokens) };

@@ -6,7 +6,7 @@
 
 use tb_kernels::ops::Convert;
 
-use crate::device::{Arena, Collective, Engine, View};
+use crate::device::{Arena, Collective, Engine, Replays, View};
 use crate::formats::Checkpoint;
 use crate::model::{
     Block, BlockLayout, Gradients, Network, Pass, Placement, Spec, Tape, Transfer, WeightFormat, Workspace,
@@ -14,7 +14,6 @@ use crate::model::{
 use crate::solvers::{LrSchedule, MaskedOptimizer, RoundingRates, TrainedTensor};
 use crate::stages::context::StageContext;
 use crate::stages::parameter_group::ParameterGroup;
-use crate::stages::repeated_passes::RepeatedPasses;
 use crate::stages::selection::Selection;
 use crate::types::{DType, Matrix, Rank, Result};
 
@@ -111,8 +110,9 @@ pub struct Student {
     optimizer: MaskedOptimizer,
     /// One for each block, and then one for the final norm.
     parts: Vec<Part>,
-    /// One for each block.
-    passes: Vec<RepeatedPasses>,
+    /// Each block's forward and backward pass, which a GPU runs as graphs.
+    forwards: Vec<Replays>,
+    backwards: Vec<Replays>,
     /// Whether a block's step waits until the backward pass has left the next one, so that the exchange overlaps that.
     steps_late: bool,
 }
@@ -169,8 +169,9 @@ impl Student {
             Part { group, owner, gradients: gradients.unwrap_or_default(), weights, state }
         };
         let parts = indices.map(part).collect();
-        let passes = network.blocks.iter().map(|_| RepeatedPasses::new(spec)).collect();
-        Self { network, optimizer, parts, passes, steps_late: !rank.is_alone() && !offloads_weights }
+        let [forwards, backwards] =
+            [(); 2].map(|()| network.blocks.iter().map(|_| Replays::new(spec.training_needs_host())).collect());
+        Self { network, optimizer, parts, forwards, backwards, steps_late: !rank.is_alone() && !offloads_weights }
     }
 
     pub fn offloaded_bytes(&self) -> u64 {
@@ -222,7 +223,7 @@ impl Student {
         self.network.blocks.iter().zip(&self.parts).enumerate().try_for_each(|(index, (block, part))| {
             part.weights.upload(pass.engine)?;
             block.recompress(pass.engine)?;
-            self.passes[index].forward(pass.engine, residual.rows, || tape.forward_block(pass, index, block, residual))
+            self.forwards[index].run(pass.engine, residual.rows, || tape.forward_block(pass, index, block, residual))
         })
     }
 
@@ -236,7 +237,7 @@ impl Student {
         tokens: u64,
         schedule: LrSchedule,
     ) -> Result<()> {
-        let (engine, Self { network, optimizer, parts, passes, steps_late }) = (pass.engine, self);
+        let (engine, Self { network, optimizer, parts, backwards, steps_late, .. }) = (pass.engine, self);
         let (last, mut waiting) = (network.blocks.len(), None);
         let mut hand_on = |parts: &mut [Part], index: usize| {
             waiting.take().map_or(Ok(()), |above: usize| parts[above].step(engine, optimizer, schedule))?;
@@ -252,7 +253,7 @@ impl Student {
                     block.recompress(engine)?;
                 }
             }
-            passes[index].backward(engine, tokens, || tape.backward_block(pass, index, block, gradients, tokens))?;
+            backwards[index].run(engine, tokens, || tape.backward_block(pass, index, block, gradients, tokens))?;
             hand_on(parts, index)?;
         }
         hand_on(parts, last)?;

@@ -17,12 +17,11 @@ use self::sensitivity::Sensitivity;
 use self::step_size::{StepSize, WINDOWS_IN_STEP};
 use super::context::StageContext;
 use super::parameter_group::{ParameterGroup, plan_optimizer};
-use super::repeated_passes::RepeatedPasses;
 use super::residual_stream::ResidualStream;
 use super::rounding_rates;
 use super::stage::{Stage, StageInfo, StageInputs, StagePlan, TextNeed};
 use crate::calibration::{Split, TextSize};
-use crate::device::{Arena, Collective, View, gemm};
+use crate::device::{Arena, Collective, Replays, View, gemm};
 use crate::formats::Checkpoint;
 use crate::journal::Curve;
 use crate::model::{
@@ -169,7 +168,7 @@ impl StagePlan for TunePlan<'_> {
                 block: &block,
                 group,
                 rng: seeds.fork(),
-                passes: RepeatedPasses::new(spec),
+                passes: [(); 2].map(|()| Replays::new(spec.training_needs_host())),
             };
             let was_finished = context.load_finished(self.transfer, &block, index)?;
             match was_finished {
@@ -199,7 +198,8 @@ struct BlockTrainer<'a> {
     block: &'a Block,
     group: ParameterGroup,
     rng: Rng,
-    passes: RepeatedPasses,
+    /// The forward and the backward pass, which a GPU runs as graphs.
+    passes: [Replays; 2],
 }
 
 impl BlockTrainer<'_> {
@@ -248,7 +248,7 @@ impl BlockTrainer<'_> {
             let order = order::shuffled(count, engine.rank(), self.rng.u64(..));
             for (step, windows) in order.chunks(in_step).enumerate() {
                 let tokens = self.forward(windows)?;
-                self.passes.backward(engine, tokens, || self.backward(tokens))?;
+                self.passes[1].run(engine, tokens, || self.backward(tokens))?;
                 engine.exchange(self.group.tensors().map(|own| Collective::AllReduce(own.gradient)))?;
                 let done = (f64::from(epoch) + (step as f64 + 0.5) / steps) / f64::from(plan.epochs);
                 self.group.step(engine, &plan.optimizer, LrSchedule { progress: done, peak_lr })?;
@@ -274,7 +274,7 @@ impl BlockTrainer<'_> {
             plan.inputs.copy(engine, rows(window), residual.rows_in(rows(slot)))?;
         }
         let tokens = windows.len() as u64 * seq_len;
-        self.passes.forward(engine, tokens, || self.block.forward(&self.pass, residual.top(tokens)))?;
+        self.passes[0].run(engine, tokens, || self.block.forward(&self.pass, residual.top(tokens)))?;
         for (slot, &window) in (0..).zip(windows) {
             let [output, rounded, losses] = [residual, rounded, plan.losses].map(|all| all.rows_in(rows(slot)));
             engine.run(BlockError { target: plan.targets.bring(engine, rows(window))?, output, rounded, losses })?;
