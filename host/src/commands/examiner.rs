@@ -139,7 +139,9 @@ impl<'a> Examiner<'a> {
 
     fn answer(&self, engine: &mut Engine, model: &Model) -> Result<Vec<Likelihood>> {
         let (mut arena, choices) = (Arena::default(), ExpertRoom::choices(&model.spec, engine.info().is_gpu));
-        let plan = |arena: &mut _, experts| TaskScorer::new(arena, engine.info(), &model.spec, &self.tasks, experts);
+        let plan = |arena: &mut _, experts| {
+            TaskScorer::new(arena, engine.room(), engine.info(), &model.spec, &self.tasks, experts)
+        };
         let Some(scorer) = arena.first_fit(engine.room(), choices, plan) else {
             return Ok(Vec::new());
         };

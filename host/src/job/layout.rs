@@ -70,8 +70,9 @@ impl<'a> Layout<'a> {
             model.map_or(vec![ExpertRoom::Whole], |own| ExpertRoom::choices(&own.spec, inputs.can_offload).collect());
         let (guard, scorer, scoring_bytes) = arena.first_fit(room, choices, |arena, experts| {
             let guard = scored_model.map(|own| Guard::new(arena, inputs.device, own, held_out, has_repairs, experts));
-            let scorer = model
-                .and_then(|own| arena.phase(|arena| TaskScorer::new(arena, inputs.device, &own.spec, tasks, experts)));
+            let scorer = model.and_then(|own| {
+                arena.phase(|arena| TaskScorer::new(arena, room, inputs.device, &own.spec, tasks, experts))
+            });
             (guard, scorer, scored_model.map_or(0, |own| experts.offloaded_bytes(&own.spec)))
         });
         Ok(Self { arena, own_text, own_text_bytes, stages, guard, scorer, scoring_bytes, empty })

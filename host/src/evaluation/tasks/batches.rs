@@ -1,5 +1,7 @@
 //! Packs continuations into batches in which neighbours share their first tokens. It touches no device.
 
+use std::ops::Range;
+
 /// Tokens whose last ones are scored.
 pub struct Continuation {
     pub tokens: Vec<u32>,
@@ -36,7 +38,7 @@ pub struct Batch {
 
 /// Batches whose windows have at most `capacity` tokens, which must hold the longest continuation. `groups` has the
 /// indices of each question's continuations, which stay together.
-pub fn pack(all: &[Continuation], groups: impl Iterator<Item = std::ops::Range<usize>>, capacity: usize) -> Vec<Batch> {
+pub fn pack(all: &[Continuation], groups: impl Iterator<Item = Range<usize>>, capacity: usize) -> Vec<Batch> {
     let mut groups =
         Vec::from_iter(groups.map(|own| (all[own.clone()].iter().map(|own| own.inputs().len()).max(), own)));
     // The longest come first, so a batch's first question sets its window, and little is padding.
@@ -54,6 +56,22 @@ pub fn pack(all: &[Continuation], groups: impl Iterator<Item = std::ops::Range<u
         }
     }
     batches
+}
+
+/// Divides batches into rounds of at most so many tokens, or else of one batch. A shared token counts once.
+pub fn rounds(batches: &[Batch], most: usize) -> Vec<Range<usize>> {
+    let (mut rounds, mut tokens) = (Vec::<Range<usize>>::new(), 0);
+    for (index, batch) in batches.iter().enumerate() {
+        tokens += batch.ids.len();
+        match rounds.last_mut() {
+            Some(round) if tokens <= most => round.end += 1,
+            _ => {
+                rounds.push(index..index + 1);
+                tokens = batch.ids.len();
+            }
+        }
+    }
+    rounds
 }
 
 impl Batch {
@@ -90,6 +108,13 @@ mod tests {
         let all =
             [&[1, 2, 3, 4][..], &[1, 2, 5, 6, 7], &[1, 2, 8]].map(|own| Continuation { tokens: own.into(), start: 2 });
         assert_eq!(pack(&all, std::iter::once(0..3), 100)[0].ids, [1, 2, 3, 5, 6]);
+    }
+
+    #[test]
+    fn a_round_is_filled_by_its_distinct_tokens() {
+        let batches =
+            [3, 4, 9, 2, 2, 4].map(|count| Batch { ids: vec![0; count], rows: vec![0; 9], ..Batch::default() });
+        assert_eq!(rounds(&batches, 7), [0..2, 2..3, 3..5, 5..6]);
     }
 
     #[test]
