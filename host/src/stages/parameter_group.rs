@@ -32,8 +32,8 @@ pub fn plan_optimizer(
 
 /// A model's peak learning rate, from the one that was best at a hidden size of 576. Adam moves all of a row's weights
 /// in concert, so the effect of a step grows with the hidden size.
-pub fn peak_lr_for(spec: &Spec, measured: f64) -> f64 {
-    measured * (576.0 / spec.hidden_size as f64).min(1.0)
+pub fn peak_lr_for(hidden_size: u64, measured: f64) -> f64 {
+    measured * (576.0 / hidden_size as f64).min(1.0)
 }
 
 impl ParameterGroup {

@@ -120,7 +120,11 @@ impl Stage for Distil {
         let weights: u64 = inputs.selection.chosen.iter().map(|tensor| tensor.count()).sum();
         let moves_masks = weights <= ranks * MOST_WEIGHTS_WITH_MOVING_MASKS;
         let rounding = self.weights.map(|weights| {
-            if self.is_pruned { rounding_rates::after_pruning(weights) } else { rounding_rates::OF_DISTILLATION }
+            if self.is_pruned {
+                rounding_rates::after_pruning(weights)
+            } else {
+                rounding_rates::of_distillation(spec.hidden_size)
+            }
         });
         let compresses = self.is_pruned && WeightFormat::compression_pays(inputs.device, spec.hidden_size);
         let format = if compresses { WeightFormat::for_pattern(pattern) } else { WeightFormat::Dense };
@@ -267,7 +271,7 @@ impl Trainer<'_> {
     /// rate, which sets their spread.
     fn peak_lr(&self, steps: f64) -> f64 {
         let growth = if self.is_quantized { 1.0 } else { (steps / USUAL_STEPS).cbrt().clamp(0.5, 2.0) };
-        peak_lr_for(&self.dense.spec, growth * PEAK_LR)
+        peak_lr_for(self.dense.spec.hidden_size, growth * PEAK_LR)
     }
 
     /// Adds the KL divergence of the last step, in which this rank had `in_step` tokens, to the report's curve.

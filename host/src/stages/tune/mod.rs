@@ -110,7 +110,7 @@ impl Stage for Tune {
             let gradients = Gradients::for_training(arena, inputs.device, spec, step);
             let blocks = BlockLayout { placement: &|_| placement, gradients: Some(&gradients) }.streamed(arena, spec);
             let optimizer = plan_optimizer(arena, spec, self.tuning.optimizer, pattern, !self.is_quantized);
-            let rounding = self.is_quantized.then(|| rounding_rates::of_tuning(spec));
+            let rounding = self.is_quantized.then(|| rounding_rates::of_tuning(spec.hidden_size));
             let with_state = |arena: &mut Arena, block: Block| {
                 // The mixer's norm is left alone, because its gradient would be the only use of a large GEMM.
                 let tensors =

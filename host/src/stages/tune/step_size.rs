@@ -26,7 +26,7 @@ impl StepSize {
     /// are joined into steps as large as those that the rate was chosen for.
     pub fn new(spec: &Spec, text: TextSize) -> Self {
         let is_shortened = text.seq_len < Windows::usual_length(spec);
-        Self::of_width(spec.hidden_size, is_shortened, peak_lr_for(spec, PEAK_LR), text)
+        Self::of_width(spec.hidden_size, is_shortened, peak_lr_for(spec.hidden_size, PEAK_LR), text)
     }
 
     fn of_width(hidden_size: u64, is_shortened: bool, full_lr: f64, TextSize { tokens, seq_len }: TextSize) -> Self {
