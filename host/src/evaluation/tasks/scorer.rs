@@ -1,6 +1,7 @@
 //! The likelihood of every continuation of some tasks, with one block on the device at a time.
 
 use std::ops::Range;
+use std::sync::Arc;
 
 use tb_kernels::ops::{CrossEntropy, Fill, GatherRows, Sample};
 
@@ -22,14 +23,10 @@ const COLUMNS: [fn(&Batch) -> &Vec<u32>; 4] =
 /// The memory to score a model on some tasks. A round of batches goes through each block in turn.
 pub struct TaskScorer<'a> {
     spec: &'a Spec,
-    batches: Vec<Batch>,
+    batches: Arc<[Batch]>,
     /// The batches of each round.
     rounds: Vec<Range<usize>>,
     continuations: usize,
-    memory: Memory,
-}
-
-struct Memory {
     transfer: Transfer,
     /// The residual stream of a round.
     residual: Matrix,
@@ -71,18 +68,22 @@ impl<'a> TaskScorer<'a> {
     ) -> Option<Self> {
         let longest = tasks.continuations.iter().map(|own| own.inputs().len()).max()?;
         let capacity = longest.max(if device.is_gpu { 32_768 } else { 4096 });
-        let batches = pack(&tasks.continuations, tasks.groups(), capacity);
+        let batches: Arc<[Batch]> = pack(&tasks.continuations, tasks.groups(), capacity).into();
         let (batch, width) = (batches.iter().map(|batch| batch.rows.len() as u64).max()?, spec.stream_width);
         let slice = (LOGIT_BYTES / 4 / spec.vocab_size).clamp(64, 4096);
         // Every round loads the whole model again, so a GPU, which computes far faster than it loads, gets long ones.
         let stream_bytes = device.is_gpu.then_some(RESIDUAL_BYTES).into_iter().chain([RESIDUAL_BYTES / 4]);
-        let (rounds, memory) = arena.first_fit(room, stream_bytes, |arena, bytes| {
+        Some(arena.first_fit(room, stream_bytes, |arena, bytes| {
             let rounds = rounds(&batches, (bytes / DType::F32.bytes() / width) as usize);
             let lengths = COLUMNS.map(|column| {
                 let length = |round: &Range<usize>| batches[round.clone()].iter().map(|own| column(own).len()).sum();
                 rounds.iter().map(length).fold(0, usize::max) as u64
             });
-            let memory = Memory {
+            Self {
+                spec,
+                batches: Arc::clone(&batches),
+                rounds,
+                continuations: tasks.continuations.len(),
                 transfer: Transfer::new(arena),
                 residual: arena.matrix(DType::F32, lengths[0], width),
                 columns: lengths.map(|length| arena.matrix(DType::U32, length, 1)),
@@ -102,10 +103,8 @@ impl<'a> TaskScorer<'a> {
                     losses: arena.matrix(DType::F32, slice, 1),
                     zeros: arena.matrix(DType::F32, slice, 1),
                 }),
-            };
-            (rounds, memory)
-        });
-        Some(Self { spec, batches, rounds, continuations: tasks.continuations.len(), memory })
+            }
+        }))
     }
 
     /// What a model makes of each continuation.
@@ -113,17 +112,16 @@ impl<'a> TaskScorer<'a> {
         let tokens: usize = self.batches.iter().map(|batch| batch.ids.len()).sum();
         let mut progress = Progress::start(observer, "answering", tokens as u64 * self.spec.depth());
         let mut found = vec![Likelihood { log_probability: 0.0, is_greedy: true }; self.continuations];
-        let Memory { transfer, residual, ref top, .. } = self.memory;
         for round in self.rounds.iter().map(|round| &self.batches[round.clone()]) {
             self.run_blocks(engine, checkpoint, round, &mut progress)?;
-            top.head.load(engine, transfer, checkpoint)?;
+            self.top.head.load(engine, self.transfer, checkpoint)?;
             let (mut targets, mut first) = (Vec::new(), 0);
             for batch in round {
                 targets.extend(batch.targets.iter().map(|own| Target { row: first + own.row, ..*own }));
                 first += batch.ids.len() as u32;
             }
-            for slice in targets.chunks(top.logits.rows as usize) {
-                top.score(engine, residual, slice, &mut found)?;
+            for slice in targets.chunks(self.top.logits.rows as usize) {
+                self.top.score(engine, self.residual, slice, &mut found)?;
                 observer.stop_if_cancelled()?;
             }
         }
@@ -132,23 +130,23 @@ impl<'a> TaskScorer<'a> {
 
     /// Leaves the last block's output for the batches at the top of the residual stream, one after another.
     fn run_blocks(&self, engine: &Engine, model: &Checkpoint, round: &[Batch], progress: &mut Progress) -> Result<()> {
-        let Memory { transfer, residual, columns, ref embedder, ref body, .. } = self.memory;
-        for (column, part) in columns.into_iter().zip(COLUMNS) {
+        for (column, part) in self.columns.into_iter().zip(COLUMNS) {
             let words = Vec::from_iter(round.iter().flat_map(part).copied());
             engine.upload(column.top(words.len() as u64), &words)?;
         }
-        let ([ids, positions, places, rows], Body { blocks, rope, activations, scratch }) = (columns, body);
+        let ([ids, positions, places, rows], Body { blocks, rope, activations, scratch }) = (self.columns, &self.body);
         let tokens = round.iter().map(|batch| batch.ids.len() as u64).sum();
-        embedder.load(engine, transfer, model)?;
-        embedder.look_up(engine, ids.top(tokens), positions.top(tokens), residual.top(tokens))?;
+        self.embedder.load(engine, self.transfer, model)?;
+        self.embedder.look_up(engine, ids.top(tokens), positions.top(tokens), self.residual.top(tokens))?;
         let pass = Pass::new(engine, self.spec, *rope, *activations)?;
         for block in blocks {
-            block.load(engine, transfer, model)?;
+            block.load(engine, self.transfer, model)?;
             let (mut own, mut windows) = (0..0, 0..0);
             for batch in round {
                 own = own.end..own.end + batch.ids.len() as u64;
                 windows = windows.end..windows.end + batch.rows.len() as u64;
-                let [positions, places, residual] = [positions, places, residual].map(|all| all.rows_in(own.clone()));
+                let [positions, places, residual] =
+                    [positions, places, self.residual].map(|all| all.rows_in(own.clone()));
                 let (rows, window) = (rows.rows_in(windows.clone()), batch.window as u32);
                 let prefixes = Some(SharedPrefixes { positions, rows, places, window, scratch: *scratch });
                 block.forward(&Pass { prefixes, ..pass }, residual)?;
