@@ -202,11 +202,11 @@ mod tests {
 
     #[test]
     fn each_grade_promises_what_measured_results_lost() {
-        // A job's KL divergence and the mean points that it lost on tasks, from docs/quality.md.
-        let small = [(0.020, 0.8), (0.032, 1.3), (0.046, 1.5), (0.096, 1.5)];
+        // A job's KL divergence and the mean points that it lost on tasks, measured as docs/quality.md says.
+        let small = [(0.020, 0.8), (0.032, 1.3), (0.035, 1.1), (0.046, 1.5), (0.096, 1.5)];
         let noticeable = [(0.132, 4.7), (0.152, 4.0), (0.169, 5.1), (0.187, 5.3)];
         let large = [(0.215, 8.1), (0.256, 10.8), (0.352, 16.1), (0.405, 9.3)];
-        for (kl, points) in [small, noticeable, large].concat() {
+        for (kl, points) in small.into_iter().chain(noticeable).chain(large) {
             let wanted =
                 [Grade::Small, Grade::Noticeable, Grade::Large][[3.0, 7.0].partition_point(|&most| most < points)];
             assert_eq!(GRADES.into_iter().find(|own| kl < own.0).unwrap().1, wanted, "{kl}");
